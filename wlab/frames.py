@@ -1,0 +1,43 @@
+"""Tells the user's stack frames from those of wlab, torch and Python."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from functools import cache
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+@cache
+def _is_users(filename: str) -> bool:
+    if filename.startswith(_PACKAGE):
+        return filename.startswith(_PACKAGE + "examples")
+    torch = sys.modules.get("torch")
+    if filename.startswith("<") or (torch and filename.startswith(torch.__path__[0] + os.sep)):
+        return False
+    return "-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib"))
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def user_frames(error: BaseException) -> str:
+    """The traceback, without the frames that the user cannot change."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    return "".join(traceback.format_list(frames[-20:])).rstrip()
+
+
+def describe(error: BaseException) -> str:
+    """The user's frames, then the error."""
+    return f"{user_frames(error)}\n{''.join(traceback.format_exception_only(error)).rstrip()}".lstrip("\n")
+
+
+def user_line(error: BaseException | None = None) -> str:
+    """` at file.py:12` for the user's innermost frame, of an error or of the current stack; empty if there is none."""
+    stack = reversed(list(traceback.walk_tb(error.__traceback__))) if error else traceback.walk_stack(sys._getframe())
+    for frame, line in stack:
+        if _is_users(frame.f_code.co_filename):
+            return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""

@@ -1,0 +1,526 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("step", "message", "module", "samples", "frames")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    message: str
+    module: str
+    samples: _containers.RepeatedScalarFieldContainer[int]
+    frames: str
+    def __init__(self, step: _Optional[int] = ..., message: _Optional[str] = ..., module: _Optional[str] = ..., samples: _Optional[_Iterable[int]] = ..., frames: _Optional[str] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_SEEN_FIELD_NUMBER: _ClassVar[int]
+    STEPS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EVAL_EVERY_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_EVERY_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    EVAL_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    DENIED_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    RUN_DIR_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    run: str
+    state: str
+    step: int
+    epoch: int
+    samples_seen: int
+    steps_left: int
+    samples_per_second: float
+    lr: float
+    lr_scale: float
+    batch_size: int
+    eval_every: int
+    checkpoint_every: int
+    metrics: _containers.ScalarMap[str, float]
+    parameters: int
+    train_samples: int
+    eval_samples: int
+    denied: int
+    branch: int
+    layout_version: int
+    device: str
+    exact: bool
+    run_dir: str
+    fault: Fault
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LayersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Layer(_message.Message):
+    __slots__ = ("id", "name", "type", "neurons", "inputs", "incoming", "shape", "parameters", "norm", "dead", "frozen", "fixed")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    INCOMING_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    DEAD_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    FIXED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    type: str
+    neurons: int
+    inputs: int
+    incoming: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    parameters: int
+    norm: str
+    dead: int
+    frozen: int
+    fixed: str
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., type: _Optional[str] = ..., neurons: _Optional[int] = ..., inputs: _Optional[int] = ..., incoming: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., parameters: _Optional[int] = ..., norm: _Optional[str] = ..., dead: _Optional[int] = ..., frozen: _Optional[int] = ..., fixed: _Optional[str] = ...) -> None: ...
+
+class Layers(_message.Message):
+    __slots__ = ("refusal", "layers")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    layers: _containers.RepeatedCompositeFieldContainer[Layer]
+    def __init__(self, refusal: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("where", "sort", "descending", "offset", "limit")
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    SORT_FIELD_NUMBER: _ClassVar[int]
+    DESCENDING_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    where: str
+    sort: str
+    descending: bool
+    offset: int
+    limit: int
+    def __init__(self, where: _Optional[str] = ..., sort: _Optional[str] = ..., descending: bool = ..., offset: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class NeuronsRequest(_message.Message):
+    __slots__ = ("layer", "query")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    layer: str
+    query: Query
+    def __init__(self, layer: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
+
+class SamplesRequest(_message.Message):
+    __slots__ = ("origin", "query")
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    origin: str
+    query: Query
+    def __init__(self, origin: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("name", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Table(_message.Message):
+    __slots__ = ("refusal", "columns", "total", "matched", "layout_version", "notes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    total: int
+    matched: int
+    layout_version: int
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., total: _Optional[int] = ..., matched: _Optional[int] = ..., layout_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Ids(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WeightsRequest(_message.Message):
+    __slots__ = ("layer", "neurons", "gradients")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    layer: str
+    neurons: Ids
+    gradients: bool
+    def __init__(self, layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., gradients: bool = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("refusal", "layer", "name", "neurons", "shape", "values", "biases")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    layer: int
+    name: str
+    neurons: _containers.RepeatedScalarFieldContainer[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    biases: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, refusal: _Optional[str] = ..., layer: _Optional[int] = ..., name: _Optional[str] = ..., neurons: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., biases: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ("origin", "id")
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    origin: str
+    id: int
+    def __init__(self, origin: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("refusal", "record", "png", "input", "target", "label_name", "prediction_name")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    PNG_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    LABEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_NAME_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    record: Table
+    png: bytes
+    input: str
+    target: str
+    label_name: str
+    prediction_name: str
+    def __init__(self, refusal: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ...) -> None: ...
+
+class CheckpointsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Checkpoint(_message.Message):
+    __slots__ = ("id", "step", "branch", "kind", "time", "size", "metrics")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    step: int
+    branch: int
+    kind: str
+    time: float
+    size: int
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., branch: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., size: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Checkpoints(_message.Message):
+    __slots__ = ("refusal", "checkpoints")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    def __init__(self, refusal: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+
+class WeightEdit(_message.Message):
+    __slots__ = ("operation", "layer", "neurons", "where", "incoming", "values", "factor", "statistic", "count")
+    class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OPERATION_UNSPECIFIED: _ClassVar[WeightEdit.Operation]
+        FREEZE: _ClassVar[WeightEdit.Operation]
+        UNFREEZE: _ClassVar[WeightEdit.Operation]
+        FREEZE_BIAS: _ClassVar[WeightEdit.Operation]
+        FREEZE_INCOMING: _ClassVar[WeightEdit.Operation]
+        RATE: _ClassVar[WeightEdit.Operation]
+        ZERO: _ClassVar[WeightEdit.Operation]
+        REINIT: _ClassVar[WeightEdit.Operation]
+        OVERRIDE_WEIGHTS: _ClassVar[WeightEdit.Operation]
+        OVERRIDE_BIASES: _ClassVar[WeightEdit.Operation]
+        SORT: _ClassVar[WeightEdit.Operation]
+        PRUNE: _ClassVar[WeightEdit.Operation]
+        GROW: _ClassVar[WeightEdit.Operation]
+    OPERATION_UNSPECIFIED: WeightEdit.Operation
+    FREEZE: WeightEdit.Operation
+    UNFREEZE: WeightEdit.Operation
+    FREEZE_BIAS: WeightEdit.Operation
+    FREEZE_INCOMING: WeightEdit.Operation
+    RATE: WeightEdit.Operation
+    ZERO: WeightEdit.Operation
+    REINIT: WeightEdit.Operation
+    OVERRIDE_WEIGHTS: WeightEdit.Operation
+    OVERRIDE_BIASES: WeightEdit.Operation
+    SORT: WeightEdit.Operation
+    PRUNE: WeightEdit.Operation
+    GROW: WeightEdit.Operation
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    INCOMING_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    FACTOR_FIELD_NUMBER: _ClassVar[int]
+    STATISTIC_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    operation: WeightEdit.Operation
+    layer: str
+    neurons: Ids
+    where: str
+    incoming: int
+    values: _containers.RepeatedScalarFieldContainer[float]
+    factor: float
+    statistic: str
+    count: int
+    def __init__(self, operation: _Optional[_Union[WeightEdit.Operation, str]] = ..., layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ..., incoming: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., factor: _Optional[float] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+
+class SampleEdit(_message.Message):
+    __slots__ = ("deny", "samples", "where")
+    DENY_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    deny: bool
+    samples: Ids
+    where: str
+    def __init__(self, deny: bool = ..., samples: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ...) -> None: ...
+
+class SettingsEdit(_message.Message):
+    __slots__ = ("name", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "steps_left")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EVAL_EVERY_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_EVERY_FIELD_NUMBER: _ClassVar[int]
+    STEPS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    lr: float
+    lr_scale: float
+    batch_size: int
+    eval_every: int
+    checkpoint_every: int
+    steps_left: int
+    def __init__(self, name: _Optional[str] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., steps_left: _Optional[int] = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("checkpoint", "exact")
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: int
+    exact: bool
+    def __init__(self, checkpoint: _Optional[int] = ..., exact: bool = ...) -> None: ...
+
+class EditRequest(_message.Message):
+    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    layout_version: int
+    dry_run: bool
+    weights: WeightEdit
+    samples: SampleEdit
+    settings: SettingsEdit
+    restore: Restore
+    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ...) -> None: ...
+
+class ControlRequest(_message.Message):
+    __slots__ = ("action", "steps")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_UNSPECIFIED: _ClassVar[ControlRequest.Action]
+        PAUSE: _ClassVar[ControlRequest.Action]
+        RESUME: _ClassVar[ControlRequest.Action]
+        SKIP: _ClassVar[ControlRequest.Action]
+        STEP: _ClassVar[ControlRequest.Action]
+        EVALUATE: _ClassVar[ControlRequest.Action]
+        CHECKPOINT: _ClassVar[ControlRequest.Action]
+        STOP: _ClassVar[ControlRequest.Action]
+    ACTION_UNSPECIFIED: ControlRequest.Action
+    PAUSE: ControlRequest.Action
+    RESUME: ControlRequest.Action
+    SKIP: ControlRequest.Action
+    STEP: ControlRequest.Action
+    EVALUATE: ControlRequest.Action
+    CHECKPOINT: ControlRequest.Action
+    STOP: ControlRequest.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    action: ControlRequest.Action
+    steps: int
+    def __init__(self, action: _Optional[_Union[ControlRequest.Action, str]] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class LayerChange(_message.Message):
+    __slots__ = ("layer", "name", "neurons", "neurons_before", "neurons_after", "inputs_before", "inputs_after")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    NEURONS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    name: str
+    neurons: _containers.RepeatedScalarFieldContainer[int]
+    neurons_before: int
+    neurons_after: int
+    inputs_before: int
+    inputs_after: int
+    def __init__(self, layer: _Optional[int] = ..., name: _Optional[str] = ..., neurons: _Optional[_Iterable[int]] = ..., neurons_before: _Optional[int] = ..., neurons_after: _Optional[int] = ..., inputs_before: _Optional[int] = ..., inputs_after: _Optional[int] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("refusal", "run", "step", "message", "changed", "dry_run", "notes", "layers", "samples", "checkpoint", "layout_version", "values")
+    class ValuesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    run: str
+    step: int
+    message: str
+    changed: bool
+    dry_run: bool
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    layers: _containers.RepeatedCompositeFieldContainer[LayerChange]
+    samples: _containers.RepeatedScalarFieldContainer[int]
+    checkpoint: int
+    layout_version: int
+    values: _containers.ScalarMap[str, float]
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class MetricsRequest(_message.Message):
+    __slots__ = ("history", "sequence", "follow")
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    history: str
+    sequence: int
+    follow: bool
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ...) -> None: ...
+
+class Series(_message.Message):
+    __slots__ = ("name", "steps", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class MetricBatch(_message.Message):
+    __slots__ = ("history", "sequence", "reset", "series")
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    SERIES_FIELD_NUMBER: _ClassVar[int]
+    history: str
+    sequence: int
+    reset: bool
+    series: _containers.RepeatedCompositeFieldContainer[Series]
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., reset: bool = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
+
+class EventsRequest(_message.Message):
+    __slots__ = ("after", "last", "follow")
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    last: int
+    follow: bool
+    def __init__(self, after: _Optional[int] = ..., last: _Optional[int] = ..., follow: bool = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("id", "time", "step", "branch", "kind", "message", "checkpoint")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    time: float
+    step: int
+    branch: int
+    kind: str
+    message: str
+    checkpoint: int
+    def __init__(self, id: _Optional[int] = ..., time: _Optional[float] = ..., step: _Optional[int] = ..., branch: _Optional[int] = ..., kind: _Optional[str] = ..., message: _Optional[str] = ..., checkpoint: _Optional[int] = ...) -> None: ...
+
+class EventBatch(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...

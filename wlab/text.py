@@ -1,0 +1,47 @@
+"""Wording shared by the server and its clients."""
+
+import time
+from collections.abc import Iterable
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Spell out control characters, so that a name cannot move the cursor or recolour a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or (lines and c == "\n") else repr(c)[1:-1] for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ranges(ids: Iterable[int], most: int = 12) -> str:
+    """Write ids as `1,2,8-15`, cut short after `most` items."""
+    runs: list[list[int]] = []
+    for i in sorted(set(ids)):
+        if runs and runs[-1][1] == i - 1:
+            runs[-1][1] = i
+        elif len(runs) == most:
+            return _join(runs) + ",..."
+        else:
+            runs.append([i, i])
+    return _join(runs)
+
+
+def _join(runs: list[list[int]]) -> str:
+    return ",".join(str(a) if a == b else f"{a}{',' if b == a + 1 else '-'}{b}" for a, b in runs)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them."""
+    from difflib import get_close_matches
+
+    known = list(known)
+    if near := get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
+
+
+def event_line(when: float, step: int | None, kind: str, message: str) -> str:
+    place = "" if step is None else f"step {step:<7,} "
+    return f"{time.strftime('%H:%M:%S', time.localtime(when))}  {place}{kind:<10} {message}"

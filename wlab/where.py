@@ -1,0 +1,182 @@
+"""The `--where` language, and the paging of tables that it filters.
+
+A table is a mapping from column name to a NumPy array. NaN stands for "not measured", which matches nothing,
+even under `not`. Nothing here is passed to `eval`.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from wlab.errors import UsageError
+from wlab.text import suggest
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Columns = Mapping[str, NDArray[Any]]
+
+MAX_LENGTH = 4096
+MAX_DEPTH = 32
+
+NEURON_FIELDS = (
+    "id",
+    "age",
+    "trigger_rate",
+    "eval_trigger_rate",
+    "dead",
+    "frozen",
+    "lr",
+    "weight_norm",
+    "weight_difference",
+    "bias_difference",
+    "frozen_weights",
+    "frozen_bias",
+    "frozen_inputs",
+)
+SAMPLE_FIELDS = ("id", "label", "prediction", "loss", "margin", "encounters", "denied")
+FLAGS = frozenset({"dead", "frozen", "frozen_weights", "frozen_bias", "denied"})
+
+_COMPARE: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "=": operator.eq,
+    "!=": operator.ne,
+}
+_CONSTANTS = {"true": 1.0, "false": 0.0}
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+_TOKEN = rf"{_NUMBER}|[a-z_][a-z0-9_]*|[<>=!]=|\S"
+
+
+class Comparison(NamedTuple):
+    left: str | float  # a string is a field
+    op: str
+    right: str | float
+
+
+class Logic(NamedTuple):
+    op: str
+    operands: tuple[Comparison | Logic, ...]
+
+
+Condition = Comparison | Logic
+
+
+def parse(text: str, fields: Collection[str]) -> Condition:
+    if len(text) > MAX_LENGTH:
+        raise UsageError(f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
+    return _Parser(text, fields).whole()
+
+
+def fields_of(condition: Condition) -> set[str]:
+    if isinstance(condition, Comparison):
+        return {side for side in (condition.left, condition.right) if isinstance(side, str)}
+    return set().union(*map(fields_of, condition.operands))
+
+
+def matches(condition: Condition, columns: Columns) -> NDArray[Any]:
+    """A mask of the rows for which the condition is known to hold."""
+    return _truth(condition, columns)[0]
+
+
+def select(columns: Columns, where: str | None, sort: str = "", descending: bool = False) -> NDArray[Any]:
+    """The numbers of the rows that match, in order. Ties keep their order and unmeasured values come last."""
+    import numpy as np
+
+    rows = np.arange(len(columns["id"])) if where is None else np.flatnonzero(matches(parse(where, columns), columns))
+    sort = sort or "id"
+    if sort not in columns:
+        raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}")
+    if sort == "id":
+        return rows[::-1] if descending else rows
+    keys = columns[sort][rows].astype(np.float64)
+    return rows[np.argsort(-keys if descending else keys, kind="stable")]
+
+
+def _truth(condition: Condition, columns: Columns) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Masks of the rows known to be true and known to be false."""
+    import numpy as np
+
+    if isinstance(condition, Comparison):
+        left, right = (columns[s] if isinstance(s, str) else s for s in (condition.left, condition.right))
+        known = ~(np.isnan(left) | np.isnan(right))
+        with np.errstate(over="ignore"):  # a constant beyond a float32 column's range compares as infinite
+            holds = _COMPARE[condition.op](left, right)
+        return holds & known, ~holds & known
+    true, false = _truth(condition.operands[0], columns)
+    if condition.op == "not":
+        return false, true
+    for operand in condition.operands[1:]:
+        yes, no = _truth(operand, columns)
+        true, false = (true & yes, false | no) if condition.op == "and" else (true | yes, false & no)
+    return true, false
+
+
+class _Parser:
+    def __init__(self, text: str, fields: Collection[str]) -> None:
+        self._text = text
+        self._fields = fields
+        self._tokens: list[str] = re.findall(_TOKEN, text.lower())[::-1]
+
+    def whole(self) -> Condition:
+        condition = self._any(0)
+        if self._tokens:
+            raise self._expected("'and', 'or' or the end")
+        return condition
+
+    def _any(self, depth: int) -> Condition:
+        return self._joined("or", lambda: self._joined("and", lambda: self._single(depth)))
+
+    def _joined(self, word: str, operand: Callable[[], Condition]) -> Condition:
+        operands = [operand()]
+        while self._take(word):
+            operands.append(operand())
+        return operands[0] if len(operands) == 1 else Logic(word, tuple(operands))
+
+    def _single(self, depth: int) -> Condition:
+        if depth > MAX_DEPTH:
+            raise UsageError(f"The condition is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if self._take("not"):
+            return Logic("not", (self._single(depth + 1),))
+        if self._take("("):
+            inner = self._any(depth + 1)
+            if not self._take(")"):
+                raise self._expected("')'")
+            return inner
+        left = self._value()
+        links: list[Condition] = []
+        while self._tokens and self._tokens[-1] in _COMPARE:  # `1 < loss < 2` chains, as in Python
+            op, right = self._tokens.pop(), self._value()
+            if not isinstance(left, str) and not isinstance(right, str):
+                raise UsageError(f"The condition {self._text!r} compares two numbers. One side must be a field.")
+            links.append(Comparison(left, op, right))
+            left = right
+        if links:
+            return links[0] if len(links) == 1 else Logic("and", tuple(links))
+        if left not in FLAGS:
+            raise self._expected("a comparison (<, <=, >, >=, == or !=)")
+        return Comparison(left, "!=", 0.0)
+
+    def _value(self) -> str | float:
+        token = self._tokens[-1] if self._tokens else ""
+        if re.fullmatch(_NUMBER, token):
+            return float(self._tokens.pop())
+        if not token.isidentifier() or token in ("and", "or", "not"):
+            raise self._expected("a field or a number")
+        self._tokens.pop()
+        if token not in self._fields and token not in _CONSTANTS:
+            raise UsageError(f"The condition names an unknown field, {token!r}. {suggest(token, self._fields)}")
+        return _CONSTANTS.get(token, token)
+
+    def _take(self, token: str) -> bool:
+        return self._tokens[-1:] == [token] and bool(self._tokens.pop())
+
+    def _expected(self, what: str) -> UsageError:
+        found = repr(self._tokens[-1]) if self._tokens else "the end"
+        return UsageError(f"Cannot read the condition {self._text!r}: expected {what}, found {found}.")
