@@ -1,0 +1,74 @@
+"""Finds what follows each layer in a forward pass: its own norm, and whether it ends in a ReLU-like function."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from wlab.surgery.layers import Layer
+
+_RECTIFIERS = frozenset("relu leaky_relu _prelu_kernel rrelu_with_noise threshold gelu silu mish hardswish".split())
+_CLAMPS = ("hardtanh", "clamp", "clamp_min")  # rectifiers when their floor is 0, as in ReLU6
+_VIEWS = frozenset("view _unsafe_view permute t transpose unsqueeze squeeze clone detach alias _to_copy".split())
+_KEEP_SIGN = ("max_pool", "adaptive_max_pool", "native_dropout")
+
+
+class _Output(NamedTuple):
+    layer: Layer
+    direct: bool  # nothing but its layout has changed since the layer made it
+
+
+class Followers:
+    def __init__(self) -> None:
+        self._outputs: dict[int, _Output] = {}  # by id of a tensor, which the tracer keeps alive
+        self._rectified: dict[Layer, bool] = {}
+        self._owners: dict[nn.Module, set[Layer | None]] = defaultdict(set)
+        self._entered: _Output | None = None
+
+    def layer_ran(self, layer: Layer, output: Tensor) -> None:
+        self._outputs[id(output)] = _Output(layer, direct=True)
+
+    def direct_source(self, tensor: Tensor) -> Layer | None:
+        output = self._outputs.get(id(tensor))
+        return output.layer if output and output.direct else None
+
+    def enter_norm(self, norm: nn.Module, tensor: Tensor, owner: Layer | None) -> None:
+        self._owners[norm].add(owner)
+        self._entered = self._outputs.pop(id(tensor)) if owner else None
+
+    def leave_norm(self, tensor: Tensor, output: Tensor) -> None:
+        if self._entered:
+            self._outputs[id(tensor)] = self._outputs[id(output)] = self._entered._replace(direct=False)
+
+    def op(self, name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor | None, masked: bool) -> None:
+        """Note an op. `masked` says that its other operand is a dropout mask or the like."""
+        for tensor in inputs:
+            if (output := self._outputs.get(id(tensor))) is None:
+                continue
+            if name in _VIEWS or name.startswith(_KEEP_SIGN) or (name == "mul" and masked):
+                self._outputs[id(out)] = output._replace(direct=output.direct and name in _VIEWS)
+                continue
+            rectifies = name in _RECTIFIERS or (name in _CLAMPS and isinstance(args[1], int | float) and args[1] == 0)
+            self._used(output.layer, rectifies)
+            if tensor is out:
+                del self._outputs[id(tensor)]
+
+    def returned(self, tensor: Tensor) -> None:
+        if output := self._outputs.get(id(tensor)):
+            self._used(output.layer, rectifies=False)
+
+    def _used(self, layer: Layer, rectifies: bool) -> None:
+        self._rectified[layer] = self._rectified.get(layer, True) and rectifies
+
+    def annotate(self, model: nn.Module) -> None:
+        """Write the findings into the layers. A norm that several layers share belongs to none."""
+        names = {module: name for name, module in model.named_modules()}
+        for layer, rectified in self._rectified.items():
+            layer.rectified = rectified
+        for norm, (owner, *others) in self._owners.items():
+            if others:
+                for layer in filter(None, (owner, *others)):
+                    layer.rectified = False  # its statistics are taken ahead of the norm, and say nothing of the ReLU
+            elif owner and owner.norm is None:
+                owner.norm, owner.norm_name = norm, names[norm]

@@ -1,0 +1,104 @@
+"""Running user code without disturbing training: random streams, buffers and modes."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+CPU = torch.device("cpu")
+
+
+class RandomState(NamedTuple):
+    torch_cpu: torch.Tensor
+    numpy: Any
+    python: tuple[Any, ...]
+    accelerator: torch.Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device = CPU) -> "RandomState":
+        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        numpy: Any = np.random.get_state(legacy=False)
+        if numpy["bit_generator"] == "MT19937":  # NumPy takes a list back several times faster than an array
+            numpy["state"]["key"] = numpy["state"]["key"].tolist()
+        return cls(torch.default_generator.get_state(), numpy, random.getstate(), accelerator)
+
+    def restore(self, device: torch.device = CPU) -> None:
+        torch.default_generator.set_state(self.torch_cpu)
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+        if self.accelerator is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 63-bit seed that depends on nothing but the key."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_streams(seed: int) -> None:
+    """Seed torch's CPU generator, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def private_random(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
+    """Whatever is drawn inside is not missed outside."""
+    state = RandomState.capture(device)
+    try:
+        if seed is not None:
+            seed_streams(seed)
+        yield
+    finally:
+        state.restore(device)
+
+
+class BufferBackup:
+    """A copy of a model's buffers, cheap enough to take at every step. Valid until a shape changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        self._held: list[torch.Tensor | None] = []
+        self._live: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+
+    def save(self) -> None:
+        held = [buffers[name] for buffers, name in self._places]
+        if len(held) != len(self._held) or any(a is not b for a, b in zip(held, self._held)):
+            self._held = held  # a forward pass may assign a new tensor rather than write into the old one
+            self._live = [b.detach() for b in held if b is not None and b.layout == torch.strided]
+            self._live = [b for b in self._live if 0 not in b.stride()]  # an expanded constant cannot be written
+            self._copies = [b.clone() for b in self._live]
+        elif self._live:
+            torch._foreach_copy_(self._copies, self._live)
+
+    def restore(self) -> None:
+        for (buffers, name), tensor in zip(self._places, self._held):
+            buffers[name] = tensor
+        if self._live:
+            torch._foreach_copy_(self._live, self._copies)
+
+
+@contextmanager
+def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
+    """Put back the random streams, the buffers and each module's plain attributes, its mode among them.
+
+    Compiled code runs eagerly inside, so that hooks fire and nothing is recompiled.
+    """
+    buffers = BufferBackup(model)
+    buffers.save()
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        with private_random(device=device), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        buffers.restore()
+        for live, saved in attributes:
+            live.clear()
+            live.update(saved)

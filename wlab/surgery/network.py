@@ -1,0 +1,178 @@
+"""A model and its optimizer, seen as layers of neurons."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from wlab.errors import Refused
+from wlab.surgery.graph import Graph
+from wlab.surgery.isolation import CPU
+from wlab.surgery.layers import Ints, Layer, find_layers, unwrap
+from wlab.surgery.rates import Hold, Rates, holds_for
+from wlab.surgery.trace import trace
+from wlab.surgery.transaction import Transaction, laid_out_like
+from wlab.text import count, suggest
+
+# The module attributes that repeat the size of a tensor.
+SIZES = (
+    *("in_features", "out_features", "in_channels", "out_channels", "groups", "embedding_dim", "nf", "nx"),
+    *("num_features", "num_channels", "normalized_shape", "num_parameters"),
+)
+
+
+class Network:
+    """`forward` runs the model on a small example batch; the tracer calls it after every change of shape."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, forward: Callable[[], object], device: torch.device = CPU
+    ) -> None:
+        self.model = unwrap(model)
+        self.optimizer = optimizer
+        self.device = device
+        self.compiled = any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
+        self.layers = find_layers(self.model)
+        self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.layers}
+        self.holds: list[Hold] = []
+        self._forward = forward
+        self.graph, followers = trace(self.model, self.layers, forward, device)
+        followers.annotate(self.model)
+
+    def layer(self, key: int | str) -> Layer:
+        """The layer with this id or dotted name. Digits are an id; `name:3` is the module named 3."""
+        text = str(key).strip()
+        if text.isascii() and text.removeprefix("-").isdigit():
+            if len(text) < 10 and 0 <= int(text) < len(self.layers):
+                return self.layers[int(text)]
+            known = f"The ids are 0 to {len(self.layers) - 1}" if self.layers else "The model has no layers"
+            raise Refused(f"There is no layer {text}. {known}; see `wlab layers`.")
+        name = text.removeprefix("name:")
+        for layer in self.layers:
+            if name == layer.name:
+                return layer
+            if name == layer.norm_name:
+                raise Refused(f"{name!r} is not a layer: it is the norm of {layer}, and is edited with that layer.")
+        raise Refused(f"There is no layer named {name!r}. {suggest(name, (layer.name for layer in self.layers))}")
+
+    @staticmethod
+    def neuron_ids(layer: Layer, ids: Sequence[int] | None) -> Ints:
+        """These ids, checked, in order and each once; None is the whole layer."""
+        if ids is None:
+            return np.arange(layer.neurons, dtype=np.int64)
+        size = layer.neurons
+        for i in ids:
+            if not 0 <= i < size:
+                raise Refused(f"There is no neuron {i} in {layer}: it has {count(size, 'neuron')}, 0 to {size - 1}.")
+        return np.array(list(dict.fromkeys(ids)), dtype=np.int64)
+
+    def input_features(self, layer: Layer, incoming: int, source: Layer | None = None) -> Ints:
+        """The features by which `layer` reads the incoming neuron at this position, or that neuron of `source`."""
+        if source is not None:
+            features = np.flatnonzero(self._reads_from(layer, source) == self.neuron_ids(source, [incoming])[0])
+            if not len(features):
+                raise Refused(f"{str(layer).capitalize()} does not read neuron {incoming} of {source}.")
+            return features
+        positions = self.graph.incoming(layer)
+        if not 0 <= incoming <= positions.max():
+            raise Refused(f"There is no incoming neuron {incoming} for {layer}: the ids are 0 to {positions.max()}.")
+        return np.flatnonzero(positions == incoming)
+
+    def feeds(self, source: Layer, layer: Layer) -> bool:
+        return source is not layer and bool((self._reads_from(layer, source) >= 0).any())
+
+    def _reads_from(self, layer: Layer, source: Layer) -> Ints:
+        """For each input feature of `layer`, the neuron of `source` that it carries, or -1."""
+        read, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
+        if read is None or slot is None:
+            return np.full(layer.inputs, -1)
+        neuron = np.full(len(self.graph.unit), -1)
+        units = self.graph.units(slot)
+        if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
+            neuron[units] = np.arange(slot.size)
+            return neuron[self.graph.unit[read.labels]]
+        neuron[slot.labels] = np.arange(slot.size)
+        return neuron[read.labels]
+
+    def count_parameters(self) -> int:
+        return sum(p.numel() for p in self.model.parameters())
+
+    def retrace(self) -> Graph:
+        return trace(self.model, self.layers, self._forward, self.device)[0]
+
+    def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
+        """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
+        tx.set_attribute(self, "rates", self.rates | rates)
+        holds = [hold for layer in self.layers for hold in holds_for(layer, self.rates[layer.id], self.optimizer)]
+        tx.set_attribute(self, "holds", holds)
+
+    def forget_shapes(self) -> None:
+        """Drop what torch has cached about the old shapes."""
+        torch.clear_autocast_cache()
+        if self.compiled:  # otherwise it falls back to eager from the eighth resize
+            torch.compiler.reset()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        known = set(map(id, named.values()))
+        trained = (p for group in self.optimizer.param_groups for p in group["params"])
+        return named | {f"optimizer:{i}": p for i, p in enumerate(trained) if id(p) not in known}
+
+    def state(self) -> dict[str, Any]:
+        """Everything about the model and the optimizer. The tensors are the live ones."""
+        modules = dict(self.model.named_modules())
+        return {
+            "tensors": self._tensors(),
+            "sizes": {name: sizes for name, m in modules.items() if (sizes := _sizes(m))},
+            "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
+            "optimizer": self.optimizer.state_dict(),
+            "rates": {layer: asdict(rates) for layer, rates in self.rates.items()},
+        }
+
+    def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
+        live = self._tensors()
+        for name, values in state["tensors"].items():
+            tensor = live.get(name)
+            if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
+                path, _, leaf = name.rpartition(".")
+                tx.set_attribute(self.model.get_submodule(path), leaf, values.to(self.device))
+            elif tensor.shape != values.shape:
+                tx.resize(tensor, values)
+            elif tensor.layout == torch.strided and 0 not in tensor.stride():
+                tx.writable(tensor).copy_(values)
+                tx.set_attribute(tensor, "grad", None)
+        for name, sizes in state["sizes"].items():
+            for attribute, size in sizes.items():
+                tx.set_attribute(self.model.get_submodule(name), attribute, size)
+        for name, extra in state["extra"].items():
+            module = self.model.get_submodule(name)
+            tx.on_rollback(partial(module.set_extra_state, module.get_extra_state()))
+            module.set_extra_state(extra)
+        self._load_optimizer(tx, state["optimizer"])
+        self.forget_shapes()
+        tx.set_attribute(self, "graph", self.retrace())
+        self.set_rates(tx, {layer: Rates(**rates) for layer, rates in state["rates"].items()})
+
+    def _load_optimizer(self, tx: Transaction, saved: dict[str, Any]) -> None:
+        old = {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
+        tx.on_rollback(lambda: vars(self.optimizer).update(old))
+        self.optimizer.load_state_dict(saved)
+        # load_state_dict casts state to its parameter's type and forgets its memory order.
+        for i, parameter in enumerate(p for group in self.optimizer.param_groups for p in group["params"]):
+            for key, value in saved["state"].get(i, {}).items():
+                if isinstance(value, Tensor) and value.layout == torch.strided:
+                    state = self.optimizer.state[parameter]
+                    alike = value.ndim == parameter.ndim > 0
+                    state[key] = laid_out_like(parameter, value) if alike else value.to(state[key].device, copy=True)
+
+
+def _sizes(module: nn.Module) -> dict[str, Any]:
+    return {name: size for name in SIZES if isinstance(size := vars(module).get(name), int | tuple)}
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state

@@ -1,0 +1,49 @@
+"""The optimizer's state for single neurons."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from wlab.errors import Refused
+
+_AVERAGED_AXIS = {"row_var": -1, "col_var": -2}  # Adafactor's, which a parameter of width 1 would otherwise match
+
+
+def state_along(optimizer: Optimizer, parameter: Tensor, axis: int) -> Iterator[tuple[str, Tensor]]:
+    """The state tensors that have a slice for each index on this axis. State that all of them share is left out."""
+    for key, value in optimizer.state.get(parameter, {}).items():
+        if (
+            isinstance(value, Tensor)
+            and value.layout == torch.strided
+            and value.ndim == parameter.ndim
+            and value.shape[axis] == parameter.shape[axis]
+            and _AVERAGED_AXIS.get(key) != axis - parameter.ndim
+        ):
+            yield key, value
+
+
+def initial_value(optimizer: Optimizer, parameter: Tensor, key: str) -> float:
+    """What a slot holds before the first update."""
+    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    if key == "step_size":  # Rprop would never leave zero
+        return float(group["lr"])
+    return float(group.get("initial_accumulator_value", 0.0)) if key == "sum" else 0.0
+
+
+def require_sliceable(optimizer: Optimizer, parameter: Tensor, name: str) -> None:
+    """Refuse state that is not laid out like its parameter: a fused update would use it as it is, without a word."""
+
+    def fits(value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return not isinstance(value, list | tuple | dict)
+        alike = value.ndim == parameter.ndim and all(a in (1, b) for a, b in zip(value.shape, parameter.shape))
+        return value.numel() == 1 or (alike and value.layout == torch.strided)
+
+    if isinstance(optimizer, torch.optim.LBFGS) or not all(map(fits, optimizer.state.get(parameter, {}).values())):
+        raise Refused(
+            f"{type(optimizer).__name__} keeps state for {name} that cannot be divided by neuron, so this edit "
+            "would corrupt it. Use an optimizer with element-wise state, such as SGD or Adam."
+        )

@@ -1,0 +1,71 @@
+"""All or nothing, for edits."""
+
+from collections.abc import Callable, MutableMapping
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
+    """A fresh copy of `values` with the memory order (channels_last, say) and device of `model`."""
+    order = sorted(range(model.ndim), key=lambda d: (-model.stride()[d], model.shape[d] == 1))
+    copy = torch.empty_permuted(values.shape, order, dtype=values.dtype, device=model.device)
+    return copy.copy_(values)
+
+
+class Transaction:
+    """Records how to take back each change made through it. An exception in its `with` block takes back all."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Transaction":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None:
+            self.rollback()
+
+    def on_rollback(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def rollback(self) -> None:
+        with torch.no_grad():
+            while self._undo:
+                self._undo.pop()()
+
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
+        old = getattr(owner, name)
+        self.on_rollback(lambda: setattr(owner, name, old))
+        setattr(owner, name, value)
+
+    def set_item(self, owner: MutableMapping[Any, Any], key: object, value: object) -> None:
+        old = owner[key]
+        self.on_rollback(lambda: owner.__setitem__(key, old))
+        owner[key] = value
+
+    def writable(self, tensor: Tensor) -> Tensor:
+        """The tensor's data, to be changed in place."""
+        data = tensor.detach()
+        old = data.clone()
+        self.on_rollback(lambda: data.copy_(old))
+        return data
+
+    def resize(self, tensor: Tensor, values: Tensor) -> None:
+        """Give a tensor other contents of any shape, and drop its gradient.
+
+        `set_` keeps the Parameter object, so the optimizer and hooks still know it, and it works while the last
+        loss is alive. Assigning `.data` would break the next backward pass.
+        """
+        old, grad = tensor.detach(), tensor.grad
+
+        def undo() -> None:
+            tensor.set_(old)  # type: ignore[call-overload]
+            tensor.grad = grad
+
+        self.on_rollback(undo)
+        tensor.grad = None
+        with torch.no_grad():
+            tensor.set_(laid_out_like(old, values))  # type: ignore[call-overload]
