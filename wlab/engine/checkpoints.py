@@ -1,0 +1,166 @@
+"""Checkpoint files, their index, and which of them are kept."""
+
+import json
+import os
+import re
+import time
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from wlab.engine import codec
+from wlab.engine.folder import CHECKPOINTS
+from wlab.engine.history import History
+from wlab.engine.state import State
+from wlab.engine.store import FORMAT, Store, WriteFailed
+from wlab.errors import Refused
+
+KEEP_AUTOMATIC = 10
+KEEP_EDITS = 20
+
+
+class Checkpoint(NamedTuple):
+    id: int
+    branch: int
+    step: int
+    entry: int  # the last journal entry that it includes
+    kind: str
+    time: float
+    size: int
+    crc32: int
+    metrics: dict[str, float]
+    gone: str | None  # why its file is no longer there to use
+
+
+class Image(NamedTuple):
+    """A copy of a run's state, ready to be written."""
+
+    step: int
+    age: int
+    metrics: dict[str, float]
+    tree: Any
+    tensors: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, state: State) -> "Image":
+        return cls(state.step, state.age, dict(state.metrics), *codec.encode(state.capture()))
+
+
+class Damaged(Refused):
+    """A checkpoint's file is missing, or is not what was written."""
+
+
+class Checkpoints:
+    def __init__(self, store: Store, history: History) -> None:
+        self._store, self._history = store, history
+        self._folder = store.folder.path / CHECKPOINTS
+
+    def listed(self) -> list[Checkpoint]:
+        """Those that can be restored, oldest first. Any thread may ask."""
+        return self._rows("gone IS NULL")
+
+    def _rows(self, where: str, *values: int) -> list[Checkpoint]:
+        rows = self._store.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
+        return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
+
+    def find(self, number: int) -> Checkpoint:
+        found = self._rows("id = ?", number)
+        if not found or found[0].gone:
+            problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
+            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.")
+        return found[0]
+
+    def on_path(self, branch: int) -> list[Checkpoint]:
+        """Those on the way to this branch's head, oldest first."""
+        path = self._store.path_to(branch)
+        return [c for c in self.listed() if c.branch in path and c.id <= path[c.branch].checkpoint]
+
+    def save(self, image: Image, kind: str, entry: int) -> int:
+        """The file is whole and on disk before the index names it."""
+        number = self._store.last_id("checkpoints") + 1
+        path = self._path(number)
+        partial = path.with_suffix(".partial")
+        try:
+            self._folder.mkdir(exist_ok=True)
+            save_file(image.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(image.tree)})
+            size, crc = partial.stat().st_size, _crc32(partial)
+            _sync(partial)
+            partial.replace(path)
+            _sync(self._folder)
+        except (OSError, SafetensorError) as error:
+            if partial.is_file():
+                partial.unlink()
+            reason = getattr(error, "strerror", None) or error
+            raise WriteFailed(f"Cannot write the checkpoint {path}: {reason}. Older ones are intact.") from None
+        row = (number, self._history.branch, image.step, entry, kind, time.time(), size, crc, json.dumps(image.metrics))
+        with self._history.write() as db:
+            db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
+        self._history.log(image.step, image.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
+        return number
+
+    def read(self, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
+        path = self._path(checkpoint.id)
+        try:
+            if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
+                raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered. Use another.")
+            with safe_open(path, "pt") as file:
+                tree = json.loads(file.metadata()["wlab.state"])
+                state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
+        except OSError as error:
+            raise Damaged(
+                f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}. Use another."
+            ) from None
+        return state
+
+    def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
+        """Take them off the list, and leave their files for whoever wants to look."""
+        with self._store.write() as db:
+            db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
+
+    def trim(self) -> None:
+        """Keep step 0, the user's own, the newest automatic ones, and the one before each recent edit."""
+        listed = self.listed()
+        keep = {c.id for c in listed if c.kind in ("start", "manual")}
+        keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
+        keep |= {c.id for c in self.on_path(self._history.branch)[-1:]}
+        recent = self._store.read(f"SELECT id, branch FROM journal ORDER BY id DESC LIMIT {KEEP_EDITS}")
+        paths = {branch: self.on_path(branch) for branch in {branch for _, branch in recent}}
+        for entry, branch in recent:
+            keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
+            keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left
+        if dropped := [c.id for c in listed if c.id not in keep]:
+            with self._store.write() as db:
+                db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", zip(dropped))
+            for number in dropped:
+                self._path(number).unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Delete what a crash left of a save: files that the index never came to name."""
+        last = self._store.last_id("checkpoints")
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            name = re.fullmatch(r"(\d+)\.(partial|safetensors)|\.tmp\w{6}", path.name)
+            if name and (name[2] != "safetensors" or int(name[1]) == last + 1):
+                path.unlink()
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:06d}.safetensors"
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

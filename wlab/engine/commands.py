@@ -1,0 +1,129 @@
+"""What can be asked of a run, as plain data. Both services build these, and the training thread carries them out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from wlab.engine.state import State
+
+Operation = Literal[
+    "freeze",
+    "unfreeze",
+    "freeze_bias",
+    "freeze_incoming",
+    "rate",
+    "zero",
+    "reinit",
+    "override_weights",
+    "override_biases",
+    "sort",
+    "prune",
+    "grow",
+]
+
+
+class Target(NamedTuple):
+    layer: int | str
+    neurons: Sequence[int] | None = None  # None: the whole layer, or those that `where` matches
+
+
+@dataclass(frozen=True)
+class WeightEdit:
+    operation: Operation
+    targets: Sequence[Target]  # a layer may come more than once; values follow this order
+    where: str | None = None
+    incoming: int | None = None
+    incoming_layer: int | None = None  # the layer that `incoming` counts in, if not the reader's own inputs
+    values: Sequence[float] = ()
+    factor: float | None = None
+    statistic: str = ""
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class SampleEdit:
+    deny: bool
+    ids: Sequence[int] = ()
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class SettingsEdit:
+    name: str | None = None
+    lr: float | None = None
+    lr_scale: float | None = None
+    peak_lr: float | None = None  # --lr: in place of the file's rate, wherever the schedule stands
+    batch_size: int | None = None
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+    steps_left: int | None = None  # -1 lifts the limit
+    total_steps: int | None = None  # --steps
+
+
+@dataclass(frozen=True)
+class Restore:
+    checkpoint: int
+    exact: bool = False
+    pause: bool = False
+
+
+@dataclass(frozen=True)
+class SkipBatch:
+    """Drop the next batch, or the scheduled evaluation if one is due."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    change: WeightEdit | SampleEdit | SettingsEdit | Restore | SkipBatch
+    request_id: str = ""
+    layout_version: int | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Control:
+    action: Literal["pause", "resume", "skip", "step", "evaluate", "checkpoint", "stop"]
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Together:
+    """Several edits at one boundary, none of which is applied if one is refused; then a pause or a resume."""
+
+    edits: Sequence[Edit]
+    then: Control | None = None
+
+
+@dataclass(frozen=True)
+class Read:
+    """Looks at the state between two steps. The result must share nothing that training writes to."""
+
+    function: Callable[[State], Any]
+
+
+Command = Edit | Control | Together | Read
+
+
+class LayerChange(NamedTuple):
+    layer: int
+    name: str
+    neurons: list[int]
+    neurons_before: int
+    neurons_after: int
+    inputs_before: int
+    inputs_after: int
+
+
+@dataclass
+class Reply:
+    message: str
+    changed: bool = True
+    notes: list[str] = field(default_factory=list)
+    layers: list[LayerChange] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    values: dict[str, float] = field(default_factory=dict)
+    checkpoint: int | None = None
+    dry_run: bool = False
+    run: str = ""
+    step: int = 0
+    layout_version: int = 0

@@ -1,0 +1,89 @@
+"""The journal: every edit in resolved form, with the step at which it landed."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from wlab.engine import run_edits, weight_edits
+from wlab.engine.checkpoints import Checkpoint
+from wlab.engine.commands import LayerChange, Reply
+from wlab.engine.history import History
+from wlab.engine.run_edits import RestoreChange, SampleChange, SettingsChange, SkipChange
+from wlab.engine.state import State
+from wlab.engine.store import Store
+from wlab.engine.weight_edits import WeightChange
+from wlab.surgery.transaction import Transaction
+
+Change = WeightChange | SampleChange | SettingsChange | SkipChange | RestoreChange
+
+_KINDS: dict[str, tuple[type[Change], Callable[[State, Transaction, Any], Reply]]] = {
+    "weights": (WeightChange, weight_edits.apply),
+    "samples": (SampleChange, run_edits.apply_samples),
+    "settings": (SettingsChange, run_edits.apply_settings),
+    "skip": (SkipChange, run_edits.apply_skip),
+    "restore": (RestoreChange, run_edits.apply_restore),
+}
+_KIND_OF = {kind: name for name, (kind, _) in _KINDS.items()}
+
+
+def apply(state: State, tx: Transaction, change: Change) -> Reply:
+    """The one way in which a change reaches the run, whether it is new or replayed."""
+    return _KINDS[_KIND_OF[type(change)]][1](state, tx, change)
+
+
+class Entry(NamedTuple):
+    id: int
+    step: int
+    eval_due: bool  # it landed ahead of its step's scheduled evaluation
+    change: Change
+
+
+class Journal:
+    def __init__(self, store: Store, history: History) -> None:
+        self._store, self._history = store, history
+        rows = store.read("SELECT id, layout_version FROM journal ORDER BY id DESC LIMIT 1")
+        self.last: int = rows[0][0] if rows else 0
+        self.layout_version: int = rows[0][1] if rows else 1
+
+    def append(
+        self, state: State, change: Change, reply: Reply, request_id: str, fork: Checkpoint | None = None
+    ) -> None:
+        """On disk when this returns. With `fork`, the entry starts a branch at that checkpoint."""
+        branch = self._history.branch if fork is None else self._store.last_id("branches") + 1
+        row = (
+            *(self.last + 1, branch, state.step, state.eval_due, reply.layout_version),
+            *(
+                _KIND_OF[type(change)],
+                json.dumps(vars(change)),
+                time.time(),
+                request_id or None,
+                json.dumps(vars(reply)),
+            ),
+        )
+        with self._history.write() as db:
+            if fork is not None:
+                db.execute(
+                    "INSERT INTO branches VALUES (?, ?, ?, ?, ?)", (branch, fork.branch, fork.id, fork.step, fork.entry)
+                )
+            db.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self.last, self.layout_version = self.last + 1, reply.layout_version
+        if fork is not None:
+            self._history.switch(branch)
+
+    def reply_to(self, request_id: str) -> Reply | None:
+        for (text,) in self._store.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
+            reply = Reply(**json.loads(text))
+            reply.layers = [LayerChange(*layer) for layer in reply.layers]
+            return reply
+        return None
+
+    def since(self, checkpoint: Checkpoint) -> list[Entry]:
+        """The entries between a checkpoint and the current branch's head."""
+        path = self._history.lineage.path
+        sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
+        return [
+            Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
+            for number, branch, step, eval_due, kind, change in self._store.read(sql, (checkpoint.entry,))
+            if branch in path and number <= path[branch].entry
+        ]

@@ -1,0 +1,263 @@
+"""Starts a run from a model file, or resumes the one in its folder."""
+
+import os
+import platform
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import wlab
+from wlab.engine import datasets, journal, model_file, run_edits
+from wlab.engine.assemble import assemble
+from wlab.engine.commands import Edit, SettingsEdit
+from wlab.engine.folder import Folder
+from wlab.engine.keeper import Keeper
+from wlab.engine.model_file import ModelFile, Target
+from wlab.engine.run import Run
+from wlab.engine.state import State
+from wlab.engine.store import Store
+from wlab.errors import Refused, UsageError
+from wlab.surgery.isolation import seed_streams
+from wlab.surgery.transaction import Transaction
+
+# A flag, and the field of SettingsEdit that it sets.
+_FLAGS = {
+    "lr": "peak_lr",
+    "batch_size": "batch_size",
+    "eval_every": "eval_every",
+    "checkpoint_every": "checkpoint_every",
+}
+_FLAGS["steps"] = "total_steps"
+_SOFT = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
+_HARD = {
+    "shapes": "the model's shapes differ ({detail})",
+    "train_samples": "the training data had {old} samples, and now has {new}",
+    "eval_samples": "the evaluation data had {old} samples, and now has {new}",
+    "optimizer": "the optimizer was {old}, and is now {new}",
+    "scheduler": "the scheduler was {old}, and is now {new}",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    file: str
+    run_dir: Path | None = None
+    seed: int = 0
+    device: str = "auto"
+    data: str | None = None
+    steps: int | None = None
+    paused: bool = False
+    exit: bool = False
+    lr: float | None = None
+    batch_size: int | None = None
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+    fresh: bool = False
+    resume: bool = False
+    deterministic: bool = False
+
+
+@dataclass
+class Launched:
+    run: Run
+    file: ModelFile
+    resumed: bool
+    first_event: int
+    remarks: list[str] = field(default_factory=list)  # about this start
+
+    def release(self) -> None:
+        """Let go of the run folder, once the run is closed and nothing reads it."""
+        self.run.keeper.store.close()
+        self.run.keeper.store.folder.close()
+
+
+def launch(options: Options) -> Launched:
+    """Nothing in the run folder changes until the model file has proved to work."""
+    if options.fresh and options.resume:
+        raise UsageError("Give --fresh or --resume, not both.")
+    target, device = Target.parse(options.file), pick_device(options.device)
+    with ExitStack() as undo:
+        folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
+        undo.callback(folder.close, tidy=True)
+        store = None
+        if folder.has_run and not options.fresh:
+            undo.callback((store := Store(folder)).close)
+        earlier = store.meta() if store and store.last_id("checkpoints") else {}
+        if options.resume and not earlier:
+            raise Refused(f"There is no run to resume in {folder.path}. Leave out --resume to start one.")
+        seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
+        file, state = _build(options, target, seed, device)
+        fingerprint = _fingerprint(target, state)
+        flags = {flag: getattr(options, flag) for flag in _FLAGS}
+        remarks: list[str] = []
+        if earlier:
+            _require_match(earlier["fingerprint"], fingerprint, options, folder, state)
+            remarks += _environment_changes(earlier["environment"], device)
+            if seed != options.seed and options.seed:
+                remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
+        edit = _flag_edit(flags, earlier.get("flags", {}))
+        with Transaction() as tx:
+            journal.apply(state, tx, run_edits.resolve_settings(state, edit))  # a bad flag is refused here
+            if earlier:
+                tx.rollback()
+
+        if store is None:
+            if folder.has_run:
+                remarks.append(f"The earlier run is now in {folder.move_aside()}.")
+            undo.callback((store := Store(folder)).close)
+        inexact = _why_inexact(state, options)
+        keeper = Keeper(state, store, exact=not inexact)
+        keeper.checkpoints.remove_leftovers()
+        first_event = keeper.history.last_event + 1
+        run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit)
+        if earlier:
+            _resume(run, edit, flags, fingerprint)
+        else:
+            store.set_meta(
+                fingerprint=fingerprint, flags=flags, environment=_environment(device), file=str(target.path.resolve())
+            )
+            keeper.history.record(0, 0, state.metrics)
+            keeper.log("run", f"Started {target.path.name} with seed {seed}.")
+            keeper.save("start")
+        undo.pop_all()
+    return Launched(run, file, bool(earlier), first_event, remarks)
+
+
+def _resume(run: Run, edit: SettingsEdit, flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
+    keeper = run.keeper
+    recovery = keeper.recover()
+    keeper.store.set_meta(fingerprint=fingerprint)
+    keeper.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
+    run.recover(recovery)
+
+    def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
+        if error := done.exception():
+            keeper.log("warning", f"The changed flags were not applied. {error}")
+        else:
+            keeper.store.set_meta(flags=flags)
+
+    run.submit(Edit(edit)).add_done_callback(remember)
+
+
+def _flag_edit(flags: dict[str, Any], before: dict[str, Any]) -> SettingsEdit:
+    """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
+    changed: dict[str, Any] = {_FLAGS[f]: value for f, value in flags.items() if value not in (None, before.get(f))}
+    if flags["steps"] is None and before.get("steps") is not None:
+        changed["steps_left"] = -1
+    return SettingsEdit(**changed)
+
+
+def pick_device(name: str) -> torch.device:
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name.lower() == "auto":
+        return found or torch.device("cpu")
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError:
+        raise UsageError(f"--device {name} is not a device. Use auto, cpu, cuda, cuda:N or mps.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not found or device.type != found.type or (device.index or 0) >= torch.accelerator.device_count():
+        have = f"{torch.accelerator.device_count()} of type {found.type}" if found else "no accelerator"
+        raise Refused(f"--device {name} is not available: torch sees {have}. Use --device auto or cpu.")
+    if device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def _build(options: Options, target: Target, seed: int, device: torch.device) -> tuple[ModelFile, State]:
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    splits = None if options.data is None else datasets.load(options.data)
+    torch.manual_seed(seed)
+    seed_streams(seed)
+    file = model_file.load(target)
+    if options.deterministic:
+        torch.backends.cudnn.benchmark = False
+    if splits:
+        file.train_data, file.eval_data, file.class_names = (
+            splits.train,
+            splits.eval,
+            splits.class_names or file.class_names,
+        )
+        file.names |= {"train_data": f"--data {options.data}", "eval_data": f"--data {options.data}"}
+    name = options.run_dir.resolve().name if options.run_dir else target.path.stem
+    name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
+    return file, assemble(file, name, seed, device, may_flatten=splits is not None)
+
+
+def _fingerprint(target: Target, state: State) -> dict[str, Any]:
+    model, optimizer, scheduler = state.network.model, state.network.optimizer, state.schedule.scheduler
+    groups = "+".join(str(len(group["params"])) for group in optimizer.param_groups)
+    return {
+        "file": target.digest,
+        "seed": state.seed,
+        "shapes": {name: list(t.shape) for name, t in (*model.named_parameters(), *model.named_buffers())},
+        "train_samples": state.train.source.size,
+        "eval_samples": state.samples["eval"].source.size if "eval" in state.samples else "no",
+        "optimizer": f"{type(optimizer).__name__} over {groups} tensors",
+        "scheduler": "none" if scheduler is None else type(scheduler).__name__,
+    }
+
+
+def _require_match(old: dict[str, Any], new: dict[str, Any], options: Options, folder: Folder, state: State) -> None:
+    name = next((n for n in old["shapes"] | new["shapes"] if old["shapes"].get(n) != new["shapes"].get(n)), "")
+    detail = f"{name} was {old['shapes'].get(name, 'absent')}, and is now {new['shapes'].get(name, 'absent')}"
+    hard, soft = (
+        [text.format(old=old[key], new=new[key], detail=detail) for key, text in kind.items() if old[key] != new[key]]
+        for kind in (_HARD, _SOFT)
+    )
+    if stream := state.train.source.stream:
+        soft.append(f"the training data is {stream}, which cannot be resumed exactly")
+    if hard or (soft and not options.resume):
+        ways = "--fresh to move it aside and start again" + (
+            "" if hard else ", or --resume to go on with it regardless"
+        )
+        raise Refused(f"{folder.path} holds an earlier run, but {'; '.join(hard + soft)}. Use {ways}.")
+
+
+def _environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "wlab": wlab.__version__,
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+        "device": device.type,
+        "machine": platform.node(),
+    }
+
+
+def _environment_changes(old: dict[str, Any], device: torch.device) -> list[str]:
+    if torch.get_num_threads() != old["threads"]:
+        torch.set_num_threads(old["threads"])  # sums are split by thread, so the count decides the bits
+    new = _environment(device)
+    return [
+        f"The run began with {key} {old[key]} and now has {new[key]}, so its bits may differ from an unbroken run's."
+        for key in ("torch", "device", "machine")
+        if old[key] != new[key]
+    ]
+
+
+def _why_inexact(state: State, options: Options) -> list[str]:
+    reasons = []
+    if state.network.device.type != "cpu" and not options.deterministic:
+        reasons.append(
+            "The run is not exact: it is on an accelerator without --deterministic. Every edit takes a snapshot."
+        )
+    if stream := state.train.source.stream:
+        reasons.append(f"The run is not exact, and its samples have no ids: the training data is {stream}.")
+    return reasons
+
+
+def _limits(state: State) -> list[str]:
+    notes = []
+    if not state.task.has_sample_losses:
+        notes.append(f"There is no per-sample loss: {state.task.loss_name} gives one number for the batch.")
+    if "eval" not in state.samples:
+        plateau = state.schedule.interval == "evaluation"
+        notes.append(f"There is no evaluation data{', so the plateau scheduler never steps' if plateau else ''}.")
+    return notes

@@ -1,0 +1,48 @@
+"""wlab's own training loop."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from wlab.engine.feed import Batch
+from wlab.engine.run import Run
+
+
+def train(run: Run) -> None:
+    """Returns when the run is to end. The caller closes it."""
+    while run.before_step():  # commands take effect here, and a pause waits here
+        take_step(run)
+
+
+def take_step(run: Run) -> None:
+    task, optimizer = run.state.task, run.state.network.optimizer
+    try:
+        batch = run.next_batch()
+        optimizer.zero_grad()
+        result = task.forward(batch.data)
+        result.loss.backward()
+        run.before_update(batch, result)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(_closure(run, batch, result.loss))
+        else:
+            optimizer.step()
+    except (Exception, SystemExit) as error:  # the user's code, or a non-finite value: shown as the run's fault
+        run.abandon_step(error)
+    else:
+        run.after_step(batch)
+
+
+def _closure(run: Run, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
+    """LBFGS asks for the loss again and again. Its first answer is the one that the guard has seen."""
+    known = [first]
+
+    def closure() -> Tensor:
+        if known:
+            return known.pop()
+        run.state.network.optimizer.zero_grad()
+        loss = run.state.task.forward(batch.data).loss
+        loss.backward()
+        return loss
+
+    return closure

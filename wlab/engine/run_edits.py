@@ -1,0 +1,207 @@
+"""Edits to a run's samples, settings and position: from a request to its resolved form, and from that to the run."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from wlab import where
+from wlab.engine.commands import Reply, SampleEdit, SettingsEdit
+from wlab.engine.samples import columns_of
+from wlab.engine.state import State
+from wlab.errors import Refused
+from wlab.surgery.layers import Mask
+from wlab.surgery.transaction import Transaction
+from wlab.text import count, ranges
+
+MAX_BATCH_SIZE = 2**20
+MAX_STEPS = 2**53
+MAX_NAME = 200
+MAX_RATE = 1e30
+
+
+@dataclass
+class SampleChange:
+    deny: bool
+    ids: list[int]
+
+
+@dataclass
+class SettingsChange:
+    settings: dict[str, Any]  # fields of Settings
+    ratio: list[float] | None = None  # Schedule.ratio
+    base_lr: float | None = None  # for an optimizer that was given a rate of 0, which no multiplier can lift
+
+
+@dataclass
+class SkipChange:
+    position: list[int] | None  # the epoch and position after the batch; None drops the evaluation that is due
+    ids: list[int]
+
+
+@dataclass
+class RestoreChange:
+    """What a restore carries over onto the checkpoint's state."""
+
+    checkpoint: int
+    settings: dict[str, Any]
+    denied: list[int]
+
+
+def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
+    samples = state.train
+    if edit.where is None:
+        ids = np.unique(samples.checked(edit.ids)) if len(edit.ids) else np.arange(0)
+    else:
+        samples.require_ids()
+        if "label" in where.fields_of(where.parse(edit.where, where.SAMPLE_FIELDS)):
+            samples.read_labels(None, math.inf)
+        ids = where.select(columns_of(samples.state()), edit.where)
+    return SampleChange(edit.deny, ids.tolist())
+
+
+def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
+    ids, denied = np.array(change.ids, dtype=np.int64), state.train.denied.copy()
+    new = ids[denied[ids] != change.deny].tolist()
+    if not new:
+        already = f"Already {'denied' if change.deny else 'allowed'}: {count(len(ids), 'sample')}. Nothing changed."
+        return Reply(already if len(ids) else "No sample is selected, so nothing changed.", changed=False)
+    denied[ids] = change.deny
+    _require_batches(state, state.settings.batch_size, denied)
+    tx.set_attribute(state.train, "denied", denied)
+    total = int(denied.sum())
+    message = f"{'Denied' if change.deny else 'Allowed'} {count(len(new), 'sample')} ({ranges(new)})."
+    return Reply(
+        message,
+        notes=[f"{total:,} of {len(denied):,} training samples are denied."],
+        samples=new,
+        values={"denied": total},
+    )
+
+
+def _require_batches(state: State, batch_size: int, denied: Mask) -> None:
+    if not state.feed.has_batches(batch_size, denied):
+        if state.feed.source.drop_last and not denied.all():
+            raise Refused(
+                f"That leaves no full batch of {batch_size:,}, and the DataLoader has drop_last=True. "
+                "Use a smaller batch size, or deny fewer samples."
+            )
+        raise Refused("That would deny every training sample. Leave at least one to train on.")
+
+
+def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
+    change = SettingsChange({})
+    if edit.name is not None:
+        if not 0 < len(edit.name.strip()) <= MAX_NAME:
+            raise Refused(f"A run's name has 1 to {MAX_NAME} characters, not {len(edit.name.strip()):,}.")
+        change.settings["name"] = edit.name.strip()
+    for name, low, high in (
+        ("batch_size", 1, MAX_BATCH_SIZE),
+        ("eval_every", 0, MAX_STEPS),
+        ("checkpoint_every", 0, MAX_STEPS),
+    ):
+        if (value := getattr(edit, name)) is not None:
+            change.settings[name] = _whole(name, value, low, high)
+    if edit.batch_size is not None and state.feed.source.own_batches:
+        raise Refused("The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.")
+    if edit.eval_every:
+        state.split("eval")
+    if edit.steps_left is not None:
+        left = _whole("steps_left", edit.steps_left, -1, MAX_STEPS)
+        change.settings["limit"] = None if left == -1 else state.step + left
+    if edit.total_steps is not None:
+        change.settings["limit"] = _whole("steps", edit.total_steps, 0, MAX_STEPS)
+
+    schedule = state.schedule
+    rates = [
+        (edit.lr, schedule.scheduled, "learning rate"),
+        (edit.peak_lr, schedule.peak, "learning rate"),
+        (edit.lr_scale, 1.0, "rate multiplier"),
+    ]
+    for wanted, reference, what in rates:
+        if wanted is None:
+            continue
+        if not 0 <= wanted <= MAX_RATE:
+            raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.")
+        if change.ratio is not None:
+            raise Refused("Set either lr or lr-scale, not both.")
+        if reference == 0 and schedule.scheduler is None:
+            change.base_lr, wanted, reference = wanted, 1.0, 1.0
+        elif reference == 0 and wanted > 0:
+            raise Refused(
+                f"The schedule's own rate is 0 at this step, so no multiplier gives {wanted:g}. "
+                "Take a step first, or use `wlab set lr-scale=X`."
+            )
+        change.ratio = [wanted, reference or 1.0]
+    return change
+
+
+def _whole(name: str, value: int, low: int, high: int) -> int:
+    if not low <= value <= high:
+        raise Refused(f"{name.replace('_', '-')} must be from {low} to {high:,}, not {value}.")
+    return value
+
+
+def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
+    old, new, schedule = state.settings, replace(state.settings, **change.settings), state.schedule
+    before = (old, schedule.rate, schedule.scale)
+    if new.batch_size != old.batch_size:
+        _require_batches(state, new.batch_size, state.train.denied)
+    tx.set_attribute(state, "settings", new)
+    tx.set_attribute(state, "eval_due", state.eval_due and new.eval_every > 0)
+    reply, parts = Reply(""), []
+    if change.ratio is not None:
+        tx.set_attribute(schedule, "ratio", tuple(change.ratio))
+        for group in state.network.optimizer.param_groups if change.base_lr is not None else ():
+            tx.set_item(group, "lr", group["lr"] or change.base_lr)
+        parts.append(f"lr={schedule.rate:.6g} (lr-scale={schedule.scale:.6g})")
+        reply.values |= {"lr": schedule.rate, "lr_scale": schedule.scale}
+        if schedule.rising and schedule.scale != 1:
+            reply.notes.append(
+                "The schedule is still warming up, so the rate will rise from here"
+                + (f" to about {schedule.peak * schedule.scale:.3g}" if schedule.peak > schedule.scheduled else "")
+                + ". `wlab set lr-scale=1` clears the multiplier."
+            )
+    for name, value in change.settings.items():
+        if name == "limit":
+            name, value = "steps_left", "none" if value is None else max(0, value - state.step)
+        parts.append(f"{name.replace('_', '-')}={value}")
+        if isinstance(value, int):
+            reply.values[name] = value
+    reply.changed = before != (new, schedule.rate, schedule.scale)
+    if reply.changed:
+        reply.message = f"Set {', '.join(parts)}."
+    else:
+        reply.message = (
+            f"Already {', '.join(parts)}. Nothing changed." if parts else "No setting was given, so nothing changed."
+        )
+    return reply
+
+
+def resolve_skip(state: State) -> SkipChange:
+    if state.eval_due:
+        return SkipChange(None, [])
+    ticket = state.feed.upcoming(state.settings.batch_size, state.train.denied)
+    if ticket is None:
+        raise Refused("There is no batch to skip. Allow more samples, or lower the batch size.")
+    return SkipChange([ticket.epoch, ticket.end], ticket.ids.tolist())
+
+
+def apply_skip(state: State, tx: Transaction, change: SkipChange) -> Reply:
+    if change.position is None:
+        tx.set_attribute(state, "eval_due", False)
+        return Reply("Skipped this step's evaluation.")
+    feed, old = state.feed, (state.feed.epoch, state.feed.position)
+    tx.on_rollback(lambda: feed.move_to(*old))
+    feed.move_to(*change.position)
+    return Reply("Skipped the batch.", samples=change.ids)
+
+
+def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply:
+    """The second half of a restore: the checkpoint's state is in place."""
+    denied = np.zeros_like(state.train.denied)
+    denied[change.denied] = True
+    tx.set_attribute(state.train, "denied", denied)
+    tx.set_attribute(state, "settings", replace(state.settings, **change.settings))
+    return Reply(f"Restored checkpoint {change.checkpoint}.")

@@ -1,0 +1,157 @@
+"""A user's dataset, with the settings of its DataLoader if it came in one."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from wlab import frames
+from wlab.engine.datasets import ImageFiles
+from wlab.errors import Refused
+from wlab.surgery.isolation import private_random, seed_streams
+from wlab.surgery.layers import Ints
+
+MAX_EPOCH = 2**24  # draws from a sampler without a length, which may never end
+
+
+class Order(NamedTuple):
+    ids: Ints
+    ends: Ints | None = None  # where each batch ends, if the user's batch sampler decides that
+
+
+class LoadFailure(Exception):
+    """An error in the user's dataset, in a form that can cross from a worker."""
+
+    def __init__(self, message: str, user_frames: str, samples: list[int]) -> None:
+        super().__init__(message, user_frames, samples)
+        self.message, self.user_frames, self.samples = message, user_frames, samples
+
+    def __str__(self) -> str:
+        return f"{self.user_frames}\n{self.message}".strip("\n")
+
+
+class Source:
+    def __init__(self, data: Any, name: str, *, shuffle: bool) -> None:
+        self.loader: DataLoader[Any] | None = data if isinstance(data, DataLoader) else None
+        loader = self.loader
+        dataset: Any = data if loader is None else loader.dataset
+        self.dataset: Any = dataset
+        self.batch_size = None if loader is None else loader.batch_size
+        self.drop_last = loader is not None and loader.drop_last
+        self.workers = 0 if loader is None else loader.num_workers
+        self._collate: Any = default_collate if loader is None else loader.collate_fn
+        self._shuffle = shuffle
+        self._sampler: Any = None if loader is None else loader.sampler
+        # Whether the user's code decides the batches, so that their size is not ours to set.
+        self.own_batches = loader is not None and loader.batch_size is None
+        batches = loader.batch_sampler if loader is not None and self.own_batches else None
+        if type(batches) is torch_data.BatchSampler:
+            self._sampler, self.batch_size, self.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+            self.own_batches = False
+        elif batches is not None:
+            self._sampler = batches
+        # A stream has no sample ids.
+        self.stream: str | None = None
+        if isinstance(self.dataset, IterableDataset):
+            self.stream = "an IterableDataset"
+        elif self.own_batches and batches is None:
+            self.stream = "a DataLoader with batch_size=None"
+        elif not hasattr(self.dataset, "__len__"):
+            raise Refused(f"`{name}` has no length. Give its class a __len__, or make it an IterableDataset.")
+        self.size = 0 if self.stream else len(dataset)
+        if not self.stream and not self.size:
+            raise Refused(f"`{name}` is empty. It needs at least one sample.")
+        # Whole batches can be gathered at once, with no user code and so no random draws.
+        self.plain = type(self.dataset) is TensorDataset and self._collate is default_collate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loader": None, "_sampler": None}  # a spawned worker needs only `load`
+
+    def order(self, epoch: int, seed: int) -> Order:
+        """One epoch's ids, from the user's sampler under a private seed."""
+        generator = torch.Generator().manual_seed(seed)
+        sampler = self._sampler
+        if sampler is None or type(sampler) is torch_data.SequentialSampler:
+            shuffled = sampler is None and self._shuffle
+            return Order(torch.randperm(self.size, generator=generator).numpy() if shuffled else np.arange(self.size))
+        with private_random(seed):
+            if isinstance(getattr(sampler, "generator", None), torch.Generator):
+                sampler = copy.copy(sampler)
+                sampler.generator = generator
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            drawn = list(islice(sampler, None if hasattr(sampler, "__len__") else MAX_EPOCH))
+        ends = np.cumsum([len(batch) for batch in drawn]) if self.own_batches else None
+        try:
+            ids = np.fromiter((i for batch in drawn for i in batch) if self.own_batches else drawn, dtype=np.int64)
+        except (TypeError, ValueError):
+            ids = np.array([-1])
+        if not len(ids) or ids.min() < 0 or ids.max() >= self.size:
+            raise Refused(f"The sampler {type(sampler).__name__} must yield indices from 0 to {self.size - 1}.")
+        return Order(ids, ends)
+
+    def load(self, ids: Ints, seed: int) -> Any:
+        """The collated batch. Unless the source is `plain`, this reseeds the process's random streams."""
+        if self.plain:
+            return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
+        seed_streams(seed)
+        dataset, indices = self.dataset, ids.tolist()
+        items: list[Any] = []
+        try:
+            # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
+            if getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None):
+                items = dataset.__getitems__(indices)
+                indices = []
+            else:
+                items.extend(map(dataset.__getitem__, indices))
+                indices = []
+            return self._collate(items)
+        except Exception as error:  # the user's dataset or collate_fn
+            one_by_one = not getattr(dataset, "__getitems__", None) or type(dataset) is Subset
+            guilty = indices[len(items) : len(items) + 1] if one_by_one else []
+            raise LoadFailure(frames.headline(error), frames.user_frames(error), guilty) from None
+
+    def batches(self, batch_size: int, seed: int) -> Iterator[Any]:
+        """One pass over a stream."""
+        generator = torch.Generator().manual_seed(seed)
+        options = {} if self.loader is None else worker_options(self.loader)
+        size = None if self.own_batches else batch_size
+        sampler = None if isinstance(self.dataset, IterableDataset) else self._sampler
+        collate = self._collate
+        options |= {"collate_fn": collate, "drop_last": self.drop_last, "generator": generator}
+        return iter(DataLoader(self.dataset, size, sampler=sampler, **options))
+
+    def known_targets(self) -> torch.Tensor | None:
+        """Every sample's target, where that is certain without loading the samples."""
+        return _known_targets(self.dataset) if self._collate is default_collate else None
+
+    def class_names(self) -> list[str] | None:
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        return [str(name) for name in names] if isinstance(names, Sequence) else None
+
+
+def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    return {name: getattr(loader, name) for name in names}
+
+
+def _known_targets(dataset: Any) -> torch.Tensor | None:
+    if type(dataset) is Subset:
+        targets = _known_targets(dataset.dataset)
+        return None if targets is None else targets[torch.as_tensor(dataset.indices)]
+    if type(dataset) is TensorDataset:
+        return dataset.tensors[-1] if len(dataset.tensors) > 1 else None
+    # `targets` is trusted only on classes known to return it: a subclass may well change the label.
+    stock = type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None
+    targets = getattr(dataset, "targets", None) if stock or type(dataset) is ImageFiles else None
+    if isinstance(targets, torch.Tensor | list) and len(targets) == len(dataset) and not isinstance(targets[0], str):
+        return torch.as_tensor(targets)
+    return None

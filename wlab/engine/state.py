@@ -1,0 +1,100 @@
+"""Everything that a checkpoint holds."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from wlab.engine import codec
+from wlab.engine.feed import Feed
+from wlab.engine.neurons import NeuronStats
+from wlab.engine.samples import Samples
+from wlab.engine.schedule import Schedule
+from wlab.engine.task import Task
+from wlab.errors import Refused
+from wlab.surgery.isolation import RandomState
+from wlab.surgery.network import Network
+from wlab.surgery.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    batch_size: int
+    eval_every: int
+    checkpoint_every: int
+    limit: int | None  # the step at which the run pauses
+
+
+@dataclass
+class State:
+    task: Task
+    network: Network
+    schedule: Schedule
+    feed: Feed
+    neurons: NeuronStats
+    samples: dict[str, Samples]  # by origin
+    settings: Settings
+    seed: int
+    class_names: list[str] | None
+    metrics: dict[str, float]  # the latest value of each
+    step: int = 0  # updates done
+    age: int = 0  # samples trained on
+    draws: int = 0  # edits that drew random weights, so that no two draw the same
+    eval_due: bool = False  # this step's scheduled evaluation has not finished
+
+    @property
+    def train(self) -> Samples:
+        return self.samples["train"]
+
+    def split(self, origin: str) -> Samples:
+        if origin not in ("train", "eval"):
+            raise Refused(f"There is no origin {origin!r}. Use 'train' or 'eval'.")
+        if origin not in self.samples:
+            raise Refused("This run has no evaluation data. Define `eval_data` in the model file.")
+        return self.samples[origin]
+
+    def capture(self) -> dict[str, Any]:
+        """The tensors are the live ones: encode the result before anything changes."""
+        return self._light() | {"network": self.network.state()}
+
+    def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
+        device = self.network.device
+        live = self._light()
+        old = codec.decode(*codec.encode(live), device)
+        tx.on_rollback(lambda: self._load_light(old))
+        network = saved["network"]
+        for part in ("optimizer", "extra"):
+            network[part] = codec.fill_opaque(network[part], self.network.state()[part])
+        self.network.load_state(tx, network)
+        self._load_light(saved)
+
+    def _light(self) -> dict[str, Any]:
+        loss = self.task.loss
+        return {
+            "counters": (self.step, self.age, self.draws, self.eval_due),
+            "position": (self.feed.epoch, self.feed.position),
+            "settings": asdict(self.settings),
+            "metrics": self.metrics,
+            "schedule": self.schedule.state(),
+            "neurons": self.neurons.state(),
+            "samples": {origin: samples.state() for origin, samples in self.samples.items()},
+            "loss": loss.state_dict() if isinstance(loss, nn.Module) else None,
+            "random": tuple(RandomState.capture(self.network.device)),
+        }
+
+    def _load_light(self, saved: dict[str, Any]) -> None:
+        self.step, self.age, self.draws, self.eval_due = saved["counters"]
+        self.feed.move_to(*saved["position"])
+        self.settings = Settings(**saved["settings"])
+        self.metrics = saved["metrics"]
+        self.schedule.load_state(saved["schedule"])
+        self.neurons.load_state(saved["neurons"])
+        for origin, samples in self.samples.items():
+            samples.load_state(saved["samples"][origin])
+        if isinstance(loss := self.task.loss, nn.Module) and saved["loss"]:
+            live = loss.state_dict()  # with --resume, the file may have another loss by now
+            loss.load_state_dict(
+                {k: v for k, v in saved["loss"].items() if k in live and live[k].shape == v.shape}, strict=False
+            )
+        RandomState(*saved["random"]).restore(self.network.device)

@@ -1,0 +1,110 @@
+"""What wlab does around one optimizer update: guard it, hold frozen rows, and take the measurements."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from wlab import frames
+from wlab.engine import guard
+from wlab.engine.feed import Batch
+from wlab.engine.guard import Fault, NonFinite
+from wlab.engine.history import History
+from wlab.engine.neurons import Counter
+from wlab.engine.recorder import Finished, Recorder
+from wlab.engine.state import State
+from wlab.engine.task import Forward
+from wlab.surgery.isolation import BufferBackup, RandomState, private_random, undisturbed
+
+
+class Stepper:
+    def __init__(self, state: State, history: History) -> None:
+        self._state, self._history = state, history
+        self._counter = Counter(state.network.layers)
+        self._hooks = ExitStack()
+        self._batch: Batch | None = None
+        self.recorder = Recorder(state.task, state.train, self.emit)
+        self.updating = False  # past the guard, where the step can no longer be taken back
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call after any change of shape."""
+        task = self._state.task
+        self._stateful = nn.ModuleList(m for m in (self._state.network.model, task.loss) if isinstance(m, nn.Module))
+        self._buffers = BufferBackup(self._stateful)
+        self._parameters = [p for group in self._state.network.optimizer.param_groups for p in group["params"]]
+
+    def emit(self, step: int, age: int, metrics: dict[str, float]) -> None:
+        self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
+        self._history.record(step, age, metrics)
+
+    def begin(self) -> None:
+        state, network = self._state, self._state.network
+        self._batch = None
+        self._random = RandomState.capture(network.device)
+        self._buffers.save()
+        for hold in network.holds:
+            hold.save()
+        self._measuring = state.neurons.wants(state.step)
+        if self._measuring and not network.compiled:
+            self._hooks.enter_context(self._counter.attached())
+
+    def next_batch(self) -> Batch:
+        state = self._state
+        self._batch = state.feed.next(state.settings.batch_size, state.train.denied)
+        if not state.feed.source.plain:
+            self._random.restore()  # data never draws on the model's random stream
+        return self._batch
+
+    def before_update(self, batch: Batch, result: Forward) -> None:
+        """Raises if the update must not happen. All the user code that a step runs for wlab's sake runs here."""
+        state, task, network = self._state, self._state.task, self._state.network
+        self._hooks.close()
+        metrics = {"train-loss": guard.checked_loss(result.loss, self._parameters)}
+        if self._measuring and network.compiled:  # hooks would break the compiled graph, or be ignored by it
+            with self._counter.attached(), undisturbed(self._stateful, network.device), torch.no_grad():
+                task.forward(batch.data)
+        if task.metrics or not task.pure_sample_loss:
+            with (
+                undisturbed(self._stateful, network.device)
+                if not task.pure_sample_loss
+                else private_random(None, network.device)
+            ):
+                metrics |= {f"train-{k}": v for k, v in task.user_metrics(result.output, result.target).items()}
+                result = result._replace(losses=task.sample_losses(result))
+        self._finished = Finished.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, result)
+        self.updating = True
+        for _ in range(batch.epoch - state.feed.epoch):  # an epoch whose end only this batch has shown
+            state.schedule.advance("epoch")
+        state.schedule.scale_groups()
+
+    def after_update(self, batch: Batch) -> None:
+        state = self._state
+        state.schedule.unscale_groups()
+        for hold in state.network.holds:
+            hold.apply()
+        state.step, state.age = self._finished.step, self._finished.age
+        state.feed.consume(batch)
+        if self._measuring:
+            state.neurons.add_training(self._counter.take())
+        state.neurons.after_step(state.step)
+        self.recorder.add(self._finished)
+        self.updating = False
+
+    def abandon(self, error: BaseException) -> Fault:
+        """Put buffers and random streams back as at the step's start, and say what went wrong."""
+        state = self._state
+        self._hooks.close()
+        self._counter.take()
+        self.updating = False
+        state.schedule.unscale_groups()
+        self._buffers.restore()
+        self._random.restore(state.network.device)
+        fault = Fault.of(state.step + 1, f"Step {state.step + 1:,}", error)
+        if isinstance(error, NonFinite) and self._batch is not None:
+            try:
+                return guard.diagnose(state, self._batch, error)
+            except Exception as second:  # the user's code again
+                return replace(fault, message=f"{fault.message}. Tracing it raised {frames.headline(second)}")
+        return fault

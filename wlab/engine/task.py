@@ -1,0 +1,245 @@
+"""From a batch to a loss, and from outputs to a verdict on each sample."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from wlab.engine.model_file import ModelFile
+from wlab.errors import Refused
+from wlab.surgery.layers import unwrap
+
+_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_BINARY_LOGITS = (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)
+_BINARY_PROBABILITIES = (nn.BCELoss, F.binary_cross_entropy)
+
+
+class Forward(NamedTuple):
+    loss: Tensor  # exactly as the user gave it
+    output: Any
+    target: Any
+    losses: Tensor | None  # one for each sample, if the user's code gave them
+
+
+class Verdict(NamedTuple):
+    """Arrays with an entry for each sample; None for what this task does not have."""
+
+    labels: NDArray[np.int32] | None
+    predictions: NDArray[np.int32] | None
+    losses: NDArray[np.float32] | None
+    margins: NDArray[np.float32] | None
+
+
+def scores_of(output: Any) -> Tensor | None:
+    """The main tensor of a model's output."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output.get("out", next(iter(output.values()), None)))
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    output = getattr(output, "logits", output)
+    return output if isinstance(output, Tensor) else None
+
+
+class Task:
+    def __init__(self, file: ModelFile, device: torch.device) -> None:
+        self.model = file.model
+        self.loss = file.loss
+        self.metrics = file.metrics
+        self.device = device
+        self.flatten = False  # whether images are flattened for a model that takes vectors
+        self.loss_name = "step()" if file.step else _name(file.loss)
+        self.has_sample_losses = False
+        self.classes: int | None = None
+        self._step = file.step
+        self._signature = inspect.signature(unwrap(file.model).forward)
+        self._unpack: bool | None = None
+        self._threshold: float | None = None  # set for binary classification on one output
+        self._sample_loss: Callable[..., Tensor] | None = None
+
+    def split(self, data: Any) -> tuple[Any, Any]:
+        """A batch's input and target. The target is None if there is none to tell apart."""
+        if isinstance(data, tuple | list) and len(data) > 1:
+            return data[0] if len(data) == 2 else tuple(data[:-1]), data[-1]
+        if isinstance(data, Mapping) and (key := next((k for k in _TARGET_KEYS if k in data), None)):
+            inputs = {k: v for k, v in data.items() if k != key}
+            return next(iter(inputs.values())) if len(inputs) == 1 else inputs, data[key]
+        return data, None
+
+    def place(self, data: Any) -> Any:
+        if self.device.type == "cpu":
+            return data
+        if hasattr(data, "to"):
+            return data.to(self.device)
+        return tree_map_only(Tensor, lambda t: t.to(self.device, non_blocking=self.device.type == "cuda"), data)
+
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, Tensor):
+            return self.model(inputs.flatten(1) if self.flatten else inputs)
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+        if self._unpack is None:
+            self._unpack = isinstance(inputs, Mapping | tuple | list) and self._binds(args, kwargs)
+        return self.model(*args, **kwargs) if self._unpack else self.model(inputs)
+
+    def _binds(self, args: Any, kwargs: Any) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def example(self, data: Any) -> Any:
+        """What the tracer runs: the model alone, unless only the user's step() knows how to call it."""
+        data = tree_map_only(Tensor, Tensor.clone, self.place(data))  # a model may write into its input
+        return self._step(self.model, data) if self._step else self.call(self.split(data)[0])
+
+    def forward(self, data: Any) -> Forward:
+        data = self.place(data)
+        inputs, target = self.split(data)
+        if self._step:
+            result = self._step(self.model, data)
+            loss, output = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+        else:
+            assert self.loss is not None
+            output = self.call(inputs)
+            loss = self.loss(scores_of(output) if _is_torchs(self.loss) else output, target)
+        if not isinstance(loss, Tensor):
+            raise Refused(f"{self.loss_name} returned {type(loss).__name__}. It must return a tensor of losses.")
+        if loss.ndim == 0:
+            return Forward(loss, output, target, None)
+        return Forward(loss.mean(), output, target, _per_sample(loss.detach()))
+
+    def adapt(self, data: Any, size: int) -> None:
+        """Learn from one batch what kind of task this is. Run it with the model undisturbed."""
+        if not self._step:
+            inputs, target = self.split(self.place(data))
+            if target is None:
+                raise Refused(
+                    f"A sample must be (input, target), or a dict with one of the keys {', '.join(_TARGET_KEYS)}. "
+                    "For anything else, define `step(model, batch)` in the model file."
+                )
+            if self.loss is None:
+                self.loss, self.loss_name = _default_loss(scores_of(self.call(inputs)), target)
+        result = self.forward(data)
+        if not result.loss.requires_grad:
+            raise Refused(f"The result of {self.loss_name} has no gradient, so it cannot train the model.")
+        scores, target = scores_of(result.output), result.target
+        kind = getattr(self.loss, "func", self.loss)
+        kind = type(kind) if isinstance(kind, nn.Module) else kind
+        if scores is not None and isinstance(target, Tensor) and target.numel() == size:
+            if scores.numel() == size and kind in (*_BINARY_LOGITS, *_BINARY_PROBABILITIES, _binary_loss):
+                self.classes, self._threshold = 2, 0.5 if kind in _BINARY_PROBABILITIES else 0.0
+            elif scores.ndim == 2 and len(scores) == size and scores.shape[1] > 1 and not target.is_floating_point():
+                self.classes = scores.shape[1]
+        if result.losses is None and not self._step:
+            self._sample_loss = _unreduced(self.loss)
+        losses = self.sample_losses(result)
+        self.has_sample_losses = losses is not None and len(losses) == size
+        if not self.has_sample_losses:
+            self._sample_loss = None
+
+    @property
+    def pure_sample_loss(self) -> bool:
+        """Whether per-sample losses can be worked out later, for many batches at once, with no user code."""
+        return self._sample_loss is None or _is_torchs(self.loss)
+
+    @torch.no_grad()
+    def sample_losses(self, result: Forward) -> Tensor | None:
+        """Apart from the loss itself: under class weights, that is not the mean of these."""
+        if result.losses is not None or self._sample_loss is None:
+            return result.losses
+        losses = self._sample_loss(scores_of(result.output) if _is_torchs(self.loss) else result.output, result.target)
+        return _per_sample(losses) if losses.ndim else None
+
+    def labels(self, target: Any) -> NDArray[np.int32] | None:
+        if not isinstance(target, Tensor) or not target.ndim or target.numel() != len(target):
+            return None
+        if target.is_floating_point() and self._threshold is None:
+            return None
+        labels = (target > 0.5 if target.is_floating_point() else target).reshape(-1).to("cpu", torch.int32)
+        return labels.clamp(min=-1).numpy()  # an ignore_index is no class
+
+    @torch.no_grad()
+    def judge(self, result: Forward) -> Verdict:
+        losses = self.sample_losses(result) if self.has_sample_losses else None
+        verdict = Verdict(self.labels(result.target), None, None if losses is None else _floats(losses), None)
+        scores = scores_of(result.output)
+        if self.classes is None or scores is None or verdict.labels is None:
+            return verdict
+        labels = torch.from_numpy(verdict.labels).to(scores.device, torch.int64)
+        if self._threshold is not None:
+            above = scores.reshape(-1) - self._threshold
+            predictions, margins = above > 0, torch.where(labels > 0, above, -above)
+        else:
+            index = labels.clamp(0, self.classes - 1)[:, None]
+            predictions = scores.argmax(1)
+            margins = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -torch.inf).amax(1)
+        margins = torch.where(labels < 0, torch.nan, margins)
+        return verdict._replace(predictions=predictions.to("cpu", torch.int32).numpy(), margins=_floats(margins))
+
+    @torch.no_grad()
+    def user_metrics(self, output: Any, target: Any) -> dict[str, float]:
+        output = tree_map_only(Tensor, Tensor.detach, output)
+        return {name: float(metric(output, target)) for name, metric in self.metrics.items()}
+
+
+def _floats(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().to("cpu", torch.float32).numpy()
+
+
+def _per_sample(losses: Tensor) -> Tensor:
+    return losses.flatten(1).mean(1) if losses.ndim > 1 else losses
+
+
+def _name(loss: Any) -> str:
+    loss = getattr(loss, "func", loss)
+    return str(getattr(loss, "__name__", type(loss).__name__))
+
+
+def _is_torchs(loss: Any) -> bool:
+    module = getattr(getattr(loss, "func", loss), "__module__", None) or ""
+    return module.startswith("torch.nn.") or module == __name__
+
+
+def _unreduced(loss: Any) -> Callable[..., Tensor] | None:
+    if isinstance(loss, nn.Module):
+        if not isinstance(getattr(loss, "reduction", None), str):
+            return None
+        twin = copy.copy(loss)
+        twin.reduction = "none"  # type: ignore[assignment]
+        return twin
+    try:
+        return partial(loss, reduction="none") if "reduction" in inspect.signature(loss).parameters else None
+    except ValueError:  # a built-in without a signature
+        return None
+
+
+def _binary_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.binary_cross_entropy_with_logits(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
+
+
+def _squared_error(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.mse_loss(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
+
+
+def _class_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.cross_entropy(scores, target.long(), reduction=reduction)
+
+
+def _default_loss(scores: Tensor | None, target: Any) -> tuple[Callable[..., Tensor], str]:
+    if scores is not None and isinstance(target, Tensor):
+        if scores.numel() == target.numel():
+            if target.is_floating_point() or target.max() > 1 or target.min() < 0:
+                return _squared_error, "mean squared error (default)"
+            return _binary_loss, "binary cross-entropy (default)"
+        if not target.is_floating_point() and scores.shape[:1] + scores.shape[2:] == target.shape:
+            return _class_loss, "cross-entropy (default)"
+    shapes = [f"{t.dtype} {list(t.shape)}" if isinstance(t, Tensor) else type(t).__name__ for t in (scores, target)]
+    raise Refused(f"No default loss fits outputs of {shapes[0]} and targets of {shapes[1]}. Define `loss` in the file.")
