@@ -1,0 +1,58 @@
+"""Commands for checkpoints."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from wlab.cli import tables
+from wlab.cli.session import DryRun, Session, Yes, client_command
+
+
+@client_command
+def checkpoint(session: Session) -> None:
+    """Save a checkpoint that is kept for good.
+
+    \b
+    Example:
+      wlab checkpoint
+    """
+    session.reply(session.client.checkpoint())
+
+
+@client_command
+def checkpoints(session: Session) -> None:
+    """List the checkpoints that can be restored.
+
+    \b
+    Example:
+      wlab checkpoints
+    """
+    found = session.client.checkpoints()
+    measure = "eval-acc" if any("eval-acc" in c.metrics for c in found) else "eval-loss"
+    rows = (
+        (
+            *(c.id, c.step, c.branch, c.kind, time.strftime("%b %d %H:%M", time.localtime(c.time))),
+            *(f"{c.size / 2**20:,.1f}", c.metrics.get("train-loss"), c.metrics.get(measure)),
+        )
+        for c in found
+    )
+    headers = ("id", "step", "branch", "kind", "saved", "MiB", "train-loss", measure)
+    session.show(found, lambda: tables.table(headers, rows, left=("kind", "saved")))
+
+
+@client_command
+def restore(
+    session: Session,
+    id: Annotated[int, typer.Argument(metavar="ID", help="From `wlab checkpoints`.")],
+    exact: Annotated[bool, typer.Option("--exact", help="Take the checkpoint's denials and step limit too.")] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """Go back to a checkpoint. The head is saved first.
+
+    \b
+    Example:
+      wlab restore 3
+    """
+    session.reply(session.client.restore(id, exact=exact, dry_run=dry_run))

@@ -1,0 +1,127 @@
+"""Commands for samples."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from wlab.cli import tables
+from wlab.cli.session import DryRun, Session, Where, Yes, client_command, say
+from wlab.cli.tables import Ascending, Limit, Offset, Sort
+from wlab.errors import Refused
+
+if TYPE_CHECKING:
+    from wlab.client.results import Sample
+
+Origin = Annotated[str, typer.Option(metavar="train|eval", help="Which data.")]
+SampleIds = Annotated[list[str] | None, typer.Argument(metavar="[IDS]...", help="Training samples, as in 1,2,8-15.")]
+_PICTURE_PIXELS = 32
+
+
+@client_command
+def samples(
+    session: Session,
+    origin: Origin = "train",
+    where: Where = None,
+    sort: Sort = "",
+    ascending: Ascending = False,
+    offset: Offset = 0,
+    limit: Limit = None,
+) -> None:
+    """List samples, each with its last loss and prediction.
+
+    \b
+    Columns: id, label, prediction, loss, margin, encounters, denied.
+
+    \b
+    Example:
+      wlab samples --where "label != prediction" --sort loss
+    """
+    paging = tables.paging(sort, ascending, offset, limit, 0 if session.json else 20)
+    page = session.client.samples(origin, where=where, **paging)
+
+    def draw() -> None:
+        from wlab.where import SAMPLE_FIELDS
+
+        tables.table(SAMPLE_FIELDS, page)
+        tables.footer(page, "samples")
+
+    session.show(page, draw)
+
+
+@client_command
+def sample(
+    session: Session,
+    id: Annotated[int, typer.Argument(metavar="ID", help="The sample's index in its dataset.")],
+    origin: Origin = "train",
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the image as a PNG.")] = None,
+) -> None:
+    """Show one sample: its image, label and prediction.
+
+    \b
+    Example:
+      wlab sample 42 --save 42.png
+    """
+    import base64
+
+    found = session.client.sample(id, origin)
+    if save:
+        if not found.png:
+            raise Refused(f"Sample {id} is not an image, so there is nothing to save. It is {found.input}")
+        try:
+            save.write_bytes(found.png)
+        except OSError as error:
+            raise Refused(f"Cannot write {save}: {error.strerror}.") from None
+    fields = {name: value for name, value in found._asdict().items() if name != "record"}
+    document = (
+        found.record._asdict() | {"origin": origin} | fields | {"png": base64.b64encode(found.png).decode() or None}
+    )
+    session.show(document, lambda: _draw(found))
+
+
+def _draw(found: "Sample") -> None:
+    if found.png:
+        from wlab.client.picture import picture
+
+        terminal = tables.console()
+        terminal.print(
+            picture(
+                found.png,
+                _PICTURE_PIXELS,
+                _PICTURE_PIXELS,
+                colour=bool(terminal.color_system) and not terminal.no_color,
+            )
+        )
+    names = {"label": found.label_name, "prediction": found.prediction_name}
+    for field, value in found.record._asdict().items():
+        say(f"{field:<11} {tables.cell(value)}{f' ({tables.cell(name)})' if (name := names.get(field)) else ''}")
+    if not found.png:
+        say(f"input       {found.input}")
+    if found.record.label is None:
+        say(f"target      {found.target}")
+
+
+@client_command
+def deny(
+    session: Session, ids: SampleIds = None, where: Where = None, dry_run: DryRun = False, yes: Yes = False
+) -> None:
+    """Stop training on samples. Denials add up.
+
+    \b
+    Example:
+      wlab deny --where "loss > 2 and label != prediction"
+    """
+    session.reply(session.client.deny(" ".join(ids) if ids else None, where=where, dry_run=dry_run))
+
+
+@client_command
+def allow(
+    session: Session, ids: SampleIds = None, where: Where = None, dry_run: DryRun = False, yes: Yes = False
+) -> None:
+    """Train on denied samples again.
+
+    \b
+    Example:
+      wlab allow 17,250-260
+    """
+    session.reply(session.client.allow(" ".join(ids) if ids else None, where=where, dry_run=dry_run))

@@ -1,0 +1,166 @@
+"""Commands for the run as a whole."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wlab.cli.session import DryRun, Session, client_command, say
+from wlab.text import event_line, printable
+
+if TYPE_CHECKING:
+    from wlab.client.results import Status
+
+
+@client_command
+def status(session: Session) -> None:
+    """Show the run's state, step, settings and latest metrics.
+
+    \b
+    Example:
+      wlab status --server 127.0.0.1:50051
+    """
+    now = session.client.status()
+    session.show(now, lambda: say(_describe(now)))
+
+
+def _describe(now: "Status") -> str:
+    def known(*parts: tuple[str, Any]) -> str:
+        return ", ".join(form.format(value) for form, value in parts if value is not None)
+
+    def every(steps: int | None) -> str | None:
+        return None if steps is None else f"every {steps:,} steps" if steps else "off"
+
+    rows = {
+        "run": known(("{}", printable(now.run)), ("in {}", now.run_dir)),
+        "state": known(("{}", now.state), ("{:,.0f} samples/s", now.samples_per_second or None), ("on {}", now.device)),
+        "step": known(
+            ("{:,}", now.step), ("{:,} left", now.steps_left), ("epoch {:,}", now.epoch), ("branch {}", now.branch)
+        ),
+        "metrics": ", ".join(
+            f"{printable(name)} {value:.4g}" for name, value in now.metrics.items() if name != "model-params"
+        ),
+        "lr": known(("{:.6g}", now.lr), ("{:.4g} times the schedule's", None if now.lr_scale == 1 else now.lr_scale)),
+        "batch size": known(("{:,}", now.batch_size)),
+        "parameters": known(("{:,}", now.parameters)),
+        "samples": known(
+            ("{:,} train", now.train_samples), ("{:,} denied", now.denied or None), ("{:,} eval", now.eval_samples)
+        ),
+        "periodic": known(("eval {}", every(now.eval_every)), ("checkpoint {}", every(now.checkpoint_every))),
+    }
+    lines = [f"{label:<11} {text}" for label, text in rows.items() if text] + now.notes
+    if fault := now.fault:
+        deny = (
+            f"`wlab deny {','.join(map(str, fault.samples[:20]))}` drops the samples for good. "
+            if fault.samples
+            else ""
+        )
+        lines += ["", *filter(None, [fault.frames]), fault.message]
+        lines.append(f"{deny}`wlab resume` tries again, and `wlab resume --skip` drops the batch.")
+    return "\n".join(lines)
+
+
+@client_command
+def logs(
+    session: Session,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    last: Annotated[int, typer.Option(min=0, metavar="N", help="Begin with the last N events; 0 is all.")] = 0,
+) -> None:
+    """Show the event log: edits, evaluations, saves, faults.
+
+    \b
+    Example:
+      wlab logs --last 20 --follow
+    """
+    events = session.client.events(last=last, follow=follow)
+    if session.json and not follow:
+        return session.show(list(events), print)
+    for event in events:
+        session.show(event, lambda: say(event_line(event.time, event.step, event.kind, event.message)))  # noqa: B023
+
+
+@client_command
+def pause(session: Session) -> None:
+    """Pause after the current step.
+
+    \b
+    Example:
+      wlab pause
+    """
+    session.reply(session.client.pause())
+
+
+@client_command
+def resume(
+    session: Session,
+    skip: Annotated[bool, typer.Option("--skip", help="Drop the batch at fault, rather than try it again.")] = False,
+) -> None:
+    """Go on training after a pause or a fault.
+
+    \b
+    Example:
+      wlab resume --skip
+    """
+    session.reply(session.client.resume(skip=skip))
+
+
+@client_command
+def step(
+    session: Session, steps: Annotated[int, typer.Argument(min=1, metavar="[N]", help="How many steps.")] = 1
+) -> None:
+    """Take N steps, wait for them, and stay paused.
+
+    \b
+    Example:
+      wlab step 100
+    """
+    reply = session.client.step(steps)
+    latest = ", ".join(f"{name} {value:.4g}" for name, value in reply.values.items() if name.startswith("train-"))
+    session.reply(reply if session.json or not latest else reply._replace(notes=[*reply.notes, printable(latest)]))
+
+
+@client_command
+def eval_(session: Session) -> None:
+    """Evaluate now. It leaves no trace on training.
+
+    \b
+    Example:
+      wlab eval --json
+    """
+    session.reply(session.client.evaluate())
+
+
+@client_command
+def set_(
+    session: Session,
+    settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="The settings to change.")],
+    dry_run: DryRun = False,
+) -> None:
+    """Change settings of the live run, all or none.
+
+    \b
+    lr                 the rate in use now; a schedule goes on from it
+    lr-scale           the multiplier on the schedule; 1 clears it
+    batch-size
+    eval-every         in steps; 0 is off
+    checkpoint-every   in steps; 0 is off
+    steps-left         pause after so many more steps; none lifts the limit
+    name
+
+    \b
+    Example:
+      wlab set lr=3e-4 batch-size=128
+    """
+    from wlab.client.selection import parse_settings
+
+    session.reply(session.client.set(**parse_settings(settings), dry_run=dry_run))
+
+
+@client_command
+def stop(session: Session) -> None:
+    """Save the run and end the server.
+
+    \b
+    Example:
+      wlab stop
+    """
+    session.reply(session.client.stop())

@@ -1,0 +1,130 @@
+"""What every command shares: its connection, its output, and how it fails."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wlab.errors import WlabError
+from wlab.text import printable
+
+if TYPE_CHECKING:
+    from wlab.client.api import Client
+    from wlab.client.results import Reply
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: WLAB_SERVER, else 127.0.0.1:50051.")]
+TlsCa = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS, and trust this certificate.")]
+LayerOption = Annotated[
+    str, typer.Option("--layer", "-l", metavar="L", help="An id or a dotted name; name:3 is the module named 3.")
+]
+NeuronsOption = Annotated[str | None, typer.Option("--neurons", "-n", metavar="IDS", help="Ids, as in 1,2,8-15.")]
+Where = Annotated[str | None, typer.Option(metavar="EXPR", help="A condition on the table's columns.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def plain(value: Any) -> Any:
+    """A result as JSON's own types. What is not finite becomes null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def print_json(value: Any) -> None:
+    import json
+
+    print(json.dumps(plain(value), allow_nan=False), flush=True)
+
+
+def say(text: str, *, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text, lines=True).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """Turn an error into one message and its exit status."""
+    try:
+        yield
+    except WlabError as error:
+        say(f"wlab: {error}", err=True)
+        if as_json:
+            print_json({"error": str(error), "exit_status": error.exit_status})
+        raise typer.Exit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+class Session:
+    def __init__(self, client: "Client", as_json: bool) -> None:
+        self.client, self.json = client, as_json
+
+    def show(self, value: Any, for_people: Callable[[], None]) -> None:
+        print_json(value) if self.json else for_people()
+
+    def reply(self, reply: "Reply") -> None:
+        self.show(reply, lambda: say(describe(reply)))
+
+    def confirm(self, edit: Callable[..., "Reply"], *, dry_run: bool, ask: bool) -> None:
+        """Apply an edit. On a terminal, if `ask`, first show what it would do.
+
+        `edit` takes the safeguards, and `preview`: the reply that the user agreed to.
+        """
+        if dry_run or not (ask and sys.stdin.isatty() and sys.stderr.isatty()):
+            return self.reply(edit(None, dry_run=dry_run))
+        preview = edit(None, dry_run=True)
+        if not preview.changed:
+            return self.reply(preview._replace(dry_run=False))
+        say(describe(preview), err=True)
+        if not typer.confirm("Go ahead?", err=True):
+            raise WlabError("Nothing was changed.")
+        return self.reply(edit(preview, layout_version=preview.layout_version))
+
+
+def describe(reply: "Reply") -> str:
+    place = reply.run if reply.step is None else f"{reply.run}, step {reply.step:,}"
+    lines = [f"{place}: {'[dry run] ' if reply.dry_run else ''}{reply.message}"]
+    for layer in reply.layers:
+        sizes = (
+            ("neurons", layer.neurons_before, layer.neurons_after),
+            ("inputs", layer.inputs_before, layer.inputs_after),
+        )
+        if changes := [f"{what} {old:,} -> {new:,}" for what, old, new in sizes if old != new]:
+            lines.append(f"layer {layer.layer} ({layer.name}): {', '.join(changes)}")
+    if reply.values.get("parameters_before") != reply.values.get("parameters"):
+        lines.append(f"parameters {reply.values['parameters_before']:,.0f} -> {reply.values['parameters']:,.0f}")
+    lines += reply.notes
+    if reply.checkpoint and not reply.message.startswith(("Saved", "Stopped")):
+        lines.append(f"`wlab restore {reply.checkpoint}` goes back to just before this.")
+    return "\n  ".join(lines)
+
+
+def client_command(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command --server, --tls-ca and --json, and pass it a Session as its first argument."""
+    common = {"server": (Server, None), "tls_ca": (TlsCa, None), "as_json": (Json, False)}
+
+    @wraps(function)
+    def command(*, server: str | None, tls_ca: str | None, as_json: bool, **arguments: Any) -> None:
+        from wlab.client.api import connect
+
+        with reporting(as_json), connect(server, tls_ca=tls_ca) as client:
+            function(Session(client, as_json), **arguments)
+
+    parameters = list(inspect.signature(function).parameters.values())[1:] + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default) in common.items()
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

@@ -1,0 +1,118 @@
+"""The commands that start a run. They import the server, and so torch, only when they run."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from wlab.cli.session import Json, reporting
+from wlab.errors import UsageError
+from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
+
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")]
+RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: wlab-runs/<file name>.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the model file, the batches and edits.")
+]
+Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
+Steps = Annotated[
+    int | None, typer.Option(min=0, max=2**53, metavar="N", help="Pause when the run has taken N steps in all.")
+]
+Paused = Annotated[bool, typer.Option("--paused", help="Wait for `wlab resume` or `wlab step`.")]
+Exit = Annotated[bool, typer.Option("--exit", help="Save and end at the step limit; save and fail at a fault.")]
+Rate = Annotated[float | None, typer.Option(metavar="X", help="In place of the file's learning rate.")]
+BatchSize = Annotated[
+    int | None, typer.Option(min=1, max=2**20, metavar="N", help="In place of the file's batch size.")
+]
+EvalEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="In steps; 0 is off. Default: once an epoch.")]
+CheckpointEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="In steps; 0 is off. Default: 1000.")]
+
+PLANTED = (
+    "This demo has faults on purpose: 40 training labels are wrong, and layers 1 and 3 have dead neurons.",
+    "  The dead neurons:  wlab layers, then wlab reinit --layer 3 --where dead",
+    "  The wrong labels:  wlab samples --sort loss, then wlab sample ID and wlab deny ID",
+    "Data: the UCI handwritten digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).",
+)
+
+
+def serve(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A model file, or FILE:FUNCTION for one that builds its parts.")
+    ],
+    host: Annotated[
+        str, typer.Option(metavar="H", help="Beyond loopback, needs WLAB_TOKEN, and TLS or --insecure.")
+    ] = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
+    run_dir: RunDir = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    data: Annotated[
+        str | None, typer.Option(metavar="D", help="digits, a folder of class folders or IDX files, or an .npz.")
+    ] = None,
+    steps: Steps = None,
+    paused: Paused = False,
+    exit: Exit = False,
+    lr: Rate = None,
+    batch_size: BatchSize = None,
+    eval_every: EvalEvery = None,
+    checkpoint_every: CheckpointEvery = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside, and start again.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the earlier run though the file has changed.")
+    ] = False,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Deterministic kernels: exact on a GPU too.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train the model in a plain PyTorch file, and serve it.
+
+    The same command again resumes the run. Ctrl-C saves and exits.
+
+    \b
+    Example:
+      wlab serve model.py --steps 5000 --lr 3e-4
+    """
+    _serve(dict(locals()))
+
+
+def demo(
+    port: Port = DEFAULT_PORT,
+    run_dir: RunDir = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    steps: Steps = None,
+    paused: Paused = False,
+    exit: Exit = False,
+    lr: Rate = None,
+    batch_size: BatchSize = None,
+    eval_every: EvalEvery = None,
+    checkpoint_every: CheckpointEvery = None,
+    as_json: Json = False,
+) -> None:
+    """Train on bundled digits, with faults for you to find.
+
+    It always starts a fresh run, and needs no download.
+
+    \b
+    Example:
+      wlab demo
+    """
+    flags = dict(locals())
+    _serve(flags | {"file": str(Path(__file__).parent.parent / "examples" / "demo.py"), "fresh": True}, PLANTED)
+
+
+def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
+    as_json = flags.pop("as_json")
+    with reporting(as_json):
+        if not 0 <= (flags["lr"] or 0) < float("inf"):
+            raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.")
+        from wlab.engine.launch import Options
+        from wlab.server import process
+        from wlab.server.host import Access
+
+        access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
+        process.serve(Options(**flags), access, as_json=as_json, remarks=remarks)

@@ -1,0 +1,69 @@
+"""Tables for people. Rich is imported only when one is drawn."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wlab.cli.session import say
+from wlab.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from wlab.client.results import Page
+
+Sort = Annotated[str, typer.Option(metavar="COLUMN", help="Sort by this column, highest first.")]
+Ascending = Annotated[bool, typer.Option("--ascending", help="Lowest first.")]
+Offset = Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many rows.")]
+Limit = Annotated[int | None, typer.Option(min=0, metavar="N", help="Show this many rows; 0 is all, as with --json.")]
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    terminal = Console(highlight=False, markup=False, emoji=False)
+    if not terminal.is_terminal:
+        terminal.width = 1000  # nothing is cut short in a file or a pipe
+    return terminal
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[str] = ()) -> None:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    terminal = console()
+    body = [[cell(value) for value in row] for row in rows]
+    widths = [max((len(row[i]) for row in body), default=0) for i in range(len(headers))]
+    cramped = sum(max(width, len(header)) + 2 for width, header in zip(widths, headers)) > terminal.width
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header in headers:
+        title = header.replace("_", "\n").replace("difference", "diff.") if cramped else header
+        grid.add_column(
+            Text(printable(title, lines=True)), justify="left" if header in left else "right", overflow="fold"
+        )
+    for row in body:
+        grid.add_row(*map(Text, row))
+    terminal.print(grid)
+
+
+def paging(sort: str, ascending: bool, offset: int, limit: int | None, default: int) -> dict[str, Any]:
+    descending = sort != "" and sort != "id" and not ascending
+    return {"sort": sort, "descending": descending, "offset": offset, "limit": default if limit is None else limit}
+
+
+def footer(page: "Page[Any]", what: str) -> None:
+    matching = "" if page.matched == page.total else f" that match, of {page.total:,}"
+    more = " Use --offset or --limit for more." if len(page) < page.matched else ""
+    say(f"{len(page):,} of {page.matched:,} {what}{matching}.{more}", err=True)
+    for note in page.notes:
+        say(note, err=True)

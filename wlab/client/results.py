@@ -1,0 +1,196 @@
+"""What the client returns. The field names are the keys of `--json`; None is what is not known or not measured."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from wlab.protocol import wlab_v1_pb2 as pb
+
+Row = TypeVar("Row")
+
+
+class Fault(NamedTuple):
+    step: int
+    message: str
+    module: str | None
+    samples: list[int]
+    frames: str
+
+
+class Status(NamedTuple):
+    run: str
+    state: str | None
+    step: int | None
+    epoch: int | None
+    samples_seen: int | None
+    steps_left: int | None
+    samples_per_second: float | None
+    lr: float | None
+    lr_scale: float | None
+    batch_size: int | None
+    eval_every: int | None
+    checkpoint_every: int | None
+    metrics: dict[str, float]
+    parameters: int | None
+    train_samples: int | None
+    eval_samples: int | None
+    denied: int | None
+    branch: int | None
+    layout_version: int | None
+    device: str | None
+    exact: bool | None
+    run_dir: str | None
+    fault: Fault | None
+    notes: list[str]
+
+
+class Layer(NamedTuple):
+    id: int
+    name: str
+    type: str
+    neurons: int
+    inputs: int
+    incoming: int | None
+    shape: list[int]
+    parameters: int | None
+    norm: str | None
+    dead: int | None
+    frozen: int
+    fixed: str | None
+
+
+class Neuron(NamedTuple):
+    id: int
+    age: int | None
+    trigger_rate: float | None
+    eval_trigger_rate: float | None
+    dead: bool | None
+    frozen: bool | None
+    lr: float | None
+    weight_norm: float | None
+    weight_difference: float | None
+    bias_difference: float | None
+    frozen_weights: bool | None
+    frozen_bias: bool | None
+    frozen_inputs: int | None
+
+
+class SampleRecord(NamedTuple):
+    id: int
+    label: int | None
+    prediction: int | None
+    loss: float | None
+    margin: float | None
+    encounters: int | None
+    denied: bool | None
+
+
+class Page(list[Row]):
+    """Rows of a table, and what they are part of."""
+
+    total: int
+    matched: int
+    layout_version: int | None
+    notes: list[str]
+
+
+class Sample(NamedTuple):
+    record: SampleRecord
+    png: bytes
+    input: str
+    target: str
+    label_name: str | None
+    prediction_name: str | None
+
+
+class Weights(NamedTuple):
+    layer: int
+    name: str
+    neurons: list[int]
+    shape: list[int]
+    weights: list[list[float]]  # a flattened row for each neuron
+    biases: list[float]
+
+
+class Checkpoint(NamedTuple):
+    id: int
+    step: int
+    branch: int
+    kind: str
+    time: float
+    size: int
+    metrics: dict[str, float]
+
+
+class Event(NamedTuple):
+    id: int
+    time: float
+    step: int | None
+    branch: int | None
+    kind: str
+    message: str
+    checkpoint: int | None
+
+
+class LayerChange(NamedTuple):
+    layer: int
+    name: str
+    neurons: list[int]
+    neurons_before: int
+    neurons_after: int
+    inputs_before: int
+    inputs_after: int
+
+
+class Reply(NamedTuple):
+    run: str
+    step: int | None
+    message: str
+    changed: bool
+    dry_run: bool
+    notes: list[str]
+    layers: list[LayerChange]
+    samples: list[int]
+    checkpoint: int | None
+    layout_version: int | None
+    values: dict[str, float]
+
+
+_NESTED = {"Fault": Fault, "LayerChange": LayerChange}
+_WHOLE = ("id", "age", "frozen_inputs", "label", "prediction", "encounters")
+
+
+def read(kind: type[Row], message: Any, **given: Any) -> Row:
+    """A result from the message whose fields have the same names."""
+    fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    return kind(*(given[name] if name in given else _field(message, name) for name in fields))
+
+
+def _field(message: Any, name: str) -> Any:
+    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    nested = _NESTED.get(field.message_type.name) if field.message_type else None
+    if field.has_presence and not message.HasField(name):
+        return None
+    if isinstance(value, str | bytes | int | float):
+        return value
+    if hasattr(value, "items"):
+        return dict(sorted(value.items()))
+    if field.has_presence:
+        return read(nested, value) if nested else value
+    return [read(nested, item) for item in value] if nested else list(value)
+
+
+def read_table(kind: type[Row], table: pb.Table) -> Page[Row]:
+    from wlab.where import FLAGS
+
+    given = {column.name: column.values for column in table.columns}
+
+    def column(name: str) -> Iterable[Any]:
+        cast = bool if name in FLAGS else int if name in _WHOLE else float
+        values = given.get(name, [math.nan] * len(given["id"]))
+        return (None if math.isnan(value) else cast(value) for value in values)
+
+    page = Page(map(kind, *map(column, kind._fields)))  # type: ignore[attr-defined]
+    page.total, page.matched, page.notes = table.total, table.matched, list(table.notes)
+    page.layout_version = _field(table, "layout_version")
+    return page

@@ -1,0 +1,93 @@
+"""Ids, numbers and settings as people type them."""
+
+import re
+from typing import Any
+
+from wlab.errors import UsageError
+from wlab.text import suggest
+
+MAX_IDS = 10_000_000
+SETTINGS = ("lr", "lr-scale", "batch-size", "eval-every", "checkpoint-every", "steps-left", "name")
+_SETTING_ALIASES = {"learning-rate": "lr", "experiment-name": "name", "training-left": "steps-left"}
+
+
+def parse_ids(text: str) -> list[int]:
+    """`1,2,8-15`, in the order given. Spaces and line breaks separate too, and a range includes both ends."""
+    ids: list[int] = []
+    for item in re.sub(r"(?<=\d)(?:\s*-\s+|-)(?=\d)", "-", text.strip("[] \r\n\t\ufeff")).replace(",", " ").split():
+        match = re.fullmatch(r"(-?[0-9]{1,18})|([0-9]{1,18})-([0-9]{1,18})", item)
+        if not match:
+            raise UsageError(f"{item[:40]!r} is not an id or a range. Write ids like 1,2,8-15.")
+        first, last = int(match[1] or match[2]), int(match[1] or match[3])
+        if last < first:
+            raise UsageError(f"The range {item} runs backwards. Write {last}-{first}.")
+        if len(ids) + last - first >= MAX_IDS:
+            raise UsageError(f"{item} makes more than {MAX_IDS:,} ids. Use --where for so many.")
+        ids.extend(range(first, last + 1))
+    return ids
+
+
+def parse_values(text: str) -> list[float]:
+    """Numbers with commas or spaces between them, or the path of a .npy file."""
+    if text.lower().endswith(".npy"):
+        return _read_npy(text)
+    values = []
+    for item in re.sub(r"[\[\],;]", " ", text).split():
+        try:
+            values.append(float(item))
+        except ValueError:
+            raise UsageError(f"{item[:40]!r} is not a number. Give numbers like 0.5,-1, or a .npy file.") from None
+    return values
+
+
+def _read_npy(path: str) -> list[float]:
+    import numpy as np
+
+    from wlab.protocol import MAX_REQUEST_BYTES
+
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")  # mapped, so that its size is known before it is read
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, EOFError) as error:
+        raise UsageError(f"{path} is not a .npy file of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" or array.size * 8 >= MAX_REQUEST_BYTES:
+        limit = MAX_REQUEST_BYTES // 8
+        raise UsageError(
+            f"{path} holds {array.size:,} values of type {array.dtype}. Give under {limit:,} real numbers."
+        )
+    values: list[float] = array.astype(np.float64).ravel().tolist()
+    return values
+
+
+def parse_settings(pairs: list[str]) -> dict[str, Any]:
+    """`lr=3e-4 batch-size=128`, as arguments for `Client.set`."""
+    settings: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        key = key.lower().replace("_", "-")
+        key = _SETTING_ALIASES.get(key, key)
+        if key not in SETTINGS:
+            raise UsageError(f"There is no setting {key!r}. {suggest(key, SETTINGS)}")
+        if not equals:
+            raise UsageError(f"{key} needs a value, with no spaces around the '=': {key}=VALUE.")
+        if key.replace("-", "_") in settings:
+            raise UsageError(f"{key} is given twice. Give it once.")
+        settings[key.replace("-", "_")] = _setting(key, text)
+    return settings
+
+
+def _setting(key: str, text: str) -> str | float:
+    if key == "name":
+        return text
+    if text.lower() in ("none", "off") and key in ("steps-left", "eval-every", "checkpoint-every"):
+        return -1 if key == "steps-left" else 0
+    try:
+        number = float(text)
+    except ValueError:
+        raise UsageError(f"{key} must be a number, not {text!r}.") from None
+    if key.startswith("lr"):
+        return number
+    if not number.is_integer() or abs(number) > 2**53:
+        raise UsageError(f"{key} must be a whole number below 2**53, not {text!r}.")
+    return int(number)

@@ -1,0 +1,1 @@
+"""Model files that ship with wlab, and the demo's data."""

@@ -1,0 +1,80 @@
+"""What both services share: waiting for the training thread, and the cap on open streams."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+import grpc
+
+from wlab.engine.commands import Command, Read
+from wlab.engine.run import Run
+from wlab.engine.samples import columns_of
+from wlab.engine.state import State
+from wlab.engine.views import Columns
+from wlab.errors import Refused
+from wlab.surgery.layers import Ints
+
+MAX_STREAMS = 64
+POLL_SECONDS = 0.1
+_LABEL_SECONDS = 15.0  # for one request; the next one goes on from there
+_LABEL_SLICE = 0.05  # between two steps
+
+T = TypeVar("T")
+Context = grpc.ServicerContext
+
+
+class Desk:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.closing = threading.Event()
+        self._streams = threading.BoundedSemaphore(MAX_STREAMS)
+
+    def ask(self, command: Command, context: Context) -> Any:
+        """Wait for the outcome. A command whose caller has gone before its turn is dropped."""
+        future = self.run.submit(command)
+
+        def abandoned() -> None:
+            if not future.cancel():
+                self.run.cancel_steps(future)
+
+        if not context.add_callback(abandoned):
+            abandoned()
+        try:
+            return future.result()
+        except CancelledError:
+            raise Refused("The request was cancelled.") from None
+
+    def read(self, function: Callable[[State], T], context: Context) -> T:
+        result: T = self.ask(Read(function), context)
+        return result
+
+    def read_labels(self, origin: str, ids: Ints | None, context: Context) -> list[str]:
+        """Learn the labels of samples not yet seen, in slices, so that training goes on. Returns notes."""
+        deadline = time.monotonic() + _LABEL_SECONDS
+        while left := self.read(lambda state: state.split(origin).read_labels(ids, _LABEL_SLICE), context):
+            if time.monotonic() > deadline:
+                return [f"The labels of {left:,} samples that the run has not seen yet are still unread. Ask again."]
+        return []
+
+    def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> Columns:
+        def copy(state: State) -> Columns:
+            state.split(origin).require_ids()
+            return state.split(origin).state(slice(None) if rows is None else rows)
+
+        return columns_of(self.read(copy, context)) | ({} if rows is None else {"id": rows})
+
+    def polls(self, context: Context, *, follow: bool = True) -> Iterator[None]:
+        """Yields at once, then ten times a second, and a last time when the run has ended."""
+        if not self._streams.acquire(blocking=False):  # each stream holds a thread, and commands need the rest
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open already. Close one.")
+        try:
+            context.send_initial_metadata(())  # lets a client know that it will miss nothing from here on
+            yield
+            ended = not follow
+            while not ended and context.is_active():
+                ended = self.closing.wait(POLL_SECONDS)
+                yield
+        finally:
+            self._streams.release()

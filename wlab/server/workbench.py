@@ -1,0 +1,223 @@
+"""The `wlab.v1.Workbench` service. A method that raises a WlabError is answered with its text as `refusal`."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from wlab import where
+from wlab.engine import commands, images, views
+from wlab.engine.history import PAGE
+from wlab.engine.samples import columns_of
+from wlab.engine.views import Columns
+from wlab.errors import Refused
+from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.server.desk import Context, Desk
+from wlab.surgery.layers import Ints
+
+MAX_ROWS = 2_000_000  # in one reply
+
+
+class Workbench:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._run = desk, desk.run
+
+    def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
+        run, now = self._run, self._run.status
+        sizes = {origin: None if s.source.stream else s.source.size for origin, s in run.state.samples.items()}
+        fault = now.fault
+        return pb.Status(
+            run=now.settings.name,
+            state=now.state,
+            step=now.step,
+            epoch=now.epoch,
+            samples_seen=now.age,
+            steps_left=now.steps_left,
+            samples_per_second=now.samples_per_second,
+            lr=now.lr,
+            lr_scale=now.lr_scale,
+            batch_size=now.settings.batch_size,
+            eval_every=now.settings.eval_every,
+            checkpoint_every=now.settings.checkpoint_every,
+            metrics=now.metrics,
+            parameters=int(now.metrics["model-params"]),
+            train_samples=sizes["train"],
+            eval_samples=sizes.get("eval", 0),
+            denied=int(np.count_nonzero(now.denied)),
+            branch=now.branch,
+            layout_version=now.layout_version,
+            device=str(run.state.network.device),
+            exact=run.keeper.exact,
+            run_dir=_text(str(run.keeper.store.folder.path)),
+            fault=None
+            if fault is None
+            else pb.Fault(
+                step=fault.step,
+                message=_text(fault.message),
+                module=fault.module,
+                samples=fault.samples,
+                frames=_text(fault.frames),
+            ),
+            notes=run.notes,
+        )
+
+    def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
+        reply = pb.Layers()
+        for layer in self._desk.read(views.layers, context):
+            same = ("id", "name", "type", "neurons", "inputs", "shape", "parameters", "norm", "dead", "fixed")
+            reply.layers.add(
+                **{name: getattr(layer, name) for name in same},
+                incoming=int(layer.incoming.max()) + 1,
+                frozen=int(layer.rates.frozen.sum()),
+            )
+        return reply
+
+    def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
+        journal = self._run.keeper.journal
+        (_, columns), version = self._desk.read(
+            lambda s: (views.neurons(s, request.layer), journal.layout_version), context
+        )
+        rows, matched = _page(columns, request.query)
+        table = _table({name: values[rows] for name, values in columns.items()}, len(columns["id"]), matched)
+        table.layout_version = version
+        return table
+
+    def GetSamples(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
+        origin, query, desk = request.origin or "train", request.query, self._desk
+        fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
+        notes = desk.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
+        columns = desk.sample_columns(origin, context)
+        rows, matched = _page(columns, query)
+        page = {name: values[rows] for name, values in columns.items()}
+        if not notes and np.isnan(page["label"]).any():
+            notes = desk.read_labels(origin, rows, context)
+            page["label"] = desk.sample_columns(origin, context, rows)["label"]
+        table = _table(page, len(columns["id"]), matched)
+        table.notes.extend(notes + [note for note in self._run.notes if "per-sample" in note])
+        return table
+
+    def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.Sample:
+        sample = self._desk.read(lambda state: views.sample(state, request.origin or "train", request.id), context)
+        names = dict(enumerate(self._run.state.class_names or ()))
+        return pb.Sample(
+            record=_table(columns_of(sample.record), 1, 1),
+            png=images.png(sample.input),
+            input=images.in_words(sample.input),
+            target=images.in_words(sample.target),
+            label_name=names.get(sample.record["label"][0]),
+            prediction_name=names.get(sample.record["prediction"][0]),
+        )
+
+    def GetWeights(self, request: pb.WeightsRequest, context: Context) -> pb.Weights:
+        ids = list(request.neurons.ids) if request.HasField("neurons") else None
+        found = self._desk.read(lambda state: views.weights(state, request.layer, ids, request.gradients), context)
+        return pb.Weights(
+            layer=found.layer.id,
+            name=found.layer.name,
+            neurons=found.neurons.tolist(),
+            shape=found.shape,
+            values=found.rows.ravel().tolist(),
+            biases=found.biases.ravel().tolist(),
+        )
+
+    def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Context) -> pb.Checkpoints:
+        fields = pb.Checkpoint.DESCRIPTOR.fields_by_name
+        listed = self._run.keeper.checkpoints.listed()
+        return pb.Checkpoints(checkpoints=[{name: getattr(c, name) for name in fields} for c in listed])
+
+    def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
+        change: Any
+        match request.WhichOneof("edit"):
+            case "weights":
+                change = _weight_edit(request.weights)
+            case "samples":
+                condition = _optional(request.samples, "where")
+                change = commands.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
+            case "settings":
+                change = commands.SettingsEdit(**{field.name: value for field, value in request.settings.ListFields()})
+            case "restore":
+                change = commands.Restore(request.restore.checkpoint, request.restore.exact)
+            case _:
+                raise Refused("The request holds no edit that this server knows.")
+        edit = commands.Edit(change, request.request_id, _optional(request, "layout_version"), request.dry_run)
+        return _reply(self._desk.ask(edit, context))
+
+    def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
+        action = _member(pb.ControlRequest.Action, request.action, "action")
+        return _reply(self._desk.ask(commands.Control(action, request.steps), context))
+
+    def StreamMetrics(self, request: pb.MetricsRequest, context: Context) -> Iterator[pb.MetricBatch]:
+        history, name, cursor = self._run.history, request.history, request.sequence
+        for _ in self._desk.polls(context, follow=request.follow):
+            more = True
+            while more:
+                lineage = history.lineage
+                reset = lineage.name != name
+                name, cursor = lineage.name, 0 if reset else max(0, cursor)
+                points = history.points_after(cursor)
+                more = len(points) >= PAGE
+                # Points of a branch begun just now belong to the next history.
+                points = list(takewhile(lambda point: point.branch <= max(lineage.path), points))  # noqa: B023
+                if points or reset:
+                    cursor = points[-1].id if points else cursor
+                    series: dict[str, tuple[list[int], list[float]]] = {}
+                    for point in filter(lineage.holds, points):
+                        steps, values = series.setdefault(point.name, ([], []))
+                        steps.append(point.step)
+                        values.append(point.value)
+                    curves = [pb.Series(name=n, steps=steps, values=values) for n, (steps, values) in series.items()]
+                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=curves)
+
+    def StreamEvents(self, request: pb.EventsRequest, context: Context) -> Iterator[pb.EventBatch]:
+        history, fields = self._run.history, pb.Event.DESCRIPTOR.fields_by_name
+        cursor = max(0, request.after, history.last_event - request.last if request.last > 0 else 0)
+        for _ in self._desk.polls(context, follow=request.follow):
+            while events := history.events_after(cursor):
+                cursor = events[-1].id
+                yield pb.EventBatch(events=[{name: getattr(event, name) for name in fields} for event in events])
+
+
+def _text(text: str) -> str:
+    """Protobuf takes only valid Unicode, and a file name need not be."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _optional(message: Any, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def _member(enum: Any, number: int, what: str) -> Any:
+    if not number or number not in enum.values():
+        raise Refused(f"The request has no {what} that this server knows (it says {number}).")
+    return enum.Name(number).lower()
+
+
+def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
+    return commands.WeightEdit(
+        _member(pb.WeightEdit.Operation, edit.operation, "operation"),
+        [commands.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
+        where=_optional(edit, "where"),
+        incoming=_optional(edit, "incoming"),
+        values=list(edit.values),
+        factor=_optional(edit, "factor"),
+        statistic=edit.statistic,
+        count=edit.count,
+    )
+
+
+def _reply(reply: commands.Reply) -> pb.Reply:
+    fields: dict[str, Any] = vars(reply) | {"layers": [layer._asdict() for layer in reply.layers]}
+    return pb.Reply(**fields)
+
+
+def _page(columns: Columns, query: pb.Query) -> tuple[Ints, int]:
+    if query.offset < 0 or query.limit < 0:
+        raise Refused(f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.")
+    rows = where.select(columns, _optional(query, "where"), query.sort, query.descending)
+    return rows[query.offset :][: min(query.limit or MAX_ROWS, MAX_ROWS)], len(rows)
+
+
+def _table(columns: Columns, total: int, matched: int) -> pb.Table:
+    listed = [pb.Column(name=name, values=values.astype(np.float64).tolist()) for name, values in columns.items()]
+    return pb.Table(columns=listed, total=total, matched=matched)
