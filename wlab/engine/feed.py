@@ -120,7 +120,7 @@ class StreamFeed(Feed):
             seed_streams(seed)
             batches, self._batches = self._batches, None  # an iterator that raised is finished
             try:
-                data = next(running := batches or self.source.batches(batch_size, seed))
+                data = next(running := self.source.batches(batch_size, seed) if batches is None else batches)
             except StopIteration:
                 if batches is None:
                     raise Refused("The training data yields no batch.") from None

@@ -47,7 +47,7 @@ class Loader:
         try:
             generation = None
             while generation != self._generation:
-                generation, fields, data = next(self._workers or self._start())
+                generation, fields, data = next(self._start() if self._workers is None else self._workers)
         except BaseException:  # a dead worker or a failed sampler leaves the iterator unusable
             self.close()
             raise

@@ -1,0 +1,25 @@
+"""Timing by interleaved pairs, so that a machine's drift falls on both sides alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+
+def compare(
+    name: str, ours: Callable[[], object], theirs: Callable[[], object], pairs: int, target: float, per: int = 1
+) -> None:
+    """Print the median ratio of `ours` to `theirs` with its quartiles. `per` is how many units one call does."""
+    times: dict[object, list[float]] = {ours: [], theirs: []}
+    for pair in range(-2, pairs):  # two rounds to warm up
+        for side in (ours, theirs) if pair % 2 else (theirs, ours):
+            start = time.perf_counter()
+            side()
+            if pair >= 0:
+                times[side].append(time.perf_counter() - start)
+    low, median, high = statistics.quantiles([a / b for a, b in zip(times[ours], times[theirs])], n=4)
+    print(
+        f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f}, all time summed "
+        f"{sum(times[ours]) / sum(times[theirs]):.3f}x, {pairs} pairs; "
+        f"baseline {1000 * statistics.median(times[theirs]) / per:.2f} ms; target {target:.2f}x)",
+        flush=True,
+    )

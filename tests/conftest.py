@@ -1,0 +1,39 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
+for variable in ("WLAB_SERVER", "WLAB_TOKEN"):
+    os.environ.pop(variable, None)
+
+import pytest  # noqa: E402
+from harness import Process, Served, write_model  # noqa: E402
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a paused run of a model file made of the given parts, after closing the one before."""
+    runs = []
+
+    def start(*parts, folder="a", **options):
+        if runs:
+            runs[-1].close()
+        path = write_model(tmp_path / folder, *parts) if parts else tmp_path / folder / "model.py"
+        runs.append(Served(path, **options))
+        return runs[-1]
+
+    yield start
+    if runs:
+        runs[-1].close()
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    processes = []
+
+    def start(*arguments, **options):
+        processes.append(Process(*arguments, cwd=tmp_path, **options))
+        return processes[-1]
+
+    yield start
+    for started in processes:
+        started.process.kill()
+        started.process.wait()

@@ -1,0 +1,171 @@
+"""Real runs for tests: a model file on disk, a training thread and a loopback server."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+import wlab
+from wlab.engine import loop
+from wlab.engine.commands import Read
+from wlab.engine.launch import Options, launch
+from wlab.server.host import Access, Host
+
+WLAB = [sys.executable, "-m", "wlab"]
+PRELUDE = """
+import os, random, time
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+X = torch.rand(100, 1, 6, 6)
+Y = (X.flatten(1)[:, :12].reshape(-1, 3, 4).sum(2)).argmax(1)
+train_data = TensorDataset(X[:80], Y[:80])
+eval_data = TensorDataset(X[80:], Y[80:])
+batch_size = 16
+"""
+# Layers 0 to 3 are the modules named 0, 4, 8 and 11.
+CNN = """
+model = nn.Sequential(
+    nn.Conv2d(1, 6, 3, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2),
+    nn.Conv2d(6, 5, 2), nn.BatchNorm2d(5), nn.ReLU(), nn.Flatten(),
+    nn.Linear(20, 12), nn.ReLU(), nn.Dropout(0.2), nn.Linear(12, 3),
+)
+"""
+MLP = """
+model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10), nn.ReLU(), nn.Linear(10, 8), nn.ReLU(), nn.Linear(8, 3))
+"""
+# An ordinary Dataset that augments from all three random streams. A sample's first pixel tells its id.
+NOISY = """
+class Noisy(Dataset):
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, i):
+        x = X[i] + 0.01 * (torch.randn(1, 6, 6) + np.random.randn() + random.random())
+        x[0, 0, 0] = i / 128
+        return x, int(Y[i])
+
+train_data = Noisy()
+"""
+# Keeps what the model is given in each training step.
+SPY = """
+seen = []
+def spy(module, args):
+    if module.training and len(args[0]) > 3 and torch.is_grad_enabled():
+        seen.append(args[0].clone())
+model.register_forward_pre_hook(spy)
+"""
+
+
+def write_model(folder, *parts, name="model.py"):
+    path = Path(folder) / name
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_text(PRELUDE + "".join(textwrap.dedent(part) + "\n" for part in parts))
+    return path
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Served:
+    """A run in this process. Runs share the process's random streams, so only one may be open at a time."""
+
+    def __init__(self, path, access=None, token=None, **options):
+        options = {"run_dir": path.parent / "run", "paused": True, "eval_every": 0, "device": "cpu"} | options
+        self.launched = launch(Options(str(path), **options))
+        self.run, self.state, self.run_dir = self.launched.run, self.launched.run.state, options["run_dir"]
+        self.model, self.optimizer = self.state.network.model, self.state.network.optimizer
+        self.module = sys.modules.get(Path(str(path).split(":")[0]).stem)
+        self.host = Host(access or Access(port=0), token)
+        self.host.start(self.run)
+        self.address = self.host.address
+        self.client = wlab.connect(self.address, token=token)
+        self._save = True
+        self._thread = threading.Thread(target=self._train, daemon=True)
+        self._thread.start()
+
+    def _train(self):
+        loop.train(self.run)
+        self.run.close(save=self._save)
+
+    def __getattr__(self, name):
+        return getattr(self.client, name)
+
+    def read(self, function):
+        return self.run.submit(Read(function)).result(60)
+
+    def bits(self):
+        """Weights, buffers and optimizer state, to compare with ==."""
+        return self.read(lambda _: bits(self.model, self.optimizer))
+
+    def until(self, state):
+        return wait_for(lambda: (now := self.client.status()).state == state and now)
+
+    def seen_ids(self):
+        return [(batch[:, 0, 0, 0] * 128).round().long().tolist() for batch in self.module.seen]
+
+    def close(self, save=True):
+        """Without `save` it leaves the folder as a crash would, but for metrics not yet written."""
+        if self.host:
+            self._save = save
+            self.run.request_stop()
+            self._thread.join(60)
+            self.host.stop()
+            self.client.close()
+            self.launched.release()
+            self.host = None
+
+
+def bits(model, optimizer=None):
+    tensors = dict(model.state_dict())
+    for i, state in ({} if optimizer is None else optimizer.state_dict()["state"]).items():
+        tensors |= {f"{i}.{key}": value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    return {name: (tuple(t.shape), t.detach().to_dense().numpy().tobytes()) for name, t in tensors.items()}
+
+
+def command(*arguments, env=None, **options):
+    return subprocess.run(
+        [*WLAB, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        env=os.environ | (env or {}),
+        timeout=200,
+        **options,
+    )
+
+
+class Process:
+    """`wlab serve` as a process of its own."""
+
+    def __init__(self, *arguments, **options):
+        line = [*WLAB, *map(str, arguments), "--port", "0", "--json"]
+        self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+        first = json.loads(self.process.stdout.readline())
+        assert "address" in first, first
+        self.address = first["address"]
+        self.client = wlab.connect(self.address)
+
+    def __getattr__(self, name):
+        return getattr(self.client, name)
+
+    def end(self, signal=None):
+        if signal:
+            self.process.send_signal(signal)
+        self.out, self.err = self.process.communicate(timeout=120)
+        self.client.close()
+        return self.process.returncode
