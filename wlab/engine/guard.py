@@ -48,11 +48,13 @@ class Fault:
 def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
     """The loss as a number, if it and every gradient are finite. One device sync for all of them."""
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
-    norms = torch._foreach_norm(gradients) if gradients else ()
-    value, *sizes = torch.stack([loss.detach(), *norms]).tolist()
+    if loss.is_cpu:  # nothing to wait for, and sums cost less than norms
+        value, sizes = loss.item(), [abs(g.sum().item()) for g in gradients]
+    else:
+        value, *sizes = torch.stack([loss.detach(), *torch._foreach_norm(gradients or [loss.detach()])]).tolist()
     if not math.isfinite(value):
         raise NonFinite(f"the loss is {value}")
-    # The norm of finite values can overflow, so it only raises the suspicion.
+    # A sum of finite values can overflow, so it only raises the suspicion.
     if not math.isfinite(sum(sizes)) and not all(g.isfinite().all() for g in gradients):
         raise NonFinite("a gradient is not finite")
     return float(value)

@@ -16,7 +16,7 @@ from wlab.engine.task import Forward, Task, Verdict, scores_of
 from wlab.surgery.layers import Ints
 
 _MOST_ELEMENTS = 2**18
-_MOST_SECONDS = 0.1
+_MOST_SECONDS = 0.2
 
 
 class Finished(NamedTuple):

@@ -1,5 +1,6 @@
 """Running user code without disturbing training: random streams, buffers and modes."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -13,6 +14,36 @@ from torch import nn
 CPU = torch.device("cpu")
 
 
+class _NumpyStream:
+    """NumPy's global state. Reading it costs a twentieth of a small step, and few models draw on it, so the last
+    reading is reused for as long as the generator's memory is unchanged."""
+
+    _MT19937_BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = (b"", None)
+
+    def get(self) -> Any:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        memory = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
+        seen, state = self._last
+        if memory != seen or state["has_gauss"]:  # a spare normal deviate is used up without touching that memory
+            state = np.random.get_state(legacy=False)
+            state["state"]["key"] = state["state"]["key"].tolist()  # NumPy takes a list back several times faster
+            self._last = memory, state
+        return state
+
+    def set(self, state: Any) -> None:
+        if state["has_gauss"]:
+            self._last = b"", None
+        np.random.set_state(state)
+
+
+_numpy = _NumpyStream()
+
+
 class RandomState(NamedTuple):
     torch_cpu: torch.Tensor
     numpy: Any
@@ -22,14 +53,11 @@ class RandomState(NamedTuple):
     @classmethod
     def capture(cls, device: torch.device = CPU) -> "RandomState":
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        numpy: Any = np.random.get_state(legacy=False)
-        if numpy["bit_generator"] == "MT19937":  # NumPy takes a list back several times faster than an array
-            numpy["state"]["key"] = numpy["state"]["key"].tolist()
-        return cls(torch.default_generator.get_state(), numpy, random.getstate(), accelerator)
+        return cls(torch.default_generator.get_state(), _numpy.get(), random.getstate(), accelerator)
 
     def restore(self, device: torch.device = CPU) -> None:
         torch.default_generator.set_state(self.torch_cpu)
-        np.random.set_state(self.numpy)
+        _numpy.set(self.numpy)
         random.setstate(self.python)
         if self.accelerator is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
