@@ -7,8 +7,10 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import torch
 
 import wlab
@@ -169,3 +171,32 @@ class Process:
         self.out, self.err = self.process.communicate(timeout=120)
         self.client.close()
         return self.process.returncode
+
+
+class OnlyExperimentService(grpc.GenericRpcHandler):
+    """A server that passes ExperimentService on to a real one, and has nothing else."""
+
+    def __init__(self, target):
+        self.channel = grpc.insecure_channel(target)
+        self.requests = []
+        self.server = grpc.server(ThreadPoolExecutor(8), handlers=[self])
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+    def service(self, details):
+        method = details.method
+        if method == "/ExperimentService/StreamStatus":
+            return grpc.unary_stream_rpc_method_handler(lambda request, _: self.channel.unary_stream(method)(request))
+
+        def forward(request, _):
+            self.requests.append((method, request))
+            return self.channel.unary_unary(method)(request)
+
+        return grpc.unary_unary_rpc_method_handler(forward) if method.startswith("/ExperimentService/") else None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.channel.close()
+        self.server.stop(0).wait()

@@ -1,0 +1,255 @@
+"""The forms of a model file, and the sources of --data."""
+
+import gzip
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import MLP, NOISY, SPY, Served, write_model
+from PIL import Image
+
+import wlab
+from wlab import Refused, UsageError
+from wlab.cli.start import PLANTED
+from wlab.engine import datasets
+
+EXAMPLES = Path(wlab.__file__).parent / "examples"
+TWO_INPUTS = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.out = nn.Linear(36, 5), nn.Linear(6, 4), nn.Linear(9, 3)
+
+    def forward(self, image, extra):
+        return self.out(torch.cat([self.a(image.flatten(1)), self.b(extra)], 1).relu())
+"""
+ONE_OUTPUT = "model = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.ReLU(), nn.Linear(8, 1))\n"
+# The file, whether it has classes, and whether it has a loss for each sample.
+FORMS = {
+    "tuple inputs": (TWO_INPUTS + "train_data = eval_data = [((x, x[0, 0]), y) for x, y in zip(X, Y)]", True, True),
+    "three columns": (TWO_INPUTS + "train_data = eval_data = TensorDataset(X, X[:, 0, 0], Y)", True, True),
+    "dict inputs": (TWO_INPUTS + "train_data = eval_data = [(dict(extra=x[0, 0], image=x), y) for x, y in zip(X, Y)]", True, True),
+    "dict samples": (MLP + "train_data = eval_data = [dict(pixels=x, label=y) for x, y in zip(X, Y)]", True, True),
+    "tensors": (MLP + "train_data = (X, Y)", True, True),
+    "regression": (ONE_OUTPUT + "train_data = eval_data = TensorDataset(X, X.mean((1, 2, 3)))", False, True),
+    "own regression loss": (ONE_OUTPUT + "loss = nn.L1Loss()\ntrain_data = eval_data = (X, X[:, 0, 0, :1])", False, True),
+    "binary": (ONE_OUTPUT + "loss = nn.BCEWithLogitsLoss()\ntrain_data = eval_data = (X, (Y[:, None] > 0).float())", True, True),
+    "functional loss": (MLP + "loss_fn = F.cross_entropy", True, True),
+    "per-sample function": (MLP + "loss = lambda o, t: F.cross_entropy(o, t, reduction='none')", True, True),
+    "scalar function": (MLP + "loss = lambda o, t: F.cross_entropy(o, t)", True, False),
+    "loss subclass": (MLP + "class L(nn.NLLLoss):\n  def forward(s, o, t): return super().forward(o.log_softmax(1), t)\ncriterion = L()", True, True),
+    "step": (MLP + "def step(model, b):\n  o = model(b[0])\n  return F.cross_entropy(o, b[1], reduction='none'), o", True, True),
+    "autoencoder": (MLP + "train_data = eval_data = X\ndef step(model, x): return (model(x) - x.flatten(1)[:, :3]) ** 2", False, True),
+    "autocast": (MLP + "def step(m, b):\n  with torch.autocast('cpu'): return F.cross_entropy(m(b[0]), b[1])", False, False),
+    "script leftovers": (MLP + "net = model; del model\ncriterion = nn.CrossEntropyLoss()\nloss, step = torch.ones(()), 3", True, True),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_trains_and_can_be_edited(serve, form):
+    text, classes, losses = FORMS[form]
+    run = serve(text, lr=0.01)
+    before = run.evaluate().values["eval-loss"]
+    run.prune(0, [1])
+    run.grow(0, 2)
+    assert ("train-acc" in run.step(60).values) == classes
+    assert run.evaluate().values["eval-loss"] != before
+    curve = list(run.metrics()["train-loss"].values())
+    assert sum(curve[-20:]) < sum(curve[:20])
+    record = run.sample(0).record
+    assert (record.prediction is not None, record.loss is not None, record.encounters > 5) == (classes, losses, True)
+    assert any("per-sample" in note for note in run.status().notes) != losses
+
+
+def test_which_name_wins(serve):
+    run = serve(
+        MLP,
+        "train_dataset, test_dataset, val_dataset = train_data, TensorDataset(X[:7], Y[:7]), eval_data",
+        "del train_data, eval_data\ntrain_loader = DataLoader(train_dataset, 5)\nnet = nn.Linear(1, 1)",
+    )
+    assert (
+        run.launched.file.names.items()
+        >= {"train_data": "train_loader", "eval_data": "val_dataset", "model": "model"}.items()
+    )
+    assert (run.status().batch_size, run.status().eval_samples) == (5, 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a, b = nn.Linear(1, 1), nn.Linear(1, 1)", "several candidates for `model`: a, b"),
+        ("class A(nn.Module): pass\nclass B(nn.Module): pass", "A, B but builds no model"),
+        ("model = 'resnet'", "`model` must be"),
+        (MLP + "del eval_data\nval_set, val_ds = (X, Y), (X[:5], Y[:5])", "several candidates for `eval_data`"),
+        (MLP + "del train_data", "--data"),
+        (MLP + "train_data = []", "empty"),
+        (MLP + "train_data = X", "step"),
+        (MLP + "batch_size = 0", "`batch_size` must be"),
+        (MLP + "scheduler_interval = 'daily'", "daily"),
+        (MLP + "optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())", "none of the model's parameters"),
+        (MLP + "loss = lambda o, t: 1.0", "must return a tensor"),
+        ("model = nn.Linear(5, 3)", "mat1 and mat2"),
+        ("def f(:", "SyntaxError"),
+        ("raise SystemExit(4)", r"exit\(4\)"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(serve, text, message):
+    with pytest.raises(Refused, match=message):
+        serve(text)
+
+
+def test_a_build_function_a_sibling_module_and_a_main_block(tmp_path):
+    (tmp_path / "wlab_test_sibling.py").write_text("WIDTH = 7")
+    text = """
+        import argparse
+        from wlab_test_sibling import WIDTH
+        argparse.ArgumentParser().parse_args()
+
+        def build():
+            return {"model": nn.Sequential(nn.Flatten(), nn.Linear(36, WIDTH)), "train_data": train_data}
+
+        if __name__ == "__main__":
+            raise SystemExit
+    """
+    path = write_model(tmp_path, text)
+    with pytest.raises(UsageError, match="'build'"):
+        Served(Path(f"{path}:biuld"))
+    run = Served(Path(f"{path}:build"))
+    assert (run.layers()[0].neurons, run.status().batch_size) == (7, 64)
+    run.close()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_file(serve, tmp_path, encoding):
+    serve(MLP, "# é").step(2)
+    path = tmp_path / "a" / "model.py"
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert serve().status().step == 2
+
+
+def test_a_loaders_sampler_and_collate_are_honoured(serve):
+    loader = """
+        from torch.utils.data import SubsetRandomSampler, default_collate
+        def collate(items):
+            x, y = default_collate(items)
+            return x.index_fill(3, torch.tensor([5]), 7), y
+        sampler = SubsetRandomSampler(range(10, 32), torch.Generator())
+        train_data = DataLoader(train_data, 5, sampler=sampler, collate_fn=collate, drop_last=True)
+    """
+    run = serve(MLP, NOISY, loader, SPY)
+    run.step(8)
+    first, second = ([i for batch in run.seen_ids()[start : start + 4] for i in batch] for start in (0, 4))
+    assert (len(set(first)), set(first) < set(range(10, 32)), first != second, run.status().epoch) == (
+        20,
+        True,
+        True,
+        2,
+    )
+    assert all((batch[..., 5] == 7).all() for batch in run.module.seen)
+    for request in (lambda: run.deny("10-27"), lambda: run.set(batch_size=23)):
+        with pytest.raises(Refused, match="drop_last"):
+            request()
+
+
+def test_a_batch_sampler_keeps_its_batches(serve):
+    run = serve(MLP, NOISY, "train_data = DataLoader(train_data, batch_sampler=[[9, 8, 7, 6, 5], [0, 1, 2, 3]])", SPY)
+    run.deny([7])
+    run.step(3)
+    assert run.seen_ids() == [[9, 8, 6, 5], [0, 1, 2, 3], [9, 8, 6, 5]]
+    with pytest.raises(Refused, match="batch_sampler"):
+        run.set(batch_size=2)
+
+
+@pytest.mark.parametrize("wrap", ["Stream()", "DataLoader(Stream(), 16, num_workers=1)"])
+def test_an_iterable_dataset_trains_and_says_what_it_cannot_do(serve, wrap):
+    stream = (
+        f"class Stream(IterableDataset):\n  def __iter__(self): return zip(X[:40], Y)\ntrain_data = eval_data = {wrap}"
+    )
+    run = serve(MLP, stream)
+    run.step(7)
+    run.prune(0, [1])
+    now = run.status()
+    assert (now.epoch, now.samples_seen, now.exact, "eval-acc" in run.evaluate().values) == (2, 96, False, True)
+    for request in (run.samples, lambda: run.deny([1]), lambda: run.sample(0), serve):
+        with pytest.raises(Refused, match="IterableDataset"):
+            request()
+    assert serve(resume=True).step(1).step == 8
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + b"".join(n.to_bytes(4, "big") for n in array.shape) + array.tobytes()
+
+
+@pytest.fixture
+def pictures():
+    return np.random.default_rng(0).integers(0, 256, (12, 6, 6), dtype=np.uint8), np.arange(12, dtype=np.uint8) // 4
+
+
+@pytest.mark.parametrize("kind", ["idx", "npz", "folders"])
+def test_each_data_source_gives_the_same_samples(serve, tmp_path, pictures, kind):
+    images, labels = pictures
+    source = tmp_path / "data"
+    source.mkdir()
+    if kind == "idx":
+        (source / "Train-Images.IDX3-ubyte").write_bytes(idx(images))
+        (source / "train-labels-idx1-ubyte.gz").write_bytes(idx(labels))  # unpacked by a browser
+        (source / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(images[:4])))
+        (source / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(labels[:4])))
+    elif kind == "npz":
+        source = source / "all.npz"
+        np.savez(
+            source, X_train=images, y_train=labels[:, None], test_images=images[:4, ..., None], test_labels=labels[:4]
+        )
+    else:
+        for split, count in (("Train", 12), ("val", 4)):
+            for i in range(count):
+                (source / split / f"class {labels[i]}").mkdir(parents=True, exist_ok=True)
+                Image.fromarray(images[i]).save(source / split / f"class {labels[i]}" / f"{i:02}.PNG")
+        (source / "Train" / "class 0" / "Thumbs.db").write_text("junk")
+        (source / "Train" / ".DS_Store").write_text("junk")
+    run = serve("model = nn.Sequential(nn.Linear(36, 3))", data=str(source))  # it takes vectors, and gets them
+    assert (run.step(2).step, run.status().eval_samples, "eval-acc" in run.evaluate().values) == (2, 4, True)
+    assert [record.label for record in run.samples()] == labels.tolist()
+    assert (run.state.train.source.dataset[5][0] * 255).round().tolist() == images[5:6].tolist()
+    assert run.sample(5).label_name == ("class 1" if kind == "folders" else None)
+
+
+def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
+    def refused(path, message):
+        with pytest.raises(wlab.WlabError, match=message):
+            datasets.load(str(path))
+
+    refused(tmp_path / "nothing", "does not exist")
+    refused(tmp_path, "neither IDX files nor class folders")
+    images, labels = tmp_path / "train-images-idx3-ubyte", tmp_path / "train-labels-idx1-ubyte"
+    images.write_bytes(idx(pictures[0]))
+    refused(tmp_path, "no IDX file of train labels")
+    for data, message in [
+        (idx(pictures[1][:5]), "do not pair"),
+        (idx(pictures[1])[:-1], "cut short"),
+        (gzip.compress(idx(pictures[1]))[:-12], "damaged"),
+        (b"<html>", "not an IDX file"),
+        (b"\0\0\x08\x02" + b"\xff" * 8, "at most 16"),
+    ]:
+        labels.write_bytes(data)
+        refused(tmp_path, message)
+    refused(images, "not an .npz")
+    np.savez(tmp_path / "a.npz", a=pictures[0])
+    refused(tmp_path / "a.npz", "has the arrays a")
+    np.savez(tmp_path / "a.npz", x=np.array([{}]), y=[1])
+    refused(tmp_path / "a.npz", "no Python objects")
+
+
+def test_the_demo_learns_and_its_faults_can_be_found(tmp_path):
+    planted = runpy.run_path(str(EXAMPLES / "demo.py"))
+    truth = datasets.load("digits").train.tensors[1]
+    wrong = set((planted["train_labels"] != truth).nonzero().flatten().tolist())
+    assert f"{len(wrong)} training labels" in PLANTED[0]
+    run = Served(EXAMPLES / "demo.py", run_dir=tmp_path / "run")
+    run.step(600)
+    assert run.evaluate().values["eval-acc"] >= 95
+    assert {n.id for n in run.neurons(1, where="dead")} == {3, 11, 20}
+    assert {n.id for n in run.neurons(3, where="dead")} >= {5, 9, 17, 26, 33, 41}
+    assert len(wrong & {record.id for record in run.samples(sort="loss", descending=True, limit=40)}) >= 25
+    run.close()
