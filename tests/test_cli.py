@@ -110,6 +110,7 @@ def test_mistakes_give_one_message_and_lose_nothing(serve):
         ("freeze --layer 1 --neurons 1,x", 2, "'x'"),
         ("freeze --layer 1 --neurons 1 --where dead", 2, "not both"),
         ("freeze", 2, "--layer"),
+        ("freeze --layer 1 -n 1 --neurons=2", 2, "twice"),
         ("prune --layer 1 --where daed", 2, "'dead'"),
         ("set lr=nan", 1, "nan"),
         ("set lr=-1", 1, "-1"),
@@ -202,7 +203,8 @@ def test_an_interrupted_step_command_pauses_the_run(serve):
 def test_names_are_shown_as_text(serve):
     nasty = "[red]x[/]\x1b[2J"
     run = serve(
-        f"model = nn.Sequential(nn.Flatten())\nmodel.add_module({nasty!r}, nn.Linear(36, 3))\nclass_names = [{nasty!r}] * 3"
+        f"model = nn.Sequential(nn.Flatten())\nmodel.add_module({nasty!r}, nn.Linear(36, 3))",
+        f"class_names = [{nasty!r}] * 3",
     )
     run.set(name=nasty)
     for line in ("status", "layers", "logs", "sample 0", "freeze --layer 0"):
@@ -233,7 +235,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         "--help",
         "stop",
     ]
-    assert {line.split()[0] for line in lines} >= set(NAMES) - set(COMMANDS["start"])
+    assert {line.split()[0] for line in lines} >= set(NAMES) - {"demo", "serve", "tui"}
     environment = os.environ | {"WLAB_SERVER": run.address}
     result = subprocess.run(
         [sys.executable, "-c", script, *lines], env=environment, capture_output=True, stdin=subprocess.DEVNULL

@@ -66,7 +66,8 @@ def test_a_set_rate_is_the_one_in_use_and_lasts(serve):
     run = serve(
         MLP,
         """
-        optimizer = torch.optim.SGD([{"params": model[1].parameters()}, {"params": model[3:].parameters(), "lr": 0.05}], 0.1)
+        groups = [{"params": model[1].parameters()}, {"params": model[3:].parameters(), "lr": 0.05}]
+        optimizer = torch.optim.SGD(groups, 0.1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         used = []
         optimizer.register_step_pre_hook(lambda o, *_: used.append([group["lr"] for group in o.param_groups]))

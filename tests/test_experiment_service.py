@@ -273,7 +273,10 @@ def test_the_web_client_restores_on_every_hover(pb, serve):
 
 
 def test_every_subscriber_gets_the_stream(pb, serve):
-    nan_once = 'metrics = {"it\'s": lambda output, target: next(values)}\nvalues = iter([1.0] * 97 + [float("nan")] + [1.0] * 999)'
+    nan_once = """
+        values = iter([1.0] * 97 + [float("nan")] + [1.0] * 999)
+        metrics = {"it's": lambda output, target: next(values)}
+    """
     run = serve(MLP, nan_once, eval_every=100, checkpoint_every=100)
     web = Web(pb, run)
     subscribers = [web.subscribe(), web.subscribe()]

@@ -25,30 +25,71 @@ class Net(nn.Module):
         return self.out(torch.cat([self.a(image.flatten(1)), self.b(extra)], 1).relu())
 """
 ONE_OUTPUT = "model = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.ReLU(), nn.Linear(8, 1))\n"
-# The file, whether it has classes, and whether it has a loss for each sample.
-FORMS = {
-    "tuple inputs": (TWO_INPUTS + "train_data = eval_data = [((x, x[0, 0]), y) for x, y in zip(X, Y)]", True, True),
-    "three columns": (TWO_INPUTS + "train_data = eval_data = TensorDataset(X, X[:, 0, 0], Y)", True, True),
-    "dict inputs": (TWO_INPUTS + "train_data = eval_data = [(dict(extra=x[0, 0], image=x), y) for x, y in zip(X, Y)]", True, True),
-    "dict samples": (MLP + "train_data = eval_data = [dict(pixels=x, label=y) for x, y in zip(X, Y)]", True, True),
-    "tensors": (MLP + "train_data = (X, Y)", True, True),
-    "regression": (ONE_OUTPUT + "train_data = eval_data = TensorDataset(X, X.mean((1, 2, 3)))", False, True),
-    "own regression loss": (ONE_OUTPUT + "loss = nn.L1Loss()\ntrain_data = eval_data = (X, X[:, 0, 0, :1])", False, True),
-    "binary": (ONE_OUTPUT + "loss = nn.BCEWithLogitsLoss()\ntrain_data = eval_data = (X, (Y[:, None] > 0).float())", True, True),
-    "functional loss": (MLP + "loss_fn = F.cross_entropy", True, True),
-    "per-sample function": (MLP + "loss = lambda o, t: F.cross_entropy(o, t, reduction='none')", True, True),
-    "scalar function": (MLP + "loss = lambda o, t: F.cross_entropy(o, t)", True, False),
-    "loss subclass": (MLP + "class L(nn.NLLLoss):\n  def forward(s, o, t): return super().forward(o.log_softmax(1), t)\ncriterion = L()", True, True),
-    "step": (MLP + "def step(model, b):\n  o = model(b[0])\n  return F.cross_entropy(o, b[1], reduction='none'), o", True, True),
-    "autoencoder": (MLP + "train_data = eval_data = X\ndef step(model, x): return (model(x) - x.flatten(1)[:, :3]) ** 2", False, True),
-    "autocast": (MLP + "def step(m, b):\n  with torch.autocast('cpu'): return F.cross_entropy(m(b[0]), b[1])", False, False),
-    "script leftovers": (MLP + "net = model; del model\ncriterion = nn.CrossEntropyLoss()\nloss, step = torch.ones(()), 3", True, True),
-}  # fmt: skip
+BOTH = "train_data = eval_data = "
+SEQUENCE_FIRST = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.b(self.a(x).relu().mean(0))
+
+def collate(items):
+    return torch.stack([x[0] for x, _ in items], 1), torch.stack([y for _, y in items])
+
+train_data = eval_data = DataLoader(train_data, 16, collate_fn=collate)
+"""
+SUBCLASS = """
+class Loss(nn.NLLLoss):
+    def forward(self, output, target):
+        return super().forward(output.log_softmax(1), target)
+criterion = Loss()
+"""
+STEP = """
+def step(model, batch):
+    output = model(batch[0])
+    penalty = 1e-4 * sum(p.square().sum() for p in model.parameters())
+    return F.cross_entropy(output, batch[1], reduction="none") + penalty, output
+"""
+AUTOCAST = """
+def step(model, batch):
+    with torch.autocast("cpu"):
+        return F.cross_entropy(model(batch[0]), batch[1])
+"""
+LEFTOVERS = """
+net, criterion = model, nn.CrossEntropyLoss()
+del model
+loss, step, metrics = torch.ones(()), 3, {"train_loss": []}
+train_loader, train_data = DataLoader(train_data, 16), X
+"""
+CLASSES = {
+    "tuple inputs": TWO_INPUTS + BOTH + "[((x, x[0, 0]), y) for x, y in zip(X, Y)]",
+    "three columns": TWO_INPUTS + BOTH + "TensorDataset(X, X[:, 0, 0], Y)",
+    "dict inputs": TWO_INPUTS + BOTH + "[(dict(extra=x[0, 0], image=x), y) for x, y in zip(X, Y)]",
+    "dict samples": MLP + BOTH + "[dict(pixels=x, label=y, path='a.png') for x, y in zip(X, Y)]",
+    "arrays": MLP + "train_data = (X.double().numpy(), Y.numpy())",
+    "binary": ONE_OUTPUT + BOTH + "(X, (Y[:, None] > 0).float())\nloss = nn.BCEWithLogitsLoss()",
+    "sigmoid": ONE_OUTPUT + BOTH + "(X, (Y > 0).long())\nmodel.append(nn.Sigmoid())",
+    "functional loss": MLP + "loss_fn = F.cross_entropy",
+    "per-sample function": MLP + "loss = lambda o, t: F.cross_entropy(o, t, reduction='none')",
+    "scalar function": MLP + "loss = lambda o, t: F.cross_entropy(o, t)",
+    "loss subclass": MLP + SUBCLASS,
+    "step": MLP + STEP,
+    "sequence first": SEQUENCE_FIRST,
+    "script leftovers": MLP + LEFTOVERS,
+}
+FORMS = CLASSES | {
+    "regression": ONE_OUTPUT + BOTH + "TensorDataset(X, X.mean((1, 2, 3)))",
+    "own regression loss": ONE_OUTPUT + BOTH + "(X, X[:, 0, 0, :1])\nloss = nn.L1Loss()",
+    "autoencoder": MLP + BOTH + "X\ndef step(model, x): return (model(x) - x.flatten(1)[:, :3]) ** 2",
+    "autocast": MLP + AUTOCAST,
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_trains_and_can_be_edited(serve, form):
-    text, classes, losses = FORMS[form]
+    text, classes, losses = FORMS[form], form in CLASSES, form not in ("scalar function", "autocast")
     run = serve(text, lr=0.01)
     before = run.evaluate().values["eval-loss"]
     run.prune(0, [1])
@@ -90,6 +131,8 @@ def test_which_name_wins(serve):
         (MLP + "optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())", "none of the model's parameters"),
         (MLP + "loss = lambda o, t: 1.0", "must return a tensor"),
         ("model = nn.Linear(5, 3)", "mat1 and mat2"),
+        (MLP + "import warnings\nwarnings.simplefilter('ignore')\nmodel = torch.jit.script(model)", "TorchScript"),
+        (MLP + "train_data = TensorDataset(X, Y, Y)", "Define `step"),
         ("def f(:", "SyntaxError"),
         ("raise SystemExit(4)", r"exit\(4\)"),
     ],

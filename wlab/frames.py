@@ -38,6 +38,8 @@ def user_line(error: BaseException | None = None) -> str:
     """` at file.py:12` for the user's innermost frame, of an error or of the current stack; empty if there is none."""
     stack = reversed(list(traceback.walk_tb(error.__traceback__))) if error else traceback.walk_stack(sys._getframe())
     for frame, line in stack:
+        if frame.f_code.co_name == "trace" and frame.f_code.co_filename.startswith(_PACKAGE):
+            break  # the frames further out called wlab, and are not the model's
         if _is_users(frame.f_code.co_filename):
             return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

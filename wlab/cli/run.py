@@ -129,10 +129,18 @@ def eval_(session: Session) -> None:
     session.reply(session.client.evaluate())
 
 
+def _setting_names(incomplete: str) -> list[str]:
+    from wlab.client.selection import SETTINGS
+
+    return [f"{name}=" for name in SETTINGS if name.startswith(incomplete)]
+
+
 @client_command
 def set_(
     session: Session,
-    settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="The settings to change.")],
+    settings: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="The settings to change.", autocompletion=_setting_names)
+    ],
     dry_run: DryRun = False,
 ) -> None:
     """Change settings of the live run, all or none.

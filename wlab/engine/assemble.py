@@ -75,7 +75,7 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None
         state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
 
 
-def _candidates(source: Source, batch_size: int) -> Iterator[Any]:
+def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
     """A few batches, in case one holds a bad sample; the last has full size, in case the model insists on that."""
     if source.stream:
         with private_random(0):
@@ -83,8 +83,11 @@ def _candidates(source: Source, batch_size: int) -> Iterator[Any]:
         if data is None:
             raise Refused("`train_data` yields no batch.")
         size = size_of(data)
-        yield tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data)
-        yield data
+        yield (
+            tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data),
+            min(size, _PROBE_SIZE),
+        )
+        yield data, size
         return
     order = source.order(0, 0)
     ids = order.ids if order.ends is None else order.ids[: order.ends[0]]
@@ -100,14 +103,14 @@ def _candidates(source: Source, batch_size: int) -> Iterator[Any]:
                 data = source.load(np.ascontiguousarray(picked), 0)
         except LoadFailure as failure:
             data = failure
-        yield data
+        yield data, len(picked)
 
 
 def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tuple[Any, int]:
     """A batch that the model runs on, and the smallest batch size that it can train with."""
     failures: list[Refused] = []
     with user_code("Loading a first batch"):
-        for data in _candidates(source, batch_size):
+        for data, size in _candidates(source, batch_size):
             if isinstance(data, LoadFailure):
                 failures.append(Refused(f"Loading a first batch failed:\n{data}"))
                 continue
@@ -115,10 +118,15 @@ def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tu
                 task.flatten = flatten
                 try:
                     with user_code("Running the model on a first batch"):
-                        return data, _try(task, data)
+                        return data, _try(task, data, size)
                 except Refused as failure:
                     failures.append(failure)
-    raise failures[0]
+    if isinstance(data, LoadFailure) or not isinstance(task.split(data)[0], tuple | dict):
+        raise failures[0]
+    raise Refused(
+        f"{failures[0]}\nwlab takes a sample's last item, or its label, as the target, and the rest as the model's "
+        "input. Define `step(model, batch)` to do otherwise."
+    ) from failures[0]
 
 
 def _takes_vectors(task: Task, data: Any) -> bool:
@@ -126,7 +134,7 @@ def _takes_vectors(task: Task, data: Any) -> bool:
     return bool(layers) and layers[0].kind == "linear" and layers[0].inputs == images[0].numel()
 
 
-def _try(task: Task, data: Any) -> int:
+def _try(task: Task, data: Any, size: int) -> int:
     model = task.model
     if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
         modes = [(module, module.training) for module in model.modules()]
@@ -140,7 +148,7 @@ def _try(task: Task, data: Any) -> int:
 
     def note(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
         if norm.training and args:
-            values_per_channel.append(args[0][0, 0].numel() * len(args[0]) // size_of(data))
+            values_per_channel.append(args[0][0, 0].numel() * len(args[0]) // size)
 
     with ExitStack() as stack:
         for norm in (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
@@ -148,5 +156,5 @@ def _try(task: Task, data: Any) -> int:
         stack.enter_context(undisturbed(model, task.device))
         if isinstance(task.loss, nn.Module):
             stack.enter_context(undisturbed(task.loss, task.device))
-        task.adapt(tree_map_only(Tensor, Tensor.clone, data), size_of(data))
+        task.adapt(tree_map_only(Tensor, Tensor.clone, data), size)
     return 2 if min(values_per_channel) == 1 else 1

@@ -125,6 +125,9 @@ class Evaluator:
         self._loader = self._loader or Loader(self._state.split("eval").source)
         self._pass = Evaluation(self._state, self._loader)
 
+    def cancel(self) -> None:
+        self._pass = None
+
     def outdate(self) -> None:
         """The weights were edited. A pass begins again, or half of it would be of another model."""
         self.current = False

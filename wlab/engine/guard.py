@@ -95,7 +95,7 @@ def diagnose(state: State, batch: Batch, error: NonFinite) -> Fault:
         owners = [m for m in model.modules() if _bad_rows([p.grad for p in m.parameters(False)], 0) is not None]
         culprit = (owners[-1], []) if owners else None
     rows = rows or (culprit[1] if culprit else _bad_rows(losses, batch.size)) or []
-    samples = [] if batch.ids is None else sorted(set(batch.ids[rows].tolist()))
+    samples = [] if batch.ids is None or not state.train.in_order else sorted(set(batch.ids[rows].tolist()))
 
     message = f"Step {state.step + 1:,}: {error}."
     name = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import wlab
-from wlab.engine import datasets, journal, model_file, run_edits
+from wlab.engine import datasets, generators, journal, model_file, run_edits
 from wlab.engine.assemble import assemble
 from wlab.engine.commands import Edit, SettingsEdit
 from wlab.engine.folder import Folder
@@ -99,7 +99,12 @@ def launch(options: Options) -> Launched:
             remarks += _environment_changes(earlier["environment"], device)
             if seed != options.seed and options.seed:
                 remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
-        edit = _flag_edit(flags, earlier.get("flags", {}))
+        flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
+        edit = _flag_edit(flags, earlier.get("flags", {"file": flags["file"]}))
+        if earlier and earlier["fingerprint"]["file"] != fingerprint["file"]:
+            remarks.append(
+                "The file's rate and batch size are taken over. Other optimizer and scheduler settings stay the run's."
+            )
         with Transaction() as tx:
             journal.apply(state, tx, run_edits.resolve_settings(state, edit))  # a bad flag is refused here
             if earlier:
@@ -145,7 +150,12 @@ def _resume(run: Run, edit: SettingsEdit, flags: dict[str, Any], fingerprint: di
 
 def _flag_edit(flags: dict[str, Any], before: dict[str, Any]) -> SettingsEdit:
     """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
-    changed: dict[str, Any] = {_FLAGS[f]: value for f, value in flags.items() if value not in (None, before.get(f))}
+    changed: dict[str, Any] = {}
+    for flag, setting in _FLAGS.items():
+        if flags[flag] not in (None, before.get(flag)):
+            changed[setting] = flags[flag]
+        elif flags[flag] is None and flags["file"].get(flag) != before["file"].get(flag):  # edited in the file
+            changed[setting] = flags["file"][flag]
     if flags["steps"] is None and before.get("steps") is not None:
         changed["steps_left"] = -1
     return SettingsEdit(**changed)
@@ -250,13 +260,19 @@ def _why_inexact(state: State, options: Options) -> list[str]:
         )
     if stream := state.train.source.stream:
         reasons.append(f"The run is not exact, and its samples have no ids: the training data is {stream}.")
+    if generators.find(state.network.model):
+        reasons.append(
+            "The run is not exact: the model draws on a random generator of its own, which wlab cannot rewind."
+        )
     return reasons
 
 
 def _limits(state: State) -> list[str]:
     notes = []
     if not state.task.has_sample_losses:
-        notes.append(f"There is no per-sample loss: {state.task.loss_name} gives one number for the batch.")
+        notes.append(f"There is no per-sample loss: {state.task.loss_name} does not give one value for each sample.")
+    if not all(samples.in_order for samples in state.samples.values()):
+        notes.append("There are no per-sample records: the collate_fn reorders or mixes the samples of a batch.")
     if "eval" not in state.samples:
         plateau = state.schedule.interval == "evaluation"
         notes.append(f"There is no evaluation data{', so the plateau scheduler never steps' if plateau else ''}.")

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
@@ -156,7 +158,9 @@ def _wraps(outer: Any, inner: Any) -> bool:
 
 
 def _is_scheduler(value: Any) -> bool:
-    return not isinstance(value, type) and all(hasattr(value, name) for name in ("step", "state_dict", "optimizer"))
+    return not isinstance(value, type | ModuleType) and all(
+        hasattr(value, name) for name in ("step", "state_dict", "optimizer")
+    )
 
 
 class _Finder:
@@ -170,7 +174,7 @@ class _Finder:
         file.train_data = self._data("train_data", _TRAIN_NAMES)
         file.eval_data = self._data("eval_data", _EVAL_NAMES)
         file.optimizer = self._named("optimizer", None, lambda v: isinstance(v, Optimizer), "a torch optimizer")
-        file.scheduler = self._named("scheduler", ("lr_scheduler", "sched"), _is_scheduler, "a scheduler")
+        file.scheduler = self._named("scheduler", None, self._is_outer_scheduler, "a scheduler")
         if file.optimizer is None and file.scheduler is not None:
             file.optimizer = file.scheduler.optimizer
         if file.scheduler is not None and file.scheduler.optimizer is not file.optimizer:
@@ -188,6 +192,12 @@ class _Finder:
         file.class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
         return file
 
+    def _is_outer_scheduler(self, value: Any) -> bool:
+        inner = (
+            part for other in self._names.values() if _is_scheduler(other) for part in getattr(other, "_schedulers", ())
+        )
+        return _is_scheduler(value) and not any(value is part for part in inner)
+
     def _named(self, name: str, others: tuple[str, ...] | None, fits: Callable[[Any], bool], kind: str) -> Any:
         """The value of `name`, or else of the one fitting name among `others` (None: among all the file's)."""
         value = self._names.get(name)
@@ -198,6 +208,7 @@ class _Finder:
         leftover = isinstance(value, ModuleType) or (
             name in ("loss", "step") and isinstance(value, Tensor | int | float)
         )
+        leftover |= name == "metrics" and isinstance(value, Mapping) and not any(map(callable, value.values()))
         if value is not None and not candidates and not leftover:
             raise Refused(f"In {self._file}, `{name}` must be {kind}, but it is {value!r:.80}.")
         return self._only(name, {n: v for n, v in candidates.items() if v is not None})
@@ -244,6 +255,8 @@ class _Finder:
             raise Refused(
                 f"In {self._file}, `{name}` must be a Dataset or a DataLoader, not {self._names[name]!r:.80}."
             )
+        # A bare tensor is more likely the raw material of a dataset than the data itself.
+        present = {n: v for n, v in present.items() if not isinstance(v, Tensor | np.ndarray)} or present
         for rank in ranks:
             candidates: dict[str, Any] = {}
             for n in (n for n in rank if n in present):
@@ -253,10 +266,15 @@ class _Finder:
                 candidates |= {m: v for m, v in loaders.items() if m in rank} or loaders or {n: present[n]}
             if candidates:
                 data = self._only(name, candidates)
-                columns = isinstance(data, tuple) and data and all(isinstance(t, Tensor) for t in data)
+                columns = isinstance(data, tuple) and data and all(isinstance(t, Tensor | np.ndarray) for t in data)
                 with user_code(f"Reading `{name}`"):
-                    return TensorDataset(*data) if columns else data
+                    return TensorDataset(*map(_as_tensor, data)) if columns else data
         return None
+
+
+def _as_tensor(values: Any) -> Tensor:
+    doubles = isinstance(values, np.ndarray) and values.dtype == np.float64
+    return torch.as_tensor(values, dtype=torch.get_default_dtype() if doubles else None)
 
 
 def _is_metrics(value: Any) -> bool:

@@ -50,6 +50,10 @@ class Run:
         self._stopping = True
         self._mailbox.wake()
 
+    @property
+    def stopping(self) -> bool:
+        return self._stopping
+
     def cancel_steps(self, future: Future[Any]) -> None:
         """Whoever asked for these steps has gone: pause after the current one."""
         if (stepping := self._controls.stepping) and stepping.future is future:
@@ -118,7 +122,11 @@ class Run:
             self._stepper.recorder.flush()
             # During a recovery the journal is ahead of the state, and already holds all that there is to keep.
             number = self.keeper.save("exit") if save and self._recovery is None else None
-            kept = f"Checkpoint {number} holds it." if number else "Its checkpoints and edits are on disk."
+            kept = (
+                f"Checkpoint {number} holds it."
+                if number
+                else "Not saved: it will go on from its last checkpoint or edit."
+            )
             outcome = self.keeper.stamp(Reply(f"Stopped. {kept}", checkpoint=number))
             self.keeper.log("run", outcome.message)
         except WlabError as error:
@@ -327,6 +335,8 @@ class Run:
             controls.fault, self._checkpoint_due = None, False
         elif setting != (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio):
             controls.fault = None  # if the setting was not the cause, the same fault comes straight back
+            if not state.settings.eval_every and not self._evaluator.waiters:
+                self._evaluator.cancel()
         if isinstance(change, Restore) or (
             isinstance(change, WeightEdit) and change.operation in DESTROYING + RESHAPING
         ):

@@ -151,6 +151,8 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
     tx.set_attribute(state, "settings", new)
     tx.set_attribute(state, "eval_due", state.eval_due and new.eval_every > 0)
     reply, parts = Reply(""), []
+    if new.batch_size != old.batch_size and state.feed.source.stream:
+        reply.notes.append("The training data is a stream, and starts again from its beginning.")
     if change.ratio is not None:
         tx.set_attribute(schedule, "ratio", tuple(change.ratio))
         for group in state.network.optimizer.param_groups if change.base_lr is not None else ():

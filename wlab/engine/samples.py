@@ -20,6 +20,7 @@ class Samples:
     def __init__(self, origin: str, source: Source, task: Task, labelled: bool) -> None:
         self.origin, self.source, self._task = origin, source, task
         size = source.size
+        self.in_order = source.keeps_order()  # otherwise a verdict cannot be matched to its sample
         self.label = np.full(size, _UNREAD if labelled else -1, dtype=np.int32)
         self.prediction = np.full(size, -1, dtype=np.int32)
         self.loss = np.full(size, np.nan, dtype=np.float32)
@@ -45,6 +46,8 @@ class Samples:
 
     def record(self, ids: Ints, verdict: Verdict) -> None:
         np.add.at(self.encounters, ids, np.int32(1))
+        if not self.in_order:
+            return
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
         losses = None if verdict.losses is None else np.where(np.isnan(verdict.losses), np.inf, verdict.losses)
         columns = (self.label, self.prediction, self.loss, self.margin)
@@ -67,7 +70,7 @@ class Samples:
             labels = self._task.labels(self._task.split(self.source.load(ids, 0))[1])
         except LoadFailure:  # it shows as having no label; `wlab sample ID` and training report the error
             labels = None
-        if labels is not None and len(labels) == len(ids):
+        if labels is not None and len(labels) == len(ids) and (self.in_order or len(ids) == 1):
             self.label[ids] = labels
         elif len(ids) == 1:
             self.label[ids] = -1

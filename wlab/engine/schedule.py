@@ -67,9 +67,16 @@ class Schedule:
 
     def state(self) -> dict[str, Any]:
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()
-        return {"scheduler": scheduler, "ratio": self.ratio, "ended": self.ended, "rising": self.rising}
+        return {
+            "scheduler": scheduler,
+            "ratio": self.ratio,
+            "ended": self.ended,
+            "rising": self.rising,
+            "peak": self.peak,
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.ratio, self.ended, self.rising = state["ratio"], state["ended"], state["rising"]
+        self.peak = state["peak"]
         if self.scheduler is not None:
             self.scheduler.load_state_dict(copy.copy(fill_opaque(state["scheduler"], self.scheduler.state_dict())))

@@ -11,10 +11,12 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from wlab import frames
+from wlab.engine import generators
 from wlab.engine.datasets import ImageFiles
 from wlab.errors import Refused
 from wlab.surgery.isolation import private_random, seed_streams
 from wlab.surgery.layers import Ints
+from wlab.surgery.trace import tensors_in
 
 MAX_EPOCH = 2**24  # draws from a sampler without a length, which may never end
 
@@ -66,6 +68,7 @@ class Source:
         self.size = 0 if self.stream else len(dataset)
         if not self.stream and not self.size:
             raise Refused(f"`{name}` is empty. It needs at least one sample.")
+        self._generators = generators.find(self.dataset, self._collate)
         # Whole batches can be gathered at once, with no user code and so no random draws.
         self.plain = type(self.dataset) is TensorDataset and self._collate is default_collate
 
@@ -100,6 +103,7 @@ class Source:
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
         seed_streams(seed)
+        generators.seed(self._generators, seed)
         dataset, indices = self.dataset, ids.tolist()
         items: list[Any] = []
         try:
@@ -125,6 +129,19 @@ class Source:
         collate = self._collate
         options |= {"collate_fn": collate, "drop_last": self.drop_last, "generator": generator}
         return iter(DataLoader(self.dataset, size, sampler=sampler, **options))
+
+    def keeps_order(self) -> bool:
+        """Whether row i of a batch is its i-th sample. A collate_fn may sort them by length, or mix them."""
+        if self._collate is default_collate or self.stream:
+            return True
+        ids = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
+        try:
+            with private_random():
+                forward, backward = (tensors_in(self.load(order.copy(), 0)) for order in (ids, ids[::-1]))
+        except LoadFailure:  # training will report it
+            return True
+        rows = [(a, b) for a, b in zip(forward, backward) if a.shape[:1] == ids.shape and not a.equal(a.flip(0))]
+        return not rows or any(a.equal(b.flip(0)) for a, b in rows)
 
     def known_targets(self) -> torch.Tensor | None:
         """Every sample's target, where that is certain without loading the samples."""

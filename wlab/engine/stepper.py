@@ -66,11 +66,8 @@ class Stepper:
             with self._counter.attached(), undisturbed(self._stateful, network.device), torch.no_grad():
                 task.forward(batch.data)
         if task.metrics or not task.pure_sample_loss:
-            with (
-                undisturbed(self._stateful, network.device)
-                if not task.pure_sample_loss
-                else private_random(None, network.device)
-            ):
+            loss = None if task.pure_sample_loss or not isinstance(task.loss, nn.Module) else task.loss
+            with private_random(None, network.device) if loss is None else undisturbed(loss, network.device):
                 metrics |= {f"train-{k}": v for k, v in task.user_metrics(result.output, result.target).items()}
                 result = result._replace(losses=task.sample_losses(result))
         self._finished = Finished.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, result)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from wlab.engine.model_file import ModelFile
 from wlab.errors import Refused
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import unwrap
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
@@ -52,7 +54,7 @@ class Task:
     def __init__(self, file: ModelFile, device: torch.device) -> None:
         self.model = file.model
         self.loss = file.loss
-        self.metrics = file.metrics
+        self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in file.metrics.items()}
         self.device = device
         self.flatten = False  # whether images are flattened for a model that takes vectors
         self.loss_name = "step()" if file.step else _name(file.loss)
@@ -69,7 +71,11 @@ class Task:
         if isinstance(data, tuple | list) and len(data) > 1:
             return data[0] if len(data) == 2 else tuple(data[:-1]), data[-1]
         if isinstance(data, Mapping) and (key := next((k for k in _TARGET_KEYS if k in data), None)):
-            inputs = {k: v for k, v in data.items() if k != key}
+            # What `forward` cannot take, such as a file's path, is left out.
+            others = {k: v for k, v in data.items() if k != key}
+            inputs = {
+                k: v for k, v in others.items() if isinstance(v, Tensor) or k in self._signature.parameters
+            } or others
             return next(iter(inputs.values())) if len(inputs) == 1 else inputs, data[key]
         return data, None
 
@@ -96,9 +102,16 @@ class Task:
         return True
 
     def example(self, data: Any) -> Any:
-        """What the tracer runs: the model alone, unless only the user's step() knows how to call it."""
+        """What the tracer runs. A loss of the user's own is part of it, since that may read hidden neurons."""
         data = tree_map_only(Tensor, Tensor.clone, self.place(data))  # a model may write into its input
-        return self._step(self.model, data) if self._step else self.call(self.split(data)[0])
+        if self._step:
+            return self._step(self.model, data)
+        inputs, target = self.split(data)
+        output = self.call(inputs)
+        if self.loss is not None and not _is_torchs(self.loss) and self.model.training:
+            with undisturbed(self.loss, self.device) if isinstance(self.loss, nn.Module) else nullcontext():
+                self.loss(output, target)
+        return output
 
     def forward(self, data: Any) -> Forward:
         data = self.place(data)
@@ -134,8 +147,13 @@ class Task:
         kind = getattr(self.loss, "func", self.loss)
         kind = type(kind) if isinstance(kind, nn.Module) else kind
         if scores is not None and isinstance(target, Tensor) and target.numel() == size:
-            if scores.numel() == size and kind in (*_BINARY_LOGITS, *_BINARY_PROBABILITIES, _binary_loss):
-                self.classes, self._threshold = 2, 0.5 if kind in _BINARY_PROBABILITIES else 0.0
+            if scores.numel() == size and kind in (
+                *_BINARY_LOGITS,
+                *_BINARY_PROBABILITIES,
+                _binary_loss,
+                _probability_loss,
+            ):
+                self.classes, self._threshold = 2, 0.5 if kind in (*_BINARY_PROBABILITIES, _probability_loss) else 0.0
             elif scores.ndim == 2 and len(scores) == size and scores.shape[1] > 1 and not target.is_floating_point():
                 self.classes = scores.shape[1]
         if result.losses is None and not self._step:
@@ -225,6 +243,17 @@ def _binary_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Ten
     return F.binary_cross_entropy_with_logits(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
 
 
+def _probability_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.binary_cross_entropy(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
+
+
+def _ends_in_sigmoid(scores: Tensor) -> bool:
+    node: Any = scores.grad_fn
+    while node is not None and node.name().startswith(("Squeeze", "View", "Select")):
+        node = node.next_functions[0][0]
+    return node is not None and bool(node.name().startswith("Sigmoid"))
+
+
 def _squared_error(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     return F.mse_loss(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
 
@@ -236,6 +265,8 @@ def _class_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tens
 def _default_loss(scores: Tensor | None, target: Any) -> tuple[Callable[..., Tensor], str]:
     if scores is not None and isinstance(target, Tensor):
         if scores.numel() == target.numel():
+            if _ends_in_sigmoid(scores) and ((target == 0) | (target == 1)).all():
+                return _probability_loss, "binary cross-entropy (default)"
             if target.is_floating_point() or target.max() > 1 or target.min() < 0:
                 return _squared_error, "mean squared error (default)"
             return _binary_loss, "binary cross-entropy (default)"

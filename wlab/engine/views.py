@@ -111,6 +111,10 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         raise Refused(f"Loading {origin} sample {number} failed:\n{failure}") from None
     inputs, target = state.task.split(data)
     samples.read_labels(ids, 1.0)
-    first = next((t[0].detach().to("cpu", copy=True) for t in tensors_in(inputs) if t.ndim), None)
+    # The batch has one sample, on its first axis or, in a sequence, on its second.
+    first = next(
+        (t.squeeze(int(len(t) > 1 and t.ndim > 1)).detach().to("cpu", copy=True) for t in tensors_in(inputs) if t.ndim),
+        None,
+    )
     target = tree_map_only(torch.Tensor, lambda t: (t[0] if t.ndim else t).detach().to("cpu", copy=True), target)
     return SampleView(samples.state(ids) | {"id": ids}, first, target)

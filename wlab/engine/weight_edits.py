@@ -207,6 +207,8 @@ def _set_rates(state: State, tx: Transaction, change: WeightChange, selection: S
                 values.width(layer, "bias")
             name = {"freeze": "frozen", "freeze_bias": "frozen_bias", "freeze_incoming": "frozen_weights"}[operation]
             rates = rates.with_value(name, ids, True)
+        if operation in ("rate", "unfreeze") and not layer.weight.requires_grad:
+            notes.append(f"The weights of {layer} have requires_grad=False in the model file, and do not learn.")
         if rates is not old:
             changed[layer.id] = rates
     network.set_rates(tx, changed)
@@ -256,7 +258,9 @@ def _write(state: State, tx: Transaction, change: WeightChange, selection: Selec
         for reader, outgoing in values.outgoing_links(network, layer, ids):
             values.zero_links(network, tx, reader, outgoing)
             touched.append((reader, np.flatnonzero(outgoing.any(axis=1)), outgoing, ("weight",)))
-            reply.notes.append(f"The weights by which {reader} reads them are now 0, and will regrow.")
+            held = network.rates[reader.id].any_frozen(touched[-1][1], outgoing, ("weight",))
+            fate = "The frozen ones among them pass nothing on until they are unfrozen" if held else "They will regrow"
+            reply.notes.append(f"The weights by which {reader} reads them are now 0. {fate}.")
     for layer, ids, links, roles in touched:
         state.neurons.follow(tx, layer, None, state.age)
         if network.rates[layer.id].any_frozen(ids, links, roles):
@@ -292,6 +296,9 @@ def _reshape(state: State, tx: Transaction, change: WeightChange, targets: list[
         reply.layers.append(LayerChange(other.id, other.name, changed.tolist(), *sizes))
         if move.neurons is not None and other not in asked:
             reply.notes.append(f"The neurons of {other} are coupled to these, and changed with them.")
+        still = not other.weight.requires_grad or network.rates[other.id].frozen.all()
+        if change.operation == "grow" and move.columns is not None and still:
+            reply.notes.append(f"The new neurons cannot learn while {other}, which reads them, is frozen.")
         if other is layer and change.operation == "grow":
             message = f"Added {count(len(changed), 'neuron')} ({ranges(changed.tolist())}) to {layer}."
         if other in asked and change.operation != "sort" and len(changed) > (change.count or len(asked[other])):

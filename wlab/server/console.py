@@ -63,7 +63,8 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
 def progress(now: Status) -> str:
     limit = "" if now.settings.limit is None else f" of {now.settings.limit:,}"
     speed = f", {now.samples_per_second:,.0f} samples/s" if now.samples_per_second else ""
-    metrics = summary({name: value for name, value in now.metrics.items() if name not in ("model-params", "eval-loss")})
+    shown = ("train-loss", "eval-acc" if "eval-acc" in now.metrics else "eval-loss")
+    metrics = summary({name: now.metrics[name] for name in shown if name in now.metrics})
     return f"{now.state}: step {now.step:,}{limit}{speed}{', ' if metrics else ''}{metrics}"
 
 
@@ -103,7 +104,7 @@ class Display:
                 self._follow(None)
 
     def _follow(self, live: Live | None) -> None:
-        due, ended = time.monotonic() + _PLAIN_SECONDS, False
+        due, ended, warned = time.monotonic() + _PLAIN_SECONDS, False, False
         while not ended:
             ended = self._done.wait(_REFRESH_SECONDS)
             while events := self._run.history.events_after(self._cursor):
@@ -111,6 +112,9 @@ class Display:
                 for event in events:
                     self._event(event)
             now = self._run.status
+            if self._run.stopping and not ended and not warned and now.state != "stopped":
+                warned = True
+                self._line("Saving after this step. Another Ctrl-C quits without saving.", "yellow")
             if live:
                 style = "bold red" if now.fault else "bold"
                 live.update(Text(printable(progress(now)), style, no_wrap=True, overflow="ellipsis"), refresh=True)

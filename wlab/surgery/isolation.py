@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 CPU = torch.device("cpu")
+_COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied
 
 
 class _NumpyStream:
@@ -87,16 +88,25 @@ def private_random(seed: int | None = None, device: torch.device = CPU) -> Itera
         state.restore(device)
 
 
+def is_users(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith("torch.")
+
+
 class BufferBackup:
-    """A copy of a model's buffers, cheap enough to take at every step. Valid until a shape changes."""
+    """A copy of a model's buffers, and of the attributes of the user's own modules, which may hold state too.
+
+    It is cheap enough to take at every step, and valid until a shape changes.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._places = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        self._attributes = [(vars(module), vars(module)) for module in model.modules() if is_users(module)]
         self._held: list[torch.Tensor | None] = []
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
 
     def save(self) -> None:
+        self._attributes = [(live, live.copy()) for live, _ in self._attributes]
         held = [buffers[name] for buffers, name in self._places]
         if len(held) != len(self._held) or any(a is not b for a, b in zip(held, self._held)):
             self._held = held  # a forward pass may assign a new tensor rather than write into the old one
@@ -107,26 +117,46 @@ class BufferBackup:
             torch._foreach_copy_(self._copies, self._live)
 
     def restore(self) -> None:
+        _put_back(self._attributes)
         for (buffers, name), tensor in zip(self._places, self._held):
             buffers[name] = tensor
         if self._live:
             torch._foreach_copy_(self._live, self._copies)
 
 
+def _put_back(attributes: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for live, saved in attributes:
+        live.update(saved)
+        for name in live.keys() - saved.keys():
+            del live[name]
+
+
+def _parameters_at_risk(model: nn.Module) -> list[nn.Parameter]:
+    """A forward pass may write to weights, as max_norm does, and so may `eval()`, as LoRA's merging does."""
+    parameters = list(model.parameters())
+    if sum(p.nbytes for p in parameters) <= _COPIED_BYTES:
+        return parameters
+    suspects = (m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None))
+    return list({id(p): p for module in suspects for p in module.parameters()}.values())
+
+
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
-    """Put back the random streams, the buffers and each module's plain attributes, its mode among them.
+    """Put back the random streams, the weights, the buffers and each module's attributes, its mode among them.
 
     Compiled code runs eagerly inside, so that hooks fire and nothing is recompiled.
     """
     buffers = BufferBackup(model)
     buffers.save()
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    weights = [(p, p.data, p.data.clone()) for p in _parameters_at_risk(model)]
     try:
         with private_random(device=device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         buffers.restore()
-        for live, saved in attributes:
-            live.clear()
-            live.update(saved)
+        _put_back(attributes)
+        for parameter, data, values in weights:
+            data.copy_(values)  # through .data, so that a graph which is still alive sees no change
+            if parameter.data_ptr() != data.data_ptr():
+                parameter.data = data

@@ -148,6 +148,8 @@ def norm_axis(norm: Any, values: Tensor) -> int:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel and DistributedDataParallel."""
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise Refused("The model is TorchScript, whose layers wlab cannot see. Serve it without torch.jit.")
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from wlab.errors import Refused
 from wlab.surgery.graph import Graph
-from wlab.surgery.isolation import CPU
+from wlab.surgery.isolation import CPU, is_users
 from wlab.surgery.layers import Ints, Layer, find_layers, unwrap
 from wlab.surgery.rates import Hold, Rates, holds_for
 from wlab.surgery.trace import trace
-from wlab.surgery.transaction import Transaction, laid_out_like
+from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
 from wlab.text import count, suggest
 
 # The module attributes that repeat the size of a tensor.
@@ -24,6 +24,7 @@ SIZES = (
     *("in_features", "out_features", "in_channels", "out_channels", "groups", "embedding_dim", "nf", "nx"),
     *("num_features", "num_channels", "normalized_shape", "num_parameters"),
 )
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Network:
@@ -42,6 +43,7 @@ class Network:
         self._forward = forward
         self.graph, followers = trace(self.model, self.layers, forward, device)
         followers.annotate(self.model)
+        self._first_attributes = self._attributes()
 
     def layer(self, key: int | str) -> Layer:
         """The layer with this id or dotted name. Digits are an id; `name:3` is the module named 3."""
@@ -57,7 +59,8 @@ class Network:
                 return layer
             if name == layer.norm_name:
                 raise Refused(f"{name!r} is not a layer: it is the norm of {layer}, and is edited with that layer.")
-        raise Refused(f"There is no layer named {name!r}. {suggest(name, (layer.name for layer in self.layers))}")
+        names = (f"name:{layer.name}" if layer.name.isdigit() else layer.name for layer in self.layers)
+        raise Refused(f"There is no layer named {name!r}. {suggest(name, names)}")
 
     @staticmethod
     def neuron_ids(layer: Layer, ids: Sequence[int] | None) -> Ints:
@@ -122,10 +125,22 @@ class Network:
         trained = (p for group in self.optimizer.param_groups for p in group["params"])
         return named | {f"optimizer:{i}": p for i, p in enumerate(trained) if id(p) not in known}
 
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        """The numbers and tensors that the user's modules keep in plain attributes: a counter, a hidden state."""
+        return {
+            (path, name): value
+            for path, module in self.model.named_modules()
+            if is_users(module)
+            for name, value in vars(module).items()
+            if name not in SIZES and name not in _MODULE_ATTRIBUTES and _is_plain(value)
+        }
+
     def state(self) -> dict[str, Any]:
         """Everything about the model and the optimizer. The tensors are the live ones."""
         modules = dict(self.model.named_modules())
+        first = self._first_attributes
         return {
+            "attributes": {k: v for k, v in self._attributes().items() if k not in first or first[k] is not v},
             "tensors": self._tensors(),
             "sizes": {name: sizes for name, m in modules.items() if (sizes := _sizes(m))},
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
@@ -148,6 +163,10 @@ class Network:
         for name, sizes in state["sizes"].items():
             for attribute, size in sizes.items():
                 tx.set_attribute(self.model.get_submodule(name), attribute, size)
+        wanted = self._first_attributes | state["attributes"]
+        for path, name in wanted.keys() | self._attributes().keys():
+            attributes = vars(self.model.get_submodule(path))
+            tx.set_item(attributes, name, wanted.get((path, name), ABSENT))
         for name, extra in state["extra"].items():
             module = self.model.get_submodule(name)
             tx.on_rollback(partial(module.set_extra_state, module.get_extra_state()))
@@ -168,6 +187,11 @@ class Network:
                     state = self.optimizer.state[parameter]
                     alike = value.ndim == parameter.ndim > 0
                     state[key] = laid_out_like(parameter, value) if alike else value.to(state[key].device, copy=True)
+
+
+def _is_plain(value: object) -> bool:
+    items = value if type(value) is tuple else (value,)
+    return all(item is None or isinstance(item, int | float | Tensor) for item in items)
 
 
 def _sizes(module: nn.Module) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.layers import Ints, Layer, Mask, Part, Role, index_on, spread
+from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on, spread
 from wlab.surgery.slots import initial_value, state_along
 
 Floats = NDArray[np.float64]
@@ -75,7 +75,7 @@ class Rates:
             return self.link_factor
         return np.where(self.frozen_links, 0.0, 1.0 if self.link_factor is None else self.link_factor)
 
-    def any_frozen(self, neurons: Ints, links: Mask | None, roles: Collection[Role]) -> bool:
+    def any_frozen(self, neurons: Ints, links: Mask | None, roles: Collection[str]) -> bool:
         """Whether any of these neurons' values in these roles is frozen; with `links`, any of those weights."""
         frozen = self.frozen | (self.frozen_bias & ("bias" in roles)) | (self.frozen_weights & ("weight" in roles))
         if self.frozen_links is not None and "weight" in roles:

@@ -239,6 +239,8 @@ def _reduce(call: Call) -> Axes:
     if isinstance(call.arg(1), bool):  # var(x, unbiased)
         return unknown(call)
     dims, axes = _dims(call, 2 if call.name == "linalg_vector_norm" else 1), call.axes(call.x)
+    if call.out.ndim == 0:  # a penalty on weights or activations minds neither their order nor their number
+        return {}
     if call.out.ndim != call.x.ndim or any(axes[d].sources is None for d in dims if d in axes):
         axes = call.without(call.x, dims, "reduces that axis")
     else:  # kept as an axis of size 1, to be broadcast back: a norm written by hand

@@ -52,9 +52,11 @@ def trace(
                     model.eval()
                 seed_streams(0)
                 recorder.drew_random = False
+                start = len(returned)
                 with recorder:
-                    outputs = tensors_in(forward())
-                returned += outputs
+                    results = tensors_in(forward())
+                outputs = returned[start:] or results  # the model's own, rather than a loss with a penalty in it
+                returned += results
     for tensor in returned:
         graph.shapes.append(tuple(tensor.shape))
         recorder.followers.returned(tensor)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ABSENT = object()
+
 
 def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     """A fresh copy of `values` with the memory order (channels_last, say) and device of `model`."""
@@ -42,9 +44,14 @@ class Transaction:
         setattr(owner, name, value)
 
     def set_item(self, owner: MutableMapping[Any, Any], key: object, value: object) -> None:
-        old = owner[key]
-        self.on_rollback(lambda: owner.__setitem__(key, old))
-        owner[key] = value
+        """ABSENT deletes the item."""
+
+        def put(item: object) -> None:
+            owner.pop(key, None) if item is ABSENT else owner.__setitem__(key, item)
+
+        old = owner.get(key, ABSENT)
+        self.on_rollback(lambda: put(old))
+        put(value)
 
     def writable(self, tensor: Tensor) -> Tensor:
         """The tensor's data, to be changed in place."""

@@ -61,6 +61,8 @@ def outgoing_links(network: Network, layer: Layer, neurons: Ints) -> list[tuple[
         axis = network.graph.read_by(reader)
         if slot is None or axis is None or axis.sources is None or reader.kind == "recurrent":
             continue
+        if not reader.weight.requires_grad:  # its zeros could never regrow
+            continue
         features = np.flatnonzero(np.isin(axis.sources, slot.labels[neurons]))
         if len(features):
             links = reader.links(network.neuron_ids(reader, None), features)

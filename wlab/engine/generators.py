@@ -1,0 +1,48 @@
+"""Random generators that the user's objects carry, which seeding the process does not reach."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_DEPTH = 6
+_MOST_ITEMS = 64  # a longer list is data, not transforms
+
+
+def find(*roots: object) -> list[Any]:
+    """Among the roots' attributes, their attributes in turn, and the globals that their code names."""
+    found, seen, level = [], {id(np.random.mtrand._rand), id(torch.default_generator)}, list(roots)
+    for _ in range(_DEPTH):
+        level, current = [], level
+        for value in current:
+            if id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, _KINDS):
+                    found.append(value)
+                else:
+                    level += _inside(value)
+    return found
+
+
+def _inside(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
+    if hasattr(value, "__code__") and hasattr(value, "__globals__"):
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        return [item for item in named if isinstance(item, _KINDS)]
+    if isinstance(value, type | torch.Tensor | type(random)) or not hasattr(value, "__dict__"):
+        return []
+    methods = [getattr(type(value), name, None) for name in ("__getitem__", "__iter__", "__call__", "forward")]
+    return [*vars(value).values(), *methods]
+
+
+def seed(generators: list[Any], number: int) -> None:
+    for i, generator in enumerate(generators, 1):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(number + i).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(number + i)
+        else:
+            generator.seed((number + i) % 2**32)
