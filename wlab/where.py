@@ -99,6 +99,16 @@ def select(columns: Columns, where: str | None, sort: str = "", descending: bool
     return rows[np.argsort(-keys if descending else keys, kind="stable")]
 
 
+def confusion(columns: Columns) -> dict[str, list[int]]:
+    """Each pair of label and prediction that occurs in a table of samples, with its count."""
+    import numpy as np
+
+    known = ~(np.isnan(columns["label"]) | np.isnan(columns["prediction"]))
+    labels, predictions = (columns[name][known].astype(np.int64) for name in ("label", "prediction"))
+    pairs, counts = np.unique(labels << 32 | predictions, return_counts=True)
+    return {"labels": (pairs >> 32).tolist(), "predictions": (pairs & 2**32 - 1).tolist(), "counts": counts.tolist()}
+
+
 def _truth(condition: Condition, columns: Columns) -> tuple[NDArray[Any], NDArray[Any]]:
     """Masks of the rows known to be true and known to be false."""
     import numpy as np

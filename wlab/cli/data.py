@@ -8,6 +8,7 @@ import typer
 from wlab.cli import tables
 from wlab.cli.session import DryRun, Session, Where, Yes, client_command, say
 from wlab.cli.tables import Ascending, Limit, Offset, Sort
+from wlab.client.wording import cell
 from wlab.errors import Refused
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def _draw(found: "Sample") -> None:
         )
     names = {"label": found.label_name, "prediction": found.prediction_name}
     for field, value in found.record._asdict().items():
-        say(f"{field:<11} {tables.cell(value)}{f' ({tables.cell(name)})' if (name := names.get(field)) else ''}")
+        say(f"{field:<11} {cell(value)}{f' ({cell(name)})' if (name := names.get(field)) else ''}")
     if not found.png:
         say(f"input       {found.input}")
     if found.record.label is None:

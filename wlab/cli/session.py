@@ -93,18 +93,9 @@ class Session:
 
 
 def describe(reply: "Reply") -> str:
-    place = reply.run if reply.step is None else f"{reply.run}, step {reply.step:,}"
-    lines = [f"{place}: {'[dry run] ' if reply.dry_run else ''}{reply.message}"]
-    for layer in reply.layers:
-        sizes = (
-            ("neurons", layer.neurons_before, layer.neurons_after),
-            ("inputs", layer.inputs_before, layer.inputs_after),
-        )
-        if changes := [f"{what} {old:,} -> {new:,}" for what, old, new in sizes if old != new]:
-            lines.append(f"layer {layer.layer} ({layer.name}): {', '.join(changes)}")
-    if reply.values.get("parameters_before") != reply.values.get("parameters"):
-        lines.append(f"parameters {reply.values['parameters_before']:,.0f} -> {reply.values['parameters']:,.0f}")
-    lines += reply.notes
+    from wlab.client.wording import reply_lines
+
+    lines = reply_lines(reply)
     if reply.checkpoint and not reply.message.startswith(("Saved", "Stopped")):
         lines.append(f"`wlab restore {reply.checkpoint}` goes back to just before this.")
     return "\n  ".join(lines)

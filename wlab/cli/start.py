@@ -1,5 +1,6 @@
 """The commands that start a run. They import the server, and so torch, only when they run."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -91,17 +92,24 @@ def demo(
     batch_size: BatchSize = None,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
+    no_tui: Annotated[bool, typer.Option("--no-tui", help="Show the log, not the dashboard.")] = False,
     as_json: Json = False,
 ) -> None:
     """Train on bundled digits, with faults for you to find.
 
-    It always starts a fresh run, and needs no download.
+    On a terminal it opens the dashboard, and quitting that ends the run. It always starts fresh, and needs no
+    download.
 
     \b
     Example:
       wlab demo
     """
     flags = dict(locals())
+    if not (flags.pop("no_tui") or exit or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
+        from wlab.cli.dashboard import demo_with_dashboard
+
+        with reporting(as_json):
+            return demo_with_dashboard(flags)
     _serve(flags | {"file": str(Path(__file__).parent.parent / "examples" / "demo.py"), "fresh": True}, PLANTED)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli.session import say
+from wlab.client.wording import cell
 from wlab.text import printable
 
 if TYPE_CHECKING:
@@ -26,14 +27,6 @@ def console() -> "Console":
     if not terminal.is_terminal:
         terminal.width = 1000  # nothing is cut short in a file or a pipe
     return terminal
-
-
-def cell(value: Any) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[str] = ()) -> None:

@@ -126,7 +126,21 @@ class Fallback:
         return _table(self._neurons(self._layer(request.layer)), where.NEURON_FIELDS, request.query)
 
     def GetSamples(self, request: pb.SamplesRequest) -> pb.Table:
-        return _table(self._samples(request.origin), where.SAMPLE_FIELDS, request.query)
+        columns = self._samples(request.origin)
+        if request.HasField("only"):
+            places = {number: place for place, number in enumerate(columns["id"])}
+            columns = {
+                name: [values[places[i]] for i in request.only.ids if i in places] for name, values in columns.items()
+            }
+        return _table(columns, where.SAMPLE_FIELDS, request.query)
+
+    def GetConfusion(self, request: pb.ConfusionRequest) -> pb.Confusion:
+        import numpy as np
+
+        pairs: dict[str, Any] = where.confusion(
+            {k: np.array(v, dtype=float) for k, v in self._samples(request.origin).items()}
+        )
+        return pb.Confusion(**pairs)
 
     def GetSample(self, request: pb.SampleRequest) -> pb.Sample:
         asked = old.SampleRequest(sample_id=request.id, origin=request.origin or "train")
@@ -321,6 +335,9 @@ def _table(columns: dict[str, list[float]], fields: tuple[str, ...], query: pb.Q
         columns=[pb.Column(name=name, values=values[page].tolist()) for name, values in arrays.items()],
         total=len(columns["id"]),
         matched=len(rows),
+        found=next(iter(np.flatnonzero(arrays["id"][rows] == query.find).tolist()), None)
+        if query.HasField("find")
+        else None,
         notes=[f"{_ONLY}, which does not report {', '.join(f for f in fields if f not in columns)}."],
     )
 

@@ -126,18 +126,20 @@ class Layers(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("where", "sort", "descending", "offset", "limit")
+    __slots__ = ("where", "sort", "descending", "offset", "limit", "find")
     WHERE_FIELD_NUMBER: _ClassVar[int]
     SORT_FIELD_NUMBER: _ClassVar[int]
     DESCENDING_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    FIND_FIELD_NUMBER: _ClassVar[int]
     where: str
     sort: str
     descending: bool
     offset: int
     limit: int
-    def __init__(self, where: _Optional[str] = ..., sort: _Optional[str] = ..., descending: bool = ..., offset: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    find: int
+    def __init__(self, where: _Optional[str] = ..., sort: _Optional[str] = ..., descending: bool = ..., offset: _Optional[int] = ..., limit: _Optional[int] = ..., find: _Optional[int] = ...) -> None: ...
 
 class NeuronsRequest(_message.Message):
     __slots__ = ("layer", "query")
@@ -148,12 +150,14 @@ class NeuronsRequest(_message.Message):
     def __init__(self, layer: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
 
 class SamplesRequest(_message.Message):
-    __slots__ = ("origin", "query")
+    __slots__ = ("origin", "query", "only")
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
     origin: str
     query: Query
-    def __init__(self, origin: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ...) -> None: ...
+    only: Ids
+    def __init__(self, origin: _Optional[str] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., only: _Optional[_Union[Ids, _Mapping]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "values")
@@ -164,20 +168,22 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("refusal", "columns", "total", "matched", "layout_version", "notes")
+    __slots__ = ("refusal", "columns", "total", "matched", "layout_version", "notes", "found")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     MATCHED_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     total: int
     matched: int
     layout_version: int
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., total: _Optional[int] = ..., matched: _Optional[int] = ..., layout_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    found: int
+    def __init__(self, refusal: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., total: _Optional[int] = ..., matched: _Optional[int] = ..., layout_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., found: _Optional[int] = ...) -> None: ...
 
 class Ids(_message.Message):
     __slots__ = ("ids",)
@@ -238,6 +244,26 @@ class Sample(_message.Message):
     label_name: str
     prediction_name: str
     def __init__(self, refusal: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ...) -> None: ...
+
+class ConfusionRequest(_message.Message):
+    __slots__ = ("origin",)
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    origin: str
+    def __init__(self, origin: _Optional[str] = ...) -> None: ...
+
+class Confusion(_message.Message):
+    __slots__ = ("refusal", "labels", "predictions", "counts", "class_names")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    labels: _containers.RepeatedScalarFieldContainer[int]
+    predictions: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    class_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., labels: _Optional[_Iterable[int]] = ..., predictions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CheckpointsRequest(_message.Message):
     __slots__ = ()
@@ -460,14 +486,16 @@ class Reply(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
-    __slots__ = ("history", "sequence", "follow")
+    __slots__ = ("history", "sequence", "follow", "seconds")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     history: str
     sequence: int
     follow: bool
-    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ...) -> None: ...
+    seconds: float
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Series(_message.Message):
     __slots__ = ("name", "steps", "values")
@@ -480,16 +508,25 @@ class Series(_message.Message):
     def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class MetricBatch(_message.Message):
-    __slots__ = ("history", "sequence", "reset", "series")
+    __slots__ = ("history", "sequence", "reset", "series", "branches")
+    class BranchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
     SERIES_FIELD_NUMBER: _ClassVar[int]
+    BRANCHES_FIELD_NUMBER: _ClassVar[int]
     history: str
     sequence: int
     reset: bool
     series: _containers.RepeatedCompositeFieldContainer[Series]
-    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., reset: bool = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
+    branches: _containers.ScalarMap[int, int]
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., reset: bool = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., branches: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class EventsRequest(_message.Message):
     __slots__ = ("after", "last", "follow")

@@ -60,12 +60,13 @@ class Desk:
 
     def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> Columns:
         def copy(state: State) -> Columns:
-            state.split(origin).require_ids()
-            return state.split(origin).state(slice(None) if rows is None else rows)
+            samples = state.split(origin)
+            samples.require_ids()
+            return samples.state(slice(None) if rows is None else samples.checked(rows))
 
         return columns_of(self.read(copy, context)) | ({} if rows is None else {"id": rows})
 
-    def polls(self, context: Context, *, follow: bool = True) -> Iterator[None]:
+    def polls(self, context: Context, *, follow: bool = True, seconds: float = 0) -> Iterator[None]:
         """Yields at once, then ten times a second, and a last time when the run has ended."""
         if not self._streams.acquire(blocking=False):  # each stream holds a thread, and commands need the rest
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open already. Close one.")
@@ -74,7 +75,7 @@ class Desk:
             yield
             ended = not follow
             while not ended and context.is_active():
-                ended = self.closing.wait(POLL_SECONDS)
+                ended = self.closing.wait(min(seconds, 10) if seconds > POLL_SECONDS else POLL_SECONDS)
                 yield
         finally:
             self._streams.release()

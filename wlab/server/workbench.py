@@ -1,5 +1,6 @@
 """The `wlab.v1.Workbench` service. A method that raises a WlabError is answered with its text as `refusal`."""
 
+import math
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -78,22 +79,25 @@ class Workbench:
         (_, columns), version = self._desk.read(
             lambda s: (views.neurons(s, request.layer), journal.layout_version), context
         )
-        rows, matched = _page(columns, request.query)
-        table = _table({name: values[rows] for name, values in columns.items()}, len(columns["id"]), matched)
+        rows, sizes = _page(columns, request.query)
+        table = _table({name: values[rows] for name, values in columns.items()}, **sizes)
         table.layout_version = version
         return table
 
     def GetSamples(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
         origin, query, desk = request.origin or "train", request.query, self._desk
+        if request.HasField("only"):
+            rows = np.array(request.only.ids[:MAX_ROWS], dtype=np.int64)
+            return _table(desk.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
         fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
         notes = desk.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
         columns = desk.sample_columns(origin, context)
-        rows, matched = _page(columns, query)
+        rows, sizes = _page(columns, query)
         page = {name: values[rows] for name, values in columns.items()}
         if not notes and np.isnan(page["label"]).any():
             notes = desk.read_labels(origin, rows, context)
             page["label"] = desk.sample_columns(origin, context, rows)["label"]
-        table = _table(page, len(columns["id"]), matched)
+        table = _table(page, **sizes)
         table.notes.extend(notes + [note for note in self._run.notes if "per-sample" in note])
         return table
 
@@ -101,13 +105,17 @@ class Workbench:
         sample = self._desk.read(lambda state: views.sample(state, request.origin or "train", request.id), context)
         names = dict(enumerate(self._run.state.class_names or ()))
         return pb.Sample(
-            record=_table(columns_of(sample.record), 1, 1),
+            record=_table(columns_of(sample.record), total=1, matched=1),
             png=images.png(sample.input),
             input=images.in_words(sample.input),
             target=images.in_words(sample.target),
             label_name=names.get(sample.record["label"][0]),
             prediction_name=names.get(sample.record["prediction"][0]),
         )
+
+    def GetConfusion(self, request: pb.ConfusionRequest, context: Context) -> pb.Confusion:
+        pairs: dict[str, Any] = where.confusion(self._desk.sample_columns(request.origin or "train", context))
+        return pb.Confusion(**pairs, class_names=self._run.state.class_names)
 
     def GetWeights(self, request: pb.WeightsRequest, context: Context) -> pb.Weights:
         ids = list(request.neurons.ids) if request.HasField("neurons") else None
@@ -149,7 +157,7 @@ class Workbench:
 
     def StreamMetrics(self, request: pb.MetricsRequest, context: Context) -> Iterator[pb.MetricBatch]:
         history, name, cursor = self._run.history, request.history, request.sequence
-        for _ in self._desk.polls(context, follow=request.follow):
+        for _ in self._desk.polls(context, follow=request.follow, seconds=request.seconds):
             more = True
             while more:
                 lineage = history.lineage
@@ -167,7 +175,8 @@ class Workbench:
                         steps.append(point.step)
                         values.append(point.value)
                     curves = [pb.Series(name=n, steps=steps, values=values) for n, (steps, values) in series.items()]
-                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=curves)
+                    way = {b: -1 if math.isinf(s.step) else int(s.step) for b, s in lineage.path.items() if reset}
+                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=curves, branches=way)
 
     def StreamEvents(self, request: pb.EventsRequest, context: Context) -> Iterator[pb.EventBatch]:
         history, fields = self._run.history, pb.Event.DESCRIPTOR.fields_by_name
@@ -211,13 +220,15 @@ def _reply(reply: commands.Reply) -> pb.Reply:
     return pb.Reply(**fields)
 
 
-def _page(columns: Columns, query: pb.Query) -> tuple[Ints, int]:
+def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
         raise Refused(f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.")
     rows = where.select(columns, _optional(query, "where"), query.sort, query.descending)
-    return rows[query.offset :][: min(query.limit or MAX_ROWS, MAX_ROWS)], len(rows)
+    found = np.flatnonzero(rows == query.find).tolist() if query.HasField("find") else []
+    sizes = {"total": len(columns["id"]), "matched": len(rows), "found": found[0] if found else None}
+    return rows[query.offset :][: min(query.limit or MAX_ROWS, MAX_ROWS)], sizes
 
 
-def _table(columns: Columns, total: int, matched: int) -> pb.Table:
+def _table(columns: Columns, **sizes: Any) -> pb.Table:
     listed = [pb.Column(name=name, values=values.astype(np.float64).tolist()) for name, values in columns.items()]
-    return pb.Table(columns=listed, total=total, matched=matched)
+    return pb.Table(columns=listed, **sizes)

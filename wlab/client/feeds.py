@@ -1,0 +1,53 @@
+"""What the dashboard reads beyond the public client: tables as arrays, and streams that can be taken up again."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wlab.client import results
+from wlab.client.api import Client
+from wlab.client.results import Event, Page, SampleRecord
+from wlab.protocol import wlab_v1_pb2 as pb
+
+
+class NeuronTable(NamedTuple):
+    columns: dict[str, NDArray[Any]]  # only those that the server has
+    layout_version: int | None
+
+
+class Confusion(NamedTuple):
+    counts: dict[tuple[int, int], int]  # by label and prediction
+    class_names: list[str]
+
+
+class Feeds:
+    def __init__(self, client: Client) -> None:
+        self._call, self._stream = client._call, client._stream
+
+    def neurons(self, layer: int) -> NeuronTable:
+        table = self._call("GetNeurons", pb.NeuronsRequest(layer=str(layer)), pb.Table)
+        columns = {column.name: np.array(column.values, dtype=np.float64) for column in table.columns}
+        return NeuronTable(columns, table.layout_version if table.HasField("layout_version") else None)
+
+    def samples(self, origin: str, **query: Any) -> tuple[Page[SampleRecord], int | None]:
+        """A page, and the place of the id `find` among all the matching rows."""
+        table = self._call("GetSamples", pb.SamplesRequest(origin=origin, query=query), pb.Table)
+        return results.read_table(SampleRecord, table), table.found if table.HasField("found") else None
+
+    def samples_by_id(self, origin: str, ids: Sequence[int]) -> list[SampleRecord]:
+        request = pb.SamplesRequest(origin=origin, only=pb.Ids(ids=ids))
+        return results.read_table(SampleRecord, self._call("GetSamples", request, pb.Table))
+
+    def confusion(self, origin: str) -> Confusion:
+        reply = self._call("GetConfusion", pb.ConfusionRequest(origin=origin), pb.Confusion)
+        return Confusion(dict(zip(zip(reply.labels, reply.predictions), reply.counts)), list(reply.class_names))
+
+    def metrics(self, history: str, sequence: int, seconds: float) -> Iterator[pb.MetricBatch]:
+        request = pb.MetricsRequest(history=history, sequence=sequence, follow=True, seconds=seconds)
+        return self._stream("StreamMetrics", request, pb.MetricBatch)
+
+    def events(self, last: int) -> Iterator[list[Event]]:
+        for batch in self._stream("StreamEvents", pb.EventsRequest(last=last, follow=True), pb.EventBatch):
+            yield [results.read(Event, event) for event in batch.events]

@@ -1,0 +1,285 @@
+"""The dashboard: its frame, the keys that work everywhere, and the path of a request."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import Screen
+from textual.widget import Widget
+
+from wlab.client.api import Client
+from wlab.client.results import Event, Reply, Status
+from wlab.client.wording import reply_lines
+from wlab.errors import NoServer, WlabError
+from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.tui import help
+from wlab.tui.bars import KeyBar, NoticeBar, StatusBar, TabBar
+from wlab.tui.charts_pane import ChartsPane
+from wlab.tui.data_pane import DataPane
+from wlab.tui.dialogs import Confirm, Dialog, Prompt
+from wlab.tui.grid import Grid
+from wlab.tui.link import Link
+from wlab.tui.model_pane import ModelPane
+from wlab.tui.operations import one_whole_number
+from wlab.tui.pane import Pane
+from wlab.tui.record import MAX_EVENTS, Record
+from wlab.tui.run_pane import RunPane
+
+_SILENT_SECONDS = 5.0
+_STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip")
+
+
+class Dashboard(App[None]):
+    TITLE = "wlab"
+    CSS_PATH = "app.tcss"
+    COMMAND_PALETTE_BINDING = "colon"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(
+            Binding(str(i + 1), f"pane({i})", f"Go to {name}", show=False)
+            for i, name in enumerate(("Charts", "Model", "Data", "Run"))
+        ),
+        Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and go on"),
+        Binding("p", "pause", "Pause/resume", tooltip="Pause or resume"),
+        Binding("n", "step", "Step", tooltip="Take one step"),
+        Binding("N", "steps", "Take a number of steps", show=False),
+        Binding("e", "evaluate", "Eval", tooltip="Evaluate now"),
+        Binding("c", "checkpoint", "Save", tooltip="Save a checkpoint"),
+        Binding("tab", "panel(1)", "Panel", tooltip="Go to the next panel", priority=True),
+        Binding("shift+tab", "panel(-1)", "Go to the previous panel", show=False, priority=True),
+        Binding("v", "view_notice", "Read the whole notice", show=False),
+        Binding("t", "light", "Switch between light and dark", show=False),
+        Binding("colon,ctrl+p", "command_palette", "Search the commands", show=False),
+        Binding("question_mark", "help", "Help"),
+        Binding("q,ctrl+c", "quit", "Quit"),
+    ]
+
+    @dataclass
+    class Delivery(Message):
+        handle: Callable[[], object]
+
+    def __init__(self, client: Client, *, readonly: bool = False, welcome: str = "", seconds: float = 1.0) -> None:
+        """`seconds` is the time between refreshes."""
+        super().__init__()
+        self.readonly, self._welcome, self._seconds = readonly, welcome, seconds
+        self.link = Link(client, lambda handle: self.post_message(self.Delivery(handle)))
+        self.record = Record()
+        self.status: Status | None = None
+        self.trouble = ""  # why there is no connection
+        self.panes: list[Pane] = [
+            ChartsPane(id="charts"),
+            ModelPane(id="model"),
+            DataPane(id="data"),
+            RunPane(id="run"),
+        ]
+        self.pane = self.panes[0]
+        self.notice, self._status_bar, self._tabs, self._keys = NoticeBar(), StatusBar(), TabBar(), KeyBar()
+        self._focused: dict[Pane, Widget | None] = {}
+        self._shown: object = None  # what the pane was last brought up to date with
+        self._answered = time.monotonic()
+        self.pending = 0
+
+    def compose(self) -> ComposeResult:
+        yield from (self._status_bar, self._tabs, *self.panes, self.notice, self._keys)
+
+    def on_mount(self) -> None:
+        self.animation_level = "none"
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self._keys.redraw())
+        self.action_pane(0)
+        if self._welcome:
+            self.notice.say("hint", self._welcome)
+        feeds, record = self.link.feeds, self.record
+        self.link.follow(
+            lambda: feeds.metrics(record.history, record.sequence, self._seconds), self._points, self.read_failed
+        )
+        self.link.follow(lambda: feeds.events(MAX_EVENTS), self._events, self.read_failed)
+        self._poll()
+        self.set_interval(self._seconds, self._poll)
+
+    def on_unmount(self) -> None:
+        self.link.close()
+
+    def on_dashboard_delivery(self, delivery: Delivery) -> None:
+        if self.is_running and self.screen_stack:
+            delivery.handle()
+
+    # Hearing from the run
+
+    def _poll(self) -> None:
+        if self.status and not self.trouble and time.monotonic() - self._answered > _SILENT_SECONDS + self._seconds:
+            self._lost(NoServer(f"The server at {self.link.client.address} does not answer."))
+        if not self.link.busy("status"):
+            self.link.read("status", self.link.client.status, self._heard, self._lost)
+
+    def _heard(self, status: Status) -> None:
+        old, returned = self.status, bool(self.trouble)
+        self.status, self.trouble, self._answered = status, "", time.monotonic()
+        if old is None and status.step is None and not self.notice.latest:
+            self.notice.say("hint", " ".join(status.notes))
+        if old is None or returned or (old.fault is None) != (status.fault is None):
+            self.notice.redraw()
+            self._keys.redraw()
+        self._status_bar.redraw()
+        self._update(routine=old is not None and not returned and old.branch == status.branch)
+
+    def _lost(self, error: WlabError) -> None:
+        gone = isinstance(error, NoServer) and "does not answer" not in str(error)
+        self.trouble = f"The server at {self.link.client.address} has gone." if gone else str(error)
+        self._status_bar.redraw()
+        self.notice.redraw()
+
+    def _update(self, *, routine: bool) -> None:
+        """Nothing is read or drawn while nothing happens."""
+        now = (self.status, self.record.version, time.monotonic() if self.status and self.status.step is None else 0)
+        if (not routine or repr(now) != self._shown) and self.pane.update(routine=routine):
+            self._shown = repr(now)
+
+    def _points(self, batch: pb.MetricBatch, first: bool) -> None:
+        self.record.add_points(batch)
+        if batch.reset and self.pane is self.panes[0]:
+            self._update(routine=True)
+
+    def _events(self, events: list[Event], first: bool) -> None:
+        self.record.add_events(events, anew=first and events[0].step is not None)
+
+    def read_failed(self, error: WlabError) -> None:
+        if not isinstance(error, NoServer) and not self.trouble:  # the status poll reports that
+            self.notice.say("problem", str(error))
+
+    # Steering
+
+    def steer(
+        self,
+        title: str,
+        call: Callable[..., Reply],
+        *,
+        preview: bool = False,
+        slow: bool = False,
+        applied: Callable[[Reply], object] = lambda reply: None,
+        refused: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Show a request as pending, then as applied or refused. With `preview`, ask first, on its dry run."""
+        if self.readonly:
+            return self.notice.say("refused", "This dashboard is read-only.")
+        self.notice.say("pending", title)
+        self.pending += 1
+
+        def failed(error: WlabError) -> None:
+            self.pending -= 1
+            lost = isinstance(error, NoServer)
+            self.notice.say("problem" if lost else "refused", f"{title}: {error}" if lost else str(error))
+            refused()
+            self._after_request()
+
+        def done(reply: Reply) -> None:
+            self.pending -= 1
+            if preview and reply.changed:
+                self.notice.clear()
+                body = "\n".join(["If you apply this:", "", reply.message, *reply_lines(reply)[1:]])
+                self.push_screen(
+                    Confirm(title, body, partial(self.steer, title, call, applied=applied, refused=refused))
+                )
+                return
+            self.notice.say("applied", "\n".join(reply_lines(reply._replace(dry_run=False))))
+            applied(reply)
+            self._after_request()
+
+        self.link.send(partial(call, dry_run=True) if preview else call, done, failed, slow=slow)
+
+    def _after_request(self) -> None:
+        self.link.read("status", self.link.client.status, self._heard, self._lost)
+        self._update(routine=False)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "panel":  # in a dialog, Tab is the dialog's
+            return len(self.screen_stack) == 1
+        if action == "skip" and not (self.status and self.status.fault):
+            return False
+        return not (self.readonly and action in _STEERING)
+
+    def action_pause(self) -> None:
+        state, client = self.status and self.status.state, self.link.client
+        if state is None:  # this server does not say, but a run that trains sends points
+            state = "training" if time.monotonic() - self.record.heard < 2 else "paused"
+        self.steer("Resume", client.resume) if state in ("paused", "fault") else self.steer("Pause", client.pause)
+
+    def action_skip(self) -> None:
+        self.steer("Skip the batch", partial(self.link.client.resume, skip=True))
+
+    def action_step(self, steps: int = 1) -> None:
+        self.steer("Step" if steps == 1 else f"{steps:,} steps", partial(self.link.client.step, steps), slow=steps > 1)
+
+    def action_steps(self) -> None:
+        self.push_screen(
+            Prompt("Step", "How many steps? The run then stays paused.", one_whole_number, self.action_step)
+        )
+
+    def action_evaluate(self) -> None:
+        self.steer("Evaluate", self.link.client.evaluate, slow=True)
+
+    def action_checkpoint(self) -> None:
+        self.steer("Save a checkpoint", self.link.client.checkpoint)
+
+    # Getting around
+
+    def action_pane(self, number: int) -> None:
+        self._focused[self.pane] = self.screen.focused if self.pane in self._focused else None
+        self.pane = self.panes[number]
+        for pane in self.panes:
+            pane.display = pane is self.pane
+        self.screen.set_focus(self._focused.setdefault(self.pane, None) or self._panels()[0])
+        self._tabs.redraw()
+        self._update(routine=False)
+
+    def _panels(self) -> list[Widget]:
+        return [widget for widget in self.pane.walk_children(Widget) if widget.can_focus and widget.display]
+
+    def action_panel(self, by: int) -> None:
+        """Past a pane's last panel comes the next pane."""
+        panels = self._panels()
+        place = panels.index(self.focused) + by if self.focused in panels else 0
+        if place not in range(len(panels)):
+            self.action_pane((self.panes.index(self.pane) + by) % len(self.panes))
+            panels, place = self._panels(), min(by - 1, 0) // 2
+        self.screen.set_focus(panels[place])
+
+    def action_light(self) -> None:
+        self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
+
+    def action_view_notice(self) -> None:
+        if notices := self.notice.notices():
+            self.push_screen(Dialog("Notice", "\n\n".join(notice.text for notice in notices)))
+
+    def get_key_display(self, binding: Binding) -> str:
+        return binding.key_display or help.key_name(binding.key)
+
+    def _usable(self, owner: "Pane | Dashboard") -> list[Binding]:
+        steering = owner.STEERING if isinstance(owner, Pane) else _STEERING
+        listed = [binding for binding in owner.BINDINGS if isinstance(binding, Binding)]
+        return [b for b in listed if not (self.readonly and b.action.partition("(")[0] in steering)]
+
+    def action_help(self) -> None:
+        sections = [help.section(pane.TITLE, pane.ABOUT, self._usable(pane)) for pane in self.panes]
+        here = sections.pop(self.panes.index(self.pane))
+        everywhere = help.section("Everywhere", "", self._usable(self))
+        tables = help.section("Tables", "Click a column's title to sort by it.", Grid.BINDINGS)
+        self.push_screen(Dialog("Keys (↑↓ scroll)", Text("\n").join([here, everywhere, tables, *sections])))
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        more = dict(self.pane.more_commands())
+        for node, binding, *_ in {b.binding.action: b for b in reversed(screen.active_bindings.values())}.values():
+            if (
+                node in (self, self.pane)
+                and help.meaning(binding)
+                and not binding.action.startswith(("operate", "command_"))
+            ):
+                key = f"Key: {help.key_name(binding.key)}"
+                yield SystemCommand(help.meaning(binding), key, partial(self.run_action, binding.action, node))
+        for title, run in more.items():
+            yield SystemCommand(title, self.pane.TITLE, run)
+        yield SystemCommand("Choose a theme", "", self.action_change_theme)

@@ -1,0 +1,148 @@
+"""The base of every panel: lines of plain text in named inks. Nothing drawn here is ever read as markup."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
+from textual.color import Color
+from textual.geometry import Region
+from textual.strip import Strip
+from textual.theme import Theme
+from textual.widget import Widget
+
+from wlab.text import printable
+
+if TYPE_CHECKING:
+    from wlab.tui.app import Dashboard
+
+Line = list[tuple[str, str]]  # pieces of text, each with the names of its inks
+
+# For a dark and for a light background.
+_COLOURS = {
+    "train": ("#5fafff", "#005fd7"),
+    "eval": ("#ffaf5f", "#af5f00"),
+    "good": ("#5fd787", "#00753a"),
+    "warning": ("#ffd75f", "#875f00"),
+    "error": ("#ff6b6b", "#c00000"),
+    "cursor": ("#d7afff", "#8700af"),
+    "dim": ("#9e9e9e", "#626262"),
+    "faint": ("#3d5a78", "#a8c0dc"),
+}
+
+
+def inks(theme: Theme) -> dict[str, Style]:
+    colours = {name: Style(color=Color.parse(pair[not theme.dark]).rich_color) for name, pair in _COLOURS.items()}
+    return colours | {name: Style.parse(name) for name in ("bold", "reverse", "underline", "strike")}
+
+
+def fit(text: str, width: int, *, right: bool = False) -> str:
+    """Exactly `width` cells. What is cut short ends in an ellipsis."""
+    size = cell_len(text)
+    if size > width:
+        return set_cell_size(text, width - 1) + "…" if width > 0 else ""
+    return " " * (width - size) + text if right else text + " " * (width - size)
+
+
+def wrap(text: str, width: int) -> list[str]:
+    return [part for line in text.splitlines() for part in textwrap.wrap(printable(line), max(1, width)) or [""]]
+
+
+def width_of(line: Line) -> int:
+    return sum(cell_len(text) for text, _ in line)
+
+
+def clip(line: Line, width: int) -> Line:
+    clipped: Line = []
+    for i, (text, ink) in enumerate(line):
+        if cell_len(text) >= width and width_of(line[i:]) > width:
+            return [*clipped, (fit(text + " ", width), ink)]
+        clipped.append((text, ink))
+        width -= cell_len(text)
+    return clipped
+
+
+def runs(text: str, codes: NDArray[Any], names: Sequence[str]) -> Line:
+    """A line from a character and an ink's number for each cell."""
+    edges = [0, *(np.flatnonzero(np.diff(codes)) + 1).tolist(), len(text)]
+    return [(text[a:b], names[codes[a]]) for a, b in zip(edges, edges[1:]) if a < b]  # noqa: RUF007
+
+
+def scrolled(top: int, cursor: int, visible: int, total: int) -> int:
+    """The first visible row that keeps the cursor in view and moves least."""
+    return max(0, min(max(top, cursor - visible + 1), cursor, total - visible))
+
+
+class Canvas(Widget):
+    """Subclasses give `draw`, and call `redraw` when it would give something else. Only changed lines are sent."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self, title: str | None = None, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.heading, self.note = title, ""
+        self.lines: list[Line] = []
+        self._styles: dict[str, Style] = {}
+
+    @property
+    def board(self) -> "Dashboard":
+        return cast("Dashboard", self.app)
+
+    @property
+    def text(self) -> str:
+        return "\n".join("".join(text for text, _ in line).rstrip() for line in self.lines)
+
+    @property
+    def rows(self) -> int:
+        """The height below the heading."""
+        return max(1, self.size.height - (self.heading is not None))
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        raise NotImplementedError
+
+    def redraw(self) -> None:
+        width = self.size.width
+        if not width or not self.size.height:
+            return
+        body = self.draw(width, self.rows)
+        lines = ([] if self.heading is None else [self._heading(width)]) + body
+        lines = [clip([(printable(text), ink) for text, ink in line], width) for line in lines[: self.size.height]]
+        old, self.lines = self.lines, lines
+        changed = [y for y in range(max(len(old), len(lines))) if old[y : y + 1] != lines[y : y + 1]]
+        if changed:
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
+
+    def _heading(self, width: int) -> Line:
+        rule, ink = ("━", "train bold") if self.has_focus else ("─", "dim")
+        line = [(f"{rule} ", ink), (f"{printable(self.heading or '')} ", ink if self.has_focus else "bold")]
+        line += [(f"{printable(self.note)} ", "dim")] if self.note else []
+        return [*line, (rule * (width - width_of(line)), ink)]
+
+    def render_line(self, y: int) -> Strip:
+        line = self.lines[y] if y < len(self.lines) else []
+        strip = Strip([Segment(text, self._style(ink)) for text, ink in line])
+        return strip.adjust_cell_length(self.size.width, self._style(""))
+
+    def _style(self, ink: str) -> Style:
+        if ink not in self._styles:
+            known = inks(self.app.current_theme)
+            self._styles[ink] = sum((known[name] for name in ink.split()), self.rich_style)
+        return self._styles[ink]
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._styles = {}
+        self.refresh()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_show(self) -> None:
+        self.redraw()
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        self.redraw()  # no style depends on focus, so Textual need not work them all out again

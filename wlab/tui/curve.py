@@ -1,0 +1,90 @@
+"""One metric's history in bounded memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+CAPACITY = 65_536
+
+# Rows of a curve's table. An entry is one point, or several old ones merged. LOW, HIGH, SUM and COUNT are of its
+# finite values, and BAD counts the others.
+FIRST, LAST, LOW, HIGH, SUM, COUNT, BAD = range(7)
+Table = NDArray[np.float64]
+
+
+class Reading(NamedTuple):
+    first: int
+    last: int
+    mean: float  # NaN if there is no finite value
+    low: float
+    high: float
+    bad: int
+
+
+def merge(table: Table, starts: NDArray[np.intp]) -> Table:
+    """One entry for each run of entries. The extremes and the non-finite values of every run survive."""
+    ends = np.append(starts[1:], table.shape[1]) - 1
+    extremes = [np.fmin.reduceat(table[LOW], starts), np.fmax.reduceat(table[HIGH], starts)]
+    return np.vstack([table[FIRST, starts], table[LAST, ends], *extremes, np.add.reduceat(table[SUM:], starts, axis=1)])
+
+
+class Curve:
+    """Up to CAPACITY points are kept exactly. Beyond that the older ones are merged, and the newest stay exact."""
+
+    def __init__(self) -> None:
+        self._table: Table = np.empty((7, 256))
+        self._size = 0
+        self._totals: Table | None = None
+
+    @property
+    def table(self) -> Table:
+        return self._table[:, : self._size]
+
+    def extend(self, steps: ArrayLike, values: ArrayLike) -> None:
+        """A point at a step that is already there replaces that one, and all that came after it."""
+        x, y = np.asarray(steps, dtype=np.float64), np.asarray(values, dtype=np.float64)
+        if not len(x):
+            return
+        kept = np.append(x[:-1] < np.minimum.accumulate(x[::-1])[::-1][1:], True)
+        x, y = x[kept], y[kept]
+        self._size, self._totals = int(np.searchsorted(self.table[LAST], x[0])), None
+        finite = np.isfinite(y)
+        y = np.where(finite, y, np.nan)
+        new = np.vstack([x, x, y, y, np.where(finite, y, 0), finite, ~finite])
+        if self._size + len(x) > self._table.shape[1]:
+            new = _compacted(np.hstack([self.table, new]))
+            self._table, self._size = np.empty((7, min(CAPACITY, 2 * new.shape[1]))), 0
+        self._table[:, self._size : self._size + new.shape[1]] = new
+        self._size += new.shape[1]
+
+    def span(self, start: float, end: float) -> slice:
+        """The entries that touch these steps."""
+        table = self.table
+        return slice(int(np.searchsorted(table[LAST], start)), int(np.searchsorted(table[FIRST], end, "right")))
+
+    def reading(self, step: float) -> Reading:
+        """The entry nearest to a step."""
+        table = self.table
+        i = min(int(np.searchsorted(table[LAST], step)), self._size - 1)
+        if i and step - table[LAST, i - 1] < table[FIRST, i] - step:
+            i -= 1
+        first, last, low, high, total, count, bad = table[:, i].tolist()
+        return Reading(int(first), int(last), total / count if count else np.nan, low, high, int(bad))
+
+    def smoothed(self, steps: Table, window: float) -> Table:
+        """The mean of the finite values within half a window of each step."""
+        if self._totals is None:
+            self._totals = np.pad(np.cumsum(self.table[SUM:BAD], axis=1), ((0, 0), (1, 0)))
+        start = np.searchsorted(self.table[LAST], steps - window / 2)
+        end = np.searchsorted(self.table[FIRST], steps + window / 2, "right")
+        total, count = self._totals[:, end] - self._totals[:, start]
+        return np.asarray(total / np.where(count > 0, count, np.nan))
+
+
+def _compacted(table: Table) -> Table:
+    if table.shape[1] <= CAPACITY:
+        return table
+    old, recent = table[:, : -CAPACITY // 4], table[:, -CAPACITY // 4 :]
+    width = 2 ** np.ceil(np.log2((old[LAST, -1] - old[FIRST, 0] + 1) / (CAPACITY // 2)))  # doubles, so bins nest
+    return np.hstack([merge(old, np.flatnonzero(np.diff(old[FIRST] // width, prepend=-np.inf))), recent])
