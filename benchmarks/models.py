@@ -1,4 +1,4 @@
-"""The benchmarks' model files: `models.py:cnn` and `models.py:mlp`."""
+"""The benchmarks' model files: `models.py:cnn`, `models.py:mlp` and `models.py:large`."""
 
 import torch
 from torch import nn
@@ -34,3 +34,9 @@ def cnn() -> dict[str, object]:
 
 def mlp() -> dict[str, object]:
     return _parts(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def large() -> dict[str, object]:
+    """A layer of 16,384 neurons, and a million samples."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16_384), nn.ReLU(), nn.Linear(16_384, 10))
+    return {"model": model, "train_data": (torch.rand(10**6, 1, 8, 8), torch.randint(10, (10**6,)))}

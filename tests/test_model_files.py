@@ -294,5 +294,5 @@ def test_the_demo_learns_and_its_faults_can_be_found(tmp_path):
     assert run.evaluate().values["eval-acc"] >= 95
     assert {n.id for n in run.neurons(1, where="dead")} == {3, 11, 20}
     assert {n.id for n in run.neurons(3, where="dead")} >= {5, 9, 17, 26, 33, 41}
-    assert len(wrong & {record.id for record in run.samples(sort="loss", descending=True, limit=40)}) >= 25
+    assert len(wrong & {record.id for record in run.samples(sort="margin", limit=40)}) >= 36
     run.close()

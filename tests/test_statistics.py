@@ -5,6 +5,12 @@ import torch
 import torch.nn.functional as F
 from harness import CNN, MLP, NOISY, SPY
 
+KEEP_MARGIN = """
+def keep(module, args, output):
+    for scores in output[(args[0] == X[7]).flatten(1).all(1) & (len(output) > 3)].tolist():
+        margins.append(scores.pop(Y[7]) - max(scores))
+model.register_forward_hook(keep)
+"""
 RELUS = """
 class Net(nn.Module):
     def __init__(self):
@@ -97,6 +103,18 @@ def test_sample_records(serve):
     page = run.samples(sort="loss", descending=True, offset=2, limit=3)
     assert [r.id for r in page] == [ids[i] for i in losses.argsort(descending=True)[2:5]]
     assert (page.total, page.matched) == (80, 80)
+
+
+def test_the_margin_is_a_running_mean_however_steps_are_gathered(serve):
+    run = serve(MLP, lr=0.05)
+    for _ in range(12):
+        run.step(5)
+    one_at_a_time, expected = run.sample(7).record.margin, 0
+    run = serve(MLP, "margins = []", KEEP_MARGIN, lr=0.05, folder="b")
+    run.step(60)
+    for epoch, margin in enumerate(run.module.margins, 1):
+        expected += (margin - expected) / min(epoch, 10)
+    assert run.sample(7).record.margin == one_at_a_time == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_user_metric_sees_the_whole_evaluation(serve):

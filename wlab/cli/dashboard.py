@@ -35,7 +35,7 @@ def tui(
     if session.json:
         raise UsageError("The dashboard has no JSON form. Use `wlab status --json` or `wlab logs --follow --json`.")
     session.client.status()  # a wrong address or token is better said here than on an empty screen
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise UsageError("The dashboard needs a terminal. Over SSH, connect with `ssh -t`.")
     _open(session.client, readonly=readonly)
 

@@ -31,7 +31,7 @@ CheckpointEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="I
 PLANTED = (
     "This demo has faults on purpose: 40 training labels are wrong, and layers 1 and 3 have dead neurons.",
     "  The dead neurons:  wlab layers, then wlab reinit --layer 3 --where dead",
-    "  The wrong labels:  wlab samples --sort loss, then wlab sample ID and wlab deny ID",
+    "  The wrong labels:  wlab samples --sort margin --ascending, then wlab sample ID and wlab deny ID",
     "Data: the UCI handwritten digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).",
 )
 
@@ -105,7 +105,9 @@ def demo(
       wlab demo
     """
     flags = dict(locals())
-    if not (flags.pop("no_tui") or exit or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
+    if not (flags.pop("no_tui") or exit or as_json) and all(
+        stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)
+    ):
         from wlab.cli.dashboard import demo_with_dashboard
 
         with reporting(as_json):

@@ -12,6 +12,7 @@ from wlab.errors import Refused
 from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import Ints, Mask
 
+MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
 _UNREAD = -2  # a label; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
 
@@ -45,15 +46,25 @@ class Samples:
         return array
 
     def record(self, ids: Ints, verdict: Verdict) -> None:
-        np.add.at(self.encounters, ids, np.int32(1))
-        if not self.in_order:
-            return
+        """Take in verdicts in the order in which they were made. An id may come more than once."""
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
         losses = None if verdict.losses is None else np.where(np.isnan(verdict.losses), np.inf, verdict.losses)
-        columns = (self.label, self.prediction, self.loss, self.margin)
-        for column, values in zip(columns, verdict._replace(losses=losses)):
-            if values is not None and len(values) == len(ids):  # a collate_fn may drop samples
+        labels, predictions, losses, margins = (
+            values if self.in_order and values is not None and len(values) == len(ids) else None
+            for values in verdict._replace(losses=losses)  # a collate_fn may reorder samples, or drop some
+        )
+        for column, values in ((self.label, labels), (self.prediction, predictions), (self.loss, losses)):
+            if values is not None:
                 column[ids] = values
+        rows = np.arange(len(ids))
+        while len(rows):
+            once, first = np.unique(ids[rows], return_index=True)
+            self.encounters[once] += 1
+            if margins is not None:
+                old, new = self.margin[once], margins[rows[first]]
+                share = 1 / np.minimum(self.encounters[once], MARGIN_MEMORY if self.origin == "train" else 1)
+                self.margin[once] = np.where(np.isfinite(old), np.nan_to_num(old) * (1 - share) + new * share, new)
+            rows = np.delete(rows, first)
 
     def read_labels(self, ids: Ints | None, seconds: float) -> int:
         """Load samples not yet seen, to learn their labels, for about this long. Returns how many are left."""

@@ -180,7 +180,9 @@ class Dashboard(App[None]):
             self.pending -= 1
             if preview and reply.changed:
                 self.notice.clear()
-                body = "\n".join(["If you apply this:", "", reply.message, *reply_lines(reply)[1:]])
+                body = "\n".join(
+                    ["Nothing has changed yet. Applying it will give:", "", reply.message, *reply_lines(reply)[1:]]
+                )
                 self.push_screen(
                     Confirm(title, body, partial(self.steer, title, call, applied=applied, refused=refused))
                 )
@@ -230,6 +232,8 @@ class Dashboard(App[None]):
     def action_pane(self, number: int) -> None:
         self._focused[self.pane] = self.screen.focused if self.pane in self._focused else None
         self.pane = self.panes[number]
+        if (latest := self.notice.latest) and latest.kind != "pending" and latest.text != self._welcome:
+            self.notice.clear()
         for pane in self.panes:
             pane.display = pane is self.pane
         self.screen.set_focus(self._focused.setdefault(self.pane, None) or self._panels()[0])

@@ -24,6 +24,7 @@ _NOTICES = {
     "hint": ("» ", "train"),
 }
 _NOTICE_LINES = 3
+_LESSER = ("step", "evaluate", "checkpoint")  # left off a narrow screen where a pane has many keys of its own
 
 
 def _bar(share: float, width: int = 8) -> str:
@@ -92,7 +93,8 @@ class KeyBar(_Clickable):
         lines: list[Line] = [[]]
         self.spans = [[]]
         shown = {b.binding.action: b.binding for b in reversed(self.screen.active_bindings.values()) if b.binding.show}
-        for binding in reversed(shown.values()):
+        cramped = width < 110 and len(shown) > 16 and self.board.pane.STEERING
+        for binding in (b for b in reversed(shown.values()) if not (cramped and b.action in _LESSER)):
             key = self.app.get_key_display(binding)
             piece = [(key, "eval bold"), (f" {binding.description}", ""), ("  ", "")]
             if width_of(lines[-1]) + width_of(piece[:2]) > width:

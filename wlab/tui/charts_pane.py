@@ -16,7 +16,7 @@ from wlab.tui.pane import Pane
 from wlab.tui.plot import GUTTER, Trace, View
 
 _SMOOTHING = (0.0, 0.01, 0.03, 0.1)
-_LEAST_HEIGHT = 8
+_LEAST_HEIGHT = 7
 _FEWEST_STEPS = 4
 _MARKS = {"checkpoint": ("▲", "good"), "edit": ("◆", "cursor"), "fault": ("✗", "error")}
 

@@ -35,7 +35,6 @@ class Curve:
     def __init__(self) -> None:
         self._table: Table = np.empty((7, 256))
         self._size = 0
-        self._totals: Table | None = None
 
     @property
     def table(self) -> Table:
@@ -48,9 +47,9 @@ class Curve:
             return
         kept = np.append(x[:-1] < np.minimum.accumulate(x[::-1])[::-1][1:], True)
         x, y = x[kept], y[kept]
-        self._size, self._totals = int(np.searchsorted(self.table[LAST], x[0])), None
+        self._size = int(np.searchsorted(self.table[LAST], x[0]))
         finite = np.isfinite(y)
-        y = np.where(finite, y, np.nan)
+        y = np.where(finite, y.clip(-1e290, 1e290), np.nan)  # so that sums stay finite
         new = np.vstack([x, x, y, y, np.where(finite, y, 0), finite, ~finite])
         if self._size + len(x) > self._table.shape[1]:
             new = _compacted(np.hstack([self.table, new]))
@@ -71,15 +70,6 @@ class Curve:
             i -= 1
         first, last, low, high, total, count, bad = table[:, i].tolist()
         return Reading(int(first), int(last), total / count if count else np.nan, low, high, int(bad))
-
-    def smoothed(self, steps: Table, window: float) -> Table:
-        """The mean of the finite values within half a window of each step."""
-        if self._totals is None:
-            self._totals = np.pad(np.cumsum(self.table[SUM:BAD], axis=1), ((0, 0), (1, 0)))
-        start = np.searchsorted(self.table[LAST], steps - window / 2)
-        end = np.searchsorted(self.table[FIRST], steps + window / 2, "right")
-        total, count = self._totals[:, end] - self._totals[:, start]
-        return np.asarray(total / np.where(count > 0, count, np.nan))
 
 
 def _compacted(table: Table) -> Table:

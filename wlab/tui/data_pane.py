@@ -25,7 +25,7 @@ PAGE = 200
 _KEPT_PAGES = 8
 MAX_MARKS = 100_000
 _ROOMY = 34  # lines, from which the matrix has a place of its own
-SUSPECTS = "label != prediction and margin < -1 and not denied"
+SUSPECTS = "margin < -1 and not denied"
 
 
 class DataPane(TablePane):
@@ -218,10 +218,10 @@ class DataPane(TablePane):
         self.filter_by(f"label == {event.label} and prediction == {event.prediction}")
 
     def action_suspects(self) -> None:
-        self.order = ("loss", True)
+        self.order = ("margin", False) if "margin" in self.fields else ("loss", True)
         self.filter_by(SUSPECTS if "margin" in self.fields else "label != prediction and not denied")
         advice = "" if self.board.readonly else " Mark wrong ones with Space, or all with a; then d denies them."
-        self.board.notice.say("hint", f"The model is sure that these labels are wrong. Check the pictures.{advice}")
+        self.board.notice.say("hint", f"The model keeps disagreeing with these labels. Check the pictures.{advice}")
 
     def action_origin(self) -> None:
         self.origin, self.marks = "eval" if self.origin == "train" else "train", set()

@@ -13,9 +13,9 @@ from wlab.errors import NoServer, WlabError
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.5
-_REST = 50  # a repeated read waits this many times as long as it took beyond _CHEAP_SECONDS, so large ones come rarely
+_REST = 10  # a repeated read waits this many times as long as it took beyond _CHEAP_SECONDS, so large ones come rarely
 _CHEAP_SECONDS = 0.05
-_LONGEST_REST = 30.0
+_LONGEST_REST = 10.0
 
 
 class _Job(NamedTuple):

@@ -132,7 +132,7 @@ class ModelPane(TablePane):
                 "hint", f"The model's layout was changed, so ids may mean other neurons now.{outdated}"
             )
             self._marks_version = -1 if table.layout_version is None else self._marks_version
-        self._own_layout &= not moved
+        self._own_layout &= routine and not moved
         self.neuron = min(self.neuron, size - 1)
         self._lay_out(anew=old is None or moved or not routine or not len(self._ids))
 

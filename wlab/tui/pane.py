@@ -90,4 +90,4 @@ class TablePane(Pane):
     def summary(self, matched: int, total: int) -> str:
         parts = [f"{total:,}" if self.condition is None else f"{matched:,} of {total:,}"]
         parts += [f"{len(self.marks):,} marked"] * bool(self.marks) + [f"/ {self.condition}"] * bool(self.condition)
-        return " · ".join(parts)
+        return "".join(f"· {part} " for part in parts).rstrip()

@@ -61,7 +61,8 @@ class _Plot:
         """In dots from the top."""
         if self.view.log:
             values = np.log10(np.maximum(values, 10.0**self.low))
-        return np.asarray((self.high - values) / (self.high - self.low) * (4 * self.height - 1))
+        span = self.high - self.low
+        return np.asarray((self.high - values).clip(-1e6 * span, 1e6 * span) / span * (4 * self.height - 1))
 
     def line(self, places: Table, middle: Table, top: Table, bottom: Table, ink: str) -> None:
         """A line through `middle`, widened at each place to reach from `top` to `bottom`."""
@@ -90,10 +91,10 @@ def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[L
     values = np.concatenate([[]] + [m[LOW : HIGH + 1, (p >= 0) & (p < 2 * width)].ravel() for _, m, p in binned])
     if np.isnan(values).all():  # zoomed in between two points
         values = np.concatenate([[]] + [merged[LOW : HIGH + 1].ravel() for _, merged, _ in binned])
-    values = np.log10(values[values > 0]) if view.log else values[~np.isnan(values)].clip(-1e300, 1e300)
+    values = np.log10(values[values > 0]) if view.log else values[~np.isnan(values)]
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    if low == high:
-        margin = 0.5 if view.log else abs(low) / 10 or 1.0
+    if high - low < 1e-300:
+        margin = 0.5 if view.log else max(abs(low) / 10, 1e-12)
         low, high = low - margin, high + margin
     plot = _Plot(view, width, height, low, high)
     if view.cursor is not None and view.start <= view.cursor <= view.end:
@@ -104,8 +105,9 @@ def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[L
         smooth = view.smoothing > 0 and not trace.points
         plot.line(places, middle, plot.rows(merged[HIGH]), plot.rows(merged[LOW]), "faint" if smooth else trace.ink)
         if smooth:
-            window = view.smoothing * (view.end - view.start)
-            middle = plot.rows(trace.curve.smoothed((merged[FIRST] + merged[LAST]) / 2, window))
+            near = np.abs(places[:, None] - places) <= max(1, view.smoothing * width)
+            total, count = (np.where(near, merged[row], 0).sum(axis=1) for row in (SUM, COUNT))
+            middle = plot.rows(total / np.where(count > 0, count, np.nan))
             plot.line(places, middle, middle, middle, trace.ink)
         if trace.points:
             shown = ~np.isnan(middle) & (places >= 0) & (places < 2 * width)

@@ -1,0 +1,179 @@
+"""The dashboard in a real terminal: the time to draw a key, its memory, and its cost to training. Linux only."""
+
+import fcntl
+import os
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from pairs import compare
+from serving import served, steps
+
+from wlab.engine import loop
+from wlab.engine.commands import Control, Read
+from wlab.engine.run import Run
+from wlab.engine.state import State
+
+UP, DOWN, RIGHT, LEFT, PAGE_DOWN, PAGE_UP = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[6~", "\x1b[5~"
+# The keys that lead there, then the two that are timed in turn.
+SCENES = {
+    "charts, cursor": ("1" + LEFT * 3, LEFT, RIGHT),
+    "charts, zoom": ("s", "+", "-"),
+    "model, next neuron": ("2\r", DOWN, UP),
+    "model, page": ("", PAGE_DOWN, PAGE_UP),
+    "data, next sample": ("3w", DOWN, UP),
+    "data, page": ("", PAGE_DOWN, PAGE_UP),
+}
+
+
+class Terminal:
+    """`wlab tui` on a pseudo-terminal of 160x48."""
+
+    def __init__(self, address: str) -> None:
+        self.fd, other = os.openpty()
+        fcntl.ioctl(other, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
+        line = [sys.executable, "-m", "wlab", "tui", "--server", address]
+        self.process = subprocess.Popen(
+            line, stdin=other, stdout=other, stderr=other, env=os.environ | {"TERM": "xterm-256color"}
+        )
+        os.close(other)
+        self.writes: list[float] = []
+        threading.Thread(target=self._drain, daemon=True).start()
+        while not self.writes:
+            time.sleep(0.05)
+
+    def _drain(self) -> None:
+        with suppress(OSError):
+            while os.read(self.fd, 2**16):
+                self.writes.append(time.perf_counter())
+
+    def press(self, key: str, quiet: float = 0.25) -> tuple[float, float]:
+        """The seconds to the first output, and to the last before the screen is quiet."""
+        self.writes, start = [], time.perf_counter()
+        os.write(self.fd, key.encode())
+        while time.perf_counter() - (self.writes or [start])[-1] < (quiet if self.writes else 2):
+            time.sleep(0.01)
+        return (self.writes[0] - start, self.writes[-1] - start) if self.writes else (np.nan, np.nan)
+
+    def usage(self) -> tuple[float, float]:
+        """Seconds of CPU, and MiB resident."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().split()
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK"), int(fields[23]) * os.sysconf(
+            "SC_PAGE_SIZE"
+        ) / 2**20
+
+    def await_rest(self) -> None:
+        """Until it has taken in all that the server has to send."""
+        before = -1.0
+        while (now := self.usage()[0]) - before > 0.04:
+            before = now
+            time.sleep(2)
+
+    def close(self) -> None:
+        os.write(self.fd, b"q")
+        assert self.process.wait(30) == 0
+
+
+@contextmanager
+def watched(target: str, count: int) -> Iterator[tuple[Run, str]]:
+    """A run that has taken some steps and is paused, answering on a thread."""
+    with served(target) as (run, address):
+        steps(run, count)
+        run.submit(Control("pause"))
+        thread = threading.Thread(target=loop.train, args=(run,))
+        thread.start()
+        try:
+            yield run, address
+        finally:
+            run.request_stop()
+            thread.join()
+
+
+def add_points(run: Run, count: int) -> None:
+    def add(state: State) -> None:
+        for loss, accuracy in np.random.default_rng(0).random((count // 2, 2)).tolist():
+            state.step += 1
+            run.history.record(state.step, 0, {"train-loss": loss, "train-acc": 100 * accuracy})
+        chance, records = np.random.default_rng(1), state.train
+        records.loss[:], records.margin[:] = chance.random(len(records.loss)), chance.normal(size=len(records.loss))
+        records.prediction[:] = chance.integers(10, size=len(records.loss))
+
+    run.submit(Read(add)).result()
+
+
+def keys_and_memory() -> None:
+    with watched("../wlab/examples/demo.py", 600) as (_, demo), watched("models.py:large", 20) as (run, large):
+        add_points(run, 10**6)
+        small, began = Terminal(demo), time.perf_counter()
+        big = Terminal(large)
+        big.await_rest()
+        print(f"a million points loaded within {big.writes[-1] - began:.1f} s of starting", flush=True)
+        for name, (lead, *keys) in SCENES.items():
+            for terminal in (small, big):
+                terminal.press(lead, quiet=1.5)
+            times = np.array([[terminal.press(keys[i % 2]) for terminal in (big, small)] for i in range(20)])
+            (first, last), (base_first, base_last) = (
+                np.median(times[:, 0] / times[:, 1], axis=0),
+                np.median(times[:, 1], axis=0),
+            )
+            print(
+                f"{name}: first frame {first:.2f}x of {1000 * base_first:.0f} ms, "
+                f"complete {last:.2f}x of {1000 * base_last:.0f} ms (target 3x)",
+                flush=True,
+            )
+        big.press("1")
+        sizes = [big.usage()[1]]
+        for _ in range(3):
+            add_points(run, 10**6)
+            big.await_rest()
+            sizes.append(big.usage()[1])
+        print(
+            f"resident MiB after 1, 2, 3 and 4 million points: {', '.join(f'{size:.0f}' for size in sizes)}", flush=True
+        )
+        small.close()
+        big.close()
+
+
+def cost_to_training() -> None:
+    """For the baseline, the dashboard's process is suspended."""
+    block, pairs = 96, 16
+    with served("models.py:cnn") as (run, address):
+        terminal = Terminal(address)
+        attached: list[float] = []
+
+        def train(sign: int) -> None:
+            terminal.process.send_signal(sign)
+            start = time.perf_counter()
+            steps(run, block)
+            attached.append((time.perf_counter() - start) * (sign == signal.SIGCONT))
+
+        for key, pane in enumerate(("Charts", "Model", "Data"), 1):
+            os.write(terminal.fd, str(key).encode())
+            train(signal.SIGCONT)
+            attached.clear()
+            used = terminal.usage()[0]
+            compare(
+                f"cnn step under {pane}",
+                lambda: train(signal.SIGCONT),
+                lambda: train(signal.SIGSTOP),
+                pairs,
+                1.03,
+                block,
+            )
+            print(f"  the dashboard used {(terminal.usage()[0] - used) / sum(attached):.1%} of one core", flush=True)
+        terminal.process.send_signal(signal.SIGCONT)
+        terminal.close()
+
+
+if __name__ == "__main__":
+    for part in (keys_and_memory, cost_to_training):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()
