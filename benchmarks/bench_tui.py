@@ -23,14 +23,24 @@ from wlab.engine.run import Run
 from wlab.engine.state import State
 
 UP, DOWN, RIGHT, LEFT, PAGE_DOWN, PAGE_UP = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[6~", "\x1b[5~"
+CLICK_LOSS = "\x1b[<0;31;4M\x1b[<0;31;4m"  # on that column's title
+# The command itself, but deaf to SIGCONT: Textual takes that for a return from Ctrl-Z, and sets itself up again.
+ENTRY = """
+from textual.drivers.linux_driver import LinuxDriver
+LinuxDriver._sigcont_application = lambda *_: None
+from wlab.cli.main import main
+main()
+"""
 # The keys that lead there, then the two that are timed in turn.
 SCENES = {
     "charts, cursor": ("1" + LEFT * 3, LEFT, RIGHT),
     "charts, zoom": ("s", "+", "-"),
     "model, next neuron": ("2\r", DOWN, UP),
     "model, page": ("", PAGE_DOWN, PAGE_UP),
+    "model, next layer": ("\x1b[Z\x1b[Z" + DOWN, UP, DOWN),
     "data, next sample": ("3w", DOWN, UP),
     "data, page": ("", PAGE_DOWN, PAGE_UP),
+    "data, sort": ("", CLICK_LOSS, CLICK_LOSS),
 }
 
 
@@ -40,7 +50,7 @@ class Terminal:
     def __init__(self, address: str) -> None:
         self.fd, other = os.openpty()
         fcntl.ioctl(other, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
-        line = [sys.executable, "-m", "wlab", "tui", "--server", address]
+        line = [sys.executable, "-c", ENTRY, "tui", "--server", address]
         self.process = subprocess.Popen(
             line, stdin=other, stdout=other, stderr=other, env=os.environ | {"TERM": "xterm-256color"}
         )
@@ -55,7 +65,7 @@ class Terminal:
             while os.read(self.fd, 2**16):
                 self.writes.append(time.perf_counter())
 
-    def press(self, key: str, quiet: float = 0.25) -> tuple[float, float]:
+    def press(self, key: str, quiet: float = 0.4) -> tuple[float, float]:
         """The seconds to the first output, and to the last before the screen is quiet."""
         self.writes, start = [], time.perf_counter()
         os.write(self.fd, key.encode())
@@ -119,7 +129,7 @@ def keys_and_memory() -> None:
         for name, (lead, *keys) in SCENES.items():
             for terminal in (small, big):
                 terminal.press(lead, quiet=1.5)
-            times = np.array([[terminal.press(keys[i % 2]) for terminal in (big, small)] for i in range(20)])
+            times = np.array([[terminal.press(keys[i % 2]) for terminal in (big, small)] for i in range(12)])
             (first, last), (base_first, base_last) = (
                 np.median(times[:, 0] / times[:, 1], axis=0),
                 np.median(times[:, 1], axis=0),

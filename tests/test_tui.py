@@ -434,7 +434,12 @@ def test_names_are_shown_as_text(serve, use):
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 48), (30, 9)])
 def test_every_pane_draws_for_a_run_with_little_to_show(serve, use, size):
-    stream = "class S(IterableDataset):\n  def __iter__(self): return zip(X, X.mean((1, 2, 3)))\ntrain_data, eval_data = S(), None"
+    stream = """
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return zip(X, X.mean((1, 2, 3)))
+        train_data, eval_data = Stream(), None
+    """
     run = serve("model = nn.Sequential(nn.Flatten(), nn.Linear(36, 1))", stream)
 
     @use(run.address, size=size)

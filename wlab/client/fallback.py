@@ -19,6 +19,7 @@ from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS
 from wlab.text import count, ranges, suggest
 
 _ONLY = "This server has only ExperimentService"
+_UNCHECKED = f"{_ONLY}, so it has not checked this."
 _STALL_SECONDS = 120
 
 
@@ -177,13 +178,15 @@ class Fallback:
             return self._edit_weights(request.weights, request.dry_run)
         if request.HasField("samples"):
             return self._deny(request.samples, request.dry_run)
-        if request.dry_run:
-            raise _missing("try this without doing it")
         if request.HasField("restore"):
             if request.restore.exact:
                 raise _missing("restore with --exact")
-            said = self._command(load_checkpoint_operation={"checkpoint_id": request.restore.checkpoint}).message
-            return self._reply(f"Restored checkpoint {request.restore.checkpoint}.", said)
+            number, said = request.restore.checkpoint, _UNCHECKED
+            if not request.dry_run:
+                said = self._command(load_checkpoint_operation={"checkpoint_id": number}).message
+            return self._reply(f"Restored checkpoint {number}.", said, dry_run=request.dry_run)
+        if request.dry_run:
+            raise _missing("try settings without applying them")
         given = {field.name: value for field, value in request.settings.ListFields()}
         if "lr_scale" in given:
             raise _missing("set lr-scale. Set lr")
@@ -222,7 +225,7 @@ class Fallback:
             sorting_statistic_name=STATISTICS.get(edit.statistic, edit.statistic) or None,
             neurons_to_add=edit.count,
         )
-        said = f"{_ONLY}, so it has not checked this."
+        said = _UNCHECKED
         if not dry_run:
             request = old.WeightsOperationRequest(weight_operation=operation)
             said = self._call("ManipulateWeights", request, old.WeightsOperationResponse).message

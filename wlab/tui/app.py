@@ -64,7 +64,7 @@ class Dashboard(App[None]):
         handle: Callable[[], object]
 
     def __init__(self, client: Client, *, readonly: bool = False, welcome: str = "", seconds: float = 1.0) -> None:
-        """`seconds` is the time between refreshes."""
+        """The status is read every `seconds`, and while the run trains, the pane at half that rate."""
         super().__init__()
         self.readonly, self._welcome, self._seconds = readonly, welcome, seconds
         self.link = Link(client, lambda handle: self.post_message(self.Delivery(handle)))
@@ -82,7 +82,7 @@ class Dashboard(App[None]):
         self._focused: dict[Pane, Widget | None] = {}
         self._shown: object = None  # what the pane was last brought up to date with
         self._answered = time.monotonic()
-        self.pending = 0
+        self._polls = self.pending = 0
 
     def compose(self) -> ComposeResult:
         yield from (self._status_bar, self._tabs, *self.panes, self.notice, self._keys)
@@ -125,7 +125,11 @@ class Dashboard(App[None]):
             self.notice.redraw()
             self._keys.redraw()
         self._status_bar.redraw()
-        self._update(routine=old is not None and not returned and old.branch == status.branch)
+        self._polls += 1
+        if old is None or returned or old.branch != status.branch:
+            self._update(routine=False)
+        elif self._polls % 2 == 0 or status.state != "training":  # drawing competes with training for the same cores
+            self._update(routine=True)
 
     def _lost(self, error: WlabError) -> None:
         gone = isinstance(error, NoServer) and "does not answer" not in str(error)

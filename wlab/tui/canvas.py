@@ -119,7 +119,7 @@ class Canvas(Widget):
     def _heading(self, width: int) -> Line:
         rule, ink = ("━", "train bold") if self.has_focus else ("─", "dim")
         line = [(f"{rule} ", ink), (f"{printable(self.heading or '')} ", ink if self.has_focus else "bold")]
-        line += [(f"{printable(self.note)} ", "dim")] if self.note else []
+        line += [(f"{printable(self.note).rstrip()} ", "dim")] if self.note else []
         return [*line, (rule * (width - width_of(line)), ink)]
 
     def render_line(self, y: int) -> Strip:

@@ -17,6 +17,7 @@ from wlab.tui.plot import GUTTER, Trace, View
 
 _SMOOTHING = (0.0, 0.01, 0.03, 0.1)
 _LEAST_HEIGHT = 7
+_SMALL_HEIGHT = 4
 _FEWEST_STEPS = 4
 _MARKS = {"checkpoint": ("▲", "good"), "edit": ("◆", "cursor"), "fault": ("✗", "error")}
 
@@ -117,8 +118,11 @@ class Charts(Canvas, can_focus=True):
         fitting = 1 if self.alone else max(1, min(len(names), room // _LEAST_HEIGHT))
         self._top = scrolled(self._top, names.index(self.chosen), fitting, len(names))
         lines: list[Line] = []
-        for i, name in enumerate(names[self._top : self._top + fitting]):
-            rows = room * (i + 1) // fitting - room * i // fitting
+        shown = names[self._top : self._top + fitting]
+        small = _SMALL_HEIGHT * (fitting > 1 and shown[-1] == "model-params")  # it seldom moves
+        large, room = fitting - bool(small), room - small
+        for i, name in enumerate(shown):
+            rows = room * (i + 1) // large - room * i // large if i < large else small
             lines.append(self._title(name, groups[name], f"{names.index(name) + 1}/{len(names)}", width))
             lines += plot.draw(groups[name], view._replace(log=name in self.logarithmic), width, rows - 1)
             self._owners += [name] * rows

@@ -54,7 +54,7 @@ class DataPane(TablePane):
         self._total = 0
         self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
         self._relisting = False
-        self.grid = Grid("Training samples", _COLUMNS, self._row, id="samples")
+        self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
         self.caption, self.picture, self.matrix = Caption(), Picture(id="picture"), Matrix()
 
     def compose(self) -> ComposeResult:
@@ -225,7 +225,7 @@ class DataPane(TablePane):
 
     def action_origin(self) -> None:
         self.origin, self.marks = "eval" if self.origin == "train" else "train", set()
-        self.grid.heading = "Training samples" if self.origin == "train" else "Evaluation samples"
+        self.grid.heading = self.origin.capitalize()
         self._read_matrix(routine=False)
         self.relist()
 

@@ -111,8 +111,15 @@ class ModelPane(TablePane):
         self.layer_grid.empty = self.grid.empty = "The model has no layers that wlab knows."
         self.layer_grid.place(self.layer_grid.cursor, len(layers))
         if first and layers:
+            self.on_resize()
             self.grid.empty = "Loading..."
             self._read_neurons(routine=False)
+
+    def on_resize(self) -> None:
+        """The upper panels get what the layers and the widest heat map need, up to two fifths."""
+        widest = max((layer.neurons for layer in self.listed), default=0)
+        needed = 2 + max(len(self.listed), -(-2 * widest // max(1, self.size.width // 3)), 4)
+        self.styles.grid_rows = f"{max(3, min(needed, round(0.4 * self.size.height)))} 1fr"
 
     def _read_neurons(self, *, routine: bool) -> bool:
         if (layer := self.current) is None:

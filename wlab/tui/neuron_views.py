@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from wlab.tui.plot import number
 
 _SHADES = "·░▒▓█"
 _NEGATIVE = "·-=≡≣"
+_LEAST_LINES = 6  # left over, for the other view to be shown as well
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
@@ -93,7 +95,7 @@ class HeatMap(Canvas, can_focus=True):
             cells[self._cell - 1 :: self._cell] *= not gap
             lines.append(runs(text, cells, inks))
         legend = [
-            (f"0{_SHADES}{high:.2g} ", "dim"),
+            (f"0 {_SHADES} {high:.2g} ", "dim"),
             ("x", "error bold"),
             (" dead ", "dim"),
             ("*", "good bold"),
@@ -125,7 +127,11 @@ class WeightsView(Canvas):
             self.note += "" if "finite" in self.note else ", some not finite"
         if not len(finite) or height < 2:
             return []
-        return _histogram(finite, width, height) if self.histogram else _picture(self._values, width, height)
+        first, second = partial(_picture, self._values, width), partial(_histogram, finite, width)
+        if self.histogram:
+            first, second = second, first
+        lines = first(height)
+        return [*lines, [], *second(rest)] if (rest := height - len(lines) - 1) >= _LEAST_LINES else lines
 
 
 def _histogram(values: NDArray[np.float64], width: int, height: int) -> list[Line]:
@@ -170,8 +176,8 @@ def _picture(values: NDArray[np.float64], width: int, height: int) -> list[Line]
     chars[np.isnan(image)] = " "
     lines = [runs("".join(row), (line < 0).astype(int), ("eval", "train")) for row, line in zip(chars.tolist(), image)]
     legend = [
-        (f"{-peak:.2g}{_NEGATIVE[:0:-1]}", "train"),
-        (f"{_SHADES}{peak:.2g}", "eval"),
-        (" shrunk" * shrunk, "dim"),
+        (f"{-peak:.2g} {_NEGATIVE[:0:-1]}", "train"),
+        (f"{_SHADES} {peak:.2g}", "eval"),
+        (" (shrunk)" * (shrunk and width > 34), "dim"),
     ]
     return [*lines, legend]

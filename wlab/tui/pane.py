@@ -89,5 +89,5 @@ class TablePane(Pane):
 
     def summary(self, matched: int, total: int) -> str:
         parts = [f"{total:,}" if self.condition is None else f"{matched:,} of {total:,}"]
-        parts += [f"{len(self.marks):,} marked"] * bool(self.marks) + [f"/ {self.condition}"] * bool(self.condition)
-        return "".join(f"· {part} " for part in parts).rstrip()
+        parts += [f"{len(self.marks):,} marked"] * bool(self.marks)
+        return "".join(f"· {part} " for part in parts) + f"/{self.condition}" * bool(self.condition)

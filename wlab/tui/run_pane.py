@@ -74,6 +74,9 @@ class RunPane(Pane):
     def compose(self) -> ComposeResult:
         yield from (self.settings, self.checkpoints, self.event_log)
 
+    def on_resize(self) -> None:
+        self.styles.grid_rows = f"{max(len(SETTINGS) + 2, self.size.height // 3)} 1fr"
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         grid = {"edit": self.settings, "restore": self.checkpoints, "read": self.event_log}.get(action)
         return (grid is None or self.screen.focused is grid) and super().check_action(action, parameters)
