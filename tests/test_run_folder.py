@@ -92,6 +92,13 @@ def test_retention_is_bounded_and_spares_what_matters(serve):
     run.step(2)
     assert snapshot not in [c.id for c in run.checkpoints()]
 
+    run.step(1)
+    head = run.restore(1).checkpoint
+    for size in range(1, 30):  # as the web client sends each key that is typed
+        run.set(batch_size=size)
+    run.step(30)
+    assert run.restore(head).step == 68
+
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
 def test_a_damaged_checkpoint_is_reported_and_an_older_one_loads(serve, damage):

@@ -158,6 +158,13 @@ def test_output_neurons_and_unseen_readers_are_refused():
         remove(zoo.network_of(model, x), 0, [0])
 
 
+def test_an_unseen_reader_behind_a_flatten_is_refused():
+    model, x = zoo.randomised(zoo.EDITABLE["concat"])
+    model.rarely = nn.Linear(99, 3)
+    with pytest.raises(Refused, match="rarely"):
+        remove(zoo.network_of(model, x), 0, [0])
+
+
 def test_every_kind_of_layer_is_numbered_and_the_hard_ones_keep_their_shape():
     def forward(m, x):
         h = m.table(x.flatten(1).abs().long().clamp(max=9))

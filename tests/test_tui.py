@@ -1,10 +1,14 @@
 """The dashboard, driven by key presses against a real server."""
 
 import asyncio
+import os
+import sqlite3
+import subprocess
 import time
+from contextlib import closing
 
 import pytest
-from harness import CNN, MLP, OnlyExperimentService, command
+from harness import CNN, MLP, WLAB, OnlyExperimentService, command
 from textual.screen import ModalScreen
 
 import wlab
@@ -477,3 +481,23 @@ def test_with_only_experiment_service(serve, use):
 def test_the_command_needs_a_terminal(serve):
     result = command("tui", "--server", serve(MLP).address)
     assert (result.returncode, "terminal" in result.stderr) == (2, True)
+
+
+def test_the_demo_opens_the_dashboard_and_ends_with_it(tmp_path):
+    keyboard, terminal = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
+    demo = subprocess.Popen([*WLAB, "demo", "--port", "0"], cwd=tmp_path, env=environment, **streams)
+    os.close(terminal)
+    shown = b""
+    try:
+        for expected, key in ((b"samples/s", b"2"), (b"conv3", b"q"), (b"The demo has stopped", b"")):
+            while expected not in shown:
+                shown += os.read(keyboard, 2**16)
+            os.write(keyboard, key) if key else None
+        assert demo.wait(60) == 0
+    finally:
+        demo.terminate()
+        os.close(keyboard)
+    with closing(sqlite3.connect(tmp_path / "wlab-runs" / "demo" / "run.db")) as db:
+        assert db.execute("SELECT message FROM events ORDER BY id DESC").fetchone()[0].startswith("Stopped. Checkpoint")

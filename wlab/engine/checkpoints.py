@@ -125,7 +125,8 @@ class Checkpoints:
         """Keep step 0, the user's own, the newest automatic ones, and the one before each recent edit."""
         listed = self.listed()
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
-        keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
+        for kinds in (("periodic", "exit"), ("head",)):  # a head may be all that is left of hours of training
+            keep |= {c.id for c in [c for c in listed if c.kind in kinds][-KEEP_AUTOMATIC:]}
         keep |= {c.id for c in self.on_path(self._history.branch)[-1:]}
         recent = self._store.read(f"SELECT id, branch FROM journal ORDER BY id DESC LIMIT {KEEP_EDITS}")
         paths = {branch: self.on_path(branch) for branch in {branch for _, branch in recent}}

@@ -53,15 +53,18 @@ def _units(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
     if reason := why_fixed(graph, layer, neurons):
         way_out = "Edit a hidden layer instead" if reason == OUTPUT else "The other operations still work on it"
         raise Refused(f"Cannot {verb} {layer}: {reason}. {way_out}.")
-    for other in network.layers:
-        if other.id not in graph.ran and other.inputs == layer.neurons and graph.read_by(other) is None:
-            raise Refused(
-                f"Cannot {verb} {layer}: {other} has as many inputs, but was not called in the traced forward pass, "
-                "so wlab cannot tell whether it reads this layer. Delete it from the model if it is unused."
-            )
     slot = graph.neuron_slot(layer)
     assert slot
-    return graph.units(slot)[neurons]
+    units = graph.units(slot)[neurons]
+    # The widths at which these neurons are read: their own, and after any flatten or concatenation.
+    widths = {len(read.labels) for read in graph.reads.values() if np.isin(graph.unit[read.labels], units).any()}
+    for other in network.layers:
+        if other.id not in graph.ran and other.inputs in widths | {layer.neurons} and graph.read_by(other) is None:
+            raise Refused(
+                f"Cannot {verb} {layer}: {other} has inputs that would fit, but was not called in the traced "
+                "forward pass, so wlab cannot tell whether it reads this layer. Delete it if it is unused."
+            )
+    return units
 
 
 def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> Plan:
