@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 from harness import CNN, MLP, WLAB, OnlyExperimentService, command
+from textual import events
 from textual.screen import ModalScreen
 
 import wlab
@@ -41,12 +42,20 @@ class User:
     async def settle(self):
         for _ in range(2):
             await self.pilot.pause()
-            await self.until(lambda: not self.app.link.busy() and not self.app.pending)
+            await self.until(lambda: not self.app.link.busy() and not self.app.pending and not self.app.typeahead.busy)
 
     async def press(self, *keys):
         for key in keys:
             await self.pilot.press(key)
             await self.settle()
+
+    async def burst(self, *keys):
+        """All at once, as over a slow link."""
+        for key in keys:
+            self.app.post_message(
+                events.Key(key, {"space": " ", "slash": "/"}.get(key, key if len(key) == 1 else None))
+            )
+        await self.settle()
 
     async def answer(self, text):
         await self.pilot.press("ctrl+e", "ctrl+u", *text)
@@ -329,16 +338,17 @@ def test_run(serve, use):
     assert run.step(1).changed
 
 
-def test_a_fault_is_shown_and_can_be_skipped(serve, use):
+@pytest.mark.parametrize("key", "KD")
+def test_a_fault_is_shown_and_can_be_got_past(serve, use, key):
     run = serve(MLP, "X[20] = float('nan')\ntrain_data = DataLoader(train_data, 16)", paused=False, steps=4)
 
     @use(run.address)
     async def _(user):
         await user.until("stopped by a fault")
         await user.until("sample 20")
-        await user.press("K")
+        await user.press(key)
         await user.until("paused step 4/4")
-        assert "fault" not in user.words.replace("✗ fault", "")
+        assert ("fault" in user.words.replace("✗ fault", ""), run.status().denied) == (False, key == "D")
 
 
 @pytest.mark.parametrize("save", [True, False], ids=["stop", "crash"])
@@ -359,6 +369,55 @@ def test_it_reconnects_with_no_gap_or_duplicate(serve, use, save):
         first, _, low, *_ = user.app.record.curves["train-loss"].table.tolist()
         assert (first, low) == (list(range(1, 41)), list(again.metrics()["train-loss"].values()))
         await user.until(lambda: list(user.app.record.events) == list(again.events()))
+
+
+def test_keys_in_a_burst_act_as_if_typed_slowly(serve, use):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2")
+        await user.burst("enter", "down", "down", "down", "f", "down", "space", "space", "space")
+        assert ([n.id for n in run.neurons(0, where="frozen")], user.model.marks) == ([3], {4, 5, 6})
+        await user.burst("space", "escape", "escape", "down", "u")
+        assert run.layers()[0].frozen == 1
+        await user.burst("enter", "x", "x")
+        await user.press("escape")
+        assert len(user.app.screen_stack) == 1
+        await user.press("3")
+        await user.burst("slash", *"denied", "enter", "s")
+        assert (user.data.condition, run.status().denied, len(user.app.screen_stack)) == ("denied", 0, 2)
+
+
+def test_the_cursor_follows_its_neuron_through_anothers_edits(serve, use):
+    run = serve(MLP)
+    run.lr(0, [3], factor=0.5)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "enter", "down", "down", "down")
+        for edit, place in (
+            (lambda: run.prune(0, [0]), 2),
+            (lambda: run.sort(0, "lr"), 8),
+            (lambda: run.restore(1), 3),
+        ):
+            edit()
+            await user.until(lambda: user.model.neuron == user.model.grid.cursor == place)  # noqa: B023
+
+
+def test_another_run_on_the_same_port_gets_none_of_the_edits(serve, use):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("3", "space", "2", "enter", "space", "x")
+        await asyncio.to_thread(run.close)
+        await user.until(lambda: user.app.trouble)
+        other = await asyncio.to_thread(serve, CNN, folder="b", access=Access(port=int(run.address.split(":")[1])))
+        await user.until("Another run")
+        await user.press("y")
+        assert (other.layers()[0].neurons, user.model.marks, user.data.marks) == (6, set(), set())
+        await user.until("Conv2d")
 
 
 def test_readonly_changes_nothing(serve, use):

@@ -15,6 +15,7 @@ from wlab.protocol import wlab_v1_pb2 as pb
 class NeuronTable(NamedTuple):
     columns: dict[str, NDArray[Any]]  # only those that the server has
     layout_version: int | None
+    keys: list[float] | None  # for each neuron, a number that stays with it when its id changes
 
 
 class Confusion(NamedTuple):
@@ -29,7 +30,8 @@ class Feeds:
     def neurons(self, layer: int) -> NeuronTable:
         table = self._call("GetNeurons", pb.NeuronsRequest(layer=str(layer)), pb.Table)
         columns = {column.name: np.array(column.values, dtype=np.float64) for column in table.columns}
-        return NeuronTable(columns, table.layout_version if table.HasField("layout_version") else None)
+        keys = columns.pop("key").tolist() if "key" in columns else None
+        return NeuronTable(columns, table.layout_version if table.HasField("layout_version") else None, keys)
 
     def samples(self, origin: str, **query: Any) -> tuple[Page[SampleRecord], int | None]:
         """A page, and the place of the id `find` among all the matching rows."""

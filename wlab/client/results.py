@@ -42,6 +42,7 @@ class Status(NamedTuple):
     run_dir: str | None
     fault: Fault | None
     notes: list[str]
+    run_id: str | None
 
 
 class Layer(NamedTuple):

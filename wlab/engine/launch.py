@@ -2,6 +2,7 @@
 
 import os
 import platform
+import uuid
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -123,7 +124,11 @@ def launch(options: Options) -> Launched:
             _resume(run, edit, flags, fingerprint)
         else:
             store.set_meta(
-                fingerprint=fingerprint, flags=flags, environment=_environment(device), file=str(target.path.resolve())
+                id=uuid.uuid4().hex,
+                fingerprint=fingerprint,
+                flags=flags,
+                environment=_environment(device),
+                file=str(target.path.resolve()),
             )
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Started {target.path.name} with seed {seed}.")

@@ -48,8 +48,10 @@ class Loader:
             generation = None
             while generation != self._generation:
                 generation, fields, data = next(self._start() if self._workers is None else self._workers)
-        except BaseException:  # a dead worker or a failed sampler leaves the iterator unusable
+        except BaseException as error:  # a dead worker or a failed sampler leaves the iterator unusable
             self.close()
+            if isinstance(error, ConnectionError | EOFError):  # it died while handing over a batch
+                raise RuntimeError("a DataLoader worker exited unexpectedly") from error
             raise
         if isinstance(data, LoadFailure):
             raise data

@@ -13,7 +13,7 @@ from torch import Tensor
 from wlab.surgery import values
 from wlab.surgery.layers import Ints, Layer, norm_axis
 from wlab.surgery.network import Network
-from wlab.surgery.rates import Floats, carry
+from wlab.surgery.rates import NEW, Floats, carry
 from wlab.surgery.transaction import Transaction
 
 DEAD_AFTER = 1000  # samples measured; also the length of each of the two buckets that make up the recent window
@@ -85,7 +85,16 @@ class NeuronStats:
         self._network = network
         self._arrays = {layer.id: _unmeasured(layer.neurons, 0) for layer in network.layers}
         self._references = {layer.id: _sampled(layer) for layer in network.layers}
+        self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
         self._warming = True
+
+    def keys(self, layer: Layer) -> Ints:
+        """For each neuron, a number that stays with it when its id changes."""
+        return self._keys[layer.id]
+
+    def move_keys(self, tx: Transaction, layer: Layer, origins: Ints) -> None:
+        old = self._keys[layer.id]
+        tx.set_item(self._keys, layer.id, np.where(origins == NEW, old.max() + np.cumsum(origins == NEW), old[origins]))
 
     def wants(self, step: int) -> bool:
         return self._warming or step % MEASURE_EVERY == 0
@@ -159,9 +168,10 @@ class NeuronStats:
         }
 
     def state(self) -> dict[str, Any]:
-        return {"arrays": self._arrays, "references": self._references, "warming": self._warming}
+        return {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
 
     def load_state(self, state: dict[str, Any]) -> None:
+        self._keys = state["keys"]
         self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]
 
 

@@ -287,6 +287,7 @@ def _reshape(state: State, tx: Transaction, change: WeightChange, targets: list[
     for move in sorted(result.layers, key=lambda move: move.layer not in asked):
         other, origins = move.layer, np.arange(move.neurons_before) if move.neurons is None else move.neurons
         state.neurons.follow(tx, other, move.neurons, state.age)
+        state.neurons.move_keys(tx, other, origins)
         changed = {
             "prune": np.setdiff1d(np.arange(move.neurons_before), origins),
             "grow": np.flatnonzero(origins == NEW),

@@ -25,7 +25,7 @@ class Fault(_message.Message):
     def __init__(self, step: _Optional[int] = ..., message: _Optional[str] = ..., module: _Optional[str] = ..., samples: _Optional[_Iterable[int]] = ..., frames: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes")
+    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Status(_message.Message):
     RUN_DIR_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     run: str
     state: str
@@ -83,7 +84,8 @@ class Status(_message.Message):
     run_dir: str
     fault: Fault
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    run_id: str
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class LayersRequest(_message.Message):
     __slots__ = ()

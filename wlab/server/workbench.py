@@ -11,6 +11,7 @@ from wlab import where
 from wlab.engine import commands, images, views
 from wlab.engine.history import PAGE
 from wlab.engine.samples import columns_of
+from wlab.engine.state import State
 from wlab.engine.views import Columns
 from wlab.errors import Refused
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -23,6 +24,7 @@ MAX_ROWS = 2_000_000  # in one reply
 class Workbench:
     def __init__(self, desk: Desk) -> None:
         self._desk, self._run = desk, desk.run
+        self._id = desk.run.keeper.store.meta()["id"]
 
     def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         run, now = self._run, self._run.status
@@ -61,6 +63,7 @@ class Workbench:
                 frames=_text(fault.frames),
             ),
             notes=run.notes,
+            run_id=self._id,
         )
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
@@ -76,11 +79,14 @@ class Workbench:
 
     def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
         journal = self._run.keeper.journal
-        (_, columns), version = self._desk.read(
-            lambda s: (views.neurons(s, request.layer), journal.layout_version), context
-        )
+
+        def read(state: State) -> tuple[Columns, Ints, int]:
+            layer = state.network.layer(request.layer)
+            return state.neurons.columns(layer, state.age), state.neurons.keys(layer), journal.layout_version
+
+        columns, keys, version = self._desk.read(read, context)
         rows, sizes = _page(columns, request.query)
-        table = _table({name: values[rows] for name, values in columns.items()}, **sizes)
+        table = _table({name: values[rows] for name, values in (columns | {"key": keys}).items()}, **sizes)
         table.layout_version = version
         return table
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rich.text import Text
+from textual import events
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.message import Message
@@ -30,9 +31,19 @@ from wlab.tui.operations import one_whole_number
 from wlab.tui.pane import Pane
 from wlab.tui.record import MAX_EVENTS, Record
 from wlab.tui.run_pane import RunPane
+from wlab.tui.typeahead import Typeahead
 
 _SILENT_SECONDS = 5.0
-_STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip")
+_STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault")
+# Advice in a reply is worded for the command line.
+_KEYS = {"--exact": "R", "`wlab reinit`": "r", ": `wlab freeze --incoming`": "", " See `wlab lr`.": ""}
+
+
+def _lines(reply: Reply) -> list[str]:
+    notes = reply.notes
+    for advice, key in _KEYS.items():
+        notes = [note.replace(advice, key) for note in notes]
+    return reply_lines(reply._replace(notes=notes))
 
 
 class Dashboard(App[None]):
@@ -44,6 +55,7 @@ class Dashboard(App[None]):
             Binding(str(i + 1), f"pane({i})", f"Go to {name}", show=False)
             for i, name in enumerate(("Charts", "Model", "Data", "Run"))
         ),
+        Binding("D", "deny_fault", "Deny it", tooltip="At a fault: deny the samples that caused it, and go on"),
         Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and go on"),
         Binding("p", "pause", "Pause/resume", tooltip="Pause or resume"),
         Binding("n", "step", "Step", tooltip="Take one step"),
@@ -83,6 +95,8 @@ class Dashboard(App[None]):
         self._shown: object = None  # what the pane was last brought up to date with
         self._answered = time.monotonic()
         self._polls = self.pending = 0
+        self._previewing = False
+        self.typeahead = Typeahead(self, super().on_event)
 
     def compose(self) -> ComposeResult:
         yield from (self._status_bar, self._tabs, *self.panes, self.notice, self._keys)
@@ -100,6 +114,12 @@ class Dashboard(App[None]):
         self.link.follow(lambda: feeds.events(MAX_EVENTS), self._events, self.read_failed)
         self._poll()
         self.set_interval(self._seconds, self._poll)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            await self.typeahead.take(event)
+        else:
+            await super().on_event(event)
 
     def on_unmount(self) -> None:
         self.link.close()
@@ -119,6 +139,13 @@ class Dashboard(App[None]):
     def _heard(self, status: Status) -> None:
         old, returned = self.status, bool(self.trouble)
         self.status, self.trouble, self._answered = status, "", time.monotonic()
+        if old and old.run_id != status.run_id:
+            returned = True
+            while len(self.screen_stack) > 1:
+                self.pop_screen()
+            for pane in self.panes:
+                pane.forget()
+            self.notice.say("hint", f"Another run is at this address now: {status.run}.")
         if old is None and status.step is None and not self.notice.latest:
             self.notice.say("hint", " ".join(status.notes))
         if old is None or returned or (old.fault is None) != (status.fault is None):
@@ -148,8 +175,8 @@ class Dashboard(App[None]):
         if batch.reset and self.pane is self.panes[0]:
             self._update(routine=True)
 
-    def _events(self, events: list[Event], first: bool) -> None:
-        self.record.add_events(events, anew=first and events[0].step is not None)
+    def _events(self, batch: list[Event], first: bool) -> None:
+        self.record.add_events(batch, anew=first and batch[0].step is not None)
 
     def read_failed(self, error: WlabError) -> None:
         if not isinstance(error, NoServer) and not self.trouble:  # the status poll reports that
@@ -170,11 +197,17 @@ class Dashboard(App[None]):
         """Show a request as pending, then as applied or refused. With `preview`, ask first, on its dry run."""
         if self.readonly:
             return self.notice.say("refused", "This dashboard is read-only.")
+        if self.trouble:  # whatever answers next may be another run
+            return self.notice.say("refused", f"{title}: there is no connection.")
+        if preview and self._previewing:
+            return
+        self._previewing |= preview
         self.notice.say("pending", title)
         self.pending += 1
 
         def failed(error: WlabError) -> None:
             self.pending -= 1
+            self._previewing &= not preview
             lost = isinstance(error, NoServer)
             self.notice.say("problem" if lost else "refused", f"{title}: {error}" if lost else str(error))
             refused()
@@ -182,16 +215,17 @@ class Dashboard(App[None]):
 
         def done(reply: Reply) -> None:
             self.pending -= 1
+            self._previewing &= not preview
             if preview and reply.changed:
                 self.notice.clear()
                 body = "\n".join(
-                    ["Nothing has changed yet. Applying it will give:", "", reply.message, *reply_lines(reply)[1:]]
+                    ["Nothing has changed yet. Applying it will give:", "", reply.message, *_lines(reply)[1:]]
                 )
                 self.push_screen(
                     Confirm(title, body, partial(self.steer, title, call, applied=applied, refused=refused))
                 )
                 return
-            self.notice.say("applied", "\n".join(reply_lines(reply._replace(dry_run=False))))
+            self.notice.say("applied", "\n".join(_lines(reply._replace(dry_run=False))))
             applied(reply)
             self._after_request()
 
@@ -204,7 +238,8 @@ class Dashboard(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "panel":  # in a dialog, Tab is the dialog's
             return len(self.screen_stack) == 1
-        if action == "skip" and not (self.status and self.status.fault):
+        fault = self.status and self.status.fault
+        if (action == "skip" and not fault) or (action == "deny_fault" and not (fault and fault.samples)):
             return False
         return not (self.readonly and action in _STEERING)
 
@@ -216,6 +251,13 @@ class Dashboard(App[None]):
 
     def action_skip(self) -> None:
         self.steer("Skip the batch", partial(self.link.client.resume, skip=True))
+
+    def action_deny_fault(self) -> None:
+        if self.status and self.status.fault:
+            deny = partial(self.link.client.deny, self.status.fault.samples)
+            self.steer(
+                "Deny the samples at fault", deny, applied=lambda _: self.steer("Resume", self.link.client.resume)
+            )
 
     def action_step(self, steps: int = 1) -> None:
         self.steer("Step" if steps == 1 else f"{steps:,} steps", partial(self.link.client.step, steps), slow=steps > 1)

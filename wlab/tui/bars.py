@@ -129,7 +129,11 @@ class NoticeBar(Canvas):
         if board.trouble:
             standing = [Notice("problem", f"{board.trouble} Reconnecting...")]
         elif board.status and (fault := board.status.fault):
-            remedy = "" if board.readonly else " p tries again, K skips the batch."
+            remedy = (
+                ""
+                if board.readonly
+                else " p tries again, K skips the batch" + (", D denies it for good." if fault.samples else ".")
+            )
             standing = [Notice("problem", f"{fault.message}{remedy}\n{fault.frames}".rstrip())]
         return standing + ([self.latest] if self.latest else [])
 

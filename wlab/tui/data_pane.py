@@ -55,6 +55,7 @@ class DataPane(TablePane):
         self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
         self._relisting = False
         self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
+        self.grid.moved = self._moved
         self.caption, self.picture, self.matrix = Caption(), Picture(id="picture"), Matrix()
 
     def compose(self) -> ComposeResult:
@@ -133,7 +134,7 @@ class DataPane(TablePane):
         grid.empty, grid.sorted_by = "No sample matches. Esc shows all.", self.order
         grid.place(place, page.matched)
         self.show_marks()
-        self.on_grid_moved()
+        self._moved()
 
     def _list_failed(self, error: WlabError) -> None:
         self._relisting = False
@@ -158,7 +159,7 @@ class DataPane(TablePane):
             for far in sorted(self._pages, key=lambda n: abs(n - self.grid.cursor // PAGE))[_KEPT_PAGES:]:
                 del self._pages[far]
             self.grid.place(self.grid.cursor, max(result[0].matched, PAGE * number) if result[0] else result[0].matched)
-            self.on_grid_moved()
+            self._moved()
 
     def _refresh(self, listing: int, records: list[SampleRecord]) -> None:
         if listing == self._listing:
@@ -168,7 +169,7 @@ class DataPane(TablePane):
             self.grid.redraw()
             shown, now = self.caption.sample, self.current
             if shown and now and (shown.record.prediction, shown.record.denied) != (now.prediction, now.denied):
-                self.on_grid_moved()
+                self._moved()
 
     def _read_matrix(self, *, routine: bool) -> bool:
         if not (self.has_class("roomy") or self.has_class("matrix")):
@@ -184,7 +185,7 @@ class DataPane(TablePane):
             "matrix", partial(link.feeds.confusion, self.origin), self.matrix.show, failed, routine=routine
         )
 
-    def on_grid_moved(self) -> None:
+    def _moved(self) -> None:
         self._read_missing()
         if record := self.current:
             link = self.board.link
@@ -207,6 +208,11 @@ class DataPane(TablePane):
         self._list(None)
         self._leave_matrix()
 
+    def forget(self) -> None:
+        self._pages, self.marks, self.condition = {}, set(), None
+        self._listing += 1
+        self.grid.place(0, 0)
+
     def action_arrange(self) -> None:
         self.update(routine=False)
 
@@ -221,7 +227,7 @@ class DataPane(TablePane):
         self.order = ("margin", False) if "margin" in self.fields else ("loss", True)
         self.filter_by(SUSPECTS if "margin" in self.fields else "label != prediction and not denied")
         advice = "" if self.board.readonly else " Mark wrong ones with Space, or all with a; then d denies them."
-        self.board.notice.say("hint", f"The model keeps disagreeing with these labels. Check the pictures.{advice}")
+        self.board.notice.say("hint", f"Listing labels that the model keeps disputing. Check the pictures.{advice}")
 
     def action_origin(self) -> None:
         self.origin, self.marks = "eval" if self.origin == "train" else "train", set()
@@ -275,6 +281,8 @@ class DataPane(TablePane):
             self.board.link.read("marks", self._query(limit=MAX_MARKS), fetched, self.board.read_failed)
 
     def action_deny(self, deny: bool) -> None:
+        if self.board.link.busy("marks"):
+            return self.board.notice.say("refused", "The samples are still being marked. Press the key again.")
         ids = sorted(self.marks) or ([record.id] if self.grid.has_focus and (record := self.current) else [])
         if self.origin != "train" or not ids:
             problem = (
@@ -285,6 +293,10 @@ class DataPane(TablePane):
         def applied(reply: Reply) -> None:
             self.marks = set()
             self.show_marks()
+            if deny and reply.changed:
+                self.board.notice.say(
+                    "applied", f"{reply.run}: {reply.message} To undo it, filter by denied and press a, u."
+                )
 
         client = self.board.link.client
         title = f"{'Deny' if deny else 'Allow'} {count(len(ids), 'sample')}"

@@ -27,6 +27,12 @@ class Row(NamedTuple):
     marked: bool = False
 
 
+def _cell(text: str, width: int, column: Column) -> str:
+    if column.key == "name" and len(text) > width > 4:  # dotted names differ at their ends
+        text = "…" + text[1 - width :]
+    return fit(text, width, right=not column.left)
+
+
 class Grid(Canvas, can_focus=True):
     """`row` gives the row at a place, or None while it is on its way."""
 
@@ -40,10 +46,6 @@ class Grid(Canvas, can_focus=True):
     ]
 
     @dataclass
-    class Moved(Message):
-        grid: "Grid"
-
-    @dataclass
     class Chosen(Message):
         grid: "Grid"
 
@@ -55,6 +57,7 @@ class Grid(Canvas, can_focus=True):
     def __init__(self, title: str, columns: Sequence[Column], row: Callable[[int], Row | None], *, id: str) -> None:
         super().__init__(title, id=id)
         self.columns, self.row = columns, row
+        self.moved: Callable[[], object] = lambda: None  # called at once: a message could arrive after the next key
         self.count = self.cursor = self.top = 0
         self.empty = "Loading..."
         self.sorted_by: tuple[str, bool] | None = None  # the key, and whether it falls
@@ -72,7 +75,7 @@ class Grid(Canvas, can_focus=True):
 
     def action_move(self, rows: int) -> None:
         self.place(self.cursor + rows)
-        self.post_message(self.Moved(self))
+        self.moved()
 
     def action_page(self, pages: float) -> None:
         self.action_move(int(pages * max(1, self.rows - 2)))
@@ -108,9 +111,7 @@ class Grid(Canvas, can_focus=True):
             self._spans.append((end, self.columns[i].key))
 
         def joined(cells: Sequence[str]) -> str:
-            return " ".join(
-                fit(printable(cells[i]), size, right=not self.columns[i].left) for i, size in widths.items()
-            )
+            return " ".join(_cell(printable(cells[i]), size, self.columns[i]) for i, size in widths.items())
 
         lines: list[Line] = [[("  " + joined(titles), "dim")]]
         for i, row in zip(self.in_view, rows):

@@ -86,7 +86,8 @@ class ModelPane(TablePane):
         self._own_layout = False  # the next change of layout is this dashboard's doing
         self.layer_grid = Grid("Layers", _LAYERS, self._layer_row, id="layers")
         self.grid = Grid("Neurons", _NEURONS, self._neuron_row, id="neurons")
-        self.heat, self.weights = HeatMap(), WeightsView()
+        self.heat, self.weights = HeatMap(self._picked), WeightsView()
+        self.layer_grid.moved, self.grid.moved = self._layer_moved, self._neuron_moved
 
     def compose(self) -> ComposeResult:
         yield from (self.layer_grid, self.heat, self.grid, self.weights)
@@ -111,6 +112,7 @@ class ModelPane(TablePane):
         self.layer_grid.empty = self.grid.empty = "The model has no layers that wlab knows."
         self.layer_grid.place(self.layer_grid.cursor, len(layers))
         if first and layers:
+            self._shown_layer = layers[0].id
             self.on_resize()
             self.grid.empty = "Loading..."
             self._read_neurons(routine=False)
@@ -133,15 +135,27 @@ class ModelPane(TablePane):
         old, self.table = self.table, table
         size = len(table.columns["id"])
         moved = old is not None and (old.layout_version != table.layout_version or len(old.columns["id"]) != size)
-        if moved and not self._own_layout:
-            outdated = " Your marks are out of date: Esc drops them." * bool(self.marks)
-            self.board.notice.say(
-                "hint", f"The model's layout was changed, so ids may mean other neurons now.{outdated}"
-            )
-            self._marks_version = -1 if table.layout_version is None else self._marks_version
+        if old and moved:
+            self._follow(old, table)
         self._own_layout &= routine and not moved
         self.neuron = min(self.neuron, size - 1)
         self._lay_out(anew=old is None or moved or not routine or not len(self._ids))
+
+    def _follow(self, old: NeuronTable, new: NeuronTable) -> None:
+        """The layout has changed. The cursor and marks stay on their neurons; an edit on the marks is refused."""
+        places = {key: i for i, key in enumerate(new.keys or ())}
+        now = {i: places[key] for i, key in enumerate(old.keys or ()) if key in places}
+        lost, self.neuron = self.neuron not in now, now.get(self.neuron, self.neuron)
+        if new.keys is None:
+            self._marks_version = -1
+        elif self.marks:
+            self.marks = {now[i] for i in self.marks if i in now} or self.marks
+        latest = self.board.notice.latest
+        if (lost or self.marks) and not self._own_layout and not (latest and latest.kind in ("pending", "refused")):
+            problem = (
+                "Your marks are out of date: Esc drops them." if self.marks else "The cursor is on another neuron now."
+            )
+            self.board.notice.say("hint", f"The model's layout was changed. {problem}")
 
     def _lay_out(self, *, anew: bool, to_top: bool = False) -> None:
         if self.table is None:
@@ -160,7 +174,7 @@ class ModelPane(TablePane):
 
     def relist(self) -> None:
         self._lay_out(anew=True, to_top=True)
-        self.grid.focus()
+        self.screen.set_focus(self.grid)
 
     def action_arrange(self) -> None:
         self.update(routine=False)
@@ -208,15 +222,22 @@ class ModelPane(TablePane):
 
     # Moving and marking
 
-    def on_grid_moved(self, event: Grid.Moved) -> None:
-        if event.grid is self.grid:
-            if len(self._ids):
-                self.neuron = int(self._ids[self.grid.cursor])
-                self._show_cursor()
-        elif self.current and self.current.id != self._shown_layer:
+    def _neuron_moved(self) -> None:
+        if self.table and len(self._ids):
+            self.neuron = int(self._ids[self.grid.cursor])
+            self._show_cursor()
+
+    def _layer_moved(self) -> None:
+        if self.current and self.current.id != self._shown_layer:
             self._shown_layer = self.current.id
             self.table, self.marks, self.neuron, self.grid.cursor = None, set(), 0, 0
             self._read_neurons(routine=False)
+
+    def forget(self) -> None:
+        self.listed, self.table, self.marks, self.condition = [], None, set(), None
+        self.neuron = self._shown_layer = 0
+        self.layer_grid.place(0, 0)
+        self.grid.place(0, 0)
 
     def on_grid_chosen(self) -> None:
         self.action_enter()
@@ -225,21 +246,21 @@ class ModelPane(TablePane):
         if event.grid is self.grid and event.key in self.fields:
             self.sort_by(event.key)
 
-    def on_heat_map_picked(self, event: HeatMap.Picked) -> None:
-        self.neuron = event.neuron
-        if event.neuron not in self._ids:
+    def _picked(self, neuron: int) -> None:
+        self.neuron = neuron
+        if neuron not in self._ids:
             self.condition = None
             self._lay_out(anew=True)
         else:
-            self.grid.cursor = int(np.flatnonzero(self._ids == event.neuron)[0])
+            self.grid.cursor = int(np.flatnonzero(self._ids == neuron)[0])
             self._show_cursor()
 
     def action_enter(self) -> None:
-        self.grid.focus()
+        self.screen.set_focus(self.grid)
 
     def action_back(self) -> None:
         if not self.marks and not self.condition:
-            self.layer_grid.focus()
+            self.screen.set_focus(self.layer_grid)
         super().action_back()
 
     def action_weights(self) -> None:
@@ -256,7 +277,7 @@ class ModelPane(TablePane):
 
     def action_mark(self) -> None:
         if self.layer_grid.has_focus:
-            self.grid.focus()
+            self.screen.set_focus(self.grid)
         elif self.table and len(self._ids):
             self._mark(self._current_marks() ^ {self.neuron})
             if self.grid.has_focus:
@@ -309,7 +330,7 @@ class ModelPane(TablePane):
         if operation.whole_layer and self.current and self.table:
             selection = Selection(self.current.id, None, self.table.layout_version)
         if selection is None:
-            self.board.notice.say("refused", "No neuron is selected.")
+            self.board.notice.say("refused", "No neuron is selected." if self.table else "The layer is still loading.")
         elif selection.layout_version == -1:  # this server cannot check it
             self._drop_marks()
             self.board.notice.say(
@@ -353,10 +374,7 @@ class ModelPane(TablePane):
         if not self.current or self.current.id != selection.layer:
             return
         if operation.method in ("prune", "grow", "sort") and reply.changed:
-            changed = reply.layers[0].neurons
             self._own_layout = self.table is not None and self.table.layout_version == selection.layout_version
-            if operation.method == "prune":  # the cursor follows its neuron
-                self.neuron -= sum(i < self.neuron for i in changed)
-            elif operation.method == "sort" and self.neuron in changed:
-                self.neuron = changed.index(self.neuron)
-        self._drop_marks()
+            self._drop_marks()
+        elif selection.neurons == sorted(self.marks):  # not those made while the edit was pending
+            self._drop_marks()

@@ -1,7 +1,7 @@
 """Pictures of a layer: a heat map of its neurons, and one neuron's weights."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.message import Message
 
 from wlab.client.results import Weights
-from wlab.tui.canvas import Canvas, Line, fit, runs, scrolled, wrap
+from wlab.tui.canvas import Canvas, Line, fit, runs, scrolled, width_of, wrap
 from wlab.tui.plot import number
 
 _SHADES = "·░▒▓█"
@@ -31,12 +30,9 @@ class HeatMap(Canvas, can_focus=True):
         Binding("down,j", "move(0, 1)", "Down", show=False),
     ]
 
-    @dataclass
-    class Picked(Message):
-        neuron: int
-
-    def __init__(self) -> None:
+    def __init__(self, picked: Callable[[int], object]) -> None:
         super().__init__("Heat map", id="heat")
+        self._picked = picked
         self.columns: dict[str, NDArray[Any]] = {}
         self.statistic = "trigger_rate"
         self.cursor = 0
@@ -59,7 +55,7 @@ class HeatMap(Canvas, can_focus=True):
     def _pick(self, neuron: int) -> None:
         if 0 <= neuron < len(self.columns.get("id", ())):
             self.cursor = neuron
-            self.post_message(self.Picked(neuron))
+            self._picked(neuron)
 
     def draw(self, width: int, height: int) -> list[Line]:
         if self.statistic not in self.columns:
@@ -101,7 +97,8 @@ class HeatMap(Canvas, can_focus=True):
             ("*", "good bold"),
             (" frozen", "dim"),
         ]
-        return [*lines, legend]
+        more = "  ○ cursor" + "  ? unmeasured" * bool(np.isnan(values[shown]).any())
+        return [*lines, legend + [(more, "dim")] * (width_of(legend) + len(more) <= width)]
 
 
 class WeightsView(Canvas):

@@ -29,6 +29,9 @@ class Pane(Container):
         """Bring the pane up to date. A `routine` update may put off its reads, and then returns False."""
         raise NotImplementedError
 
+    def forget(self) -> None:
+        """Another run is at this address now."""
+
     def more_commands(self) -> list[tuple[str, Callable[[], object]]]:
         """For the palette, beyond those that have a key."""
         return []
@@ -57,7 +60,7 @@ class TablePane(Pane):
         raise NotImplementedError
 
     def filter_by(self, condition: str | None) -> None:
-        self.condition = condition
+        self.condition, self.marks = condition, set()  # a mark out of sight would be edited unseen
         self.relist()
 
     def sort_by(self, key: str) -> None:

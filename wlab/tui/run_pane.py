@@ -39,6 +39,7 @@ _EVENTS = (
     Column("kind", "kind", left=True, spare=1),
     Column("message", "what", left=True),
 )
+_KINDS = {"snapshot": "before edit", "head": "before restore"}
 _INKS = {"fault": "error", "warning": "warning", "edit": "cursor", "checkpoint": "dim"}
 
 
@@ -136,7 +137,7 @@ class RunPane(Pane):
         measure = self.checkpoints.columns[-1].title.replace(" ", "-")
         where = (f"{saved.step:,}", str(saved.branch)) if saved.step >= 0 else ("-", "-")
         values = (cell(saved.metrics.get(name)) for name in ("train-loss", measure))
-        return Row((str(saved.id), *where, saved.kind, _clock(saved.time), *values))
+        return Row((str(saved.id), *where, _KINDS.get(saved.kind, saved.kind), _clock(saved.time), *values))
 
     def _event_row(self, place: int) -> Row:
         event = self.events[place]

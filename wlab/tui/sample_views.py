@@ -25,7 +25,9 @@ class Caption(Canvas):
         self.sample: Sample | None = None
 
     def draw(self, width: int, height: int) -> list[Line]:
-        self.note = "" if self.sample is None else str(self.sample.record.id)
+        self.note = (
+            "" if self.sample is None else f"{self.sample.record.id}{', denied' * bool(self.sample.record.denied)}"
+        )
         if (sample := self.sample) is None:
             return []
         record = sample.record
@@ -35,10 +37,10 @@ class Caption(Canvas):
         )
         if record.label is None:
             return [[("target ", "dim"), (sample.target, "bold")], [("loss   ", "dim"), (cell(record.loss), "bold")]]
-        verdict = ("", "") if record.prediction is None else (" ✓", "good") if label == guess else (" ✗", "error")
+        verdict = ("", "") if record.prediction is None else ("✓ ", "good") if label == guess else ("✗ ", "error")
         return [
-            [("label     ", "dim"), (label, "bold"), ("  denied" * bool(record.denied), "warning")],
-            [("predicted ", "dim"), (guess, "bold"), verdict],
+            [("label       ", "dim"), (label, "bold")],
+            [("predicted ", "dim"), verdict, (guess, "bold")],
         ]
 
 
