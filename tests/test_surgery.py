@@ -7,33 +7,9 @@ import pytest
 import torch
 import zoo
 from torch import nn
+from zoo import everything, grow, remove, shuffle
 
 from wlab.errors import Refused
-from wlab.surgery import plan, values
-from wlab.surgery.reshape import reshape
-from wlab.surgery.transaction import Transaction
-
-
-def apply(network, edit):
-    with Transaction() as tx:
-        return reshape(network, tx, edit, seed=1)
-
-
-def remove(network, layer, ids):
-    return apply(network, plan.removal(network, [(network.layer(layer), np.array(ids))]))
-
-
-def grow(network, layer, count):
-    return apply(network, plan.growth(network, network.layer(layer), count))
-
-
-def shuffle(network, layer):
-    layer = network.layer(layer)
-    order = plan.falling_order(
-        network, layer, np.arange(layer.neurons) * 3.0 % layer.neurons + np.arange(layer.neurons) / 99
-    )
-    assert list(order) != sorted(order)
-    return apply(network, plan.permutation(network, layer, order))
 
 
 def hidden(table):
@@ -115,13 +91,6 @@ def test_a_layer_shrinks_to_one_neuron_and_grows_back(name, layer):
     torch.testing.assert_close(zoo.outputs(model, x), before, rtol=0, atol=1e-10)
 
 
-def everything(network):
-    state = network.state()
-    slots = [t for slots in state["optimizer"]["state"].values() for t in slots.values()]
-    tensors = [*state["tensors"].values(), *slots, torch.get_rng_state()]
-    return [(t.shape, t.detach().numpy().tobytes()) for t in tensors], state["sizes"]
-
-
 @pytest.mark.parametrize("name", zoo.OBSTACLES)
 @pytest.mark.parametrize("edit", [lambda n: remove(n, 0, [1]), lambda n: grow(n, 0, 2), lambda n: shuffle(n, 0)])
 def test_what_cannot_be_followed_is_refused_by_name(name, edit):
@@ -163,38 +132,6 @@ def test_an_unseen_reader_behind_a_flatten_is_refused():
     model.rarely = nn.Linear(99, 3)
     with pytest.raises(Refused, match="rarely"):
         remove(zoo.network_of(model, x), 0, [0])
-
-
-def test_every_kind_of_layer_is_numbered_and_the_hard_ones_keep_their_shape():
-    def forward(m, x):
-        h = m.table(x.flatten(1).abs().long().clamp(max=9))
-        return m.out(m.lstm(m.attention(h, h, h)[0])[0][:, -1])
-
-    model, x = zoo.randomised(
-        lambda: zoo.Custom(
-            forward,
-            table=nn.Embedding(10, 8),
-            attention=nn.MultiheadAttention(8, 2, batch_first=True),
-            lstm=nn.LSTM(8, 5, batch_first=True),
-            out=nn.Linear(5, 3),
-        )
-    )
-    network = zoo.network_of(model, x)
-    assert [(layer.name, layer.neurons) for layer in network.layers] == [
-        *(("table", 8), ("attention", 8), ("lstm", 5), ("out", 3))
-    ]
-    before = everything(network)
-    for layer in range(3):
-        with pytest.raises(Refused):
-            remove(network, layer, [0])
-    assert everything(network) == before
-
-    with Transaction() as tx:
-        network.set_rates(tx, {i: network.rates[i].with_value("frozen", np.array([1]), True) for i in range(3)})
-    rows = [values.read(layer, "weight", np.arange(2)) for layer in network.layers[:3]]
-    zoo.train(network, x, 3)
-    for layer, old in zip(network.layers, rows):
-        assert (values.read(layer, "weight", np.arange(2)) == old).all(1).tolist() == [False, True]
 
 
 def test_new_neurons_learn_and_a_live_graph_does_no_harm():

@@ -1,10 +1,14 @@
 """Small models that between them use every coupling the tracer knows, and some that it must refuse."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from wlab.surgery import plan
 from wlab.surgery.network import Network
+from wlab.surgery.reshape import reshape
+from wlab.surgery.transaction import Transaction
 
 
 class Custom(nn.Module):
@@ -112,11 +116,9 @@ NORMALISED = {
 OBSTACLES = {
     "roll": (lambda h: h.roll(1, 1), "roll"),
     "cumsum": (lambda h: h.cumsum(1), "cumsum"),
-    "halves": (lambda h: torch.cat([h[:, :3].relu(), h[:, 3:].tanh()], 1), "slice"),
-    "chunk": (lambda h: torch.cat(h.chunk(2, 1)[::-1], 1), "split"),
-    "unflatten": (lambda h: h.view(len(h), 2, -1).softmax(2).flatten(1), "view"),
+    "position": (lambda h: h[:, [5, 4, 3, 2, 1, 0]], "index"),
+    "unflatten": (lambda h: h.view(len(h), 1, 6).softmax(2).flatten(1).flip(1), "flip"),
     "constant": (lambda h: h * torch.arange(6), "mul"),
-    "softmax": (lambda h: h.softmax(1), "softmax"),
     "numpy": (lambda h: torch.from_numpy(h.detach().numpy().cumsum(1)), "Nothing was changed|nothing was changed"),
 }
 
@@ -139,13 +141,11 @@ def network_of(model, x, optimizer=None):
 def train(network, x, steps):
     for _ in range(steps):
         network.optimizer.zero_grad()
-        for hold in network.holds:
-            hold.save()
+        network.before_update()
         loss = (network.model(x) - 1).square().mean()
         loss.backward()
         network.optimizer.step()
-        for hold in network.holds:
-            hold.apply()
+        network.after_update()
     return loss
 
 
@@ -155,3 +155,32 @@ def outputs(model, x):
         return model(x).detach()
     finally:
         model.train()
+
+
+def apply(network, edit):
+    with Transaction() as tx:
+        return reshape(network, tx, edit, seed=1)
+
+
+def remove(network, layer, ids):
+    return apply(network, plan.removal(network, [(network.layer(layer), np.array(ids))]))
+
+
+def grow(network, layer, count):
+    return apply(network, plan.growth(network, network.layer(layer), count))
+
+
+def shuffle(network, layer):
+    layer = network.layer(layer)
+    order = plan.falling_order(network, layer, np.random.default_rng(0).random(layer.neurons))
+    if list(order) == sorted(order):
+        order = plan.falling_order(network, layer, np.arange(layer.neurons, dtype=float))
+    assert list(order) != sorted(order)
+    return apply(network, plan.permutation(network, layer, order))
+
+
+def everything(network):
+    state = network.state()
+    slots = [t for slots in state["optimizer"]["state"].values() for t in slots.values()]
+    tensors = [*state["tensors"].values(), *slots, torch.get_rng_state()]
+    return [(t.shape, t.detach().numpy().tobytes()) for t in tensors], state["sizes"]

@@ -9,14 +9,18 @@ from wlab.errors import NoServer, Refused, UsageError, WlabError
 
 if TYPE_CHECKING:
     from wlab.client.api import Client, connect
+    from wlab.surgery.portable import load_into
 
 __version__ = "0.1.0"
-__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "connect"]
+__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "connect", "load_into"]
+
+# Deferred, so that `import wlab` loads neither gRPC nor torch.
+_HOMES = {"Client": "wlab.client.api", "connect": "wlab.client.api", "load_into": "wlab.surgery.portable"}
 
 
 def __getattr__(name: str) -> object:
-    if name in ("Client", "connect"):  # deferred, so that `import wlab` does not load gRPC
+    if name in _HOMES:
         from importlib import import_module
 
-        return getattr(import_module("wlab.client.api"), name)
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'wlab' has no attribute {name!r}")

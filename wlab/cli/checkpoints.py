@@ -1,12 +1,15 @@
-"""Commands for checkpoints."""
+"""Commands that save the model, and go back to what was saved."""
 
+import os
+import sys
 import time
 from typing import Annotated
 
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import DryRun, Session, Yes, client_command
+from wlab.cli.session import DryRun, Session, Yes, client_command, say
+from wlab.errors import WlabError
 
 
 @client_command
@@ -56,3 +59,27 @@ def restore(
       wlab restore 3
     """
     session.reply(session.client.restore(id, exact=exact, dry_run=dry_run))
+
+
+@client_command
+def export(
+    session: Session,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A file on this machine: NAME.pt2 or NAME.safetensors.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Replace an existing file without asking.")] = False,
+) -> None:
+    """Write the model as it now is, for use without wlab.
+
+    A .pt2 file is the whole program, and needs only torch. A .safetensors file is the state dict.
+
+    \b
+    Example:
+      wlab export pruned.pt2
+    """
+    asking = os.path.isfile(out) and not yes and sys.stdin.isatty() and sys.stderr.isatty()
+    if asking and not typer.confirm("That file exists. Replace it?", err=True):
+        raise WlabError("Nothing was written.")
+    file = session.client.export(out)
+    path = repr(file.path)
+    use = f"torch.export.load({path}).module()" if file.format == "pt2" else f"wlab.load_into(model, {path})"
+    wrote = f"{file.run}, step {file.step:,}: Wrote {file.path} ({file.size / 2**20:,.1f} MiB)."
+    session.show(file, lambda: say("\n  ".join([wrote, *file.notes, f"Load it with {use}"])))

@@ -11,6 +11,7 @@ from wlab.client.selection import parse_values
 if TYPE_CHECKING:
     from wlab.client.results import Reply
 
+Heads = Annotated[str | None, typer.Option(metavar="IDS", help="Whole attention heads, as in 0,1.")]
 Incoming = Annotated[int | None, typer.Option(metavar="N", help="Only the weights that read this incoming neuron.")]
 
 
@@ -39,6 +40,7 @@ def freeze(
     layer: LayerOption,
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     bias: Annotated[bool, typer.Option("--bias", help="Only the bias.")] = False,
     weights: Annotated[bool, typer.Option("--weights", help="Only the weights.")] = False,
     incoming: Incoming = None,
@@ -47,14 +49,16 @@ def freeze(
 ) -> None:
     """Hold neurons bit-identical, under any optimizer.
 
-    Their norm and optimizer state are held too. With no --neurons and no --where, it is the whole layer.
+    Their norm and optimizer state are held too. With no --neurons, --where or --heads, it is the whole layer.
 
     \b
     Example:
       wlab freeze --layer 3 --neurons 1,2
     """
     freeze = session.client.freeze
-    session.reply(freeze(layer, neurons, where=where, bias=bias, weights=weights, incoming=incoming, dry_run=dry_run))
+    session.reply(
+        freeze(layer, neurons, where=where, heads=heads, bias=bias, weights=weights, incoming=incoming, dry_run=dry_run)
+    )
 
 
 @client_command
@@ -63,6 +67,7 @@ def unfreeze(
     layer: LayerOption,
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     incoming: Incoming = None,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -73,7 +78,7 @@ def unfreeze(
     Example:
       wlab unfreeze --layer 3 --where frozen
     """
-    session.reply(session.client.unfreeze(layer, neurons, where=where, incoming=incoming, dry_run=dry_run))
+    session.reply(session.client.unfreeze(layer, neurons, where=where, heads=heads, incoming=incoming, dry_run=dry_run))
 
 
 @client_command
@@ -83,6 +88,7 @@ def lr(
     factor: Annotated[float, typer.Option(metavar="X", help="0 or more; 1 is normal.")],
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     incoming: Incoming = None,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -95,7 +101,9 @@ def lr(
     Example:
       wlab lr --layer 3 --neurons 0-7 --factor 0.1
     """
-    session.reply(session.client.lr(layer, neurons, factor=factor, where=where, incoming=incoming, dry_run=dry_run))
+    session.reply(
+        session.client.lr(layer, neurons, factor=factor, where=where, heads=heads, incoming=incoming, dry_run=dry_run)
+    )
 
 
 @client_command
@@ -104,6 +112,7 @@ def zero(
     layer: LayerOption,
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     incoming: Incoming = None,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -114,8 +123,10 @@ def zero(
     Example:
       wlab zero --layer 3 --neurons 4 --incoming 7
     """
-    ask = neurons is None and not yes
-    _confirmed(session, session.client.zero, layer, neurons, where, dry_run=dry_run, ask=ask, incoming=incoming)
+    ask = neurons is None and heads is None and not yes
+    _confirmed(
+        session, session.client.zero, layer, neurons, where, heads=heads, dry_run=dry_run, ask=ask, incoming=incoming
+    )
 
 
 @client_command
@@ -124,6 +135,7 @@ def reinit(
     layer: LayerOption,
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
@@ -133,7 +145,16 @@ def reinit(
     Example:
       wlab reinit --layer 3 --where dead
     """
-    _confirmed(session, session.client.reinit, layer, neurons, where, dry_run=dry_run, ask=neurons is None and not yes)
+    _confirmed(
+        session,
+        session.client.reinit,
+        layer,
+        neurons,
+        where,
+        heads=heads,
+        dry_run=dry_run,
+        ask=neurons is None and heads is None and not yes,
+    )
 
 
 @client_command
@@ -164,6 +185,7 @@ def prune(
     layer: LayerOption,
     neurons: NeuronsOption = None,
     where: Where = None,
+    heads: Heads = None,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
@@ -172,8 +194,9 @@ def prune(
     \b
     Example:
       wlab prune --layer 3 --where dead --dry-run
+      wlab prune --layer transformer.h.0.attn.c_attn --heads 0,1
     """
-    _confirmed(session, session.client.prune, layer, neurons, where, dry_run=dry_run, ask=not yes)
+    _confirmed(session, session.client.prune, layer, neurons, where, heads=heads, dry_run=dry_run, ask=not yes)
 
 
 @client_command
@@ -185,6 +208,8 @@ def grow(
     yes: Yes = False,
 ) -> None:
     """Add neurons. The model's outputs stay the same.
+
+    Attention grows by whole heads. Under a norm across the neurons, outputs do change: the reply says how far.
 
     \b
     Example:

@@ -17,7 +17,7 @@ COMMANDS = {
     "model": ("layers", "neurons", "weights"),
     "edits": ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort"),
     "data": ("samples", "sample", "deny", "allow"),
-    "checkpoints": ("checkpoint", "checkpoints", "restore"),
+    "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
 }
 _SHORT = {"-l": "--layer", "-n": "--neurons"}
 
@@ -68,7 +68,9 @@ def main() -> None:
     typed = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
     # Of a repeated option only the last would count, and `--neurons 1 --neurons 2` would freeze one neuron.
     options = [_SHORT.get(word, word.partition("=")[0]) for word in sys.argv[2:]]
-    if twice := next((o for o in ("--layer", "--neurons", "--where", "--incoming") if options.count(o) > 1), None):
+    if twice := next(
+        (o for o in ("--layer", "--neurons", "--where", "--heads", "--incoming") if options.count(o) > 1), None
+    ):
         print(f"wlab: {twice} is given twice. Give it once; several neurons are written 1,2,8-15.", file=sys.stderr)
         sys.exit(2)
     build(typed)(prog_name="wlab")

@@ -8,9 +8,10 @@ import typer
 from wlab.cli import tables
 from wlab.cli.session import LayerOption, NeuronsOption, Session, Where, client_command, say
 from wlab.cli.tables import Ascending, Limit, Offset, Sort
+from wlab.text import ranges
 
 if TYPE_CHECKING:
-    from wlab.client.results import Neuron
+    from wlab.client.results import Layer, Neuron
 
 _SHOWN_WEIGHTS = 4
 
@@ -24,9 +25,14 @@ def layers(session: Session) -> None:
       wlab layers
     """
     found = session.client.layers()
-    headers = ("id", "name", "type", "neurons", "inputs", "parameters", "dead", "frozen", "norm")
-    rows = ([getattr(layer, name) for name in headers] for layer in found)
+    headers: tuple[str, ...] = ("id", "name", "type", "neurons", "inputs", "parameters", "dead", "frozen", "norm")
+    headers += ("heads",) * any(layer.heads for layer in found)
+    rows = ([_heads(layer) if name == "heads" else getattr(layer, name) for name in headers] for layer in found)
     session.show(found, lambda: tables.table(headers, rows, left=("name", "type", "norm")))
+
+
+def _heads(layer: "Layer") -> str | int | None:
+    return f"{layer.heads} ({ranges(layer.frozen_heads)} frozen)" if layer.frozen_heads else layer.heads
 
 
 def _frozen(neuron: "Neuron") -> str | bool | None:

@@ -60,8 +60,8 @@ def connect(
 class Client:
     """Reads and steers one run. Calls raise `Refused`, `UsageError` or `NoServer`, and may come from any thread.
 
-    A `layer` is an id or a dotted module name. An edit with neither `neurons` nor `where` covers the whole layer, and
-    one whose selection is empty changes nothing.
+    A `layer` is an id or a dotted module name. An edit with no `neurons`, `where` or `heads` covers the whole layer,
+    and one whose selection is empty changes nothing.
     """
 
     def __init__(self, channel: Channel) -> None:
@@ -128,6 +128,16 @@ class Client:
                 curves.setdefault(series.name, {}).update(zip(series.steps, series.values))
         return curves
 
+    def export(self, path: str | os.PathLike[str]) -> results.Export:
+        """Write the model to a `.pt2` or `.safetensors` file on this machine, in place of any that is there."""
+        from pathlib import Path
+
+        from wlab.client import saving
+
+        target = Path(path).expanduser()
+        request = pb.ExportRequest(format=saving.format_of(target))
+        return saving.write(target, self._stream("Export", request, pb.ExportChunk))
+
     def pause(self) -> Reply:
         return self._control("PAUSE")
 
@@ -185,6 +195,7 @@ class Client:
         neurons: Ids | None = None,
         *,
         where: str | None = None,
+        heads: Ids | None = None,
         bias: bool = False,
         weights: bool = False,
         incoming: int | None = None,
@@ -194,7 +205,7 @@ class Client:
         if bias and (weights or incoming is not None):
             raise UsageError("Freeze the bias, or weights, or with neither option the whole neuron.")
         operation = "FREEZE_BIAS" if bias else "FREEZE_INCOMING" if weights or incoming is not None else "FREEZE"
-        return self._operate(operation, layer, neurons, where, safeguards, incoming=incoming)
+        return self._operate(operation, layer, neurons, where, safeguards, heads, incoming=incoming)
 
     def unfreeze(
         self,
@@ -202,10 +213,11 @@ class Client:
         neurons: Ids | None = None,
         *,
         where: str | None = None,
+        heads: Ids | None = None,
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("UNFREEZE", layer, neurons, where, safeguards, incoming=incoming)
+        return self._operate("UNFREEZE", layer, neurons, where, safeguards, heads, incoming=incoming)
 
     def lr(
         self,
@@ -214,11 +226,12 @@ class Client:
         *,
         factor: float,
         where: str | None = None,
+        heads: Ids | None = None,
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
         """Scale these neurons' updates. 1 is normal."""
-        return self._operate("RATE", layer, neurons, where, safeguards, incoming=incoming, factor=factor)
+        return self._operate("RATE", layer, neurons, where, safeguards, heads, incoming=incoming, factor=factor)
 
     def zero(
         self,
@@ -226,10 +239,11 @@ class Client:
         neurons: Ids | None = None,
         *,
         where: str | None = None,
+        heads: Ids | None = None,
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("ZERO", layer, neurons, where, safeguards, incoming=incoming)
+        return self._operate("ZERO", layer, neurons, where, safeguards, heads, incoming=incoming)
 
     def reinit(
         self,
@@ -237,9 +251,10 @@ class Client:
         neurons: Ids | None = None,
         *,
         where: str | None = None,
+        heads: Ids | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("REINIT", layer, neurons, where, safeguards)
+        return self._operate("REINIT", layer, neurons, where, safeguards, heads)
 
     def override(
         self,
@@ -262,10 +277,11 @@ class Client:
         neurons: Ids | None = None,
         *,
         where: str | None = None,
+        heads: Ids | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
         """Remove neurons, and all that is coupled to them."""
-        return self._operate("PRUNE", layer, neurons, where, safeguards)
+        return self._operate("PRUNE", layer, neurons, where, safeguards, heads)
 
     def grow(self, layer: int | str, count: int, **safeguards: Unpack[Safeguards]) -> Reply:
         """Append neurons. The model's outputs stay the same."""
@@ -282,11 +298,14 @@ class Client:
         neurons: Ids | None,
         where: str | None,
         safeguards: Safeguards,
+        heads: Ids | None = None,
         **more: Any,
     ) -> Reply:
         if neurons is not None and where is not None:
             raise UsageError("Choose neurons by id or by a condition, not both.")
-        where = _checked(where, neurons=True)
+        if heads is not None and (neurons is not None or where is not None):
+            raise UsageError("Choose heads or neurons, not both.")
+        where, more["heads"] = _checked(where, neurons=True), _ids(heads)
         edit = _build(pb.WeightEdit, operation=operation, layer=str(layer), neurons=_ids(neurons), where=where, **more)
         return self._edit(safeguards, weights=edit)
 

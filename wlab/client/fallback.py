@@ -171,6 +171,9 @@ class Fallback:
     def GetCheckpoints(self, request: pb.CheckpointsRequest) -> pb.Checkpoints:
         raise _missing("list checkpoints. `wlab logs --follow` shows new ones")
 
+    def Export(self, request: pb.ExportRequest) -> Iterator[pb.ExportChunk]:
+        raise _missing("export the model")
+
     def Edit(self, request: pb.EditRequest) -> pb.Reply:
         if request.HasField("layout_version"):
             raise _missing("check a layout version")
@@ -198,6 +201,8 @@ class Fallback:
         )
 
     def _edit_weights(self, edit: pb.WeightEdit, dry_run: bool) -> pb.Reply:
+        if edit.HasField("heads"):
+            raise _missing("choose attention heads. Give their neurons")
         name, layer = pb.WeightEdit.Operation.Name(edit.operation).lower(), self._layer(edit.layer)
         columns = self._neurons(layer)
         ids = list(edit.neurons.ids)

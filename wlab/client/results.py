@@ -58,6 +58,8 @@ class Layer(NamedTuple):
     dead: int | None
     frozen: int
     fixed: str | None
+    heads: int | None
+    frozen_heads: list[int]
 
 
 class Neuron(NamedTuple):
@@ -143,6 +145,21 @@ class LayerChange(NamedTuple):
     inputs_after: int
 
 
+class TensorChange(NamedTuple):
+    name: str
+    shape_before: list[int]
+    shape_after: list[int]
+
+
+class Export(NamedTuple):
+    run: str
+    step: int
+    path: str
+    format: str
+    size: int  # bytes
+    notes: list[str]
+
+
 class Reply(NamedTuple):
     run: str
     step: int | None
@@ -155,9 +172,10 @@ class Reply(NamedTuple):
     checkpoint: int | None
     layout_version: int | None
     values: dict[str, float]
+    tensors: list[TensorChange]
 
 
-_NESTED = {"Fault": Fault, "LayerChange": LayerChange}
+_NESTED = {"Fault": Fault, "LayerChange": LayerChange, "TensorChange": TensorChange}
 _WHOLE = ("id", "age", "frozen_inputs", "label", "prediction", "encounters")
 
 

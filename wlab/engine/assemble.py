@@ -43,11 +43,11 @@ def assemble(file: ModelFile, name: str, seed: int, device: torch.device, *, may
         model.train()
 
     task = Task(file, device)
-    example, smallest_batch = _probe(task, train, batch_size, may_flatten)
+    example, size, smallest_batch = _probe(task, train, batch_size, may_flatten)
     optimizer = file.optimizer or torch.optim.Adam(model.parameters(), 1e-3)
     _check_optimizer(optimizer, model)
     with user_code("Running the model on a first batch"):
-        network = Network(model, optimizer, lambda: task.example(example), device)
+        network = Network(model, optimizer, lambda: task.example(example), device, size)
     labelled = task.labels(task.split(example)[1]) is not None
     feed = (StreamFeed if train.stream else Feed)(train, seed, smallest_batch)
     eval_every = max(100, -(-train.size // batch_size)) if train.size else 1000  # once an epoch
@@ -106,8 +106,8 @@ def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
         yield data, len(picked)
 
 
-def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tuple[Any, int]:
-    """A batch that the model runs on, and the smallest batch size that it can train with."""
+def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tuple[Any, int, int]:
+    """A batch that the model runs on, its size, and the smallest batch size that it can train with."""
     failures: list[Refused] = []
     with user_code("Loading a first batch"):
         for data, size in _candidates(source, batch_size):
@@ -118,7 +118,7 @@ def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tu
                 task.flatten = flatten
                 try:
                     with user_code("Running the model on a first batch"):
-                        return data, _try(task, data, size)
+                        return data, size, _try(task, data, size)
                 except Refused as failure:
                     failures.append(failure)
     if isinstance(data, LoadFailure) or not isinstance(task.split(data)[0], tuple | dict):

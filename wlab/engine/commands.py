@@ -38,6 +38,7 @@ class WeightEdit:
     factor: float | None = None
     statistic: str = ""
     count: int = 0
+    heads: Sequence[int] | None = None  # in place of neurons
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,12 @@ class LayerChange(NamedTuple):
     inputs_after: int
 
 
+class TensorChange(NamedTuple):
+    name: str
+    shape_before: list[int]
+    shape_after: list[int]
+
+
 @dataclass
 class Reply:
     message: str
@@ -127,3 +134,4 @@ class Reply:
     run: str = ""
     step: int = 0
     layout_version: int = 0
+    tensors: list[TensorChange] = field(default_factory=list)

@@ -28,7 +28,7 @@ class Evaluation:
         self._state, self._loader = state, loader
         self._samples = state.split("eval")
         self._batches = self._load()
-        self._counter = Counter(state.network.layers)
+        self._counter = Counter(state.network)
         self._counts: Counts = {}
         self._verdicts: list[tuple[Ints | None, Verdict]] = []
         self._sums: dict[str, float] = defaultdict(float)
@@ -70,7 +70,7 @@ class Evaluation:
         self._size += batch.size
         self._sums["loss"] += float(result.loss) * batch.size
         self._verdicts.append((batch.ids, task.judge(result)))
-        for layer, count in self._counter.take().items():
+        for layer, count in self._counter.take(batch.size).items():
             self._counts[layer] = self._counts.get(layer, 0) + count
         if task.metrics:
             pair = (result.output, result.target)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from wlab.engine import run_edits, weight_edits
 from wlab.engine.checkpoints import Checkpoint
-from wlab.engine.commands import LayerChange, Reply
+from wlab.engine.commands import LayerChange, Reply, TensorChange
 from wlab.engine.history import History
 from wlab.engine.run_edits import RestoreChange, SampleChange, SettingsChange, SkipChange
 from wlab.engine.state import State
@@ -75,6 +75,7 @@ class Journal:
         for (text,) in self._store.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
             reply = Reply(**json.loads(text))
             reply.layers = [LayerChange(*layer) for layer in reply.layers]
+            reply.tensors = [TensorChange(*tensor) for tensor in reply.tensors]
             return reply
         return None
 

@@ -1,6 +1,6 @@
 """Statistics for each neuron: its age, how often it triggers, and how fast its weights move."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from wlab.surgery import values
-from wlab.surgery.layers import Ints, Layer, norm_axis
+from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
 from wlab.surgery.rates import NEW, Floats, carry
 from wlab.surgery.transaction import Transaction
@@ -27,11 +28,31 @@ POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
 Counts = dict[int, Floats]  # by layer id: (neurons, 4)
 
 
+class _Functional(TorchFunctionMode):
+    """Sees the outputs of layers whose weight is used without their module, as in `F.linear(x, self.qkv.weight)`."""
+
+    def __init__(self, layers: list[Layer], count: Callable[[Layer, Any, object, Any], None]) -> None:
+        self._layers, self._count = {id(layer.weight): layer for layer in layers}, count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if len(args) > 1 and (layer := self._layers.get(id(args[1]))):
+            usual = "linear" if layer.kind == "linear" else "conv_transpose" if layer.axis else "conv"
+            if getattr(func, "__name__", "").rstrip("123d") == usual:
+                self._count(layer, layer.module, args, output)
+        return output
+
+
 class Counter:
     """Counts outputs above zero while it is attached. Nothing leaves the device until `take`."""
 
-    def __init__(self, layers: list[Layer]) -> None:
-        self._layers = layers
+    def __init__(self, network: Network) -> None:
+        self._layers, graph = network.layers, network.graph
+        self._uncalled = [
+            layer
+            for layer in self._layers
+            if layer.kind in ("linear", "conv") and layer.module not in graph.called and graph.ran(layer)
+        ]
         self._seen: list[tuple[Layer, int, int, Tensor]] = []
 
     @contextmanager
@@ -40,6 +61,8 @@ class Counter:
             for layer in self._layers:
                 module = layer.module if layer.norm is None else layer.norm
                 hooks.enter_context(module.register_forward_hook(partial(self._count, layer)))
+            if self._uncalled:
+                hooks.enter_context(_Functional(self._uncalled, self._count))
             yield
 
     def _count(self, layer: Layer, module: Any, args: object, output: Any) -> None:
@@ -47,7 +70,7 @@ class Counter:
             output = output[0]
         if not isinstance(output, Tensor) or output.is_nested or not output.is_floating_point() or not output.numel():
             return
-        axis = layer.output_axis(output) if layer.norm is None else norm_axis(module, output)
+        axis = layer.output_axis(output) if layer.norm is None else layer.norm_axis % output.ndim
         if output.shape[axis] % layer.neurons:
             return
         positive = torch.gt(output.detach(), 0, out=torch.empty_like(output, dtype=torch.float32))
@@ -62,7 +85,7 @@ class Counter:
         sums = torch.stack([by_sample.sum(0), by_sample.sign().sum(0)])
         self._seen.append((layer, output.numel() // layer.neurons, len(by_sample), sums))
 
-    def take(self) -> Counts:
+    def take(self, batch_size: int) -> Counts:
         seen, self._seen = self._seen, []
         counts: Counts = {}
         if seen:
@@ -72,6 +95,9 @@ class Counter:
                 count[:, POSITIVE::TRIGGERED] += table[:, start : start + len(count)].T
                 count[:, OUTPUTS::TRIGGERED] += outputs, samples
                 start += len(count)
+        for count in counts.values():
+            if count[0, SAMPLES] > batch_size:  # it was called several times, or on the positions of a sequence
+                count[:, TRIGGERED:] *= batch_size / count[0, SAMPLES]
         return counts
 
 
@@ -126,6 +152,8 @@ class NeuronStats:
 
     def follow(self, tx: Transaction, layer: Layer, origins: Ints | None, age: int) -> None:
         """After an edit to a layer's weights. `origins` gives each neuron's old position, or NEW."""
+        if layer.kind == "heads":
+            return
         if origins is not None:
             fills = {name: array.flat[0] for name, array in _unmeasured(1, age).items()}
             moved = {name: carry(array, origins, fills[name]) for name, array in self._arrays[layer.id].items()}
@@ -134,6 +162,8 @@ class NeuronStats:
         tx.set_item(self._references, layer.id, _sampled(layer))
 
     def forget_triggers(self, tx: Transaction, layer: Layer, neurons: Ints) -> None:
+        if layer.kind == "heads":
+            return
         arrays = {name: array.copy() for name, array in self._arrays[layer.id].items()}
         arrays["recent"][neurons], arrays["eval_trigger_rate"][neurons] = 0, np.nan
         tx.set_item(self._arrays, layer.id, arrays)

@@ -21,7 +21,7 @@ from wlab.surgery.isolation import BufferBackup, RandomState, private_random, un
 class Stepper:
     def __init__(self, state: State, history: History) -> None:
         self._state, self._history = state, history
-        self._counter = Counter(state.network.layers)
+        self._counter = Counter(state.network)
         self._hooks = ExitStack()
         self._batch: Batch | None = None
         self.recorder = Recorder(state.task, state.train, self.emit)
@@ -44,8 +44,7 @@ class Stepper:
         self._batch = None
         self._random = RandomState.capture(network.device)
         self._buffers.save()
-        for hold in network.holds:
-            hold.save()
+        network.before_update()
         self._measuring = state.neurons.wants(state.step)
         if self._measuring and not network.compiled:
             self._hooks.enter_context(self._counter.attached())
@@ -78,13 +77,12 @@ class Stepper:
 
     def after_update(self, batch: Batch) -> None:
         state = self._state
+        state.network.after_update()
         state.schedule.unscale_groups()
-        for hold in state.network.holds:
-            hold.apply()
         state.step, state.age = self._finished.step, self._finished.age
         state.feed.consume(batch)
         if self._measuring:
-            state.neurons.add_training(self._counter.take())
+            state.neurons.add_training(self._counter.take(batch.size))
         state.neurons.after_step(state.step)
         self.recorder.add(self._finished)
         self.updating = False
@@ -93,7 +91,7 @@ class Stepper:
         """Put buffers and random streams back as at the step's start, and say what went wrong."""
         state = self._state
         self._hooks.close()
-        self._counter.take()
+        self._counter.take(1)
         self.updating = False
         state.schedule.unscale_groups()
         self._buffers.restore()

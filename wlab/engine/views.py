@@ -38,6 +38,8 @@ class LayerView(NamedTuple):
     dead: int
     rates: Rates
     fixed: str | None
+    heads: int | None
+    frozen_heads: list[int]
 
     def incoming_rates(self) -> list[dict[int, float]] | None:
         """For each neuron, the factors other than 1 by incoming neuron."""
@@ -70,11 +72,14 @@ def layer_view(state: State, layer: Layer) -> LayerView:
     network, module = state.network, layer.module
     kernel, stride = (module.kernel_size[0], module.stride[0]) if layer.kind == "conv" else (None, None)
     parameters = [*module.parameters(), *(() if layer.norm is None else layer.norm.parameters())]
+    heads = network.graph.heads_of(layer)
+    frozen = network.rates[~layer.id if layer.kind == "attention" else layer.id].frozen
     return LayerView(
         *(layer.id, layer.name, layer.type, layer.neurons, layer.inputs, layer.groups, network.graph.incoming(layer)),
         () if layer.unsupported else tuple(layer.weight.shape),
         *(sum(p.numel() for p in parameters), kernel, stride, layer.norm_name, int(state.neurons.dead(layer).sum())),
         *(network.rates[layer.id], plan.why_fixed(network.graph, layer)),
+        *((None, []) if heads is None else (len(heads), np.flatnonzero(frozen[heads].all(axis=1)).tolist())),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wlab import where
+from wlab.engine import shape_edits
 from wlab.engine.commands import LayerChange, Operation, Reply, WeightEdit
 from wlab.engine.state import State
 from wlab.errors import Refused
@@ -12,7 +13,6 @@ from wlab.surgery import plan, values
 from wlab.surgery.isolation import derive_seed
 from wlab.surgery.layers import Ints, Layer, Mask, Role
 from wlab.surgery.rates import NEW, Rates
-from wlab.surgery.reshape import reshape
 from wlab.surgery.transaction import Transaction
 from wlab.text import count, ranges, suggest
 
@@ -35,7 +35,7 @@ class WeightChange:
     """A weight edit as the journal keeps it: it depends on no statistic and draws on no shared random stream."""
 
     operation: Operation
-    layers: list[int]
+    layers: list[int]  # `~id` is the query, key and value rows of an attention module
     neurons: list[list[int]]  # for each of `layers`; for a sort, the old ids in their new order
     features: list[list[int]] | None = None  # for each of `layers`, the input features of the incoming neuron
     incoming: int | None = None
@@ -44,6 +44,7 @@ class WeightChange:
     statistic: str = ""
     count: int = 0
     seed: int = 0
+    heads: list[int] | None = None  # as they were asked for; `neurons` has their neurons
 
 
 def resolve(state: State, edit: WeightEdit) -> WeightChange:
@@ -56,7 +57,12 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
     for target in edit.targets:
         layer = network.layer(target.layer)
         layer.parts()
-        if edit.where is not None:
+        if edit.heads is not None:
+            ids = network.head_neurons(layer, edit.heads).tolist()
+            change.heads = sorted(set(edit.heads))
+            if layer.kind == "attention" and operation != "prune":
+                layer = network.by_id[~layer.id]
+        elif edit.where is not None:
             ids = where.select(state.neurons.columns(layer, state.age), edit.where).tolist()
         elif target.neurons is None and operation == "prune":
             raise Refused(f"Say which neurons to remove from {layer}: a layer cannot be removed whole.")
@@ -66,6 +72,10 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
         mentions += [(layer, i) for i in (ids if target.neurons is None else target.neurons)]
     if operation in _OVERRIDDEN:
         change.values = _grouped_by_layer(edit, mentions)
+    elif operation not in RESHAPING and edit.incoming is None:
+        for layer, ids in list(listed.items()):
+            if layer.kind == "attention" and len(set(ids)) == layer.neurons:  # the whole module, so its heads too
+                listed[network.by_id[~layer.id]] = ids
     for layer, ids in listed.items():
         change.layers.append(layer.id)
         change.neurons.append(list(dict.fromkeys(ids)))
@@ -94,6 +104,8 @@ def _check_arguments(edit: WeightEdit) -> None:
         )
     if operation in ("grow", "sort") and (edit.where is not None or any(t.neurons is not None for t in edit.targets)):
         raise Refused(f"To {operation}, name a layer and no neurons.")
+    if edit.heads is not None and (operation in ("grow", "sort") or operation in _OVERRIDDEN):
+        raise Refused(f"Heads can be frozen, unfrozen, zeroed, reinitialised, pruned or given a rate, not {operation}.")
     if operation == "grow" and not 1 <= edit.count <= MAX_GROWTH:
         raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.")
     if operation == "rate" and (edit.factor is None or not 0 <= edit.factor <= MAX_FACTOR):
@@ -142,25 +154,30 @@ def _sorted(state: State, layer: Layer, name: str) -> list[int]:
 
 
 def apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
-    targets = [
-        (state.network.layers[i], np.array(ids, dtype=np.int64)) for i, ids in zip(change.layers, change.neurons)
-    ]
+    targets = [(state.network.by_id[i], np.array(ids, dtype=np.int64)) for i, ids in zip(change.layers, change.neurons)]
     if change.operation != "grow" and not any(len(ids) for _, ids in targets):
         return Reply(f"No neuron of {targets[0][0]} is selected, so nothing changed.", changed=False)
     if change.seed:
         tx.set_attribute(state, "draws", state.draws + 1)
-    if change.operation in RESHAPING:
-        return _reshape(state, tx, change, targets)
+    listed = [(layer, ids) for layer, ids in targets if layer.id >= 0 or ~layer.id not in change.layers]
+    what = " and ".join(_neurons_of(layer, ids) for layer, ids in listed)
+    if change.heads:
+        what = f"head{'s' * (len(change.heads) > 1)} {ranges(change.heads)} of {targets[0][0]}"
+    if change.operation == "prune":
+        return shape_edits.prune(state, tx, targets, what)
+    if change.operation == "grow":
+        return shape_edits.grow(state, tx, targets[0][0], change.count, change.seed)
+    if change.operation == "sort":
+        return shape_edits.sort(state, tx, *targets[0], change.statistic)
     links = [
         None if change.features is None else layer.links(ids, np.array(change.features[i]))
         for i, (layer, ids) in enumerate(targets)
     ]
-    what = " and ".join(_neurons_of(layer, ids) for layer, ids in targets)
     if change.incoming is not None:
         what = f"the weights from incoming neuron {change.incoming} to {what}"
     act = _write if change.operation in DESTROYING else _set_rates
     reply = act(state, tx, change, [(layer, ids, mask) for (layer, ids), mask in zip(targets, links)], what)
-    reply.layers[:0] = [_same_shape(layer, ids) for layer, ids in targets]
+    reply.layers[:0] = [_same_shape(layer, ids) for layer, ids in listed]
     return reply
 
 
@@ -175,7 +192,8 @@ def _neurons_of(layer: Layer, ids: Ints) -> str:
 
 
 def _same_shape(layer: Layer, ids: Ints) -> LayerChange:
-    return LayerChange(layer.id, layer.name, ids.tolist(), layer.neurons, layer.neurons, layer.inputs, layer.inputs)
+    sizes = (layer.neurons, layer.neurons, layer.inputs, layer.inputs)
+    return LayerChange(max(layer.id, ~layer.id), layer.name, ids.tolist() if layer.id >= 0 else [], *sizes)
 
 
 def _set_rates(state: State, tx: Transaction, change: WeightChange, selection: Selection, what: str) -> Reply:
@@ -265,53 +283,9 @@ def _write(state: State, tx: Transaction, change: WeightChange, selection: Selec
         state.neurons.follow(tx, layer, None, state.age)
         if network.rates[layer.id].any_frozen(ids, links, roles):
             reply.notes.append(f"This changed frozen values in {layer}. They stay frozen, at their new values.")
-    return reply
-
-
-def _reshape(state: State, tx: Transaction, change: WeightChange, targets: list[tuple[Layer, Ints]]) -> Reply:
-    network, (layer, ids) = state.network, targets[0]
-    parameters = network.count_parameters()
-    if change.operation == "prune":
-        message = f"Removed {' and '.join(_neurons_of(*target) for target in targets)}."
-        edit = plan.removal(network, targets)
-    elif change.operation == "grow":
-        edit = plan.growth(network, layer, change.count)
-    elif (ids == np.arange(len(ids))).all():
-        return Reply(f"Already in order of falling {change.statistic}: {layer}. Nothing changed.", changed=False)
-    else:
-        message = f"Sorted {layer} by falling {change.statistic}."
-        edit = plan.permutation(network, layer, ids)
-    result = reshape(network, tx, edit, change.seed)
-
-    reply, asked = Reply(""), dict(targets)
-    for move in sorted(result.layers, key=lambda move: move.layer not in asked):
-        other, origins = move.layer, np.arange(move.neurons_before) if move.neurons is None else move.neurons
-        state.neurons.follow(tx, other, move.neurons, state.age)
-        state.neurons.move_keys(tx, other, origins)
-        changed = {
-            "prune": np.setdiff1d(np.arange(move.neurons_before), origins),
-            "grow": np.flatnonzero(origins == NEW),
-            "sort": origins[: 0 if move.neurons is None else None],
-        }[change.operation]
-        sizes = (move.neurons_before, other.neurons, move.inputs_before, other.inputs)
-        reply.layers.append(LayerChange(other.id, other.name, changed.tolist(), *sizes))
-        if move.neurons is not None and other not in asked:
-            reply.notes.append(f"The neurons of {other} are coupled to these, and changed with them.")
-        still = not other.weight.requires_grad or network.rates[other.id].frozen.all()
-        if change.operation == "grow" and move.columns is not None and still:
-            reply.notes.append(f"The new neurons cannot learn while {other}, which reads them, is frozen.")
-        if other is layer and change.operation == "grow":
-            message = f"Added {count(len(changed), 'neuron')} ({ranges(changed.tolist())}) to {layer}."
-        if other in asked and change.operation != "sort" and len(changed) > (change.count or len(asked[other])):
-            reply.notes.append(
-                f"The neurons of {other} come in groups, so {len(changed)} changed: {ranges(changed.tolist())}."
-            )
-    if change.operation == "sort" and len(edit.units) < layer.neurons:
-        reply.notes.append("These neurons move in groups, so the groups were sorted by their mean.")
-    if result.drift is not None:
-        reply.notes.append(
-            f"A norm spans these neurons, so the outputs changed: by up to {result.drift:.3g} on an example batch."
-        )
-    reply.message = message
-    reply.values = {"parameters_before": parameters, "parameters": network.count_parameters()}
+        for other in network.layers if "weight" in roles else ():
+            if other is not layer and not other.unsupported and other.weight is layer.weight:
+                state.neurons.follow(tx, other, None, state.age)
+                reply.notes.append(f"The weights of {other} are tied to those of {layer}, and changed with them.")
+    reply.notes = list(dict.fromkeys(reply.notes))
     return reply

@@ -92,7 +92,7 @@ class LayersRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("id", "name", "type", "neurons", "inputs", "incoming", "shape", "parameters", "norm", "dead", "frozen", "fixed")
+    __slots__ = ("id", "name", "type", "neurons", "inputs", "incoming", "shape", "parameters", "norm", "dead", "frozen", "fixed", "heads", "frozen_heads")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +105,8 @@ class Layer(_message.Message):
     DEAD_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     FIXED_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_HEADS_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     type: str
@@ -117,7 +119,9 @@ class Layer(_message.Message):
     dead: int
     frozen: int
     fixed: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., type: _Optional[str] = ..., neurons: _Optional[int] = ..., inputs: _Optional[int] = ..., incoming: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., parameters: _Optional[int] = ..., norm: _Optional[str] = ..., dead: _Optional[int] = ..., frozen: _Optional[int] = ..., fixed: _Optional[str] = ...) -> None: ...
+    heads: int
+    frozen_heads: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., type: _Optional[str] = ..., neurons: _Optional[int] = ..., inputs: _Optional[int] = ..., incoming: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., parameters: _Optional[int] = ..., norm: _Optional[str] = ..., dead: _Optional[int] = ..., frozen: _Optional[int] = ..., fixed: _Optional[str] = ..., heads: _Optional[int] = ..., frozen_heads: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Layers(_message.Message):
     __slots__ = ("refusal", "layers")
@@ -305,7 +309,7 @@ class Checkpoints(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class WeightEdit(_message.Message):
-    __slots__ = ("operation", "layer", "neurons", "where", "incoming", "values", "factor", "statistic", "count")
+    __slots__ = ("operation", "layer", "neurons", "where", "heads", "incoming", "values", "factor", "statistic", "count")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OPERATION_UNSPECIFIED: _ClassVar[WeightEdit.Operation]
@@ -338,6 +342,7 @@ class WeightEdit(_message.Message):
     LAYER_FIELD_NUMBER: _ClassVar[int]
     NEURONS_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
     INCOMING_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     FACTOR_FIELD_NUMBER: _ClassVar[int]
@@ -347,12 +352,13 @@ class WeightEdit(_message.Message):
     layer: str
     neurons: Ids
     where: str
+    heads: Ids
     incoming: int
     values: _containers.RepeatedScalarFieldContainer[float]
     factor: float
     statistic: str
     count: int
-    def __init__(self, operation: _Optional[_Union[WeightEdit.Operation, str]] = ..., layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ..., incoming: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., factor: _Optional[float] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+    def __init__(self, operation: _Optional[_Union[WeightEdit.Operation, str]] = ..., layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ..., heads: _Optional[_Union[Ids, _Mapping]] = ..., incoming: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., factor: _Optional[float] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
 
 class SampleEdit(_message.Message):
     __slots__ = ("deny", "samples", "where")
@@ -452,8 +458,18 @@ class LayerChange(_message.Message):
     inputs_after: int
     def __init__(self, layer: _Optional[int] = ..., name: _Optional[str] = ..., neurons: _Optional[_Iterable[int]] = ..., neurons_before: _Optional[int] = ..., neurons_after: _Optional[int] = ..., inputs_before: _Optional[int] = ..., inputs_after: _Optional[int] = ...) -> None: ...
 
+class TensorChange(_message.Message):
+    __slots__ = ("name", "shape_before", "shape_after")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape_before: _containers.RepeatedScalarFieldContainer[int]
+    shape_after: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., shape_before: _Optional[_Iterable[int]] = ..., shape_after: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Reply(_message.Message):
-    __slots__ = ("refusal", "run", "step", "message", "changed", "dry_run", "notes", "layers", "samples", "checkpoint", "layout_version", "values")
+    __slots__ = ("refusal", "run", "step", "message", "changed", "dry_run", "notes", "layers", "samples", "checkpoint", "layout_version", "values", "tensors")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -473,6 +489,7 @@ class Reply(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     run: str
     step: int
@@ -485,7 +502,30 @@ class Reply(_message.Message):
     checkpoint: int
     layout_version: int
     values: _containers.ScalarMap[str, float]
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorChange]
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ..., tensors: _Optional[_Iterable[_Union[TensorChange, _Mapping]]] = ...) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ("format",)
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    format: str
+    def __init__(self, format: _Optional[str] = ...) -> None: ...
+
+class ExportChunk(_message.Message):
+    __slots__ = ("refusal", "data", "size", "run", "step", "notes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    data: bytes
+    size: int
+    run: str
+    step: int
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., data: _Optional[bytes] = ..., size: _Optional[int] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
     __slots__ = ("history", "sequence", "follow", "seconds")

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from wlab import where
-from wlab.engine import commands, images, views
+from wlab.engine import commands, export, images, views
 from wlab.engine.history import PAGE
 from wlab.engine.samples import columns_of
 from wlab.engine.state import State
 from wlab.engine.views import Columns
-from wlab.errors import Refused
+from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server.desk import Context, Desk
 from wlab.surgery.layers import Ints
 
 MAX_ROWS = 2_000_000  # in one reply
+_CHUNK_BYTES = 2**20
 
 
 class Workbench:
@@ -69,7 +70,19 @@ class Workbench:
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
         reply = pb.Layers()
         for layer in self._desk.read(views.layers, context):
-            same = ("id", "name", "type", "neurons", "inputs", "shape", "parameters", "norm", "dead", "fixed")
+            same: tuple[str, ...] = (
+                "id",
+                "name",
+                "type",
+                "neurons",
+                "inputs",
+                "shape",
+                "parameters",
+                "norm",
+                "dead",
+                "fixed",
+            )
+            same += ("heads", "frozen_heads")
             reply.layers.add(
                 **{name: getattr(layer, name) for name in same},
                 incoming=int(layer.incoming.max()) + 1,
@@ -161,6 +174,18 @@ class Workbench:
         action = _member(pb.ControlRequest.Action, request.action, "action")
         return _reply(self._desk.ask(commands.Control(action, request.steps), context))
 
+    def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
+        for _ in self._desk.polls(context, follow=False):
+            try:
+                file = self._desk.read(lambda state: export.export(state, request.format), context)
+            except WlabError as error:
+                yield pb.ExportChunk(refusal=_text(str(error)))
+                return
+            data = file.data()
+            yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
+            for start in range(0, len(data), _CHUNK_BYTES):
+                yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])
+
     def StreamMetrics(self, request: pb.MetricsRequest, context: Context) -> Iterator[pb.MetricBatch]:
         history, name, cursor = self._run.history, request.history, request.sequence
         for _ in self._desk.polls(context, follow=request.follow, seconds=request.seconds):
@@ -218,11 +243,13 @@ def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
         factor=_optional(edit, "factor"),
         statistic=edit.statistic,
         count=edit.count,
+        heads=list(edit.heads.ids) if edit.HasField("heads") else None,
     )
 
 
 def _reply(reply: commands.Reply) -> pb.Reply:
-    fields: dict[str, Any] = vars(reply) | {"layers": [layer._asdict() for layer in reply.layers]}
+    nested = {name: [item._asdict() for item in getattr(reply, name)] for name in ("layers", "tensors")}
+    fields: dict[str, Any] = vars(reply) | nested
     return pb.Reply(**fields)
 
 

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
-from wlab.surgery.layers import Layer
+from wlab.surgery.graph import Bond, Graph
+from wlab.surgery.layers import CHANNEL_NORMS, Layer, norm_axis
 
 _RECTIFIERS = frozenset("relu leaky_relu _prelu_kernel rrelu_with_noise threshold gelu silu mish hardswish".split())
 _CLAMPS = ("hardtanh", "clamp", "clamp_min")  # rectifiers when their floor is 0, as in ReLU6
@@ -24,7 +26,8 @@ class Followers:
         self._outputs: dict[int, _Output] = {}  # by id of a tensor, which the tracer keeps alive
         self._rectified: dict[Layer, bool] = {}
         self._owners: dict[nn.Module, set[Layer | None]] = defaultdict(set)
-        self._entered: _Output | None = None
+        self._entered: dict[nn.Module, _Output | None] = {}
+        self._axes: dict[nn.Module, int] = {}
 
     def layer_ran(self, layer: Layer, output: Tensor) -> None:
         self._outputs[id(output)] = _Output(layer, direct=True)
@@ -33,13 +36,18 @@ class Followers:
         output = self._outputs.get(id(tensor))
         return output.layer if output and output.direct else None
 
-    def enter_norm(self, norm: nn.Module, tensor: Tensor, owner: Layer | None) -> None:
+    def enter_norm(self, norm: nn.Module, tensor: Tensor, owner: Layer | None, axis: int) -> None:
+        """`owner` made the norm's input, and has its neurons on this axis."""
+        usual = norm_axis(norm, tensor)
+        if axis != usual and getattr(norm, "weight", None) is None:  # or else its weight tells, in the end
+            owner = None
         self._owners[norm].add(owner)
-        self._entered = self._outputs.pop(id(tensor)) if owner else None
+        self._axes[norm] = axis if axis < tensor.ndim - 1 or isinstance(norm, CHANNEL_NORMS) else -1
+        self._entered[norm] = self._outputs.pop(id(tensor)) if owner else None
 
-    def leave_norm(self, tensor: Tensor, output: Tensor) -> None:
-        if self._entered:
-            self._outputs[id(tensor)] = self._outputs[id(output)] = self._entered._replace(direct=False)
+    def leave_norm(self, norm: nn.Module, tensor: Tensor, output: Tensor) -> None:
+        if entered := self._entered.pop(norm, None):
+            self._outputs[id(tensor)] = self._outputs[id(output)] = entered._replace(direct=False)
 
     def op(self, name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor | None, masked: bool) -> None:
         """Note an op. `masked` says that its other operand is a dropout mask or the like."""
@@ -61,14 +69,21 @@ class Followers:
     def _used(self, layer: Layer, rectifies: bool) -> None:
         self._rectified[layer] = self._rectified.get(layer, True) and rectifies
 
-    def annotate(self, model: nn.Module) -> None:
+    def annotate(self, model: nn.Module, graph: Graph) -> None:
         """Write the findings into the layers. A norm that several layers share belongs to none."""
         names = {module: name for name, module in model.named_modules()}
         for layer, rectified in self._rectified.items():
             layer.rectified = rectified
         for norm, (owner, *others) in self._owners.items():
-            if others:
+            if others or (owner and not _scales_neurons(norm, owner, graph)):
                 for layer in filter(None, (owner, *others)):
                     layer.rectified = False  # its statistics are taken ahead of the norm, and say nothing of the ReLU
             elif owner and owner.norm is None:
-                owner.norm, owner.norm_name = norm, names[norm]
+                owner.norm, owner.norm_name, owner.norm_axis = norm, names[norm], self._axes[norm]
+
+
+def _scales_neurons(norm: nn.Module, layer: Layer, graph: Graph) -> bool:
+    weight, neurons = getattr(norm, "weight", None), graph.neuron_slot(layer)
+    if weight is None or neurons is None or (slot := graph.slot(weight, 0)) is None:
+        return weight is None
+    return np.array_equal(graph.units(slot, Bond.SAME), graph.units(neurons, Bond.SAME))

@@ -1,6 +1,7 @@
 """What a layer is, and where the values of its neurons lie."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,9 +17,14 @@ Mask = NDArray[np.bool_]
 Role = Literal["weight", "bias", "scale", "shift", "mean", "variance"]
 
 CHANNEL_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
-NORMS = (*CHANNEL_NORMS, nn.LayerNorm, nn.RMSNorm)
+_NORMS = (*CHANNEL_NORMS, nn.LayerNorm, nn.RMSNorm)
+_NORM_NAME = re.compile("(RMS|Layer|Group|Batch)Norm")
 NORM_ROLES: dict[str, Role] = {"weight": "scale", "bias": "shift", "running_mean": "mean", "running_var": "variance"}
 NORM_DEFAULTS: dict[Role, float] = {"scale": 1.0, "shift": 0.0, "mean": 0.0, "variance": 1.0}
+_PROJECTIONS = (
+    *("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"),
+    *("in_proj_bias", "bias_k", "bias_v"),
+)
 
 
 class Part(NamedTuple):
@@ -27,14 +33,40 @@ class Part(NamedTuple):
     tensor: Tensor
     role: Role
     axis: int = 0
-    gates: int = 1
+    gates: int = 1  # a neuron has a slice in each of this many blocks
+    groups: int = 1  # of a transposed convolution, whose groups each have their own neurons on the same indices
+    linked: bool = False  # whether it is a weight on the layer's inputs
 
-    def rows(self, tensor: Tensor | None = None) -> Tensor:
-        """A view, neurons first, of this tensor or of one shaped like it: its gradient, or optimizer state."""
+    def _view(self, tensor: Tensor | None) -> Tensor:
         data = (self.tensor if tensor is None else tensor).detach()
+        if self.groups > 1:
+            return torch.unflatten(data, 0, (self.groups, -1)).transpose(1, 2)
         if self.gates > 1:
             return torch.unflatten(data, self.axis, (self.gates, -1)).movedim(self.axis + 1, 0)
         return data.movedim(self.axis, 0)
+
+    def rows(self, tensor: Tensor | None = None) -> Tensor:
+        """Neurons first, for reading: this tensor, or one shaped like it, such as its gradient or optimizer state."""
+        return self._view(tensor).flatten(0, 1) if self.groups > 1 else self._view(tensor)
+
+    def take(self, index: Tensor, tensor: Tensor | None = None) -> Tensor:
+        return self.rows(tensor).index_select(0, index)
+
+    def put(self, index: Tensor, rows: Tensor | float, tensor: Tensor | None = None) -> None:
+        view = self._view(tensor)
+        if self.groups > 1:
+            view[index // view.shape[1], index % view.shape[1]] = rows
+        elif isinstance(rows, Tensor):
+            view.index_copy_(0, index, rows)
+        else:
+            view.index_fill_(0, index, rows)
+
+    def spread(self, values: NDArray[Any]) -> Tensor:
+        """An array by neuron, or by neuron and input, as a tensor that broadcasts against the rows."""
+        values = values[:, None] if self.gates > 1 else values
+        rank = self.tensor.ndim + (self.gates > 1)
+        tensor = torch.from_numpy(values).reshape(values.shape + (1,) * (rank - values.ndim))
+        return tensor.to(self.tensor.device, torch.bool if values.dtype == bool else self.tensor.dtype)
 
 
 @dataclass(eq=False)
@@ -42,14 +74,17 @@ class Layer:
     id: int
     name: str
     module: Any
-    kind: Literal["linear", "conv", "embedding", "attention", "recurrent"]
+    # An attention module's neurons are its output features. Its query, key and value rows are a second Layer, of
+    # kind "heads", which has the id `~id` and is not listed.
+    kind: Literal["linear", "conv", "embedding", "attention", "heads", "recurrent"]
     axis: int = 0  # the weight's axis of neurons; its inputs lie along the other of the first two
     norm: Any = None  # the norm that directly follows
     norm_name: str | None = None
+    norm_axis: int = 1  # of the neurons, in that norm's output
     rectified: bool = False  # whether it feeds ReLU-like functions and nothing else
 
     def __str__(self) -> str:
-        return f"layer {self.id} ({self.name or self.type})"
+        return f"layer {max(self.id, ~self.id)} ({self.name or self.type})"
 
     @property
     def type(self) -> str:
@@ -57,9 +92,9 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        first = "weight_ih_l0" if isinstance(self.module, nn.RNNBase) else "weight_ih"
-        weight: Tensor = getattr(self._owner, first if self.kind == "recurrent" else "weight")
-        return weight
+        names = {"recurrent": ("weight_ih_l0", "weight_ih"), "heads": ("in_proj_weight", "q_proj_weight")}
+        found = (getattr(self._owner, name, None) for name in names.get(self.kind, ("weight",)))
+        return next(weight for weight in found if isinstance(weight, Tensor))
 
     @property
     def _owner(self) -> Any:
@@ -86,11 +121,15 @@ class Layer:
     @property
     def unsupported(self) -> str | None:
         """Why single neurons of this layer cannot be read or edited."""
-        if self.kind == "conv" and self.axis == 1 and self.groups > 1:
-            return "it is a grouped transposed convolution"
+        if getattr(self.module, "proj_size", 0):
+            return "it is a recurrent layer with projections"
         if self.kind == "recurrent":
-            return "it is a recurrent layer with projections" if getattr(self.module, "proj_size", 0) else None
-        if self._owner._parameters.get("weight") is None:
+            names = getattr(self.module, "_flat_weights_names", ("weight_ih", "weight_hh"))
+        elif self.kind == "heads":
+            names = ("in_proj_weight",) if self.module._qkv_same_embed_dim else _PROJECTIONS[1:4]
+        else:
+            names = ("weight",)
+        if any(self._owner._parameters.get(name) is None for name in names):
             return "its weight is computed by a parametrisation, such as weight_norm, spectral_norm or a pruning mask"
         return None
 
@@ -100,7 +139,7 @@ class Layer:
             raise Refused(f"The neurons of {self} cannot be read or edited: {self.unsupported}.")
         parts = self._own_parts(self.module)
         for name, role in NORM_ROLES.items():
-            if (tensor := getattr(self.norm, name, None)) is not None:
+            if isinstance(tensor := getattr(self.norm, name, None), Tensor):
                 parts.append(Part(tensor, role))
         return parts
 
@@ -109,10 +148,22 @@ class Layer:
             named = list(module.named_parameters(recurse=False))
             gates = named[0][1].shape[0] // self.neurons
             roles: tuple[Role, Role] = ("weight", "bias")
-            return [Part(p, role, 0, gates) for role in roles for name, p in named if name.startswith(role)]
+            return [
+                Part(p, role, 0, gates, linked=name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse"))
+                for role in roles
+                for name, p in named
+                if name.startswith(role)
+            ]
+        if self.kind == "heads":
+            return [
+                Part(p, "bias" if "bias" in name else "weight", 2 * (p.ndim == 3), 3 if "in_" in name else 1, 1, i < 2)
+                for i, name in enumerate(_PROJECTIONS)
+                if (p := module._parameters.get(name)) is not None
+            ]
         owner = module.out_proj if self.kind == "attention" else module
         bias = owner._parameters.get("bias")
-        return [Part(owner.weight, "weight", self.axis)] + ([] if bias is None else [Part(bias, "bias")])
+        weight = Part(owner.weight, "weight", self.axis, groups=self.groups if self.axis else 1, linked=True)
+        return [weight] + ([] if bias is None else [Part(bias, "bias")])
 
     def fresh_parts(self) -> list[Part]:
         """New weights and biases from the layer's own initialiser, drawn from the CPU's current random stream."""
@@ -120,15 +171,15 @@ class Layer:
         owner = module.out_proj if self.kind == "attention" else module
         if hasattr(owner, "reset_parameters"):
             owner.reset_parameters()
-        else:  # Transformers' Conv1D initialises in its constructor
+        if isinstance(module, nn.MultiheadAttention):
+            module._reset_parameters()
+        elif not hasattr(owner, "reset_parameters"):  # Transformers' Conv1D initialises in its constructor
             nn.init.normal_(owner.weight, std=0.02)
             nn.init.zeros_(owner.bias)
         return self._own_parts(module)
 
     def links(self, neurons: Ints, inputs: Ints) -> Mask:
         """A mask over the weight's first two axes, neurons first: where these neurons read these inputs."""
-        if self.kind == "recurrent":
-            raise Refused(f"Single inputs of {self} cannot be edited: it is recurrent. Edit whole neurons.")
         width = self.inputs // self.groups
         reads = np.zeros((self.groups, width), dtype=bool)
         reads[inputs // width, inputs % width] = True
@@ -141,9 +192,17 @@ class Layer:
         return output.ndim - 1 - (len(self.module.kernel_size) if self.kind == "conv" else 0)
 
 
+def is_norm(module: nn.Module) -> bool:
+    """Torch's own, and those written by hand, which are known by their name and their row of scales."""
+    weight = module._parameters.get("weight", module._buffers.get("weight"))
+    by_hand = weight is not None and weight.ndim == 1 and _NORM_NAME.search(type(module).__name__)
+    return isinstance(module, _NORMS) or bool(by_hand)
+
+
 def norm_axis(norm: Any, values: Tensor) -> int:
-    """The axis of a norm's input that the first axis of its weight runs along."""
-    return 1 if isinstance(norm, CHANNEL_NORMS) else values.ndim - len(norm.normalized_shape)
+    """The axis of a norm's input that the first axis of its weight usually runs along."""
+    shape = getattr(norm, "normalized_shape", None)
+    return 1 if isinstance(norm, CHANNEL_NORMS) else values.ndim - (len(shape) if isinstance(shape, tuple) else 1)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -169,6 +228,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return layers
 
 
+def head_layers(layers: list[Layer]) -> list[Layer]:
+    return [Layer(~layer.id, layer.name, layer.module, "heads") for layer in layers if layer.kind == "attention"]
+
+
 def _classify(module: nn.Module) -> tuple[Any, int] | None:
     if isinstance(module, nn.Linear):
         return "linear", 0
@@ -187,9 +250,3 @@ def _classify(module: nn.Module) -> tuple[Any, int] | None:
 
 def index_on(tensor: Tensor, ids: Ints) -> Tensor:
     return torch.as_tensor(ids, device=tensor.device)
-
-
-def spread(values: NDArray[Any], rows: Tensor) -> Tensor:
-    """An array over the leading axes of `rows`, as a tensor that broadcasts against it."""
-    tensor = torch.from_numpy(values).reshape(values.shape + (1,) * (rows.ndim - values.ndim))
-    return tensor.to(rows.device, torch.bool if values.dtype == bool else rows.dtype)

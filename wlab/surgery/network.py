@@ -11,39 +11,54 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.graph import Graph
+from wlab.surgery.graph import Bond, Graph
 from wlab.surgery.isolation import CPU, is_users
-from wlab.surgery.layers import Ints, Layer, find_layers, unwrap
+from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, unwrap
 from wlab.surgery.rates import Hold, Rates, holds_for
+from wlab.surgery.sizes import SIZES, is_size, stored_sizes
 from wlab.surgery.trace import trace
 from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
+from wlab.surgery.youth import Youth
 from wlab.text import count, suggest
 
-# The module attributes that repeat the size of a tensor.
-SIZES = (
-    *("in_features", "out_features", "in_channels", "out_channels", "groups", "embedding_dim", "nf", "nx"),
-    *("num_features", "num_channels", "normalized_shape", "num_parameters"),
-)
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Network:
-    """`forward` runs the model on a small example batch; the tracer calls it after every change of shape."""
+    """`forward` runs the model on a batch of `samples`; the tracer calls it after every change of shape."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, forward: Callable[[], object], device: torch.device = CPU
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        forward: Callable[[], object],
+        device: torch.device = CPU,
+        samples: int = 1,
     ) -> None:
         self.model = unwrap(model)
         self.optimizer = optimizer
         self.device = device
         self.compiled = any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
         self.layers = find_layers(self.model)
-        self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.layers}
-        self.holds: list[Hold] = []
-        self._forward = forward
-        self.graph, followers = trace(self.model, self.layers, forward, device)
-        followers.annotate(self.model)
+        self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
+        self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
+        self.youth = Youth(optimizer)
+        self._holds: list[Hold] = []
+        self.forward, self.samples = forward, samples
+        self.graph, followers = trace(self.model, list(self.by_id.values()), forward, device)
+        followers.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
+
+    def before_update(self) -> None:
+        self.youth.save()
+        for hold in self._holds:
+            hold.save()
+
+    def after_update(self) -> None:
+        """Call while the optimizer's groups still hold the rates that the update used."""
+        self.youth.apply()
+        for hold in self._holds:
+            hold.apply()
 
     def layer(self, key: int | str) -> Layer:
         """The layer with this id or dotted name. Digits are an id; `name:3` is the module named 3."""
@@ -73,6 +88,19 @@ class Network:
                 raise Refused(f"There is no neuron {i} in {layer}: it has {count(size, 'neuron')}, 0 to {size - 1}.")
         return np.array(list(dict.fromkeys(ids)), dtype=np.int64)
 
+    def head_neurons(self, layer: Layer, heads: Sequence[int]) -> Ints:
+        table = self.graph.heads_of(layer)
+        if table is None:
+            others = [other for other in self.layers if self.graph.heads_of(other) is not None]
+            near = min(others, key=lambda other: abs(other.id - layer.id + 0.5), default=None)
+            hint = f"They belong to the layers that make queries, keys and values, such as {near}."
+            raise Refused(f"There are no attention heads in {layer}. {hint if near else 'Choose neurons instead.'}")
+        for head in heads:
+            if not 0 <= head < len(table):
+                has = f"{count(len(table), 'head')}, 0 to {len(table) - 1}"
+                raise Refused(f"There is no head {head} in {layer}: it has {has}.")
+        return np.unique(table[list(heads)])
+
     def input_features(self, layer: Layer, incoming: int, source: Layer | None = None) -> Ints:
         """The features by which `layer` reads the incoming neuron at this position, or that neuron of `source`."""
         if source is not None:
@@ -94,30 +122,38 @@ class Network:
         if read is None or slot is None:
             return np.full(layer.inputs, -1)
         neuron = np.full(len(self.graph.unit), -1)
-        units = self.graph.units(slot)
+        units = self.graph.units(slot, Bond.SAME)
         if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
             neuron[units] = np.arange(slot.size)
-            return neuron[self.graph.unit[read.labels]]
+            return neuron[self.graph.classes[Bond.SAME][read.labels]]
         neuron[slot.labels] = np.arange(slot.size)
         return neuron[read.labels]
 
     def count_parameters(self) -> int:
         return sum(p.numel() for p in self.model.parameters())
 
+    def count_flops(self) -> float:
+        """Of one sample's forward pass."""
+        return self.graph.flops / self.samples
+
     def retrace(self) -> Graph:
-        return trace(self.model, self.layers, self._forward, self.device)[0]
+        return trace(self.model, list(self.by_id.values()), self.forward, self.device)[0]
 
     def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
         """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
         tx.set_attribute(self, "rates", self.rates | rates)
-        holds = [hold for layer in self.layers for hold in holds_for(layer, self.rates[layer.id], self.optimizer)]
-        tx.set_attribute(self, "holds", holds)
+        holds = [hold for i, layer in self.by_id.items() for hold in holds_for(layer, self.rates[i], self.optimizer)]
+        tx.set_attribute(self, "_holds", holds)
+        self.youth.freeze(tx, holds)
 
-    def forget_shapes(self) -> None:
+    def forget_shapes(self, tx: Transaction) -> None:
         """Drop what torch has cached about the old shapes."""
         torch.clear_autocast_cache()
         if self.compiled:  # otherwise it falls back to eager from the eighth resize
-            torch.compiler.reset()
+            tx.on_commit(torch.compiler.reset)
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                tx.on_commit(module.flatten_parameters)
 
     def _tensors(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
@@ -135,6 +171,11 @@ class Network:
             if name not in SIZES and name not in _MODULE_ATTRIBUTES and _is_plain(value)
         }
 
+    def resized_attributes(self) -> dict[tuple[str, str], Any]:
+        """Whole numbers in the user's modules that are no longer what the constructor made them."""
+        first = self._first_attributes
+        return {k: v for k, v in self._attributes().items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
+
     def state(self) -> dict[str, Any]:
         """Everything about the model and the optimizer. The tensors are the live ones."""
         modules = dict(self.model.named_modules())
@@ -142,10 +183,11 @@ class Network:
         return {
             "attributes": {k: v for k, v in self._attributes().items() if k not in first or first[k] is not v},
             "tensors": self._tensors(),
-            "sizes": {name: sizes for name, m in modules.items() if (sizes := _sizes(m))},
+            "sizes": {name: sizes for name, m in modules.items() if (sizes := stored_sizes(m))},
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
             "optimizer": self.optimizer.state_dict(),
             "rates": {layer: asdict(rates) for layer, rates in self.rates.items()},
+            "youth": self.youth.state(self._tensors()),
         }
 
     def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
@@ -172,7 +214,8 @@ class Network:
             tx.on_rollback(partial(module.set_extra_state, module.get_extra_state()))
             module.set_extra_state(extra)
         self._load_optimizer(tx, state["optimizer"])
-        self.forget_shapes()
+        self.youth.load_state(tx, state.get("youth", {}), self._tensors())
+        self.forget_shapes(tx)
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates(**rates) for layer, rates in state["rates"].items()})
 
@@ -191,11 +234,7 @@ class Network:
 
 def _is_plain(value: object) -> bool:
     items = value if type(value) is tuple else (value,)
-    return all(item is None or isinstance(item, int | float | Tensor) for item in items)
-
-
-def _sizes(module: nn.Module) -> dict[str, Any]:
-    return {name: size for name in SIZES if isinstance(size := vars(module).get(name), int | tuple)}
+    return is_size(value) or all(item is None or isinstance(item, int | float | Tensor) for item in items)
 
 
 def _has_extra_state(module: nn.Module) -> bool:

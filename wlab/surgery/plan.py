@@ -1,12 +1,13 @@
 """Works out a removal, a growth or a reordering: one list of old indices for each axis that it touches."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from wlab.errors import Refused
-from wlab.surgery.graph import Graph, Slot
-from wlab.surgery.layers import Ints, Layer
+from wlab.surgery.graph import Bond, Graph, Slot, scrambled
+from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
 from wlab.surgery.rates import Floats
 from wlab.surgery.trace import OUTPUT
@@ -21,10 +22,12 @@ class Move:
 
 @dataclass
 class Plan:
-    units: Ints
+    """An edit may have several plans. The first that stands is taken."""
+
     moves: dict[int, Move] = field(default_factory=dict)  # by the slot's start
     removes: bool = False
-    renormalises: bool = False  # it grows an axis that a mean or a variance is taken over
+    guess: bool = False  # if it fails, another plan's failure is the one to report
+    problem: str | None = None  # why it cannot even be tried
 
     def add(self, slot: Slot, index: Ints, copy: Ints | None = None) -> None:
         self.moves[slot.start] = Move(slot, index, np.zeros_like(index) if copy is None else copy)
@@ -32,104 +35,181 @@ class Plan:
     def of(self, slot: Slot | None) -> Move | None:
         return self.moves.get(slot.start) if slot else None
 
+    def survivors(self, graph: Graph) -> Ints:
+        """For each label, how many indices it becomes."""
+        survivors = np.ones(len(graph.unit), dtype=np.int64)
+        for move in self.moves.values():
+            survivors[move.slot.labels] = np.bincount(move.index, minlength=move.slot.size)
+        return survivors
 
-def why_fixed(graph: Graph, layer: Layer, neurons: Ints | None = None) -> str | None:
-    """Why these neurons cannot be removed, copied or moved. With None: why none of the layer's can."""
-    if layer.kind in ("attention", "recurrent"):
-        return f"wlab cannot change the shape of {layer.kind} layers"
+    def digest(self) -> object:
+        return self.problem or [(start, move.index.tobytes()) for start, move in self.moves.items()]
+
+
+def why_fixed(graph: Graph, layer: Layer) -> str | None:
+    """Why none of a layer's neurons can be removed or copied."""
     slot = graph.neuron_slot(layer)
     if slot is None:
         return layer.unsupported or "its weight is not a floating-point parameter"
-    if layer.id not in graph.ran:
+    if not graph.ran(layer):
         return "the layer is not called in the forward pass, so what reads it is unknown"
-    units = graph.units(slot)
-    if neurons is None:
-        return graph.pin_reason(units) if graph.pinned(units).all() else None
-    return graph.pin_reason(units[neurons])
+    return graph.pin_reason(slot.labels, Bond.IN_STEP) if graph.pinned(slot.labels, Bond.IN_STEP).all() else None
 
 
-def _units(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
+def _refusal(verb: str, layer: Layer, reason: str | None) -> str:
+    way_out = "Edit a hidden layer instead" if reason == OUTPUT else "The other operations still work on it"
+    return f"Cannot {verb} {layer}: {reason}. {way_out}."
+
+
+def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
     graph = network.graph
-    if reason := why_fixed(graph, layer, neurons):
-        way_out = "Edit a hidden layer instead" if reason == OUTPUT else "The other operations still work on it"
-        raise Refused(f"Cannot {verb} {layer}: {reason}. {way_out}.")
     slot = graph.neuron_slot(layer)
-    assert slot
-    units = graph.units(slot)[neurons]
+    if slot is None or not graph.ran(layer):
+        raise Refused(_refusal(verb, layer, why_fixed(graph, layer)))
+    labels = slot.labels[neurons]
     # The widths at which these neurons are read: their own, and after any flatten or concatenation.
-    widths = {len(read.labels) for read in graph.reads.values() if np.isin(graph.unit[read.labels], units).any()}
-    for other in network.layers:
-        if other.id not in graph.ran and other.inputs in widths | {layer.neurons} and graph.read_by(other) is None:
+    involved = np.isin(graph.unit, graph.unit[labels])
+    widths = {len(read.labels) for read in graph.reads.values() if involved[read.labels].any()}
+    for other in network.layers if not graph.pinned(labels, None).all() else ():
+        if other.kind != "embedding" and other.inputs in widths | {layer.neurons} and not graph.ran(other):
             raise Refused(
                 f"Cannot {verb} {layer}: {other} has inputs that would fit, but was not called in the traced "
                 "forward pass, so wlab cannot tell whether it reads this layer. Delete it if it is unused."
             )
-    return units
+    return labels
 
 
-def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> Plan:
-    units = np.concatenate([_units(network, layer, neurons, "remove neurons from") for layer, neurons in targets])
-    plan = Plan(units, removes=True)
-    for slot in network.graph.slots:
-        gone = np.isin(network.graph.units(slot), units)
-        if gone.all():
-            raise Refused(f"That would leave {slot.name} with no neurons at all. Keep at least one.")
-        if gone.any():
-            plan.add(slot, np.flatnonzero(~gone))
-    return plan
+def _pinned(graph: Graph, layer: Layer, labels: Ints, bond: Bond, verb: str) -> str | None:
+    if not (reason := graph.pin_reason(labels, bond)):
+        return None
+    if not graph.pinned(labels, Bond.TOGETHER).any():
+        reason = f"its neurons go with others, because of {graph.why_grouped(labels)}, and of those {reason}"
+    return _refusal(verb, layer, reason)
 
 
-def growth(network: Network, layer: Layer, wanted: int) -> Plan:
+def _distinct(plans: list[Plan]) -> list[Plan]:
+    found: list[Plan] = []
+    for plan in plans:
+        if twin := next((other for other in found if other.digest() == plan.digest()), None):
+            twin.guess &= plan.guess
+        else:
+            found.append(plan)
+    return found
+
+
+def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> list[Plan]:
+    """As few neurons as will do: their own units, then what keeps pieces even, then what keeps attention square."""
+    graph, verb = network.graph, "remove neurons from"
+    chosen = [(layer, _labels(network, layer, neurons, verb)) for layer, neurons in targets if len(neurons)]
+    labels, plans = np.concatenate([labels for _, labels in chosen]), []
+    for bond in (Bond.TOGETHER, Bond.IN_STEP, Bond.SQUARE):
+        plans.append(plan := Plan(removes=True, guess=bond != Bond.IN_STEP))
+        plan.problem = next(filter(None, (_pinned(graph, *target, bond, verb) for target in chosen)), None)
+        removed = np.isin(graph.classes[bond], graph.classes[bond][labels])
+        for slot in graph.slots if plan.problem is None else ():
+            gone = removed[slot.start : slot.start + slot.size]
+            if gone.all():
+                plan.problem = f"That would leave {slot.name} with no neurons at all. Keep at least one."
+                if all(len(own) < layer.neurons for layer, own in chosen) and (why := graph.why_grouped(labels)):
+                    plan.problem = f"That would leave {slot.name} with no neurons at all: others go too, for {why}."
+                break
+            if gone.any():
+                plan.add(slot, np.flatnonzero(~gone))
+    return _distinct(plans)
+
+
+def growth(network: Network, layer: Layer, wanted: int) -> list[Plan]:
     """Append copies of the layer's last unit, as many as give at least `wanted` neurons."""
-    graph = network.graph
-    units = _units(network, layer, np.array([layer.neurons - 1]), "add neurons to")
+    graph, verb, plans = network.graph, "add neurons to", list[Plan]()
+    labels = _labels(network, layer, np.array([layer.neurons - 1]), verb)
     own = graph.neuron_slot(layer)
     assert own
-    copies = -(-wanted // int((graph.units(own) == units[0]).sum()))
-    plan = Plan(units, renormalises=graph.is_normalised(units))
-    for slot in graph.slots:
-        member = graph.units(slot) == units[0]
-        if member.any():
-            # Each run of the unit is followed by its copies: after a flatten, a run is all of a channel's columns.
-            edges = np.flatnonzero(np.diff(member, prepend=False, append=False)).reshape(-1, 2)
-            after = np.repeat(edges[:, 1], copies * (edges[:, 1] - edges[:, 0]))
-            source = np.concatenate([np.tile(np.arange(a, b), copies) for a, b in edges])
-            number = np.concatenate([np.repeat(np.arange(1, copies + 1), b - a) for a, b in edges])
-            old = np.arange(slot.size, dtype=np.int64)
-            plan.add(slot, np.insert(old, after, source), np.insert(np.zeros_like(old), after, number))
-    return plan
+    for bond in (Bond.IN_STEP, Bond.SQUARE):
+        copied = graph.classes[bond] == graph.classes[bond][labels[0]]
+        copies = -(-wanted // int(copied[own.labels].sum()))
+        for cuts in ({}, _cuts(network, copied)):
+            plans.append(plan := Plan(guess=bool(plans), problem=_pinned(graph, layer, labels, bond, verb)))
+            for slot in graph.slots if plan.problem is None else ():
+                if (members := np.flatnonzero(copied[slot.start : slot.start + slot.size])).size:
+                    ends = (np.diff(members) > 1) | np.isin(members[1:], cuts.get(slot.size, []))
+                    plan.add(slot, *_with_copies(slot.size, np.split(members, np.flatnonzero(ends) + 1), copies))
+    return _distinct(plans)
+
+
+def _cuts(network: Network, copied: Mask) -> dict[int, list[int]]:
+    """By length of axis, where pieces begin. A lone head's queries, keys and values would look like one run."""
+    graph, cuts = network.graph, defaultdict(list)
+    for label in (label for label in graph.cuts if copied[label]):
+        slot = graph.slot_of(label)
+        cuts[slot.size].append(label - slot.start)
+    for layer in (layer for layer in network.by_id.values() if layer.kind in ("recurrent", "heads")):
+        own = graph.neuron_slot(layer)
+        for pieces in (2, 3, 4) if own and copied[own.start] else ():  # directions, or gates
+            cuts[pieces * layer.neurons] += range(0, pieces * layer.neurons, layer.neurons)
+    return cuts
+
+
+def _with_copies(size: int, runs: list[Ints], copies: int) -> tuple[Ints, Ints]:
+    """Each run of the unit is followed by its copies: after a flatten, a run is all of a channel's columns."""
+    after = np.concatenate([np.full(copies * len(run), run[-1] + 1) for run in runs])
+    source = np.concatenate([np.tile(run, copies) for run in runs])
+    number = np.concatenate([np.repeat(np.arange(1, copies + 1), len(run)) for run in runs])
+    old = np.arange(size, dtype=np.int64)
+    return np.insert(old, after, source), np.insert(np.zeros_like(old), after, number)
+
+
+def kinds(network: Network, layer: Layer) -> Ints:
+    """A number for each neuron. Units can swap places only if they lie in the same tensors and take the same ways."""
+    graph = network.graph
+    labels = _labels(network, layer, network.neuron_ids(layer, None), "sort")
+    pinned = graph.pinned(labels, None)
+    if pinned.all():
+        raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)))
+    places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
+    digests = np.zeros(len(graph.unit), dtype=np.uint64)
+    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.route[: len(places)]))
+    units = graph.unit[labels]
+    found: Ints = np.unique(np.where(pinned, scrambled(units), digests[units]), return_inverse=True)[1]
+    if found.max() + 1 == len(np.unique(units)) and layer.neurons > 1:
+        why = graph.why_grouped(labels) or next((m.reason for m in graph.marks if np.isin(m.labels, labels).any()), "")
+        raise Refused(
+            _refusal("sort", layer, f"no two of its neurons can swap places, because of {why or 'their readers'}")
+        )
+    return found
 
 
 def falling_order(network: Network, layer: Layer, statistic: Floats) -> Ints:
-    """The layer's neurons by falling statistic, unmeasured ones last. Neurons of one unit go by their mean."""
-    units = _units(network, layer, network.neuron_ids(layer, None), "sort")
+    """The neurons of each kind by falling statistic, unmeasured ones last. Neurons of one unit go by their mean."""
+    kind, slot = kinds(network, layer), network.graph.neuron_slot(layer)
+    assert slot
+    units = network.graph.units(slot)
     _, first, unit = np.unique(units, return_index=True, return_inverse=True)
     means = np.bincount(unit, weights=statistic) / np.bincount(unit)
-    ranked = np.lexsort((first, -means))
-    return _exchange(units, units[np.sort(first)], units[first[ranked]], layer)
+    places, comers = np.lexsort((first, kind[first])), np.lexsort((first, -means, kind[first]))
+    return _exchange(units, units[first[places]], units[first[comers]])
 
 
-def permutation(network: Network, layer: Layer, order: Ints) -> Plan:
+def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
     """Move the neuron at `order[i]` to position `i`."""
-    units = _units(network, layer, network.neuron_ids(layer, None), "sort")
+    graph, kind = network.graph, kinds(network, layer)
+    slot = graph.neuron_slot(layer)
+    assert slot
+    if not np.array_equal(kind, kind[order]):
+        raise Refused(f"Cannot sort {layer}: its neurons are coupled to different layers, so they cannot swap places.")
+    units, plan = graph.units(slot), Plan()
     places, first = np.unique(units, return_index=True)
-    plan = Plan(places)
-    for slot in network.graph.slots:
-        if np.isin(network.graph.units(slot), places).any():
-            plan.add(slot, _exchange(network.graph.units(slot), places, units[order[first]], layer))
-    return plan
+    involved = np.isin(graph.unit, units[order != np.arange(len(order))])
+    for slot in graph.slots:
+        if involved[slot.start : slot.start + slot.size].any():
+            plan.add(slot, _exchange(graph.units(slot), places, units[order[first]]))
+    return [plan]
 
 
-def _exchange(units: Ints, places: Ints, comers: Ints, layer: Layer) -> Ints:
+def _exchange(units: Ints, places: Ints, comers: Ints) -> Ints:
     """The index along one axis by which each unit in `comers` takes the entries of the one in `places`."""
     by_unit = np.argsort(units, kind="stable")
-    (to, to_end), (start, end) = (
-        (np.searchsorted(units[by_unit], u, "left"), np.searchsorted(units[by_unit], u, "right"))
-        for u in (places, comers)
-    )
-    sizes = end - start
-    if not np.array_equal(sizes, to_end - to):
-        raise Refused(f"Cannot sort {layer}: its neurons are coupled to different layers, so they cannot swap places.")
+    to, start = (np.searchsorted(units[by_unit], u, "left") for u in (places, comers))
+    sizes = np.searchsorted(units[by_unit], comers, "right") - start
     within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     index = np.arange(len(units), dtype=np.int64)
     index[by_unit[np.repeat(to, sizes) + within]] = by_unit[np.repeat(start, sizes) + within]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on, spread
+from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on
 from wlab.surgery.slots import initial_value, state_along
 
 Floats = NDArray[np.float64]
@@ -91,7 +91,7 @@ class Rates:
             frozen = frozen | self.frozen_bias
         elif part.role == "weight":
             frozen = frozen | self.frozen_weights
-            if self.frozen_links is not None or self.link_factor is not None:
+            if part.linked and (self.frozen_links is not None or self.link_factor is not None):
                 frozen = frozen[:, None] | (False if self.frozen_links is None else self.frozen_links)
                 factor = factor[:, None] * (1.0 if self.link_factor is None else self.link_factor)
         frozen, factor = np.broadcast_arrays(frozen, factor)
@@ -109,41 +109,43 @@ class Hold:
         self.part = part
         self._optimizer = optimizer
         ids = np.flatnonzero((factor != 1).reshape(len(factor), -1).any(axis=1))
-        frozen, factor, rows = frozen[ids], factor[ids], part.rows()
-        self._index = index_on(rows, ids)
-        self._frozen = spread(frozen, rows) if frozen.any() else None
+        frozen, factor = frozen[ids], factor[ids]
+        self._index = index_on(part.tensor, ids)
+        self._frozen = part.spread(frozen) if frozen.any() else None
         self._all_frozen = bool(frozen.all())
-        self._factor = spread(factor, rows) if factor.any() else None
-        self._still, self._free = spread(factor == 0, rows), spread(factor == 1, rows)
+        self._factor = part.spread(factor) if factor.any() else None
+        self._still, self._free = part.spread(factor == 0), part.spread(factor == 1)
+
+    def mark_frozen(self, mask: Tensor) -> None:
+        """Set the frozen elements in a mask of the tensor's shape."""
+        if self._frozen is not None:
+            self.part.put(self._index, self.part.take(self._index, mask) | self._frozen, mask)
 
     def save(self) -> None:
-        self._values = self.part.rows().index_select(0, self._index)
-        self._state = {key: rows.index_select(0, self._index) for key, rows in self._state_rows()}
+        self._values = self.part.take(self._index)
+        self._state = {key: self.part.take(self._index, state) for key, state in self._held_state()}
 
     def apply(self) -> None:
-        rows, values = self.part.rows(), self._values
+        part, index, values = self.part, self._index, self._values
         if self._factor is not None:
-            new = rows.index_select(0, self._index)
+            new = part.take(index)
             blended = torch.where(self._free, new, values + self._factor * (new - values))
             values = torch.where(self._still, values, blended)
-        rows.index_copy_(0, self._index, values)
-        for key, rows in self._state_rows():
+        part.put(index, values)
+        for key, state in self._held_state():
             assert self._frozen is not None
             old = self._state.get(key)
             if old is None:  # this update created the slot
-                initial = initial_value(self._optimizer, self.part.tensor, key)
-                old = torch.full_like(rows.index_select(0, self._index), initial)
+                old = torch.full_like(part.take(index, state), initial_value(self._optimizer, part.tensor, key))
             if not self._all_frozen:
                 frozen = self._frozen
-                if frozen.ndim > 1 and rows.shape[1] == 1:  # one value for all of a neuron's inputs
-                    frozen = frozen.all(dim=1, keepdim=True)
-                old = torch.where(frozen, old, rows.index_select(0, self._index))
-            rows.index_copy_(0, self._index, old)
+                for axis in range(1, old.ndim):  # one value for all of a neuron's inputs
+                    frozen = frozen.all(dim=axis, keepdim=True) if old.shape[axis] == 1 else frozen
+                old = torch.where(frozen, old, part.take(index, state))
+            part.put(index, old, state)
 
-    def _state_rows(self) -> list[tuple[str, Tensor]]:
-        if self._frozen is None:
-            return []
-        return [(key, self.part.rows(t)) for key, t in state_along(self._optimizer, self.part.tensor, self.part.axis)]
+    def _held_state(self) -> list[tuple[str, Tensor]]:
+        return [] if self._frozen is None else list(state_along(self._optimizer, self.part.tensor, self.part.axis))
 
 
 def holds_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[Hold]:

@@ -25,9 +25,13 @@ def state_along(optimizer: Optimizer, parameter: Tensor, axis: int) -> Iterator[
             yield key, value
 
 
+def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    return next((g for g in optimizer.param_groups if any(p is parameter for p in g["params"])), {})
+
+
 def initial_value(optimizer: Optimizer, parameter: Tensor, key: str) -> float:
     """What a slot holds before the first update."""
-    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    group = group_of(optimizer, parameter)
     if key == "step_size":  # Rprop would never leave zero
         return float(group["lr"])
     return float(group.get("initial_accumulator_value", 0.0)) if key == "sum" else 0.0

@@ -1,28 +1,33 @@
 """Records a real forward pass, and carries labels along with the activations."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from wlab.surgery import rules
 from wlab.surgery.followers import Followers
-from wlab.surgery.graph import Axis, Graph
+from wlab.surgery.graph import Graph
 from wlab.surgery.isolation import seed_streams, undisturbed
-from wlab.surgery.layers import NORMS, Layer, norm_axis
+from wlab.surgery.layers import Layer, is_norm, norm_axis
+from wlab.surgery.planes import Plane
+from wlab.surgery.rules import products, recurrent, rule_for
+from wlab.surgery.rules.call import Call, Known, Rule, unknown
 
 OUTPUT = "they are outputs of the model"
 _FACTORIES = frozenset(
     """empty empty_strided zeros ones full rand randn scalar_tensor new_empty new_zeros new_ones new_full
     empty_like zeros_like ones_like full_like rand_like randn_like""".split()
 )
-_FILLS = frozenset(["bernoulli", "normal", "uniform", "fill", "zero", "_to_copy", "detach"])
+_SHAPE_ONLY = frozenset("_nested_tensor_from_mask_left_aligned is_same_size sym_size".split())
+_FILLS = frozenset("bernoulli normal uniform fill zero _to_copy detach alias clone lift_fresh".split())
+# A uniform tensor stays so through these, if it is not written to: a first hidden state, say.
+_KEEPS_UNIFORM = frozenset("unsqueeze expand repeat index_select".split())
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -38,10 +43,11 @@ def trace(
     graph = Graph(model, layers)
     recorder = _Recorder(graph)
     returned: list[Tensor] = []
+    whole_functions = _Functions(recorder) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
     with ExitStack() as hooks:
-        for layer in layers:
+        for layer in (layer for layer in layers if layer.kind != "heads"):
             hooks.enter_context(layer.module.register_forward_hook(partial(recorder.after_layer, layer)))
-        for norm in (module for module in model.modules() if isinstance(module, NORMS)):
+        for norm in filter(is_norm, model.modules()):
             hooks.enter_context(norm.register_forward_pre_hook(recorder.before_norm))
             hooks.enter_context(norm.register_forward_hook(recorder.after_norm))
         hooks.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
@@ -51,19 +57,17 @@ def trace(
                 if evaluating:
                     model.eval()
                 seed_streams(0)
-                recorder.drew_random = False
-                start = len(returned)
-                with recorder:
-                    results = tensors_in(forward())
-                outputs = returned[start:] or results  # the model's own, rather than a loss with a penalty in it
-                returned += results
+                torch.clear_autocast_cache()
+                graph.random, graph.flops = False, 0
+                with recorder, whole_functions:
+                    returned += tensors_in(forward())
+                torch.clear_autocast_cache()
     for tensor in returned:
         graph.shapes.append(tuple(tensor.shape))
+        recorder.used(tensor)
         recorder.followers.returned(tensor)
-        for axis in recorder.labels.get(id(tensor), {}).values():
-            graph.pin(axis.labels, OUTPUT)
-    if not recorder.drew_random:
-        graph.outputs = [t.detach().cpu().double() for t in outputs if t.is_floating_point() and t.numel()]
+        for plane in recorder.known.planes.get(id(tensor), []):
+            graph.pin(plane.labels, OUTPUT)
     graph.close()
     return graph, recorder.followers
 
@@ -73,62 +77,100 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
         self.followers = Followers()
-        self.drew_random = False
-        self.labels: dict[int, rules.Axes] = {}
-        self._uniform: set[int] = set()
+        self.known = Known()
+        self.suspended = False
         self._alive: list[Tensor] = []  # tensors are known by id, which must not be reused
-        for slot in graph.slots:
-            self.labels.setdefault(id(slot.tensor), {})[slot.axis] = Axis(slot.labels)
+        for slot in (slot for slot in graph.slots if slot.axis >= 0):
+            self.known.planes.setdefault(id(slot.tensor), []).append(Plane((slot.axis,), slot.labels))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__.removesuffix("_")
-        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
-        out = outputs[0] if outputs else None
-        self._alive += outputs
-        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
-            self.drew_random = True
-        if out is not None and out.is_floating_point():
-            self.graph.precision = max(self.graph.precision, torch.finfo(out.dtype).eps)
-        if name in _FACTORIES:
-            self._uniform.add(id(out))
+        if self.suspended:
             return result
-        self.followers.op(name, args, inputs, out, masked=any(id(t) in self._uniform for t in inputs))
+        name, uniform = func.overloadpacket.__name__.removesuffix("_"), self.known.uniform
+        call = self.call(name, args, kwargs, result)
+        inputs, out = call.inputs, call.out if call.outputs else None
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            self.graph.random = True
+        if name in _SHAPE_ONLY:
+            return result
+        if name in _FACTORIES:
+            uniform.add(id(out))
+            return result
+        self.followers.op(name, args, inputs, out, masked=any(id(t) in uniform for t in inputs))
 
-        rule = rules.rule_for(name, func) if out is not None and out.numel() else rules.unknown
         elementwise = name in _FILLS or torch.Tag.pointwise in func.tags
-        if inputs and elementwise and all(id(t) in self._uniform or t.ndim == 0 for t in inputs):
-            self._uniform.add(id(out))
+        operands = inputs[:1] if name in _KEEPS_UNIFORM else inputs if elementwise else []
+        if operands and all(id(t) in uniform or t.ndim == 0 for t in operands):
+            uniform.add(id(out))
             return result
         if not elementwise and name != "cat":  # after `z[2] = 1`, say, its indices are no longer alike
-            self._uniform.difference_update(map(id, inputs))
-        if any(self.labels.get(id(t)) for t in inputs):
-            call = rules.Call(
-                name, args, inputs, inputs[0] if out is None else out, self.graph, self.labels, self._uniform
-            )
-            axes = rule(call)
-            if out is not None:
-                self.labels[id(out)] = axes
-        self._uniform.discard(id(out))
+            uniform.difference_update(map(id, inputs))
+        if out is not None and out.numel():
+            self.graph.flops += products.flops(name, args, inputs, out)
+        self.apply(rule_for(name, func) if out is not None and out.numel() else unknown, call)
+        uniform.discard(id(out))
         return result
 
+    def call(self, name: str, args: Any, kwargs: Any, result: object) -> Call:
+        call = Call(name, args, kwargs or {}, tensors_in((args, kwargs)), tensors_in(result), self.graph, self.known)
+        self._alive += call.outputs
+        for tensor in call.inputs:
+            self.used(tensor)
+        if call.outputs and call.out.is_floating_point():
+            self.graph.precision = max(self.graph.precision, torch.finfo(call.out.dtype).eps)
+        return call
+
+    def apply(self, rule: Rule, call: Call) -> None:
+        if any(map(call.planes, call.inputs)):
+            planes = rule(call)
+            if call.outputs:
+                call.label(call.out, planes)
+
+    def used(self, tensor: Tensor) -> None:
+        for pin in self.known.pins_if_used.pop(id(tensor), ()):
+            self.graph.pin(*pin)
+
     def after_layer(self, layer: Layer, module: nn.Module, args: object, output: object) -> None:
-        self.graph.ran.add(layer.id)
+        self.graph.called.add(layer.module)
         if isinstance(output, Tensor):
             self._alive.append(output)
             self.followers.layer_ran(layer, output)
 
     def before_norm(self, norm: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if not args:
+        if not args or not isinstance(args[0], Tensor):
             return
-        axis = self.labels.get(id(args[0]), {}).get(norm_axis(norm, args[0]))
-        if axis:
-            self.graph.norm_inputs[norm] = axis.labels
+        planes = [plane for plane in self.known.planes.get(id(args[0]), []) if len(plane.dims) == 1]
+        for plane in planes:
+            if plane.dims == (norm_axis(norm, args[0]),):
+                self.graph.norm_inputs[norm] = plane.labels
         layer = self.followers.direct_source(args[0])
         slot = self.graph.neuron_slot(layer) if layer else None
-        along_neurons = axis is not None and slot is not None and np.array_equal(axis.labels, slot.labels)
-        self.followers.enter_norm(norm, args[0], layer if along_neurons else None)
+        own = next((plane for plane in planes if slot and self.graph.whole_slot(plane.labels) is slot), None)
+        self.followers.enter_norm(norm, args[0], layer if own else None, own.dims[0] if own else 0)
 
     def after_norm(self, norm: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if args:
-            self.followers.leave_norm(args[0], output)
+        if args and isinstance(args[0], Tensor):
+            self.followers.leave_norm(norm, args[0], output)
+
+
+class _Functions(TorchFunctionMode):
+    """Hides the ops of those functions that have a rule as a whole."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self._recorder
+        if func not in recurrent.FUNCTIONS:
+            return func(*args, **(kwargs or {}))
+        recorder.suspended = True
+        try:
+            result = func(*args, **(kwargs or {}))
+            call = recorder.call(func.__name__, args, kwargs, result)
+            recorder.followers.op(call.name, args, call.inputs, call.out, masked=False)
+            recorder.graph.flops += recurrent.flops(call)
+            recorder.apply(recurrent.FUNCTIONS[func], call)
+        finally:
+            recorder.suspended = False
+        return result

@@ -1,6 +1,7 @@
 """All or nothing, for edits."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor
 ABSENT = object()
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1))
+
+
 def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     """A fresh copy of `values` with the memory order (channels_last, say) and device of `model`."""
-    order = sorted(range(model.ndim), key=lambda d: (-model.stride()[d], model.shape[d] == 1))
-    copy = torch.empty_permuted(values.shape, order, dtype=values.dtype, device=model.device)
+    copy = torch.empty_permuted(values.shape, memory_order(model), dtype=values.dtype, device=model.device)
     return copy.copy_(values)
 
 
@@ -22,6 +26,7 @@ class Transaction:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self._at_commit: list[Callable[[], object]] = []
 
     def __enter__(self) -> "Transaction":
         return self
@@ -29,13 +34,29 @@ class Transaction:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is not None:
             self.rollback()
+        for action in self._at_commit:
+            action()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An exception in this block takes back only the block's own changes."""
+        kept = len(self._undo)
+        try:
+            yield
+        except BaseException:
+            self.rollback(kept)
+            raise
+
+    def on_commit(self, action: Callable[[], object]) -> None:
+        self._at_commit.append(action)
+        self.on_rollback(self._at_commit.pop)
 
     def on_rollback(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
-    def rollback(self) -> None:
+    def rollback(self, kept: int = 0) -> None:
         with torch.no_grad():
-            while self._undo:
+            while len(self._undo) > kept:
                 self._undo.pop()()
 
     def set_attribute(self, owner: object, name: str, value: object) -> None:

@@ -1,6 +1,6 @@
 """Edits that write values and keep shapes: zero, reinitialise, override."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wlab.errors import Refused
 from wlab.surgery.isolation import private_random
-from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on, spread
+from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.slots import initial_value, state_along
 from wlab.surgery.transaction import Transaction
@@ -22,8 +22,8 @@ def read(layer: Layer, role: Role, neurons: Ints, *, gradients: bool = False) ->
         if tensor is None:
             why = "Take a step first: `wlab step`." if part.tensor.requires_grad else "It has requires_grad=False."
             raise Refused(f"There are no gradients for {layer}. {why}")
-        rows = part.rows(tensor.to_dense())
-        blocks.append(rows[index_on(rows, neurons)].reshape(len(neurons), rows[0].numel()).cpu())
+        rows = part.take(index_on(tensor, neurons), tensor.to_dense())
+        blocks.append(rows.reshape(len(neurons), tensor.numel() // layer.neurons).cpu())
     return torch.cat(blocks, dim=1)
 
 
@@ -34,13 +34,16 @@ def zero(network: Network, tx: Transaction, layer: Layer, neurons: Ints) -> None
 
 
 def zero_links(network: Network, tx: Transaction, layer: Layer, links: Mask) -> None:
-    part = layer.parts()[0]
-    rows = part.rows(tx.writable(part.tensor))
-    mask = spread(links, rows)
-    rows.masked_fill_(mask, 0)
-    for key, state in state_along(network.optimizer, part.tensor, part.axis):
-        if state.shape[:2] == part.tensor.shape[:2]:
-            part.rows(tx.writable(state)).masked_fill_(mask, initial_value(network.optimizer, part.tensor, key))
+    for part in (part for part in layer.parts() if part.linked):
+        _zero_where(network, tx, part, links)
+
+
+def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> None:
+    neurons = np.flatnonzero(links.any(axis=1))
+    index, mask = index_on(part.tensor, neurons), part.spread(links[neurons])
+    for tensor, initial in _with_state(network, tx, part):
+        if tensor.shape[:2] == part.tensor.shape[:2]:
+            part.put(index, part.take(index, tensor).masked_fill_(mask, initial), tensor)
 
 
 def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints, seed: int) -> None:
@@ -48,25 +51,35 @@ def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints,
     with private_random(seed):
         fresh = layer.fresh_parts()
     for part, new in zip(parts, fresh):
-        _write(network, tx, part, neurons, new.rows()[torch.from_numpy(neurons)])
+        _write(network, tx, part, neurons, new.take(torch.from_numpy(neurons)))
     for part in parts[len(fresh) :]:
         _write(network, tx, part, neurons, NORM_DEFAULTS[part.role])
+    if layer.kind == "recurrent":  # the layer's other neurons read these too
+        old = ~np.isin(np.arange(layer.neurons), neurons)
+        for part in (part for part in parts if part.role == "weight" and not part.linked):
+            _zero_where(network, tx, part, np.outer(old, np.tile(~old, part.tensor.shape[1] // len(old))))
 
 
 def outgoing_links(network: Network, layer: Layer, neurons: Ints) -> list[tuple[Layer, Mask]]:
     """The weights that read these neurons and nothing else, sparing a reader that would have no input left."""
     slot = network.graph.neuron_slot(layer)
     found = []
-    for reader in network.layers:
+    for reader in network.by_id.values():
         axis = network.graph.read_by(reader)
-        if slot is None or axis is None or axis.sources is None or reader.kind == "recurrent":
+        if slot is None or axis is None or axis.sources is None:
             continue
         if not reader.weight.requires_grad:  # its zeros could never regrow
             continue
+        if reader.weight is layer.weight:  # tied, so those are the very weights that were just drawn
+            continue
         features = np.flatnonzero(np.isin(axis.sources, slot.labels[neurons]))
+        if layer.kind == "heads" and reader.id == ~layer.id:
+            features = neurons
         if len(features):
             links = reader.links(network.neuron_ids(reader, None), features)
-            live = (reader.parts()[0].rows() != 0).reshape(*links.shape, -1).any(dim=2).cpu().numpy()
+            weights = reader.parts()[0]
+            rows = weights.rows().transpose(1, 2) if weights.gates > 1 else weights.rows()
+            live = (rows != 0).reshape(*links.shape, -1).any(dim=2).cpu().numpy()
             links[live.any(axis=1) & ~(live & ~links).any(axis=1)] = False
             if links.any():
                 found.append((reader, links))
@@ -89,14 +102,23 @@ def override(tx: Transaction, layer: Layer, role: Role, neurons: Ints, values: S
     if bad.any():
         raise Refused(f"Values must be finite as {parts[0].tensor.dtype}, and {table[bad][0].item():g} is not.")
     for part, block in zip(parts, table.split(widths, dim=1)):
-        rows = part.rows(tx.writable(part.tensor))
-        rows[index_on(rows, neurons)] = block.reshape(-1, *rows.shape[1:]).to(rows.dtype).to(rows.device)
+        rows = block.reshape(-1, *part.rows().shape[1:]).to(part.tensor.dtype).to(part.tensor.device)
+        part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))
 
 
 def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values: Tensor | float) -> None:
     """Set these neurons' rows, and reset their optimizer state."""
-    rows = part.rows(tx.writable(part.tensor))
-    index = index_on(rows, neurons)
-    rows[index] = values.to(rows) if isinstance(values, Tensor) else values
+    index = index_on(part.tensor, neurons)
+    for tensor, initial in _with_state(network, tx, part):
+        part.put(index, initial, tensor)
+    part.put(index, values.to(part.tensor) if isinstance(values, Tensor) else values)
+
+
+def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
+    """The part's tensor and all its optimizer state, to be written to, each with the value that resets it."""
+    yield tx.writable(part.tensor), 0.0
     for key, state in state_along(network.optimizer, part.tensor, part.axis):
-        part.rows(tx.writable(state))[index] = initial_value(network.optimizer, part.tensor, key)
+        yield tx.writable(state), initial_value(network.optimizer, part.tensor, key)
+    if (ages := network.youth.ages(part.tensor)) is not None:
+        yield ages, 0
+        network.youth.set_ages(tx, part.tensor, ages)

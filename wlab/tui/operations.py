@@ -36,6 +36,7 @@ def one_whole_number(text: str) -> int:
 
 _INCOMING = Question("incoming", "Which incoming neuron? They count from 0.", one_whole_number)
 _FACTOR = Question("factor", "The factor on their updates: 1 is normal, 0.1 a tenth.", one_number)
+_HEADS = Question("heads", "Which attention heads? They count from 0, as in 0,2-3.", parse_ids)
 _VALUES = "in order of id: numbers, or the path of a .npy file."
 
 OPERATIONS = {
@@ -65,6 +66,9 @@ OPERATIONS = {
     "unfreeze_incoming": Operation("Unfreeze one input", "unfreeze", (_INCOMING,)),
     "rate_incoming": Operation("Set a rate factor for one input", "lr", (_INCOMING, _FACTOR)),
     "zero_incoming": Operation("Zero one input", "zero", (_INCOMING,), preview=True),
+    "prune_heads": Operation("Prune attention heads", "prune", (_HEADS,), preview=True, whole_layer=True),
+    "freeze_heads": Operation("Freeze attention heads", "freeze", (_HEADS,), whole_layer=True),
+    "unfreeze_heads": Operation("Unfreeze attention heads", "unfreeze", (_HEADS,), whole_layer=True),
     "override_weights": Operation(
         "Write weights",
         "override",

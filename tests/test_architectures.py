@@ -1,0 +1,185 @@
+"""Attention, recurrence, gates and groups, against an oracle that knows nothing of the tracer."""
+
+import copy
+import math
+
+import architectures
+import numpy as np
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from torch import nn
+from zoo import everything, grow, remove, shuffle
+
+from wlab.errors import Refused
+from wlab.surgery import plan, values
+from wlab.surgery.transaction import Transaction
+
+
+def built(build, dtype=torch.float64):
+    torch.manual_seed(0)
+    model = oracle.randomise(architectures.MODELS.get(build, build)()).to(dtype)
+    x = torch.randn(4, 2, 6, 6, dtype=dtype)
+    return zoo.network_of(model, x), x
+
+
+EDITS = {"remove": lambda n, i: remove(n, i, [1]), "grow": lambda n, i: grow(n, i, 2), "sort": shuffle}
+
+
+@pytest.mark.parametrize("name", architectures.MODELS)
+def test_every_hidden_layer_matches_the_oracle(name):
+    for layer in built(name)[0].layers[:-1]:
+        for operation, edit in EDITS.items():
+            network, x = built(name)
+            zoo.train(network, x, 1)
+            original = copy.deepcopy(network.model)
+            edit(network, layer.id)
+            assert np.sign(network.layers[layer.id].neurons - layer.neurons) == {"remove": -1, "grow": 1}.get(
+                operation, 0
+            )
+            assert oracle.error(original, network.model, x, operation) < oracle.TOLERANCE, (str(layer), operation)
+            oracle.trains(network.model, x)
+            assert zoo.train(network, x, 2).isfinite()
+
+
+@pytest.mark.parametrize("name", architectures.MODELS)
+def test_float32_takes_other_kernels_and_works_too(name):
+    network, x = built(name, torch.float32)
+    for layer in network.layers[:-1]:
+        for edit in ("grow", "sort", "remove"):
+            EDITS[edit](network, layer.id)
+    assert zoo.train(network, x, 2).isfinite()
+
+
+@pytest.mark.parametrize("operation", EDITS)
+def test_the_oracle_sees_a_wrong_edit(operation):
+    network, x = built("packed_attention")
+    original = copy.deepcopy(network.model)
+    EDITS[operation](network, "attention.qkv")
+    network.model.attention.temperature.data = network.model.attention.temperature.data.flip(0)
+    assert oracle.error(original, network.model, x, operation) > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "heads"),
+    [
+        ("square_attention", "attention.qkv", "attention.n_head"),
+        ("packed_attention", "attention.qkv", "attention.num_heads"),
+        ("torch_attention", "attention", "attention.num_heads"),
+        ("transformer", "body.encoder.layers.0.self_attn", "body.decoder.layers.0.multihead_attn.num_heads"),
+    ],
+)
+def test_attention_shrinks_to_one_head_and_grows_back(name, layer, heads):
+    network, x = built(name)
+    path, attribute = heads.rsplit(".", 1)
+    module = network.model.get_submodule(path)
+    remove(network, layer, network.head_neurons(network.layer(layer), range(1, getattr(module, attribute))))
+    assert getattr(module, attribute) == 1
+    original = copy.deepcopy(network.model)
+    grow(network, layer, 1)
+    assert getattr(module, attribute) == len(network.graph.heads_of(network.layer(layer))) == 2
+    assert oracle.error(original, network.model, x, "grow") < oracle.TOLERANCE
+
+
+def test_a_head_takes_those_that_share_its_keys():
+    network, _ = built("grouped_queries")
+    attention, before = network.model.attention, copy.deepcopy(network.model.attention)
+    remove(network, "attention.q", network.head_neurons(network.layer("attention.q"), [3]))
+    assert (attention.n_heads, attention.n_kv_heads) == (4, 2)
+    assert torch.equal(attention.q.weight, before.q.weight[[*range(8), *range(16, 24)]])
+    assert torch.equal(attention.v.weight, before.v.weight[[*range(4), *range(8, 12)]])
+    assert network.model.words.embedding_dim == 12
+
+
+def test_attributes_that_only_share_a_value_stay():
+    network, _ = built("square_attention")
+    remove(network, "words", [0])
+    model = network.model
+    assert (model.attention.n_embd, model.attention.n_head) == (8, 2)
+    assert (model.d_model, model.attention.block_size) == (12, 12)
+    assert model.out.weight is model.words.weight
+
+
+def test_a_balanced_choice_is_removed_as_it_is():
+    network, _ = built("group_norm")
+    weight = network.model[0].weight.detach().clone()
+    remove(network, 0, [0, 5, 10])
+    assert torch.equal(network.model[0].weight, weight[[1, 2, 3, 4, 6, 7, 8, 9, 11]])
+
+
+def test_neurons_are_sorted_within_the_piece_that_they_are_in():
+    network, _ = built("cross_stage")
+    assert plan.falling_order(network, network.layers[0], np.arange(8.0)).tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
+
+
+class SizedScale(nn.Module):
+    """The norm ahead of it would hide the change from a plain comparison of outputs."""
+
+    def forward(self, x):
+        return x / math.sqrt(x.shape[-1])
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.LayerNorm, nn.RMSNorm, lambda n: nn.GroupNorm(2, n)])
+@pytest.mark.parametrize("operation", ["remove", "grow"])
+def test_a_scale_that_follows_the_width_is_refused(norm, operation):
+    network, x = built(lambda: nn.Sequential(nn.Flatten(), nn.Linear(72, 8), norm(8), SizedScale(), nn.Linear(8, 3)))
+    zoo.train(network, x, 1)
+    before = everything(network)
+    with pytest.raises(Refused, match="outputs would change"):
+        EDITS[operation](network, 0)
+    assert everything(network) == before
+
+
+def test_a_slice_allows_what_leaves_its_neurons_alone():
+    network, x = built(lambda: zoo.mlp(lambda h: torch.cat([h[:, :3].relu(), h[:, 3:].tanh()], 1)))
+    with pytest.raises(Refused, match=r"`slice` at test_architectures\.py:\d+"):
+        remove(network, 0, [1])
+    original = copy.deepcopy(network.model)
+    remove(network, 0, [4])
+    assert oracle.error(original, network.model, x, "remove") < oracle.TOLERANCE
+
+
+def test_a_bias_for_each_head_that_is_no_weight_fixes_the_heads():
+    def forward(m, x):
+        q = m.a(x[:, 0]).unflatten(2, (-1, 4)).transpose(1, 2)
+        slopes = torch.arange(q.shape[1])[:, None, None] * torch.arange(6.0).double().expand(6, 6)
+        return m.b(F.scaled_dot_product_attention(q, q, q, slopes).transpose(1, 2).flatten(2))
+
+    network, _ = built(lambda: zoo.Custom(forward, a=nn.Linear(6, 12), b=nn.Linear(12, 3)))
+    for edit in EDITS.values():
+        with pytest.raises(Refused, match=r"test_architectures\.py:\d+ ties it"):
+            edit(network, 0)
+
+
+@pytest.mark.parametrize("name", architectures.MODELS)
+def test_a_frozen_neuron_of_any_layer_stands_still(name):
+    network, x = built(name)
+    network = zoo.network_of(network.model, x, torch.optim.AdamW(network.model.parameters(), 0.01, weight_decay=0.1))
+    zoo.train(network, x, 2)
+    for layer in (layer for layer in network.by_id.values() if layer.neurons > 1):
+        with Transaction() as tx:
+            network.set_rates(tx, {layer.id: network.rates[layer.id].with_value("frozen", np.array([1]), True)})
+            before = values.read(layer, "weight", np.arange(layer.neurons))
+            zoo.train(network, x, 1)
+            still = (values.read(layer, "weight", np.arange(layer.neurons)) == before).all(1)
+            assert still.nonzero().tolist() == [[1]], str(layer)
+            tx.rollback()
+
+
+def test_a_grouped_transposed_neuron_is_its_own_output_channel():
+    network, x = built("grouped_transposed")
+    with Transaction() as tx:
+        values.zero(network, tx, network.layers[1], np.array([7]))
+    assert (network.model[:3](x).abs().sum((0, 2, 3)) == 0).nonzero().tolist() == [[7]]
+
+
+def test_flops_agree_with_torchs_counter():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    for name in ("decoder", "shuffle", "packed_attention", "cells"):
+        network, x = built(name)
+        with FlopCounterMode(display=False) as counter:
+            network.model(x[:2])
+        assert network.graph.flops == counter.get_total_flops() > 0

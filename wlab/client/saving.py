@@ -1,0 +1,37 @@
+"""Writing an exported model to the client's own disk."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from wlab.client.results import Export
+from wlab.errors import NoServer, Refused, UsageError
+from wlab.protocol import wlab_v1_pb2 as pb
+
+
+def format_of(path: Path) -> str:
+    if (kind := path.suffix.lower()[1:]) not in ("pt2", "safetensors"):
+        raise UsageError(f"Cannot tell a format from {str(path)!r}. End the name in .pt2 or .safetensors.")
+    return kind
+
+
+def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
+    """The file appears whole or not at all. Nothing is asked of the server unless it can be written."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".wlab-", dir=path.resolve().parent) as folder:
+            first = pb.ExportChunk(size=-1)
+            with open(Path(folder) / "partial", "wb") as file:
+                for chunk in chunks:
+                    if chunk.refusal:
+                        raise Refused(chunk.refusal)
+                    first = chunk if chunk.size else first
+                    file.write(chunk.data)
+                if file.tell() != first.size:
+                    raise NoServer("The server went away during the export. Nothing was written.")
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, path.resolve())
+    except OSError as error:
+        raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+    return Export(first.run, first.step, str(path), format_of(path), first.size, list(first.notes))

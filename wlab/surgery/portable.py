@@ -1,0 +1,105 @@
+"""An edited model's weights as a safetensors file, and the way back into a freshly built model."""
+
+import json
+import os
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from wlab.errors import Refused
+from wlab.surgery import sizes
+from wlab.surgery.layers import unwrap
+from wlab.surgery.network import Network
+from wlab.surgery.transaction import Transaction
+
+Model = TypeVar("Model", bound=nn.Module)
+_SIZES_KEY = "wlab.sizes"
+
+
+def _plain(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word != "_orig_mod")
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {_plain(name): t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+
+
+def contents(network: Network) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Copies of the state dict's tensors, a tied one under each of its names, and the file's metadata."""
+    settings = {_plain(path): sizes.stored_sizes(module) for path, module in network.model.named_modules()}
+    for (path, name), value in network.resized_attributes().items():
+        settings[_plain(path)][name] = value
+    tensors = {
+        name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in _tensors(network.model).items()
+    }
+    return tensors, {"format": "pt", _SIZES_KEY: json.dumps({path: own for path, own in settings.items() if own})}
+
+
+def load_into(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Resize a freshly built model to match a file from `wlab export`, load the weights, and return the model.
+
+    The parameters stay the same objects, on their device and in their type. If the file does not fit, it raises
+    `Refused` and the model is as it was.
+
+        model = wlab.load_into(Net(), "pruned.safetensors").eval()
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"load_into takes an nn.Module and then a path, not {type(model).__name__} first")
+    saved, settings = _read(os.fspath(path))
+    inner = unwrap(model)
+    live = _tensors(inner)
+    for names, problem in ((saved.keys() - live, "the model has no"), (live.keys() - saved, "the file has no")):
+        if names:
+            more = f", and {len(names) - 1:,} more like it" if len(names) > 1 else ""
+            raise Refused(f"{path} does not fit: {problem} {min(names)}{more}. Build the model as the run built it.")
+    with Transaction() as tx:
+        resized = _load_tensors(tx, live, saved, path)
+        for name, module in inner.named_modules():
+            changed = resized & set(map(id, (*module.parameters(), *module.buffers())))
+            found = settings.get(_plain(name)) or (sizes.from_tensors(module) if changed else {})
+            for attribute, value in found.items():
+                old = vars(module).get(attribute)
+                if (sizes.is_size(old) or isinstance(old, bool)) and isinstance(old, int) == isinstance(value, int):
+                    tx.set_attribute(module, attribute, type(old)(value))
+            if isinstance(module, nn.RNNBase):
+                tx.on_commit(module.flatten_parameters)
+    return model
+
+
+def _load_tensors(tx: Transaction, live: dict[str, Tensor], saved: dict[str, Tensor], path: object) -> set[int]:
+    """Returns the ids of the tensors whose shape has changed."""
+    resized = set()
+    for name, values in saved.items():
+        tensor = live[name]
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise Refused(f"The model's {name} has no values yet. Run a lazy model once, and build none on 'meta'.")
+        if tensor.ndim != values.ndim:
+            shapes = f"{list(tensor.shape)} in the model, and {list(values.shape)} in the file"
+            raise Refused(f"{path} does not fit: {name} is {shapes}. Build the model as the run built it.")
+        if tensor.shape != values.shape:
+            tx.resize(tensor, values.to(tensor.dtype))
+            resized.add(id(tensor))
+        elif tensor.layout == torch.strided and 0 not in tensor.stride():
+            tx.writable(tensor).copy_(values)
+    return resized
+
+
+def _read(path: str) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
+    if path.lower().endswith(".pt2"):
+        raise Refused(f"{path} is a whole program: use torch.export.load(path).module(), or export a .safetensors.")
+    if not os.path.isfile(path):
+        raise Refused(f"There is no file {path}. `wlab export {os.path.basename(path)}` writes one.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if "wlab.state" in metadata:
+                raise Refused(f"{path} is a checkpoint of a run. Restore it there, and use `wlab export`.")
+            settings = json.loads(metadata.get(_SIZES_KEY, "{}"))
+            if not all(sizes.is_size(v) or isinstance(v, bool) for own in settings.values() for v in own.values()):
+                raise ValueError("a size is not a whole number")
+            return {name: file.get_tensor(name) for name in file.keys()}, settings  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError, AttributeError, RecursionError) as error:
+        raise Refused(f"Cannot read {path} as safetensors: {error}. Export it again.") from None

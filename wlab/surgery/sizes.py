@@ -1,0 +1,155 @@
+"""The module attributes that repeat the size of a tensor, and must follow it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from wlab.surgery.isolation import is_users
+from wlab.surgery.layers import is_norm
+
+# Those of torch's own modules. A checkpoint has them all.
+SIZES = (
+    *("in_features", "out_features", "in_channels", "out_channels", "groups", "embedding_dim", "nf", "nx"),
+    *("num_features", "num_channels", "normalized_shape", "num_parameters", "hidden_size", "input_size"),
+    *("embed_dim", "kdim", "vdim", "num_heads", "use_nested_tensor", "unflattened_size", "d_model", "nhead"),
+)
+MAX_GUESSES = 8
+
+_HEAD_COUNT = re.compile(r"_?((n|num)_?\w*heads?|(\w+_)?heads|h)")
+_HEADS_WIDTH = re.compile(r"all_head_size|inner_dim|split_size")
+_WIDTH = re.compile(r"dim|size|emb|chan|feat|width|hid|model|planes|filters|units|flat|shape|split|^(\w|ch|n_?\w)$")
+_NO_WIDTH = re.compile(r"head|kernel|patch|window|shift|im(a?)g|batch|vocab|block|seq|len|stride|pool|^dim$")
+
+Setting = tuple[str, str]  # a module's path, and an attribute
+Changes = dict[int, set[int]]  # what an edit made of sizes
+
+
+def is_size(value: object) -> bool:
+    items = value if isinstance(value, tuple | list) and value else (value,)
+    return all(type(item) is int for item in items)
+
+
+def stored_sizes(module: nn.Module) -> dict[str, Any]:
+    found = {name: vars(module).get(name) for name in SIZES}
+    return {name: size for name, size in found.items() if is_size(size) or isinstance(size, bool)}
+
+
+def from_tensors(module: Any) -> dict[str, Any]:
+    """The sizes that a standard module needs for its tensors as they now are."""
+    weight, sizes = module._parameters.get("weight"), dict[str, Any]()
+    if isinstance(module, nn.MultiheadAttention):
+        width = module.out_proj.weight.shape[0]
+        keys, values = (width if w is None else w.shape[1] for w in (module.k_proj_weight, module.v_proj_weight))
+        sizes = {"embed_dim": width, "num_heads": width // module.head_dim, "kdim": keys, "vdim": values}
+    elif isinstance(module, nn.TransformerEncoder | nn.Transformer):
+        shapes = [
+            (len(m.out_proj.weight), m.head_dim) for m in module.modules() if isinstance(m, nn.MultiheadAttention)
+        ]
+        sizes = {"d_model": shapes[0][0], "nhead": shapes[0][0] // shapes[0][1]} if shapes else {}
+        if any(width // head % 2 for width, head in shapes):  # its way of skipping padding needs an even number
+            sizes["use_nested_tensor"] = False
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase) and not getattr(module, "proj_size", 0):
+        first = "_l0" if isinstance(module, nn.RNNBase) else ""
+        inputs, hidden = (getattr(module, f"weight_{kind}{first}").shape[1] for kind in ("ih", "hh"))
+        sizes = {"input_size": inputs, "hidden_size": hidden}
+    elif is_norm(module):
+        if (tensor := getattr(module, "running_mean", None) if weight is None else weight) is not None:
+            sizes = of_norm(module, len(tensor))
+    elif weight is None:
+        pass
+    elif isinstance(module, nn.modules.conv._ConvNd):
+        whole, part = weight.shape[:2]
+        groups = module.groups
+        if groups > 1 and groups == module.in_channels:  # depthwise
+            groups = whole if module.transposed else whole * groups // module.out_channels
+        outputs, inputs = (part * groups, whole) if module.transposed else (whole, part * groups)
+        sizes = {"out_channels": outputs, "in_channels": inputs, "groups": groups}
+    elif isinstance(module, nn.PReLU):
+        sizes = {"num_parameters": len(weight)}
+    elif isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag) or hasattr(module, "nf"):
+        rows, columns = weight.shape
+        sizes = {"out_features": rows, "in_features": columns, "embedding_dim": columns, "nx": rows, "nf": columns}
+    return {name: size for name, size in sizes.items() if vars(module).get(name, size) != size}
+
+
+def of_norm(norm: nn.Module, size: int) -> dict[str, Any]:
+    sizes: dict[str, Any] = {"num_features": size, "num_channels": size}
+    if is_size(shape := vars(norm).get("normalized_shape")):
+        sizes["normalized_shape"] = size if isinstance(shape, int) else (size, *shape[1:])  # type: ignore[index]
+    return {name: value for name, value in sizes.items() if name in vars(norm)}
+
+
+def guesses(
+    model: nn.Module,
+    settled: Collection[Setting],
+    widths: Mapping[int, Changes],
+    heads: Mapping[int, list[tuple[int, int, int]]],
+) -> Iterator[dict[Setting, Any]]:
+    """Values for the attributes of the user's own modules, the fewest and likeliest first.
+
+    An attribute is suspect if it holds what was the size of a changed tensor inside its module. Both mappings are by
+    id of tensor. `heads` has the old number of heads, the new one, and their size.
+    """
+    sure: dict[Setting, Any] = {}
+    # Each module of a class runs the same code, so their attributes are tried together.
+    likely: dict[tuple[type, str, int], dict[Setting, Any]] = defaultdict(dict)
+    unlikely: dict[tuple[type, str, int], dict[Setting, Any]] = defaultdict(dict)
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        if not is_users(module) and not isinstance(module, nn.Unflatten):
+            continue
+        inside = path
+        while not (tensors := [*modules[inside].parameters(), *modules[inside].buffers()]) and inside:
+            inside = inside.rpartition(".")[0]
+        counts = {old: new for t in tensors for old, new, _ in heads.get(id(t), ())}
+        spans = {old * size: new * size for t in tensors for old, new, size in heads.get(id(t), ())}
+        changes: Changes = defaultdict(set, {old: {new} for old, new in counts.items()})
+        for old, news in (pair for t in tensors for pair in widths.get(id(t), {}).items()):
+            changes[old] |= news
+        # A count of heads in a module with several attentions is a default, and not that of this one.
+        own = sum(t.ndim > 1 for t in tensors) <= 8
+        read = _names_used(type(module)) | _names_used(type(modules[path.rpartition(".")[0]])) if changes else ()
+        for name, value in vars(module).items() if changes else ():
+            if not is_size(value) or (path, name) in settled:
+                continue
+            known = counts if _HEAD_COUNT.fullmatch(name) else spans if _HEADS_WIDTH.fullmatch(name) else {}
+            if own and isinstance(value, int) and value in known:
+                sure[path, name] = known[value]
+            elif name in read:
+                tier = likely if _WIDTH.search(name.lower()) and not _NO_WIDTH.search(name.lower()) else unlikely
+                for number, new in enumerate(_replacements(value, changes)):
+                    (unlikely if number else tier)[type(module), name, number][path, name] = new
+    everything = {setting: value for group in likely.values() for setting, value in group.items()}
+    options = [sure, sure | everything]
+    options += [sure | {k: v for k, v in everything.items() if k not in group} for group in likely.values()]
+    options += [sure | base | group for base in ({}, everything) for group in (*likely.values(), *unlikely.values())]
+    yield from [option for i, option in enumerate(options) if option not in options[:i]][:MAX_GUESSES]
+
+
+def _replacements(value: Any, changes: Changes) -> list[Any]:
+    if isinstance(value, int):
+        return sorted(changes.get(value, ()))
+    new = [min(changes.get(item) or [item]) for item in value]
+    options = [new] + [[*value[:i], item, *value[i + 1 :]] for i, item in enumerate(new)]
+    return [type(value)(o) for i, o in enumerate(options) if o != list(value) and o not in options[:i]]
+
+
+def _names_used(kind: type) -> frozenset[str]:
+    """The attributes that a class's code may read once it is built."""
+    codes: list[object] = []
+    for name, member in (item for base in kind.__mro__ if base not in nn.Module.__mro__ for item in vars(base).items()):
+        function = getattr(member, "fget", member)
+        while hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        if name not in ("__init__", "extra_repr", "__repr__", "_init_weights", "reset_parameters"):
+            codes.append(getattr(function, "__code__", None))
+    names: set[str] = set()
+    while codes:
+        if isinstance(code := codes.pop(), CodeType):
+            names.update(code.co_names)
+            codes += code.co_consts
+    return frozenset(names)
