@@ -3,13 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint proto proto-check benchmarks
+.PHONY: demo test test-zoo lint proto proto-check benchmarks zoo
 
 demo: .venv/installed
 	$(BIN)/wlab demo $(ARGS)
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+# Surgery again, on a second torch and with torchvision and Transformers. That environment takes about 6 GB.
+test-zoo: .venv-zoo/installed
+	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures surgery survival export))
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -26,6 +30,10 @@ proto-check: .venv-proto/installed
 benchmarks: .venv/installed
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
 
+zoo: .venv-zoo/installed
+	.venv-zoo/bin/python benchmarks/zoo_pause.py
+	.venv-zoo/bin/python benchmarks/zoo_surgery.py $(ARGS)
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)' -e .
@@ -33,6 +41,11 @@ benchmarks: .venv/installed
 
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-zoo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
 	touch $@
 
 # protoc has an environment of its own, since this release of it needs an old protobuf.

@@ -45,6 +45,21 @@ model = nn.Sequential(
 MLP = """
 model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10), nn.ReLU(), nn.Linear(10, 8), nn.ReLU(), nn.Linear(8, 3))
 """
+# Reads an image's rows as a sequence.
+ATTENTION = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attention = nn.Linear(6, 12), nn.MultiheadAttention(12, 3, batch_first=True)
+        self.lstm, self.out = nn.LSTM(12, 5), nn.Linear(5, 3)
+
+    def forward(self, x):
+        x = self.embed(x[:, 0])
+        x = x + self.attention(x, x, x)[0]
+        return self.out(self.lstm(x.transpose(0, 1))[0][-1])
+
+model = Net()
+"""
 # An ordinary Dataset that augments from all three random streams. A sample's first pixel tells its id.
 NOISY = """
 class Noisy(Dataset):
@@ -149,6 +164,22 @@ def command(*arguments, env=None, **options):
         timeout=200,
         **options,
     )
+
+
+def outputs_without_wlab(path, *inputs):
+    """What an exported program gives in a process that can import neither wlab nor the model's libraries."""
+    script = """if True:
+        import sys
+        sys.modules.update(wlab=None, torchvision=None, transformers=None)
+        import torch
+        program = torch.export.load(sys.argv[1]).module()
+        with torch.no_grad():
+            torch.save([program(x) for x in torch.load(sys.argv[2])], sys.argv[2])
+    """
+    torch.save(inputs, values := f"{path}.values")
+    result = subprocess.run([sys.executable, "-c", script, path, values], capture_output=True, text=True, cwd="/")
+    assert result.returncode == 0, result.stderr
+    return torch.load(values)
 
 
 class Process:

@@ -25,6 +25,7 @@ def built(build, dtype=torch.float64):
     return zoo.network_of(model, x), x
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 EDITS = {"remove": lambda n, i: remove(n, i, [1]), "grow": lambda n, i: grow(n, i, 2), "sort": shuffle}
 
 

@@ -232,6 +232,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         "checkpoint",
         "checkpoints",
         "restore 1",
+        f"export {run.run_dir}/model.safetensors",
         "--help",
         "stop",
     ]

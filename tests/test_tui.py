@@ -8,7 +8,7 @@ import time
 from contextlib import closing
 
 import pytest
-from harness import CNN, MLP, WLAB, OnlyExperimentService, command
+from harness import ATTENTION, CNN, MLP, WLAB, OnlyExperimentService, command
 from textual import events
 from textual.screen import ModalScreen
 
@@ -167,7 +167,23 @@ def test_every_operation(serve, use):
         assert (await operate("prune"))[user.model.neuron].lr == 0.25
         assert [layer.neurons for layer in run.layers()] == [6, 5, 14, 3]
 
-    assert tried == set(OPERATIONS)
+    assert tried == {name for name in OPERATIONS if not name.endswith("heads")}
+
+
+def test_heads_are_frozen_and_pruned_after_a_preview(serve, use):
+    run = serve(ATTENTION)
+
+    @use(run.address, size=(100, 50))
+    async def _(user):
+        await user.press("2", "down")
+        for name, heads in (("freeze_heads", "1-2"), ("unfreeze_heads", "1"), ("prune_heads", "0")):
+            await user.press("o")
+            await user.choose(OPERATIONS[name].title)
+            await user.answer(heads)
+        for words in ("attention.in_proj_weight 36x12 -> 24x8", "FLOPs", "(embed): neurons 12 -> 8 (gone: 0-3)"):
+            assert words in user.words
+        await user.press("enter")
+        assert (run.layers()[1].heads, run.layers()[1].frozen_heads) == (2, [1])
 
 
 def test_finding_and_reviving_dead_neurons(serve, use):

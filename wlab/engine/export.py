@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
+from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from wlab.engine.state import State
 from wlab.errors import Refused
@@ -93,18 +95,20 @@ class _Inference(nn.Module):
             positional = dict(enumerate(args)) | dict(zip(places, given))
             return _portable(model(*positional.values(), **kwargs | dict(zip(lone, given)) | by_name))
 
-        self.call = call
-        self.example = (*(args[i] for i in places), *(named[name] for name in lone)), {} if lone else named
+        self.args = (*(args[i] for i in places), *(named[name] for name in lone))
+        self.kwargs = {} if lone else named
+        self.inputs = {f"input_{i}": value for i, value in enumerate(self.args)} | self.kwargs
+        # torch.export reads the signature, and cannot match open sizes to *args and **kwargs.
+        parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in self.inputs]
+        call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        self.forward = call
         self._parameters, self._buffers, self._modules = model._parameters, model._buffers, model._modules
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
 
 
 def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     module = _Inference(network)
-    args, kwargs = module.example
+    args, kwargs = module.args, module.kwargs
     seed_streams(0)
     expected = tensors_in(module(*args, **kwargs))
     # Token ids may come at any length; for other inputs only the batch's size is left open.
@@ -114,9 +118,7 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
         lambda tensor, dim: False,
     ]
     for way in ways:
-        shapes: Any = torch.export.ShapesCollection()
-        for tensor in tensors_in((args, kwargs)):
-            shapes[tensor] = {d: torch.export.Dim.AUTO for d, size in enumerate(tensor.shape) if way(tensor, d)}
+        shapes = tree_map(partial(_open_sizes, way), module.inputs)
         try:
             with undisturbed(network.model, network.device):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
@@ -135,6 +137,12 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     if not network.graph.random and drift > probe.rounding(network) * scale + 1e-6:
         raise Refused(f"The exported program's outputs are off by up to {drift:.3g}. Export .safetensors instead.")
     return [f"It takes {_inputs(program, len(args), kwargs)}, and runs in eval mode."]
+
+
+def _open_sizes(way: Callable[[Tensor, int], bool], value: object) -> dict[int, Any] | None:
+    if not isinstance(value, Tensor):
+        return None
+    return {dim: torch.export.Dim.AUTO for dim in range(value.ndim) if way(value, dim)}
 
 
 def _inputs(program: torch.export.ExportedProgram, positional: int, kwargs: dict[str, Any]) -> str:

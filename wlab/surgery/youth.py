@@ -61,8 +61,9 @@ class _Young:
         self._ages = self._ages + (self._moving & unfinished)
         step, age = float(optimizer.state[parameter]["step"]), np.maximum(self._ages, 1)
         first, second = map(float, group["betas"][:2])
-        ahead = isinstance(optimizer, torch.optim.NAdam)
-        factors = (1 - first ** (step + ahead)) / (1 - first ** (age + ahead))
+        # NAdam takes only this share of its step from the first moment, and the rest from the gradient.
+        share = first * (1 - 0.5 * 0.96 ** (step * group["momentum_decay"])) if "momentum_decay" in group else 1.0
+        factors = (1 - share * first**step) / (1 - share * first**age)
         factors *= np.sqrt((1 - second**age) / (1 - second**step))
         if group.get("weight_decay") and group.get("decoupled_weight_decay", "AdamW" in type(optimizer).__name__):
             before = before * (1 - group["lr"] * group["weight_decay"])
