@@ -64,9 +64,14 @@ def without_statistics(norm):
     norm.forward = forward
 
 
+def sharing(model):
+    """A copy with parameters of its own, but on the same memory."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
+
+
 def error(original, edited, x, operation):
     """How far the edited model is from what it should compute, as a share of the largest output."""
-    original, edited = copy.deepcopy(original), copy.deepcopy(edited)
+    original, edited = sharing(original), sharing(edited)
     for old, new in zip(original.modules(), edited.modules()):
         spans = isinstance(old, nn.LayerNorm | nn.GroupNorm) or type(old).__name__.endswith("RMSNorm")
         if spans and old.weight.shape != new.weight.shape:
@@ -74,6 +79,7 @@ def error(original, edited, x, operation):
     if operation == "remove":
         for (_, old), (_, new) in zip(original.named_parameters(), edited.named_parameters()):
             if old.shape != new.shape:
+                old.data = old.data.clone()
                 for axis, kept in enumerate(survivors(old.detach(), new.detach())):
                     old.detach().movedim(axis, 0)[~kept] = 0
     expected, found = outputs(original, x), outputs(edited, x)
@@ -82,7 +88,8 @@ def error(original, edited, x, operation):
 
 def trains(model, x):
     """Raises unless a training pass runs, and an evaluation on the fused paths too."""
-    model = copy.deepcopy(model).train()
-    sum(t.square().mean() for t in tensors(model(x))).backward()
+    model = sharing(model).train()
+    loss = sum(t.square().mean() for t in tensors(model(x)))
+    torch.autograd.grad(loss, [p for p in model.parameters() if p.ndim == 1], allow_unused=True)
     with torch.no_grad():
         model.eval()(x)
