@@ -155,6 +155,18 @@ def cross_stage(m, x):
     return m.out(m.join(torch.cat([kept, changed, m.b(changed).relu()], 1)).mean((2, 3)))
 
 
+def experts(m, x):
+    x = m.a(x[:, 0]).flatten(0, 1)
+    mixed, chosen = torch.zeros_like(x), torch.arange(len(x)) % 2  # the third expert is idle
+    for i, expert in enumerate(m.experts):
+        rows = (chosen == i).nonzero()[:, 0]
+        if i:
+            mixed.index_add_(0, rows, expert(x[rows]))
+        else:
+            mixed[rows] += expert(x[rows])
+    return m.out(torch.cat([x + mixed, x[:, x.shape[1] :]], 1))
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -230,4 +242,10 @@ MODELS = {
         lambda m, x: m.b(m.a(x.flatten(1)).view(len(x), -1, 2).max(2)[0]), a=nn.Linear(72, 10), b=nn.Linear(5, 3)
     ),
     "decoder": Decoder,
+    "experts": lambda: Custom(
+        experts,
+        a=nn.Linear(6, 7),
+        experts=nn.ModuleList(nn.Sequential(nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 7)) for _ in range(3)),
+        out=nn.Linear(7, 3),
+    ),
 }

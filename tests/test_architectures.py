@@ -184,3 +184,77 @@ def test_flops_agree_with_torchs_counter():
         with FlopCounterMode(display=False) as counter:
             network.model(x[:2])
         assert network.graph.flops == counter.get_total_flops() > 0
+
+
+class Stateful(nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        self.gru, self.out, self.keep = nn.GRU(6, 5, batch_first=True), nn.Linear(5, 3), keep
+        self.state = {"h": None}
+        self.register_buffer("buffered", None)
+
+    def forward(self, x):
+        h = self.state["h"] if self.keep == "dict" else getattr(self, self.keep, None)
+        y, h = self.gru(x[:, 0], h if h is not None and h.shape[1] == len(x) else None)
+        self.state.update(h=h.detach()) if self.keep == "dict" else setattr(self, self.keep, h.detach())
+        return self.out(y[:, 0])
+
+
+@pytest.mark.parametrize("keep", ["plain", "buffered", "dict"])
+@pytest.mark.parametrize("samples", [2, 4], ids=["the example resets it", "the example uses it"])
+def test_a_hidden_state_that_is_kept_follows_its_neurons(keep, samples):
+    network, x = built(lambda: Stateful(keep))
+    x = x[:samples]
+    for operation in ("sort", "grow", "remove"):
+        zoo.train(network, x, 2)
+        original = copy.deepcopy(network.model)
+        EDITS[operation](network, 0)
+        assert oracle.error(original, network.model, x, operation) < oracle.TOLERANCE
+
+
+@pytest.mark.parametrize("noise", [lambda h: h + torch.randn_like(h), lambda h: F.dropout(h, 0.5), torch.Tensor.float])
+def test_neither_noise_nor_autocast_hides_a_wrong_edit(noise):
+    def build(scale):
+        def forward(m, x):
+            with torch.autocast("cpu", enabled=noise is torch.Tensor.float):
+                return m.b(scale(noise(m.a(x.flatten(1)))))
+
+        return built(lambda: zoo.Custom(forward, a=nn.Linear(72, 20), b=nn.Linear(20, 3)), torch.float32)[0]
+
+    with pytest.raises(Refused, match="outputs would change"):
+        grow(build(SizedScale()), 0, 2)
+    assert grow(build(nn.Identity()), 0, 2).layers
+
+
+def test_new_neurons_of_a_tied_autoencoder_learn():
+    network, x = built(
+        lambda: zoo.Custom(lambda m, x: F.linear(m.a(x.flatten(1)).relu(), m.a.weight.t()), a=nn.Linear(72, 6))
+    )
+    grow(network, 0, 8)
+    zoo.train(network, x, 2)
+    assert network.model.a.weight[6:].any(1).all()
+
+
+def test_a_head_of_square_attention_says_why_it_takes_more():
+    network, _ = built("square_attention")
+    assert "architectures.py:" in remove(network, "attention.qkv", [0]).obstacle
+    assert remove(built("packed_attention")[0], "attention.qkv", [0]).obstacle is None
+
+
+@pytest.mark.parametrize("name", ["grouped_queries", "repeated_keys"])
+def test_grouped_queries_shrink_to_one_group(name):
+    network, x = built(name)
+    original = copy.deepcopy(network.model)
+    remove(network, "attention.k", [0, 4])
+    assert oracle.error(original, network.model, x, "remove") < oracle.TOLERANCE
+
+
+def test_two_towers_can_be_sorted_and_say_why_not_pruned():
+    network, x = built(
+        lambda: zoo.Custom(lambda m, x: m.a(x[:, 0, 0]) @ m.b(x[:, 1, 0]).t(), a=nn.Linear(6, 5), b=nn.Linear(6, 5))
+    )
+    original = copy.deepcopy(network.model)
+    shuffle(network, 0)
+    assert oracle.error(original, network.model, x, "sort") < oracle.TOLERANCE
+    with pytest.raises(Refused, match="`mm` at"):
+        remove(network, 0, [1])

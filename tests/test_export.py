@@ -89,6 +89,28 @@ def test_a_compiled_model_and_named_inputs(serve, tmp_path):
     assert wlab.load_into(run.module.Net(), tmp_path / "model.safetensors").b.in_features == 4
 
 
+def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_told(serve, tmp_path):
+    run = serve("""
+        class Net(nn.Linear):
+            def forward(self, x, targets=None):
+                scores = super().forward(x.view(len(x), -1))
+                return scores, None if targets is None else F.cross_entropy(scores, targets)
+
+        model = Net(36, 3)
+
+        def step(model, batch):
+            return model(*batch)[1]
+    """)
+    (tmp_path / "model.pt2").touch(0o600)
+    takes, warning = run.export(tmp_path / "model.pt2").notes
+    assert takes.startswith("It takes float32 [3, 1, 6, 6], and")
+    assert "x.size(0)" in warning
+    assert (tmp_path / "model.pt2").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "loop.pt2").symlink_to("loop.pt2")
+    with pytest.raises(Refused, match="other than a file"):
+        run.export(tmp_path / "loop.pt2")
+
+
 def test_a_failed_export_leaves_the_old_file(serve, tmp_path):
     run = serve("""
         class Net(nn.Linear):

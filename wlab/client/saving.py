@@ -1,6 +1,7 @@
 """Writing an exported model to the client's own disk."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,8 +19,11 @@ def format_of(path: Path) -> str:
 
 def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
     """The file appears whole or not at all. Nothing is asked of the server unless it can be written."""
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise Refused(f"Cannot write {path}: something other than a file is there. Give another path.")
     try:
-        with tempfile.TemporaryDirectory(prefix=".wlab-", dir=path.resolve().parent) as folder:
+        with tempfile.TemporaryDirectory(prefix=".wlab-", dir=target.parent) as folder:
             first = pb.ExportChunk(size=-1)
             with open(Path(folder) / "partial", "wb") as file:
                 for chunk in chunks:
@@ -31,7 +35,9 @@ def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
                     raise NoServer("The server went away during the export. Nothing was written.")
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(file.name, path.resolve())
+            if target.exists():
+                shutil.copymode(target, file.name)
+            os.replace(file.name, target)
     except OSError as error:
         raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.") from None
     return Export(first.run, first.step, str(path), format_of(path), first.size, list(first.notes))

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from wlab.surgery.isolation import seed_streams, undisturbed
 from wlab.surgery.network import Network
 from wlab.surgery.trace import tensors_in
 
-_LABELS = ("labels", "label", "targets", "target")
+_LABELS = ("labels", "label", "targets", "target", "y")
 
 
 class Exported(NamedTuple):
@@ -44,9 +44,12 @@ def export(state: State, kind: str) -> Exported:
         except Refused:
             raise
         except Exception as error:  # the user's forward pass, as torch.export sees it
+            cause = f"with {headline(error).splitlines()[0][:300].rstrip('.')}"
+            if "DataDependent" in type(error).__name__:
+                cause = "where it branches on a tensor's values (nn.Transformer does so for a mask without is_causal)"
             raise Refused(
-                f"torch.export cannot capture this model. It fails{user_line(error)} with "
-                f"{headline(error).splitlines()[0][:300].rstrip('.')}. Export a .safetensors file instead."
+                f"torch.export cannot capture this model. It fails{user_line(error)} {cause}. "
+                "Export a .safetensors file instead."
             ) from error
     return Exported(file.getvalue, notes, state.step)
 
@@ -81,12 +84,22 @@ class _Inference(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         model, calls = network.model, []
-        with model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
+        spy = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
+        with spy, undisturbed(model, network.device):
             network.forward()
         if not calls:
             raise Refused("step() never calls the model itself, so its inputs are unknown. Export .safetensors.")
         args, kwargs = calls[0]
-        kwargs = {name: value for name, value in kwargs.items() if name not in _LABELS}
+        try:
+            parameters = list(signature(model.forward).parameters.values())
+            last = parameters[len(args) - 1] if 1 < len(args) <= len(parameters) else None
+            args = args[:-1] if last and last.name in _LABELS and last.default is not last.empty else args
+            bare = {name: value for name, value in kwargs.items() if name not in _LABELS}
+            with undisturbed(model, network.device):
+                model(*args, **bare)
+            kwargs = bare
+        except Exception:  # it needs its labels, as a decoder does that makes its inputs from them
+            args, kwargs = calls[0]
         named = {name: value for name, value in kwargs.items() if tensors_in(value)}
         places = [i for i, value in enumerate(args) if tensors_in(value)]
         lone = list(named) if len(named) == 1 and not places else []  # taken by position, like any single input
@@ -109,8 +122,9 @@ class _Inference(nn.Module):
 def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     module = _Inference(network)
     args, kwargs = module.args, module.kwargs
-    seed_streams(0)
-    expected = tensors_in(module(*args, **kwargs))
+    with undisturbed(network.model, network.device):
+        seed_streams(0)
+        expected = tensors_in(module(*args, **kwargs))
     # Token ids may come at any length; for other inputs only the batch's size is left open.
     ways: list[Callable[[Tensor, int], bool]] = [
         lambda tensor, dim: dim == 0 or not tensor.is_floating_point() or (tensor.ndim == 3 and dim == 1),
@@ -134,9 +148,13 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     found = tensors_in(torch.export.load(file).module()(*args, **kwargs))
     before, after = ([t.double() for t in side] for side in (expected, found))
     drift, scale = probe.distance(before, after), probe.distance(before, [0 * t for t in before])
-    if not network.graph.random and drift > probe.rounding(network) * scale + 1e-6:
+    if not network.graph.random and drift > probe.rounding(network.device, network.graph.precision) * scale + 1e-6:
         raise Refused(f"The exported program's outputs are off by up to {drift:.3g}. Export .safetensors instead.")
-    return [f"It takes {_inputs(program, len(args), kwargs)}, and runs in eval mode."]
+    takes = _inputs(program, len(args), kwargs)
+    fixed = (
+        "It takes only this batch size, since the forward pass fixes it. `len(x)` does that, and `x.size(0)` does not."
+    )
+    return [f"It takes {takes}, and runs in eval mode.", *[fixed] * ("any" not in takes)]
 
 
 def _open_sizes(way: Callable[[Tensor, int], bool], value: object) -> dict[int, Any] | None:

@@ -16,7 +16,7 @@ from wlab.text import count, ranges
 def prune(state: State, tx: Transaction, targets: list[tuple[Layer, Ints]], what: str) -> Reply:
     reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
     reply = _reshape(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
-    reply.message = f"Removed {what}."
+    reply.message = f"Removed {what}{_along(reply, len(targets))}."
     gone = {change.layer: change.neurons for change in reply.layers}
     for layer, ids in targets:
         if len(ids) < len(gone.get(layer.id, ())):
@@ -30,7 +30,7 @@ def grow(state: State, tx: Transaction, layer: Layer, number: int, seed: int) ->
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
     reply = _reshape(state, tx, "grow", plans, [layer], seed)
     added = reply.layers[0].neurons
-    reply.message = f"Added {count(len(added), 'neuron')} ({ranges(added)}) to {layer}."
+    reply.message = f"Added {count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_along(reply, 1)}."
     if len(added) > number:
         reply.notes.insert(0, _in_groups(layer, added, reason))
     return reply
@@ -51,6 +51,11 @@ def sort(state: State, tx: Transaction, layer: Layer, order: Ints, statistic: st
     reply.message = f"Sorted {layer} by falling {statistic}."
     reply.notes[:0] = notes
     return reply
+
+
+def _along(reply: Reply, asked: int) -> str:
+    others = sum(change.neurons_before != change.neurons_after for change in reply.layers[asked:])
+    return f", and the coupled neurons of {count(others, 'other layer')}" if others else ""
 
 
 def _why_grouped(network: Network, layer: Layer, neurons: Ints) -> str | None:
@@ -95,6 +100,11 @@ def _follow(state: State, tx: Transaction, operation: Operation, move: LayerMove
 
 def _notes(network: Network, operation: Operation, result: Reshaped, asked: list[Layer]) -> list[str]:
     notes = []
+    if result.obstacle:
+        notes.append(
+            f"Attention must stay as wide as its input, because of {result.obstacle}. So a head goes with as many "
+            "features of that input, and so with a head of every other block that reads it."
+        )
     coupled = [m.layer for m in result.layers if m.neurons is not None and m.layer.id >= 0 and m.layer not in asked]
     if coupled:
         who = coupled[0] if len(coupled) == 1 else f"layers {ranges((layer.id for layer in coupled), 40)}"
@@ -105,6 +115,9 @@ def _notes(network: Network, operation: Operation, result: Reshaped, asked: list
     settings = [f"{path}.{name} {old} -> {new}".lstrip(".") for (path, name), (old, new) in result.attributes.items()]
     if settings:
         notes.append(f"Attributes follow: {'; '.join(settings)}.")
+    if result.left:
+        names = ", ".join(list(dict.fromkeys(result.left))[:8])
+        notes.append(f"Left as they were, since the forward pass does not need them to change: {names}.")
     if result.drift is not None:
         moved = "the others' outputs changed" if operation == "prune" else "the outputs changed"
         notes.append(f"A norm spans these neurons, so {moved}: by up to {result.drift:.3g} on an example batch.")

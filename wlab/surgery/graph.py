@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from wlab.surgery.carried import Place
 from wlab.surgery.layers import Ints, Layer, Mask, is_norm
-from wlab.surgery.planes import MIXED, Plane
+from wlab.surgery.planes import MIXED, Plane, Planes
 
 NEURONS, COLUMNS = -1, -2  # in place of an axis: a layer's neurons or inputs, where no axis of its weight is just that
 
@@ -74,6 +75,7 @@ class Graph:
         self.spread: list[Ints] = []  # axes that a view has split into several
         self.marks: list[Mark] = []
         self.cuts: list[int] = []  # the first label of each piece of a split
+        self.carried: dict[Place, Planes] = {}  # what the forward pass leaves in the modules
         self.called: set[nn.Module] = set()
         self.shapes: list[tuple[int, ...]] = []  # of the outputs, in both modes
         self.random = False  # whether the outputs are random even in eval mode

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 CPU = torch.device("cpu")
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied
 
 
@@ -92,6 +93,11 @@ def is_users(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.")
 
 
+def own_attributes(module: nn.Module) -> list[str]:
+    """The names of the plain attributes that the user's code has given a module."""
+    return [name for name in vars(module) if name not in _MODULE_ATTRIBUTES] if is_users(module) else []
+
+
 class BufferBackup:
     """A copy of a model's buffers, and of the attributes of the user's own modules, which may hold state too.
 
@@ -143,12 +149,15 @@ def _parameters_at_risk(model: nn.Module) -> list[nn.Parameter]:
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     """Put back the random streams, the weights, the buffers and each module's attributes, its mode among them.
+    Of a dict or a list in the user's own modules it puts back the items.
 
     Compiled code runs eagerly inside, so that hooks fire and nothing is recompiled.
     """
     buffers = BufferBackup(model)
     buffers.save()
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    values = (vars(module)[name] for module in model.modules() for name in own_attributes(module))
+    containers: list[Any] = [(value, value.copy()) for value in values if type(value) in (dict, list)]
     weights = [(p, p.data, p.data.clone()) for p in _parameters_at_risk(model)]
     try:
         with private_random(device=device), torch.compiler.set_stance("force_eager"):
@@ -156,7 +165,9 @@ def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     finally:
         buffers.restore()
         _put_back(attributes)
-        for parameter, data, values in weights:
-            data.copy_(values)  # through .data, so that a graph which is still alive sees no change
+        for live, saved in containers:
+            _put_back([(live, saved)]) if type(live) is dict else live.__setitem__(slice(None), saved)
+        for parameter, data, copy in weights:
+            data.copy_(copy)  # through .data, so that a graph which is still alive sees no change
             if parameter.data_ptr() != data.data_ptr():
                 parameter.data = data

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from wlab.errors import Refused
 from wlab.surgery.graph import Bond, Graph
-from wlab.surgery.isolation import CPU, is_users
+from wlab.surgery.isolation import CPU, own_attributes
 from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, unwrap
 from wlab.surgery.rates import Hold, Rates, holds_for
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
@@ -20,8 +20,6 @@ from wlab.surgery.trace import trace
 from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
 from wlab.surgery.youth import Youth
 from wlab.text import count, suggest
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Network:
@@ -46,6 +44,8 @@ class Network:
         self._holds: list[Hold] = []
         self.forward, self.samples = forward, samples
         self.graph, followers = trace(self.model, list(self.by_id.values()), forward, device)
+        if self.graph.carried:  # only now is it known which of the model's own tensors are such
+            self.graph = self.retrace()
         followers.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
 
@@ -137,7 +137,7 @@ class Network:
         return self.graph.flops / self.samples
 
     def retrace(self) -> Graph:
-        return trace(self.model, list(self.by_id.values()), self.forward, self.device)[0]
+        return trace(self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried)[0]
 
     def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
         """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
@@ -166,9 +166,8 @@ class Network:
         return {
             (path, name): value
             for path, module in self.model.named_modules()
-            if is_users(module)
-            for name, value in vars(module).items()
-            if name not in SIZES and name not in _MODULE_ATTRIBUTES and _is_plain(value)
+            for name in own_attributes(module)
+            if name not in SIZES and _is_plain(value := vars(module)[name])
         }
 
     def resized_attributes(self) -> dict[tuple[str, str], Any]:

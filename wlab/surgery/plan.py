@@ -27,6 +27,7 @@ class Plan:
     moves: dict[int, Move] = field(default_factory=dict)  # by the slot's start
     removes: bool = False
     guess: bool = False  # if it fails, another plan's failure is the one to report
+    square: bool = False  # it keeps attention as wide as its input
     problem: str | None = None  # why it cannot even be tried
 
     def add(self, slot: Slot, index: Ints, copy: Ints | None = None) -> None:
@@ -57,7 +58,7 @@ def why_fixed(graph: Graph, layer: Layer) -> str | None:
 
 
 def _refusal(verb: str, layer: Layer, reason: str | None) -> str:
-    way_out = "Edit a hidden layer instead" if reason == OUTPUT else "The other operations still work on it"
+    way_out = "Edit a hidden layer instead" if reason == OUTPUT else "Freezing, rates and new values still work on it"
     return f"Cannot {verb} {layer}: {reason}. {way_out}."
 
 
@@ -103,7 +104,7 @@ def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> list[Plan]:
     chosen = [(layer, _labels(network, layer, neurons, verb)) for layer, neurons in targets if len(neurons)]
     labels, plans = np.concatenate([labels for _, labels in chosen]), []
     for bond in (Bond.TOGETHER, Bond.IN_STEP, Bond.SQUARE):
-        plans.append(plan := Plan(removes=True, guess=bond != Bond.IN_STEP))
+        plans.append(plan := Plan(removes=True, guess=bond != Bond.IN_STEP, square=bond == Bond.SQUARE))
         plan.problem = next(filter(None, (_pinned(graph, *target, bond, verb) for target in chosen)), None)
         removed = np.isin(graph.classes[bond], graph.classes[bond][labels])
         for slot in graph.slots if plan.problem is None else ():
@@ -128,7 +129,8 @@ def growth(network: Network, layer: Layer, wanted: int) -> list[Plan]:
         copied = graph.classes[bond] == graph.classes[bond][labels[0]]
         copies = -(-wanted // int(copied[own.labels].sum()))
         for cuts in ({}, _cuts(network, copied)):
-            plans.append(plan := Plan(guess=bool(plans), problem=_pinned(graph, layer, labels, bond, verb)))
+            plans.append(plan := Plan(guess=bool(plans), square=bond == Bond.SQUARE))
+            plan.problem = _pinned(graph, layer, labels, bond, verb)
             for slot in graph.slots if plan.problem is None else ():
                 if (members := np.flatnonzero(copied[slot.start : slot.start + slot.size])).size:
                     ends = (np.diff(members) > 1) | np.isin(members[1:], cuts.get(slot.size, []))

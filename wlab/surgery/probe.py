@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ from wlab.surgery.isolation import seed_streams, undisturbed
 from wlab.surgery.network import Network
 from wlab.surgery.rules.along import REDUCTIONS
 from wlab.surgery.trace import tensors_in
+
+_FINE = 1e-6  # the precision of float32, or better
+_NOISE = dict.fromkeys("rand rand_like randn randn_like normal uniform exponential".split(), 0.5) | {"bernoulli": 1.0}
 
 
 class _Measured(NamedTuple):
@@ -61,28 +64,71 @@ def _normalised(name: str, args: Sequence[Any], statistics: list[Tensor]) -> Ten
     return torch.empty_like(x, memory_format=torch.preserve_format if grouped else torch.contiguous_format).copy_(y)
 
 
-def outputs(network: Network, statistics: Statistics | None = None) -> list[Tensor]:
-    """In eval mode. Without `statistics` it takes the same fused ways as an evaluation."""
-    model, returned = network.model, list[Tensor]()
-    with (
-        undisturbed(model, network.device),
-        model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))),
-        torch.set_grad_enabled(statistics is not None),
-    ):
-        model.eval()
-        seed_streams(0)
-        torch.clear_autocast_cache()
-        with statistics or nullcontext():
-            results = tensors_in(network.forward())
-        torch.clear_autocast_cache()
-        # The model's own, rather than a loss or a penalty, which may rightly count the neurons.
-        found = [t for t in returned or results if t.is_floating_point() and t.numel()]
-        return [t.detach().to("cpu", torch.float64, copy=True) for t in [t for t in found if t.ndim] or found]
+class _Steady(TorchDispatchMode):
+    """Puts constants in the place of noise, which would change with the shapes. Notes the coarsest type in use."""
+
+    precision = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.removesuffix("_")
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.precision = max(self.precision, torch.finfo(result.dtype).eps)
+        if name == "native_dropout":
+            return args[0].clone(), result[1]
+        if name == "normal" and not func._schema.is_mutable:
+            return result.copy_(args[0] + 0.5 * args[1])
+        return result.fill_(_NOISE[name]) if name in _NOISE else result
 
 
-def rounding(network: Network) -> float:
+class Probe:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._autocast_off = network.graph.precision > _FINE
+        self._precision = 0.0 if self._autocast_off else network.graph.precision
+        self._proven = False
+
+    @property
+    def rounding(self) -> float:
+        return rounding(self._network.device, self._precision)
+
+    def outputs(self, statistics: Statistics | None = None) -> list[Tensor]:
+        """In eval mode. Without `statistics` it takes the same fused ways as an evaluation."""
+        if not self._proven and self._autocast_off:  # its rounding would hide an error of a fifth
+            try:
+                self._run(None)
+            except Exception:  # the user's code has casts of its own
+                self._autocast_off = False
+        self._proven = True
+        return self._run(statistics)
+
+    def _run(self, statistics: Statistics | None) -> list[Tensor]:
+        network, model, returned, steady = self._network, self._network.model, list[Tensor](), _Steady()  # type: ignore[no-untyped-call]
+        kind = network.device.type
+        with ExitStack() as stack:
+            stack.enter_context(undisturbed(model, network.device))
+            stack.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
+            stack.enter_context(torch.set_grad_enabled(statistics is not None))
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            for module in model.modules() if self._autocast_off else ():
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda *_: torch.set_autocast_enabled(kind, False))
+                )
+            model.eval()
+            seed_streams(0)
+            torch.clear_autocast_cache()
+            plain = not network.graph.random and network.graph.precision <= _FINE
+            with nullcontext() if plain else steady, statistics or nullcontext():
+                results = tensors_in(network.forward())
+            self._precision = max(self._precision, steady.precision)
+            # The model's own, rather than a loss or a penalty, which may rightly count the neurons.
+            found = [t for t in returned or results if t.is_floating_point() and t.numel()]
+            return [t.detach().to("cpu", torch.float64, copy=True) for t in [t for t in found if t.ndim] or found]
+
+
+def rounding(device: torch.device, precision: float) -> float:
     """The share of the largest output by which sums in another order may differ. GPUs use TF32."""
-    return max(1e-3 if network.device.type == "cpu" else 2e-2, 30 * network.graph.precision)
+    return max(1e-3 if device.type == "cpu" else 2e-2, 30 * precision)
 
 
 def distance(before: list[Tensor], after: list[Tensor]) -> float:

@@ -4,7 +4,6 @@ import math
 import os
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from wlab.errors import Refused
-from wlab.frames import headline, user_line
-from wlab.surgery import probe, sizes, verify
+from wlab.frames import user_line
+from wlab.surgery import carried, sizes, verify
 from wlab.surgery.graph import Graph
 from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
@@ -41,15 +40,21 @@ class Reshaped:
     tensors: dict[str, tuple[list[int], list[int]]]  # the shape before and after, of each that changed
     attributes: dict[Setting, tuple[Any, Any]]  # likewise, but not the sizes that the tensors show anyway
     drift: float | None  # the largest change in an output on the example batch that a norm has caused
+    left: list[str]  # attributes that held a size or an activation which has changed, and were left as they are
+    obstacle: str | None = None  # what kept attention from changing apart from its input
 
 
 def reshape(network: Network, tx: Transaction, plans: list[Plan], seed: int = 0) -> Reshaped:
     """Apply the first plan that stands."""
-    refusals = []
+    refusals: list[Refused] = []
     for plan in plans:
         try:
             with tx.attempt():
-                return _apply(network, tx, plan, seed, lucky=plan.guess and plan is plans[0])
+                result = _apply(network, tx, plan, seed, lucky=plan.guess and plan is plans[0])
+                if plan.square and refusals:
+                    cause = refusals[0].__cause__
+                    result.obstacle = f"the code{user_line(cause) if cause else ''}"
+                return result
         except Refused as refusal:
             refusals += [] if plan.guess else [refusal]
     raise refusals[0]
@@ -71,23 +76,23 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: b
     _require_memory(network, real)
     survivors = plan.survivors(graph)
     renormalises = any((survivors[labels] != 1).any() for labels in graph.normalised)
-    statistics = probe.Statistics() if renormalises else None
-    plain, held = _expected(network, real, statistics)
+    check = verify.Check(network, plan, real, renormalises)
 
     for move in real:
         require_sliceable(network.optimizer, move.slot.tensor, move.slot.name)
     _move(network, tx, real)
+    left = _move_carried(network, tx, plan)
     settled = _update_sizes(network, tx, survivors, {id(tensor) for tensor, _ in shapes.values()})
     if any(move.copy.any() for move in real):
         _initialise(network, real, moved, seed, match_scale=renormalises)
     network.forget_shapes(tx)
 
-    refusals = []
-    for guess in islice(sizes.guesses(network.model, settled, *_changes(graph, survivors)), 1 if lucky else None):
+    refusals, guesses = [], sizes.guesses(network.model, settled, *_changes(graph, survivors))
+    for guess in guesses.options[: 1 if lucky else None]:
         try:
             with tx.attempt():
                 guessed = {setting: _set(network.model, tx, setting, value) for setting, value in guess.items()}
-                after, drift = _check(network, plan, plain, held, statistics)
+                after, drift = check.passed()
         except Refused as refusal:
             refusals.append(refusal)
             continue
@@ -95,7 +100,8 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: b
         network.set_rates(tx, {m.layer.id: network.rates[m.layer.id].moved(m.neurons, m.columns) for m in moved})
         tensors = {name: (old, list(tensor.shape)) for name, (tensor, old) in shapes.items()}
         told = {k: v for k, v in settled.items() if k[1] in ("num_heads", "embed_dim", "use_nested_tensor")}
-        return Reshaped(moved, tensors, told | {k: v for k, v in guessed.items() if v[0] != v[1]}, drift)
+        left += [".".join(filter(None, setting)) for setting in guesses.likely if setting not in guess]
+        return Reshaped(moved, tensors, told | {k: v for k, v in guessed.items() if v[0] != v[1]}, drift, left)
     raise refusals[0]
 
 
@@ -116,41 +122,6 @@ def _require_memory(network: Network, moves: list[Move]) -> None:
             raise Refused(f"That needs about {needed / 2**30:,.0f} GiB, over half of this machine's memory. Add fewer.")
 
 
-def _expected(
-    network: Network, moves: list[Move], statistics: probe.Statistics | None
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs once nothing reads the neurons that are to go: as evaluated, and while recording the norms."""
-    if network.graph.random:
-        return [], []
-    with Transaction() as silenced:
-        for slot, index in ((move.slot, move.index) for move in moves):
-            if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), index)):
-                silenced.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
-        found = probe.outputs(network), probe.outputs(network, statistics) if statistics else []
-        silenced.rollback()
-    return found
-
-
-def _check(
-    network: Network, plan: Plan, plain: list[Tensor], held: list[Tensor], statistics: probe.Statistics | None
-) -> tuple[Graph, float | None]:
-    try:
-        outputs = probe.outputs(network)  # first, since it is the quickest way to fail
-        after = network.retrace()
-        verify.couplings(network.graph, plan, after)
-        replayed = probe.outputs(network, probe.Statistics(statistics)) if held else []
-    except Refused:
-        raise
-    except Exception as error:  # the user's forward pass
-        raise Refused(
-            f"The model does not run with the new shape, so nothing was changed. It fails{user_line(error)} with "
-            f"{headline(error).rstrip('.')}. A size is probably written into the code; derive it from the tensor "
-            "instead, as `x.flatten(1)` does."
-        ) from error
-    verify.outputs(network, held or plain, replayed or outputs, removes=plan.removes)
-    return after, probe.distance(plain, outputs) if held else None
-
-
 def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
     for move in moves:
         tensor, axis = move.slot.tensor, move.slot.axis
@@ -164,6 +135,24 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
             tx.set_item(network.optimizer.state[tensor], key, laid_out_like(tensor, values))
         if ages is not None:
             network.youth.set_ages(tx, tensor, _selected(move, ages, 0))
+
+
+def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
+    """A hidden state that the model keeps follows its neurons. Returns the names of those that cannot."""
+    graph, live, left = network.graph, carried.tensors(network.model), []
+    done = {id(move.slot.tensor) for move in plan.moves.values()}
+    for place, planes in graph.carried.items():
+        if (tensor := live.get(place)) is None or id(tensor) in done:
+            continue
+        for plane in (plane for plane in planes if plane.dims and plan.of(graph.slot_of(int(plane.labels.flat[0])))):
+            move, axis = plan.of(graph.whole_slot(plane.labels)), plane.dims[0]
+            if move is None or tensor.shape[axis : axis + 1] != plane.labels.shape:
+                left.append(".".join(filter(None, place[:2])))
+                continue
+            fill = None if "var" in place[1] else 0.0
+            tensor = _selected(Move(move.slot._replace(axis=axis), move.index, move.copy), tensor, fill)
+            carried.replace(network.model, tx, place, tensor)
+    return left
 
 
 def _selected(move: Move, values: Tensor, fill: float | None) -> Tensor:
@@ -218,11 +207,13 @@ def _initialise(network: Network, moves: list[Move], moved: list[LayerMove], see
         for layer, neurons, *_ in moved:
             if neurons is not None:
                 new, old = (index_on(layer.weight, np.flatnonzero(side)) for side in (neurons == NEW, neurons != NEW))
+                # A tied weight is about to be zeroed, and with a negative bias a ReLU would never let the neuron start.
+                tied = (slot := network.graph.neuron_slot(layer)) and slot.start in network.graph.reads
                 for part, fresh in zip(layer.parts(), layer.fresh_parts()):
                     rows = fresh.take(new.cpu()).to(part.tensor)
                     if match_scale and rows.any() and (others := part.take(old)).any():
                         rows *= (others.square().mean() / rows.square().mean()).sqrt().clamp(max=1)
-                    part.put(new, rows)
+                    part.put(new, rows.abs() if tied and part.role == "bias" else rows)
     defaults = {
         id(getattr(norm, name, None)): NORM_DEFAULTS[role]
         for norm in filter(is_norm, network.model.modules())

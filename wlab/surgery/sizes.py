@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -83,12 +83,17 @@ def of_norm(norm: nn.Module, size: int) -> dict[str, Any]:
     return {name: value for name, value in sizes.items() if name in vars(norm)}
 
 
+class Guesses(NamedTuple):
+    options: list[dict[Setting, Any]]
+    likely: dict[Setting, Any]
+
+
 def guesses(
     model: nn.Module,
     settled: Collection[Setting],
     widths: Mapping[int, Changes],
     heads: Mapping[int, list[tuple[int, int, int]]],
-) -> Iterator[dict[Setting, Any]]:
+) -> Guesses:
     """Values for the attributes of the user's own modules, the fewest and likeliest first.
 
     An attribute is suspect if it holds what was the size of a changed tensor inside its module. Both mappings are by
@@ -127,7 +132,7 @@ def guesses(
     options = [sure, sure | everything]
     options += [sure | {k: v for k, v in everything.items() if k not in group} for group in likely.values()]
     options += [sure | base | group for base in ({}, everything) for group in (*likely.values(), *unlikely.values())]
-    yield from [option for i, option in enumerate(options) if option not in options[:i]][:MAX_GUESSES]
+    return Guesses([option for i, option in enumerate(options) if option not in options[:i]][:MAX_GUESSES], everything)
 
 
 def _replacements(value: Any, changes: Changes) -> list[Any]:

@@ -1,6 +1,6 @@
 """Records a real forward pass, and carries labels along with the activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from wlab.surgery import carried
 from wlab.surgery.followers import Followers
 from wlab.surgery.graph import Graph
 from wlab.surgery.isolation import seed_streams, undisturbed
@@ -27,7 +28,7 @@ _FACTORIES = frozenset(
 _SHAPE_ONLY = frozenset("_nested_tensor_from_mask_left_aligned is_same_size sym_size".split())
 _FILLS = frozenset("bernoulli normal uniform fill zero _to_copy detach alias clone lift_fresh".split())
 # A uniform tensor stays so through these, if it is not written to: a first hidden state, say.
-_KEEPS_UNIFORM = frozenset("unsqueeze expand repeat index_select".split())
+_KEEPS_UNIFORM = frozenset("unsqueeze expand repeat index index_select".split())
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -37,11 +38,20 @@ def tensors_in(value: object) -> list[Tensor]:
 
 
 def trace(
-    model: nn.Module, layers: list[Layer], forward: Callable[[], object], device: torch.device
+    model: nn.Module,
+    layers: list[Layer],
+    forward: Callable[[], object],
+    device: torch.device,
+    follow: Collection[carried.Place] = (),
 ) -> tuple[Graph, Followers]:
-    """Run `forward` in the model's training modes and in eval mode. Nothing about the model is left changed."""
+    """Run `forward` in the model's training modes and in eval mode. Nothing about the model is left changed.
+
+    The tensors in the places to `follow` are moved along by an edit, so they fix no size.
+    """
     graph = Graph(model, layers)
     recorder = _Recorder(graph)
+    kept = carried.tensors(model)
+    recorder.known.uniform.update(id(kept[p]) for p in follow if p in kept and id(kept[p]) not in recorder.known.planes)
     returned: list[Tensor] = []
     whole_functions = _Functions(recorder) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
     with ExitStack() as hooks:
@@ -61,13 +71,17 @@ def trace(
                 graph.random, graph.flops = False, 0
                 with recorder, whole_functions:
                     returned += tensors_in(forward())
+                for place, tensor in carried.tensors(model).items():
+                    if tensor is not kept.get(place) and (planes := recorder.known.planes.get(id(tensor))):
+                        graph.carried[place] = planes
                 torch.clear_autocast_cache()
     for tensor in returned:
         graph.shapes.append(tuple(tensor.shape))
         recorder.used(tensor)
         recorder.followers.returned(tensor)
         for plane in recorder.known.planes.get(id(tensor), []):
-            graph.pin(plane.labels, OUTPUT)
+            if plane.dims:
+                graph.pin(plane.labels, OUTPUT)
     graph.close()
     return graph, recorder.followers
 
@@ -104,11 +118,11 @@ class _Recorder(TorchDispatchMode):
         if operands and all(id(t) in uniform or t.ndim == 0 for t in operands):
             uniform.add(id(out))
             return result
+        if out is not None:
+            self.graph.flops += products.flops(name, args, inputs, out)
+        self.apply(unknown if out is None else rule_for(name, func), call)
         if not elementwise and name != "cat":  # after `z[2] = 1`, say, its indices are no longer alike
             uniform.difference_update(map(id, inputs))
-        if out is not None and out.numel():
-            self.graph.flops += products.flops(name, args, inputs, out)
-        self.apply(rule_for(name, func) if out is not None and out.numel() else unknown, call)
         uniform.discard(id(out))
         return result
 

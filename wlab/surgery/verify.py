@@ -4,20 +4,59 @@ import numpy as np
 from torch import Tensor
 
 from wlab.errors import Refused
+from wlab.frames import headline, user_line
 from wlab.surgery import probe
 from wlab.surgery.graph import Bond, Graph, Mark, Slot
-from wlab.surgery.layers import Ints
+from wlab.surgery.layers import Ints, index_on
 from wlab.surgery.network import Network
-from wlab.surgery.plan import Plan
+from wlab.surgery.plan import Move, Plan
+from wlab.surgery.transaction import Transaction
 
 _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a position written into the code."
 
 
-def couplings(before: Graph, plan: Plan, after: Graph) -> None:
+class Check:
+    """Made before an edit: it notes the outputs once nothing reads the neurons that are to go."""
+
+    def __init__(self, network: Network, plan: Plan, moves: list[Move], renormalises: bool) -> None:
+        self._network, self._plan, self._probe = network, plan, probe.Probe(network)
+        self._statistics = probe.Statistics() if renormalises else None
+        with Transaction() as silenced:
+            for slot, index in ((move.slot, move.index) for move in moves):
+                if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), index)):
+                    silenced.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
+            self._plain = self._probe.outputs()
+            self._held = self._probe.outputs(self._statistics) if renormalises else []
+            silenced.rollback()
+
+    def passed(self) -> tuple[Graph, float | None]:
+        """The new graph, and how far a norm has moved the outputs. It raises Refused if the edit is not sound."""
+        try:
+            outputs = self._probe.outputs()  # first, since it is the quickest way to fail
+            after = self._network.retrace()
+            _couplings(self._network.graph, self._plan, after)
+            replayed = self._probe.outputs(probe.Statistics(self._statistics)) if self._held else []
+        except Refused:
+            raise
+        except Exception as error:  # the user's forward pass
+            hint = "; derive it from the tensor instead, as `x.flatten(1)` does"
+            raise Refused(
+                f"The model does not run with the new shape, so nothing was changed. It fails{user_line(error)} with "
+                f"{headline(error).rstrip('.')}. A size is probably written into the code"
+                f"{hint if 'invalid for input' in str(error) else ', or shared with another layer'}."
+            ) from error
+        _outputs(self._held or self._plain, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
+        return after, probe.distance(self._plain, outputs) if self._held else None
+
+
+def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
     """Each unit must map to one unit, no two to the same, and each neuron must take the way that it took."""
     if after.shapes != before.shapes:
         raise Refused(f"The shape of the model's output would change. {_ADVICE}")
-    rows, lone = [], []
+    # A lone head has no axis of its own, so its trace may differ too. The outputs vouch for it.
+    survivors = plan.survivors(before)
+    left = [block[survivors[block[:, 0]] > 0, 0] for block in before.heads if survivors[block[:, 0]].sum() == 1]
+    rows, lone = [], [before.unit[labels[0]] for labels in left if plan.removes]
     for slot in before.slots:
         move, new = plan.of(slot), after.slot(slot.tensor, slot.axis)
         labels = slot.labels[move.index] if move else slot.labels
@@ -33,7 +72,10 @@ def couplings(before: Graph, plan: Plan, after: Graph) -> None:
     for bond in (Bond.SAME, Bond.TOGETHER):
         expected, found = copy * len(before.unit) + before.classes[bond][old], after.classes[bond][now]
         if len({len(np.unique(keys)) for keys in (expected, found, _paired(expected, found))}) > 1:
-            raise Refused(f"Other neurons would end up connected differently. {_ADVICE}")
+            why = before.why_grouped(old[survivors[old] != 1])
+            raise Refused(
+                f"Other neurons would end up connected differently{f', through {why}' * bool(why)}. {_ADVICE}"
+            )
     changed = before.pinned(old, Bond.TOGETHER) != after.pinned(now, Bond.TOGETHER)
     if changed.any():
         reason = after.pin_reason(now[changed], Bond.TOGETHER) or before.pin_reason(old[changed], Bond.TOGETHER)
@@ -56,10 +98,10 @@ def _strayed(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -> str:
     )
 
 
-def outputs(network: Network, before: list[Tensor], after: list[Tensor], *, removes: bool) -> None:
+def _outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, removes: bool) -> None:
     """Catches what the tracer cannot see, such as a detour through NumPy or a scale that follows a size."""
     drift = probe.distance(before, after)
     scale = max((float(a.nan_to_num(0, 0, 0).abs().max()) for a in before), default=0.0)
-    if drift > probe.rounding(network) * scale + 1e-6:
+    if drift > rounding * scale + 1e-6:
         should = "beyond what the removed neurons gave" if removes else "and should stay the same"
         raise Refused(f"The model's outputs would change by up to {drift:.3g}, {should}. {_ADVICE}")

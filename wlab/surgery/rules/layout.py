@@ -1,5 +1,6 @@
 """Ops that work element by element, or only move elements: views, slices, splits, joins and look-ups."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,12 +31,12 @@ def pointwise(call: Call) -> Planes:
 def view(call: Call) -> Planes:
     if call.x.dtype != call.out.dtype:
         return unknown(call)
-    return viewed(call, call.planes(call.x), call.x.shape, call.out.shape)
-
-
-def viewed(call: Call, planes: Planes, old: Sequence[int], new: Sequence[int]) -> Planes:
+    old, new = ([size or 2 for size in tensor.shape] for tensor in (call.x, call.out))  # an expert may get no sample
+    if math.prod(old) != math.prod(new):
+        call.pin(call.planes(call.x), "reshapes a tensor that is empty on the example batch")
+        return []
     result: Planes = []
-    for before in planes:
+    for before in call.planes(call.x):
         plane = before.viewed(old, new)
         if not plane.dims and not plane.head:
             call.pin([before], "drops that axis")
@@ -74,6 +75,8 @@ def _picked(call: Call, dim: int, index: Ints | int, *, cut: bool) -> Planes:
     result = []
     for plane in call.planes(call.x):
         if dim in plane.dims:
+            if not np.size(index):
+                continue
             plane = plane.take(dim, index)
             call.graph.mark(plane.labels, 0, call.reason())
             call.graph.cuts += [int(plane.labels.min())] * cut
@@ -109,7 +112,7 @@ def split(call: Call) -> Planes:
     dim = call.dims(2, 0)[0]
     sizes = [piece.shape[dim] for piece in call.outputs]
     for piece, index in zip(call.outputs, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
-        call.label(piece, _picked(call, dim, index, cut=True) if len(index) else [])
+        call.label(piece, _picked(call, dim, index, cut=True))
     for plane in call.planes(call.x):
         if dim in plane.dims and len(set(sizes)) == 1:
             call.graph.equal_pieces(np.stack(np.split(plane.labels, len(sizes), plane.dims.index(dim))), call.reason())
@@ -164,6 +167,8 @@ def expand(call: Call) -> Planes:
 @rule("cat stack")
 def cat(call: Call) -> Planes:
     dim = call.arg(1, 0) % call.out.ndim
+    if not call.out.numel():
+        return unknown(call)
     operands = [call.operand(t) for t in call.inputs if t.numel()]
     sizes = [1 if call.name == "stack" else t.shape[dim] for t in call.inputs if t.numel()]
     if call.name == "stack":
@@ -219,6 +224,22 @@ def index(call: Call) -> Planes:
     widths = [i.ndim if i is not None and i.dtype == torch.bool else 1 for i in call.args[1]]
     dims = [d for d, used in enumerate(np.repeat([i is not None for i in call.args[1]], widths)) if used]
     return _looked_up(call, dims, call.inputs[1:]) if dims[-1] - dims[0] == len(dims) - 1 else unknown(call)
+
+
+@rule("index_add index_copy index_put _index_put_impl")
+def write_rows(call: Call) -> Planes:
+    """Rows written into a tensor by index, as where the outputs of experts are gathered."""
+    rows, indices = call.inputs[-1], call.inputs[1:-1]
+    used = sum(index.ndim if index.dtype == torch.bool else 1 for index in indices)
+    leading = all(index is not None for index in call.args[1]) if "put" in call.name else call.dims() == [0]
+    if not leading or any(map(call.planes, indices)):
+        return unknown(call)
+    operands = []
+    for tensor in (call.x, rows):
+        picked = range(max(0, tensor.ndim - call.x.ndim + used))
+        shape, planes = call.operand(tensor).shape, call.without(tensor, picked, _BY_POSITION)
+        operands.append(Operand(shape[len(picked) :], dropped(planes, picked)))
+    return [plane.moved(lambda d: d + used) for plane in call.merge(operands)]
 
 
 @rule("gather")

@@ -43,7 +43,7 @@ def matmul(call: Call) -> Planes:
     left, right = call.inputs[-2:]
     rows, columns = left.ndim - 2, left.ndim - 1
     (a, lefts), (b, rights) = _on(call.planes(left), columns), _on(call.planes(right), rows)
-    if a and b and a.active and b.active:  # queries and keys
+    if a and b and a.active and b.active and (rows or len(a.dims) + len(b.dims) > 2):  # queries and keys
         if a.dims[:-1] == b.dims[:-1] and rows not in a.dims and columns not in b.dims:
             call.graph.join(a.labels, b.labels)
         lefts.append(_heads(call, a, columns))
@@ -54,7 +54,7 @@ def matmul(call: Call) -> Planes:
         a, b = call.along(left, columns), call.along(right, rows)
         call.graph.join(a.labels, b.labels)
         if a.active == b.active:
-            call.pin([a], "sums it against something other than a layer's weight")
+            call.pin([a], "sums it against something other than a layer's weight", unless="sort")
         else:
             call.read(*((b, a) if a.active else (a, b)))
     values = _on(rights, columns)[0]
