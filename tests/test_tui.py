@@ -23,7 +23,7 @@ DEAD = "model[8].bias.data[[2, 5]] = -50"
 class User:
     def __init__(self, app, pilot):
         self.app, self.pilot = app, pilot
-        self.charts, self.model, self.data, self.run = app.panes
+        self.charts, self.model, self.data, self.run, *_ = app.panes
 
     @property
     def screen(self):
@@ -136,7 +136,7 @@ def test_every_operation(serve, use):
             for text in answers:
                 await user.answer(text)
             if OPERATIONS[name].preview:
-                assert ("Nothing has changed yet" in user.words, run.bits() == before) == (True, True)
+                assert ("Nothing has changed yet. Would" in user.words, run.bits() == before) == (True, True)
                 await user.press("enter")
             assert "✓ run, step 20" in user.words
             return run.neurons(2)
@@ -576,3 +576,39 @@ def test_the_demo_opens_the_dashboard_and_ends_with_it(tmp_path):
         os.close(keyboard)
     with closing(sqlite3.connect(tmp_path / "wlab-runs" / "demo" / "run.db")) as db:
         assert db.execute("SELECT message FROM events ORDER BY id DESC").fetchone()[0].startswith("Stopped. Checkpoint")
+
+
+def test_trying_undoing_and_the_tree(serve, use):
+    run = serve(CNN, DEAD, "class_names = ['ant', 'bee', 'cow']")
+    run.step(70)
+    before = run.bits()
+
+    @use(run.address)
+    async def _(user):
+        await user.press("6")
+        assert "wlab reinit --layer 2 --where dead" in user.words
+        await user.press("T")
+        await user.answer("5")
+        await user.press("enter")
+        assert ("eval-loss" in user.words, "Back at step 70" in user.words, run.bits()) == (True, True, before)
+        await user.press("enter")
+        assert "dead neurons" not in user.words
+        run.step(30)
+        await user.press("U")
+        assert ("rewinds 30 steps" in user.words, run.status().step) == (True, 100)
+        await user.press("enter")
+        assert run.bits() == before
+
+        await user.press("1", "b")
+        assert "branch 1" in user.words
+        await user.press("5", "up", "up")
+        assert "▶ 100 1" in user.words
+        assert user.app.pane.charts.view().end == 100
+        await user.press("enter", "enter")
+        assert run.status().step == 100
+
+        await user.press("3", "l")
+        await user.answer(["bee", "cow", "ant"][run.sample(0).record.label])
+        assert (run.status().relabelled, "(was" in user.words) == (1, True)
+        await user.press("5", "P", "enter")
+        await user.until("The same bits")

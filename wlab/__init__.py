@@ -9,13 +9,15 @@ from wlab.errors import NoServer, Refused, UsageError, WlabError
 
 if TYPE_CHECKING:
     from wlab.client.api import Client, connect
+    from wlab.client.replaying import replay
     from wlab.surgery.portable import load_into
 
 __version__ = "0.1.0"
-__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "connect", "load_into"]
+__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "connect", "load_into", "replay"]
 
 # Deferred, so that `import wlab` loads neither gRPC nor torch.
 _HOMES = {"Client": "wlab.client.api", "connect": "wlab.client.api", "load_into": "wlab.surgery.portable"}
+_HOMES["replay"] = "wlab.client.replaying"
 
 
 def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import DryRun, Session, Yes, client_command, say
+from wlab.cli.session import DryRun, Session, Yes, client_command, folder_command, say
 from wlab.errors import WlabError
 
 
@@ -23,7 +23,7 @@ def checkpoint(session: Session) -> None:
     session.reply(session.client.checkpoint())
 
 
-@client_command
+@folder_command
 def checkpoints(session: Session) -> None:
     """List the checkpoints that can be restored.
 
@@ -48,7 +48,7 @@ def checkpoints(session: Session) -> None:
 def restore(
     session: Session,
     id: Annotated[int, typer.Argument(metavar="ID", help="From `wlab checkpoints`.")],
-    exact: Annotated[bool, typer.Option("--exact", help="Take the checkpoint's denials and step limit too.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Take its denials, relabels and step limit too.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:

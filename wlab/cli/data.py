@@ -96,6 +96,8 @@ def _draw(found: "Sample") -> None:
     names = {"label": found.label_name, "prediction": found.prediction_name}
     for field, value in found.record._asdict().items():
         say(f"{field:<11} {cell(value)}{f' ({cell(name)})' if (name := names.get(field)) else ''}")
+    if found.original_label is not None:
+        say(f"relabelled  from {found.original_label}, which the dataset still has")
     if not found.png:
         say(f"input       {found.input}")
     if found.record.label is None:
@@ -126,3 +128,20 @@ def allow(
       wlab allow 17,250-260
     """
     session.reply(session.client.allow(" ".join(ids) if ids else None, where=where, dry_run=dry_run))
+
+
+@client_command
+def relabel(
+    session: Session,
+    id: Annotated[int, typer.Argument(metavar="ID", help="A training sample.")],
+    label: Annotated[str, typer.Argument(metavar="LABEL", help="A class's number or name.")],
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """Correct a sample's label for this run. Your files are not touched.
+
+    \b
+    Example:
+      wlab relabel 42 7
+    """
+    session.reply(session.client.relabel(id, label, dry_run=dry_run))

@@ -16,7 +16,9 @@ COMMANDS = {
     "run": ("status", "logs", "pause", "resume", "step", "eval", "set", "stop"),
     "model": ("layers", "neurons", "weights"),
     "edits": ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort"),
-    "data": ("samples", "sample", "deny", "allow"),
+    "data": ("samples", "sample", "deny", "allow", "relabel"),
+    "advice": ("doctor", "suspects", "try"),
+    "past": ("undo", "history", "replay"),
     "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
 }
 _SHORT = {"-l": "--layer", "-n": "--neurons"}
@@ -60,7 +62,10 @@ def build(only: str | None = None) -> typer.Typer:
         for name in names:
             if only in (None, name):
                 functions = vars(import_module(f"wlab.cli.{module}"))
-                app.command(name)(functions.get(f"{name}_") or functions[name])
+                # What follows the name of the edit to try belongs to that edit.
+                app.command(name, context_settings={"allow_interspersed_args": name != "try"})(
+                    functions.get(f"{name}_") or functions[name]
+                )
     return app
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wlab.cli.session import DryRun, Session, client_command, say
+from wlab.cli.session import DryRun, Session, client_command, folder_command, say
 from wlab.text import event_line, printable
 
 if TYPE_CHECKING:
@@ -43,7 +43,10 @@ def _describe(now: "Status") -> str:
         "batch size": known(("{:,}", now.batch_size)),
         "parameters": known(("{:,}", now.parameters)),
         "samples": known(
-            ("{:,} train", now.train_samples), ("{:,} denied", now.denied or None), ("{:,} eval", now.eval_samples)
+            ("{:,} train", now.train_samples),
+            ("{:,} denied", now.denied or None),
+            ("{:,} relabelled", now.relabelled or None),
+            ("{:,} eval", now.eval_samples),
         ),
         "periodic": known(("eval {}", every(now.eval_every)), ("checkpoint {}", every(now.checkpoint_every))),
     }
@@ -59,7 +62,7 @@ def _describe(now: "Status") -> str:
     return "\n".join(lines)
 
 
-@client_command
+@folder_command
 def logs(
     session: Session,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,

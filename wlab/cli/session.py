@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wlab.errors import WlabError
+from wlab.errors import UsageError, WlabError
 from wlab.text import printable
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: WLAB_SERVER, else 127.0.0.1:50051.")]
 TlsCa = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS, and trust this certificate.")]
+RunDir = Annotated[str | None, typer.Option(metavar="DIR", help="Read this run folder, and ask no server.")]
 LayerOption = Annotated[
     str, typer.Option("--layer", "-l", metavar="L", help="An id or a dotted name; name:3 is the module named 3.")
 ]
@@ -73,6 +74,9 @@ class Session:
     def show(self, value: Any, for_people: Callable[[], None]) -> None:
         print_json(value) if self.json else for_people()
 
+    def tell(self, text: str) -> None:
+        say(text, err=True)
+
     def reply(self, reply: "Reply") -> None:
         self.show(reply, lambda: say(describe(reply)))
 
@@ -97,19 +101,40 @@ def describe(reply: "Reply") -> str:
 
     lines = reply_lines(reply)
     if reply.checkpoint and not reply.message.startswith(("Saved", "Stopped")):
-        lines.append(f"`wlab restore {reply.checkpoint}` goes back to just before this.")
+        back = f"`wlab restore {reply.checkpoint}`" if "steps_rewound" in reply.values else "`wlab undo`"
+        lines.append(f"{back} goes back to just before this.")
     return "\n  ".join(lines)
 
 
-def client_command(function: Callable[..., None]) -> Callable[..., None]:
+_parsing: list[list[Any]] = []  # while it has an item, a command notes its arguments there and does not run
+
+
+def parsed(words: list[str]) -> tuple[Callable[..., None], dict[str, Any], dict[str, Any]]:
+    """A command line's function, its own arguments, and those that all commands share."""
+    from wlab.cli.main import build
+
+    found: list[Any] = []
+    _parsing.append(found)
+    try:
+        build(words[0])(words, prog_name="wlab try --")
+    except SystemExit:
+        if not found:  # it has shown its help, or what is wrong with the words
+            raise
+    finally:
+        _parsing.pop()
+    return found[0], found[1], found[2]
+
+
+def client_command(function: Callable[..., None], **more: tuple[Any, Any]) -> Callable[..., None]:
     """Give a command --server, --tls-ca and --json, and pass it a Session as its first argument."""
-    common = {"server": (Server, None), "tls_ca": (TlsCa, None), "as_json": (Json, False)}
+    common = more | {"server": (Server, None), "tls_ca": (TlsCa, None), "as_json": (Json, False)}
 
     @wraps(function)
-    def command(*, server: str | None, tls_ca: str | None, as_json: bool, **arguments: Any) -> None:
-        from wlab.client.api import connect
-
-        with reporting(as_json), connect(server, tls_ca=tls_ca) as client:
+    def command(**arguments: Any) -> None:
+        shared = {name: arguments.pop(name) for name in common}
+        if _parsing:
+            return _parsing[-1].extend((function, arguments, shared))
+        with reporting(as_json := shared.pop("as_json")), _client(**shared) as client:
             function(Session(client, as_json), **arguments)
 
     parameters = list(inspect.signature(function).parameters.values())[1:] + [
@@ -119,3 +144,22 @@ def client_command(function: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def folder_command(function: Callable[..., None]) -> Callable[..., None]:
+    """A client command that can read a run's folder in place of a server."""
+    return client_command(function, run_dir=(RunDir, None))
+
+
+def _client(server: str | None, tls_ca: str | None, run_dir: str | None = None) -> "Client":
+    from wlab.client.api import Client, connect
+
+    if run_dir is None:
+        return connect(server, tls_ca=tls_ca)
+    if server is not None:
+        raise UsageError("Give --server or --run-dir, not both.")
+    from pathlib import Path
+
+    from wlab.server.archive import FolderChannel
+
+    return Client(FolderChannel(Path(run_dir)))  # type: ignore[arg-type]

@@ -1,6 +1,9 @@
 """Tables for people. Rich is imported only when one is drawn."""
 
-from collections.abc import Iterable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -47,6 +50,28 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[
     for row in body:
         grid.add_row(*map(Text, row))
     terminal.print(grid)
+
+
+@contextmanager
+def progress(phases: Sequence[str]) -> Iterator[Callable[[int, int], None]]:
+    """On stderr: a line that is redrawn on a terminal, and elsewhere a new one every few seconds."""
+    terminal, due = sys.stderr.isatty(), 0.0
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() < due or not total:
+            return
+        due, each = time.monotonic() + (0.1 if terminal else 5), max(1, total // len(phases))
+        phase, filled = min(len(phases) - 1, done // each), 20 * done // max(1, total)
+        text = f"{phases[phase]}: step {done - phase * each:,} of {total // len(phases):,}"
+        sys.stderr.write(f"\r\033[K[{'#' * filled:<20}] {text}" if terminal else f"{text}\n")
+        sys.stderr.flush()
+
+    try:
+        yield show
+    finally:
+        sys.stderr.write("\r\033[K" * terminal)
+        sys.stderr.flush()
 
 
 def paging(sort: str, ascending: bool, offset: int, limit: int | None, default: int) -> dict[str, Any]:

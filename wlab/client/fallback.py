@@ -21,6 +21,13 @@ from wlab.text import count, ranges, suggest
 _ONLY = "This server has only ExperimentService"
 _UNCHECKED = f"{_ONLY}, so it has not checked this."
 _STALL_SECONDS = 120
+_LACKING = {
+    "Export": "export the model",
+    "GetHistory": "show the history",
+    "GetSuspects": "judge labels. Try `wlab samples --sort loss`",
+    "GetFindings": "examine the run",
+    "Try": "try an edit",
+}
 
 
 def _missing(what: str) -> Refused:
@@ -32,6 +39,8 @@ class Fallback:
         self._channel = channel
 
     def call(self, method: str, request: Any) -> Any:
+        if method in _LACKING:
+            raise _missing(_LACKING[method])
         try:
             return getattr(self, method)(request)
         except ValueError as error:  # protobuf's, for a number out of range
@@ -171,12 +180,11 @@ class Fallback:
     def GetCheckpoints(self, request: pb.CheckpointsRequest) -> pb.Checkpoints:
         raise _missing("list checkpoints. `wlab logs --follow` shows new ones")
 
-    def Export(self, request: pb.ExportRequest) -> Iterator[pb.ExportChunk]:
-        raise _missing("export the model")
-
     def Edit(self, request: pb.EditRequest) -> pb.Reply:
         if request.HasField("layout_version"):
             raise _missing("check a layout version")
+        if (kind := request.WhichOneof("edit")) in ("undo", "relabel"):
+            raise _missing(kind)
         if request.HasField("weights"):
             return self._edit_weights(request.weights, request.dry_run)
         if request.HasField("samples"):

@@ -50,6 +50,9 @@ class Feeds:
         request = pb.MetricsRequest(history=history, sequence=sequence, follow=True, seconds=seconds)
         return self._stream("StreamMetrics", request, pb.MetricBatch)
 
+    def branch(self, number: int) -> Iterator[pb.MetricBatch]:
+        return self._stream("StreamMetrics", pb.MetricsRequest(branch=number), pb.MetricBatch)
+
     def events(self, last: int) -> Iterator[list[Event]]:
         for batch in self._stream("StreamEvents", pb.EventsRequest(last=last, follow=True), pb.EventBatch):
             yield [results.read(Event, event) for event in batch.events]

@@ -43,6 +43,7 @@ class Status(NamedTuple):
     fault: Fault | None
     notes: list[str]
     run_id: str | None
+    relabelled: int | None
 
 
 class Layer(NamedTuple):
@@ -104,6 +105,7 @@ class Sample(NamedTuple):
     target: str
     label_name: str | None
     prediction_name: str | None
+    original_label: int | None
 
 
 class Weights(NamedTuple):
@@ -123,6 +125,82 @@ class Checkpoint(NamedTuple):
     time: float
     size: int
     metrics: dict[str, float]
+    entry: int
+
+
+class Branch(NamedTuple):
+    id: int
+    parent: int | None
+    start: int
+    entry: int
+    step: int
+    metrics: dict[str, float]
+
+
+class JournalEntry(NamedTuple):
+    id: int
+    branch: int
+    step: int
+    kind: str
+    time: float
+    message: str
+    metrics: dict[str, float]
+    in_force: bool
+
+
+class History(NamedTuple):
+    branch: int
+    branches: list[Branch]
+    checkpoints: list[Checkpoint]
+    edits: list[JournalEntry]
+
+
+class Suspect(NamedTuple):
+    id: int
+    label: int
+    score: float
+    likely_label: int
+    label_name: str | None
+    likely_name: str | None
+
+
+class ClassCount(NamedTuple):
+    label: int
+    name: str | None
+    samples: int
+    suspects: int
+    likely: int  # suspects of other classes that seem to be of this one
+
+
+class Suspects(list[Suspect]):
+    noise: float
+    judged: int
+    handled: int
+    classes: list[ClassCount]
+    notes: list[str]
+
+
+class Finding(NamedTuple):
+    kind: str
+    layer: int | None
+    evidence: str
+    advice: str
+    command: str
+
+
+class Findings(list[Finding]):
+    notes: list[str]
+
+
+class Replay(NamedTuple):
+    same: bool
+    message: str
+    steps: int
+    edits: int
+    checkpoints: int
+    first_difference: int | None
+    distance: float | None
+    warnings: list[str]
 
 
 class Event(NamedTuple):
@@ -175,7 +253,28 @@ class Reply(NamedTuple):
     tensors: list[TensorChange]
 
 
-_NESTED = {"Fault": Fault, "LayerChange": LayerChange, "TensorChange": TensorChange}
+class Arm(NamedTuple):
+    steps: int
+    metrics: dict[str, float]
+    parameters: int
+    flops: float
+    step_seconds: float | None
+    fault: str | None
+
+
+class Trial(NamedTuple):
+    message: str
+    steps: int
+    kept: bool
+    edit: Reply
+    baseline: Arm
+    edited: Arm
+    notes: list[str]
+
+
+_NESTED = {
+    kind.__name__: kind for kind in (Fault, LayerChange, TensorChange, Branch, Checkpoint, JournalEntry, Reply, Arm)
+}
 _WHOLE = ("id", "age", "frozen_inputs", "label", "prediction", "encounters")
 
 
@@ -197,6 +296,18 @@ def _field(message: Any, name: str) -> Any:
     if field.has_presence:
         return read(nested, value) if nested else value
     return [read(nested, item) for item in value] if nested else list(value)
+
+
+def read_suspects(reply: pb.Suspects) -> Suspects:
+    from collections import Counter
+
+    names = dict(enumerate(reply.class_names))
+    rows = zip(reply.ids, reply.labels, reply.scores, reply.likely_labels)
+    found = Suspects(Suspect(*row, names.get(row[1]), names.get(row[3])) for row in rows)
+    given, likely = Counter(reply.labels), Counter(reply.likely_labels)
+    found.classes = [ClassCount(i, names.get(i), size, given[i], likely[i]) for i, size in enumerate(reply.class_sizes)]
+    found.noise, found.judged, found.handled, found.notes = reply.noise, reply.judged, reply.handled, list(reply.notes)
+    return found
 
 
 def read_table(kind: type[Row], table: pb.Table) -> Page[Row]:

@@ -1,9 +1,10 @@
-"""Writing an exported model to the client's own disk."""
+"""Writing files to the client's own disk."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from wlab.client.results import Export
@@ -17,27 +18,33 @@ def format_of(path: Path) -> str:
     return kind
 
 
-def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
-    """The file appears whole or not at all. Nothing is asked of the server unless it can be written."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write to. The file appears at `path` whole, or not at all."""
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
         raise Refused(f"Cannot write {path}: something other than a file is there. Give another path.")
     try:
         with tempfile.TemporaryDirectory(prefix=".wlab-", dir=target.parent) as folder:
-            first = pb.ExportChunk(size=-1)
-            with open(Path(folder) / "partial", "wb") as file:
-                for chunk in chunks:
-                    if chunk.refusal:
-                        raise Refused(chunk.refusal)
-                    first = chunk if chunk.size else first
-                    file.write(chunk.data)
-                if file.tell() != first.size:
-                    raise NoServer("The server went away during the export. Nothing was written.")
-                file.flush()
+            yield (partial := Path(folder) / "partial")
+            with partial.open("rb") as file:
                 os.fsync(file.fileno())
             if target.exists():
-                shutil.copymode(target, file.name)
-            os.replace(file.name, target)
+                shutil.copymode(target, partial)
+            partial.replace(target)
     except OSError as error:
         raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+
+
+def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
+    """Nothing is asked of the server unless the file can be written."""
+    first = pb.ExportChunk(size=-1)
+    with replacing(path) as partial, partial.open("wb") as file:
+        for chunk in chunks:
+            if chunk.refusal:
+                raise Refused(chunk.refusal)
+            first = chunk if chunk.size else first
+            file.write(chunk.data)
+        if file.tell() != first.size:
+            raise NoServer("The server went away during the export. Nothing was written.")
     return Export(first.run, first.step, str(path), format_of(path), first.size, list(first.notes))

@@ -2,8 +2,20 @@
 
 from typing import Any
 
-from wlab.client.results import LayerChange, Reply
+from wlab.client.results import LayerChange, Reply, Suspects, Trial
 from wlab.text import count, printable, ranges
+
+_VERBS = dict(
+    pair.split(":")
+    for pair in "Removed:remove Added:add Sorted:sort Froze:freeze Unfroze:unfreeze Set:set Zeroed:zero Wrote:write "
+    "Reinitialised:reinitialise Denied:deny Allowed:allow Relabelled:relabel Restored:restore Undid:undo".split()
+)
+
+
+def conditional(message: str) -> str:
+    """What an edit did, as what it would do."""
+    verb, _, rest = message.partition(" ")
+    return f"Would {_VERBS[verb]} {rest}" if verb in _VERBS else message
 
 
 def cell(value: Any) -> str:
@@ -14,9 +26,44 @@ def cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
+def class_name(label: int, name: str | None) -> str:
+    return f"{label} {name}" if name else str(label)
+
+
+def suspects_summary(found: Suspects) -> str:
+    handled = f" {found.handled:,} more are denied or relabelled already." * bool(found.handled)
+    estimate = f"About {found.noise:.1%} of the {found.judged:,} labels that the run has seen look wrong"
+    return f"{estimate}: {count(len(found), 'suspect')}.{handled}" if found or handled else "No label looks wrong."
+
+
+def trial_rows(trial: Trial) -> list[tuple[str, str, str, str]]:
+    """What was measured, its value without the edit and with it, and the change."""
+    arms, rows = (trial.baseline, trial.edited), []
+    for name in sorted({name for arm in arms for name in arm.metrics}):
+        old, new = (arm.metrics.get(name) for arm in arms)
+        rows.append((name, cell(old), cell(new), "-" if old is None or new is None else f"{new - old:+.3g}"))
+    times = [arm.step_seconds and 1000 * arm.step_seconds for arm in arms]
+    for name, form, (old, new) in (
+        ("parameters", "{:,.0f}", [arm.parameters for arm in arms]),
+        ("FLOPs for a sample", "{:,.0f}", [arm.flops for arm in arms]),
+        ("step time", "{:,.2f} ms", times),
+    ):
+        if old and new:
+            rows.append((name, form.format(old), form.format(new), f"{new / old - 1:+.1%}"))
+    return rows
+
+
+def trial_notes(trial: Trial) -> list[str]:
+    sides = (("Without the edit", trial.baseline), ("With the edit", trial.edited))
+    faults = [
+        f"{side} it hit a fault after {count(arm.steps, 'step')}. {arm.fault}" for side, arm in sides if arm.fault
+    ]
+    return faults + trial.edit.notes + trial.notes
+
+
 def reply_lines(reply: Reply) -> list[str]:
     place = printable(reply.run) if reply.step is None else f"{printable(reply.run)}, step {reply.step:,}"
-    lines = [f"{place}: {'[dry run] ' if reply.dry_run else ''}{reply.message}"]
+    lines = [f"{place}: {f'[dry run] {conditional(reply.message)}' if reply.dry_run else reply.message}"]
     for layer in reply.layers if "parameters_before" in reply.values or any(map(_changes, reply.layers)) else ():
         lines.append(f"layer {layer.layer} ({layer.name}): {_changes(layer) or _reordered(layer)}")
     for key, title in (("parameters", "parameters"), ("flops", "FLOPs for a sample")):

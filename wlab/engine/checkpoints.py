@@ -12,28 +12,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from wlab.engine import codec
+from wlab.engine import codec, records
 from wlab.engine.folder import CHECKPOINTS
 from wlab.engine.history import History
+from wlab.engine.records import Checkpoint
 from wlab.engine.state import State
 from wlab.engine.store import FORMAT, Store, WriteFailed
 from wlab.errors import Refused
 
 KEEP_AUTOMATIC = 10
 KEEP_EDITS = 20
-
-
-class Checkpoint(NamedTuple):
-    id: int
-    branch: int
-    step: int
-    entry: int  # the last journal entry that it includes
-    kind: str
-    time: float
-    size: int
-    crc32: int
-    metrics: dict[str, float]
-    gone: str | None  # why its file is no longer there to use
 
 
 class Image(NamedTuple):
@@ -49,6 +37,10 @@ class Image(NamedTuple):
     def of(cls, state: State) -> "Image":
         return cls(state.step, state.age, dict(state.metrics), *codec.encode(state.capture()))
 
+    def state(self, device: torch.device) -> dict[str, Any]:
+        saved: dict[str, Any] = codec.decode(self.tree, self.tensors, device)
+        return saved
+
 
 class Damaged(Refused):
     """A checkpoint's file is missing, or is not what was written."""
@@ -59,25 +51,12 @@ class Checkpoints:
         self._store, self._history = store, history
         self._folder = store.folder.path / CHECKPOINTS
 
-    def listed(self) -> list[Checkpoint]:
-        """Those that can be restored, oldest first. Any thread may ask."""
-        return self._rows("gone IS NULL")
-
-    def _rows(self, where: str, *values: int) -> list[Checkpoint]:
-        rows = self._store.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
-        return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
-
     def find(self, number: int) -> Checkpoint:
-        found = self._rows("id = ?", number)
+        found = records.checkpoints(self._store, "id = ?", number)
         if not found or found[0].gone:
             problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
             raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.")
         return found[0]
-
-    def on_path(self, branch: int) -> list[Checkpoint]:
-        """Those on the way to this branch's head, oldest first."""
-        path = self._store.path_to(branch)
-        return [c for c in self.listed() if c.branch in path and c.id <= path[c.branch].checkpoint]
 
     def save(self, image: Image, kind: str, entry: int) -> int:
         """The file is whole and on disk before the index names it."""
@@ -102,20 +81,6 @@ class Checkpoints:
         self._history.log(image.step, image.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
         return number
 
-    def read(self, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
-        path = self._path(checkpoint.id)
-        try:
-            if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
-                raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered. Use another.")
-            with safe_open(path, "pt") as file:
-                tree = json.loads(file.metadata()["wlab.state"])
-                state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
-        except OSError as error:
-            raise Damaged(
-                f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}. Use another."
-            ) from None
-        return state
-
     def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
         """Take them off the list, and leave their files for whoever wants to look."""
         with self._store.write() as db:
@@ -123,13 +88,15 @@ class Checkpoints:
 
     def trim(self) -> None:
         """Keep step 0, the user's own, the newest automatic ones, and the one before each recent edit."""
-        listed = self.listed()
+        store, entries = self._store, records.journal(self._store)
+        listed, current = records.checkpoints(store), self._history.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
         for kinds in (("periodic", "exit"), ("head",)):  # a head may be all that is left of hours of training
             keep |= {c.id for c in [c for c in listed if c.kind in kinds][-KEEP_AUTOMATIC:]}
-        keep |= {c.id for c in self.on_path(self._history.branch)[-1:]}
-        recent = self._store.read(f"SELECT id, branch FROM journal ORDER BY id DESC LIMIT {KEEP_EDITS}")
-        paths = {branch: self.on_path(branch) for branch in {branch for _, branch in recent}}
+        keep |= {c.id for c in records.checkpoints_on(store, current)[-1:]}
+        edits = [entry for entry in entries if entry.undoable][-KEEP_EDITS:]
+        recent = {(entry.id, entry.branch) for entry in edits + records.edits_on(entries, current)[-KEEP_EDITS:]}
+        paths = {branch: records.checkpoints_on(store, store.path_to(branch)) for branch in {b for _, b in recent}}
         for entry, branch in recent:
             keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
             keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left
@@ -148,7 +115,24 @@ class Checkpoints:
                 path.unlink()
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{number:06d}.safetensors"
+        return _path(self._store.path, number)
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / CHECKPOINTS / f"{number:06d}.safetensors"
+
+
+def read(folder: Path, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
+    path = _path(folder, checkpoint.id)
+    try:
+        if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
+            raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered. Use another.")
+        with safe_open(path, "pt") as file:
+            tree = json.loads(file.metadata()["wlab.state"])
+            state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
+    except OSError as error:
+        raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}. Use another.") from None
+    return state
 
 
 def _crc32(path: Path) -> int:

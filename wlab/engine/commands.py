@@ -1,5 +1,6 @@
 """What can be asked of a run, as plain data. Both services build these, and the training thread carries them out."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -69,13 +70,25 @@ class Restore:
 
 
 @dataclass(frozen=True)
+class Relabel:
+    sample: int
+    label: str  # a class's number or name
+
+
+@dataclass(frozen=True)
+class Undo:
+    confirmed: bool = False  # it may rewind any number of steps
+    entry: int | None = None  # refuse unless this is the edit that would be undone
+
+
+@dataclass(frozen=True)
 class SkipBatch:
     """Drop the next batch, or the scheduled evaluation if one is due."""
 
 
 @dataclass(frozen=True)
 class Edit:
-    change: WeightEdit | SampleEdit | SettingsEdit | Restore | SkipBatch
+    change: WeightEdit | SampleEdit | SettingsEdit | Relabel | Restore | Undo | SkipBatch
     request_id: str = ""
     layout_version: int | None = None
     dry_run: bool = False
@@ -102,7 +115,17 @@ class Read:
     function: Callable[[State], Any]
 
 
-Command = Edit | Control | Together | Read
+@dataclass(frozen=True)
+class Try:
+    edit: Edit
+    steps: int
+    keep: bool = False
+    # Shared with the asking thread: its wish to go back, and the steps done so far in both arms.
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    done: list[int] = field(default_factory=lambda: [0])
+
+
+Command = Edit | Control | Together | Read | Try
 
 
 class LayerChange(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wlab.engine.commands import Reply
+from wlab.engine.errands import Errand
 from wlab.engine.guard import Fault
 from wlab.engine.keeper import Keeper
 from wlab.engine.mailbox import Mailbox
@@ -29,6 +30,8 @@ class Controls:
         self.paused = paused
         self.stepping: Stepping | None = None
         self.fault: Fault | None = None
+        self.errand: Errand | None = None
+        self.stopping = self.checkpoint_due = False
 
     @property
     def at_limit(self) -> bool:
@@ -60,6 +63,12 @@ class Controls:
         self.fault = fault
         self._keeper.log("fault", fault.in_full)
         self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}")
+
+    def leave_head(self, why: str) -> None:
+        """The run has gone to another point. A run that stood at a fault stays put there."""
+        self.interrupt_steps(why)
+        self.paused |= self.fault is not None
+        self.fault, self.checkpoint_due = None, False
 
     def start_steps(self, steps: int, future: Future[Any]) -> None:
         if steps < 1:

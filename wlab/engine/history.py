@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from wlab.engine.store import Store, Stretch, WriteFailed
+from wlab.engine.store import Path, Reader, Store, WriteFailed
 
 PAGE = 20_000
 _SAVE_SECONDS = 1.0
@@ -39,7 +39,7 @@ class Lineage(NamedTuple):
     """Which points make up the current curves. `name` changes whenever that does."""
 
     name: str
-    path: dict[int, Stretch]
+    path: Path
 
     def holds(self, point: Point) -> bool:
         return point.branch in self.path and point.step <= self.path[point.branch].step
@@ -48,7 +48,7 @@ class Lineage(NamedTuple):
 class _Log:
     """An append-only table whose newest rows are still in memory."""
 
-    def __init__(self, store: Store, table: str) -> None:
+    def __init__(self, store: Reader, table: str) -> None:
         self._store, self._table = store, table
         self._lock = threading.Lock()
         self.unsaved: list[Any] = []
@@ -66,26 +66,64 @@ class _Log:
         with self._lock:
             self.unsaved, self._saved = [], self.last
 
-    def after(self, cursor: int) -> list[Any]:
+    def after(self, cursor: int, **only: int | str) -> list[Any]:
         with self._lock:
             saved, unsaved = self._saved, self.unsaved[max(0, cursor - self._saved) :]
-        sql = f"SELECT * FROM {self._table} WHERE id > ? AND id <= ? ORDER BY id LIMIT {PAGE}"
-        rows = self._store.read(sql, (cursor, saved)) if cursor < saved else []
+        fields = "".join(f" AND {name} = ?" for name in only)
+        sql = f"SELECT * FROM {self._table} WHERE id > ? AND id <= ?{fields} ORDER BY id LIMIT {PAGE}"
+        rows = self._store.read(sql, (cursor, saved, *only.values())) if cursor < saved else []
+        for name, value in only.items():
+            unsaved = [row for row in unsaved if Point._make(row)._asdict()[name] == value]
         return rows if len(rows) == PAGE else rows + unsaved[:PAGE]
 
 
-class History:
-    def __init__(self, store: Store, branch: int) -> None:
-        self._store = store
-        self._points, self._events = _Log(store, "metrics"), _Log(store, "events")
-        self._due = 0.0
-        self._failing = False
-        self.muted = False  # while retraining steps that are on record already
-        self.switch(branch)
+class Past:
+    """The reading side, which a finished run's folder has too."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._points, self._events = _Log(reader, "metrics"), _Log(reader, "events")
+        self.switch(reader.last_id("branches"))
 
     def switch(self, branch: int) -> None:
         self.branch = branch
-        self.lineage = Lineage(uuid.uuid4().hex, self._store.path_to(branch))
+        self.lineage = Lineage(uuid.uuid4().hex, self.reader.path_to(branch))
+
+    @property
+    def last_point(self) -> int:
+        return self._points.last
+
+    @property
+    def last_event(self) -> int:
+        return self._events.last
+
+    def points_after(self, cursor: int, **only: int | str) -> list[Point]:
+        """The next page of points, of all branches, or those with these fields. SQLite stores NaN as NULL."""
+        rows = self._points.after(cursor, **only)
+        return [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in rows]
+
+    def curve(self, name: str) -> dict[int, float]:
+        """A metric by step, along the current branch."""
+        lineage, cursor, curve = self.lineage, 0, dict[int, float]()
+        while points := self.points_after(cursor, name=name):
+            cursor = points[-1].id
+            curve.update((point.step, point.value) for point in points if lineage.holds(point))
+            if len(points) < PAGE:
+                break
+        return curve
+
+    def events_after(self, cursor: int) -> list[Event]:
+        return [Event(*row) for row in self._events.after(cursor)]
+
+
+class History(Past):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._store = store
+        self._due = 0.0
+        self._failing = False
+        self.muted = False  # while retraining steps that are on record already
+        self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # takes the points in place of the record
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
@@ -93,7 +131,9 @@ class History:
             db.execute("DELETE FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
 
     def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
-        if not self.muted:
+        if self.aside is not None:
+            self.aside.append((step, age, metrics))
+        elif not self.muted:
             for name, value in metrics.items():
                 self._points.append((self._points.last + 1, self.branch, step, age, name, value))
             if time.monotonic() > self._due:
@@ -127,18 +167,3 @@ class History:
             yield db
         self._points.committed()
         self._events.committed()
-
-    @property
-    def last_point(self) -> int:
-        return self._points.last
-
-    @property
-    def last_event(self) -> int:
-        return self._events.last
-
-    def points_after(self, cursor: int) -> list[Point]:
-        """The next page of points, of all branches. SQLite stores NaN as NULL."""
-        return [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in self._points.after(cursor)]
-
-    def events_after(self, cursor: int) -> list[Event]:
-        return [Event(*row) for row in self._events.after(cursor)]

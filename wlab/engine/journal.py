@@ -6,16 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from wlab.engine import run_edits, weight_edits
-from wlab.engine.checkpoints import Checkpoint
 from wlab.engine.commands import LayerChange, Reply, TensorChange
 from wlab.engine.history import History
-from wlab.engine.run_edits import RestoreChange, SampleChange, SettingsChange, SkipChange
+from wlab.engine.run_edits import RelabelChange, RestoreChange, SampleChange, SettingsChange, SkipChange, UndoChange
 from wlab.engine.state import State
-from wlab.engine.store import Store
+from wlab.engine.store import Path, Reader, Store, Stretch
 from wlab.engine.weight_edits import WeightChange
 from wlab.surgery.transaction import Transaction
 
-Change = WeightChange | SampleChange | SettingsChange | SkipChange | RestoreChange
+Change = WeightChange | SampleChange | SettingsChange | SkipChange | RestoreChange | RelabelChange | UndoChange
 
 _KINDS: dict[str, tuple[type[Change], Callable[[State, Transaction, Any], Reply]]] = {
     "weights": (WeightChange, weight_edits.apply),
@@ -23,6 +22,8 @@ _KINDS: dict[str, tuple[type[Change], Callable[[State, Transaction, Any], Reply]
     "settings": (SettingsChange, run_edits.apply_settings),
     "skip": (SkipChange, run_edits.apply_skip),
     "restore": (RestoreChange, run_edits.apply_restore),
+    "relabel": (RelabelChange, run_edits.apply_relabel),
+    "undo": (UndoChange, run_edits.apply_undo),
 }
 _KIND_OF = {kind: name for name, (kind, _) in _KINDS.items()}
 
@@ -47,25 +48,24 @@ class Journal:
         self.layout_version: int = rows[0][1] if rows else 1
 
     def append(
-        self, state: State, change: Change, reply: Reply, request_id: str, fork: Checkpoint | None = None
+        self,
+        change: Change,
+        reply: Reply,
+        request_id: str,
+        eval_due: bool,
+        metrics: dict[str, float],
+        fork: Stretch | None = None,
     ) -> None:
-        """On disk when this returns. With `fork`, the entry starts a branch at that checkpoint."""
+        """On disk when this returns, at the reply's step. With `fork`, the entry starts a branch at that point."""
         branch = self._history.branch if fork is None else self._store.last_id("branches") + 1
         row = (
-            *(self.last + 1, branch, state.step, state.eval_due, reply.layout_version),
-            *(
-                _KIND_OF[type(change)],
-                json.dumps(vars(change)),
-                time.time(),
-                request_id or None,
-                json.dumps(vars(reply)),
-            ),
+            *(self.last + 1, branch, reply.step, eval_due, reply.layout_version, _KIND_OF[type(change)]),
+            *(json.dumps(vars(change)), time.time(), request_id or None),
+            json.dumps(vars(reply) | {"metrics": metrics}),
         )
         with self._history.write() as db:
             if fork is not None:
-                db.execute(
-                    "INSERT INTO branches VALUES (?, ?, ?, ?, ?)", (branch, fork.branch, fork.id, fork.step, fork.entry)
-                )
+                db.execute("INSERT INTO branches VALUES (?, ?, ?, ?, ?)", (branch, *fork))
             db.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         self.last, self.layout_version = self.last + 1, reply.layout_version
         if fork is not None:
@@ -73,18 +73,18 @@ class Journal:
 
     def reply_to(self, request_id: str) -> Reply | None:
         for (text,) in self._store.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
-            reply = Reply(**json.loads(text))
+            reply = Reply(**{name: value for name, value in json.loads(text).items() if name != "metrics"})
             reply.layers = [LayerChange(*layer) for layer in reply.layers]
             reply.tensors = [TensorChange(*tensor) for tensor in reply.tensors]
             return reply
         return None
 
-    def since(self, checkpoint: Checkpoint) -> list[Entry]:
-        """The entries between a checkpoint and the current branch's head."""
-        path = self._history.lineage.path
-        sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
-        return [
-            Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
-            for number, branch, step, eval_due, kind, change in self._store.read(sql, (checkpoint.entry,))
-            if branch in path and number <= path[branch].entry
-        ]
+
+def since(reader: Reader, entry: int, path: Path) -> list[Entry]:
+    """The entries on a path after this one."""
+    sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
+    return [
+        Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
+        for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,))
+        if branch in path and number <= path[branch].entry
+    ]

@@ -1,42 +1,49 @@
 """Makes a run's changes last: it applies and journals edits, saves checkpoints, restores and recovers."""
 
 from collections import deque
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from wlab.engine import journal, run_edits, weight_edits
-from wlab.engine.checkpoints import Checkpoints, Damaged, Image
-from wlab.engine.commands import Edit, Reply, Restore, SampleEdit, SettingsEdit, WeightEdit
+from wlab.engine import checkpoints, journal, records, run_edits, weight_edits
+from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image
+from wlab.engine.commands import Edit, Relabel, Reply, Restore, SampleEdit, SettingsEdit, Undo, WeightEdit
+from wlab.engine.errands import Route
 from wlab.engine.history import History
 from wlab.engine.journal import Change, Entry, Journal
-from wlab.engine.run_edits import RestoreChange
+from wlab.engine.records import Checkpoint
+from wlab.engine.run_edits import RestoreChange, UndoChange
 from wlab.engine.state import State
-from wlab.engine.store import Store, WriteFailed
+from wlab.engine.store import Path, Store, Stretch, WriteFailed
 from wlab.engine.weight_edits import DESTROYING, RESHAPING, WeightChange
 from wlab.errors import Refused
 from wlab.surgery.transaction import Transaction
 from wlab.text import count
 
 MAX_REQUEST_ID = 200
-
-
-@dataclass
-class Recovery:
-    """What is left to do after loading a checkpoint: train to each entry's step and apply it, then train to `step`."""
-
-    entries: deque[Entry]
-    step: int
+UNASKED_REWIND = 100  # steps that an undo may rewind without a confirmation
+_REMEMBERED_BYTES = 2**28  # of states before recent edits, kept in memory so that undoing them needs no retraining
 
 
 class Keeper:
     def __init__(self, state: State, store: Store, *, exact: bool) -> None:
         self.state, self.store, self.exact = state, store, exact
-        self.history = History(store, store.last_id("branches"))
+        self.history = History(store)
         self.journal = Journal(store, self.history)
         self.checkpoints = Checkpoints(store, self.history)
         self._saved: list[int] = []  # checkpoints that hold the present state
         self._restored: int | None = None  # one that holds it but for the denials and settings carried over
+        self._remembered: dict[int, Image] = {}  # by journal entry
+        self._state_bytes = sum(p.nbytes for p in state.network.model.parameters()) * 3  # as of the last copy
+
+    @property
+    def standing(self) -> tuple[list[int], int | None]:
+        """Which checkpoints hold the present state."""
+        return list(self._saved), self._restored
+
+    @standing.setter
+    def standing(self, value: tuple[list[int], int | None]) -> None:
+        self._saved, self._restored = value
 
     def moved_on(self) -> None:
         """The state is no longer that of any checkpoint."""
@@ -64,8 +71,8 @@ class Keeper:
         except (WriteFailed, OSError) as error:
             self.log("warning", f"Old checkpoints could not be removed: {error}")
 
-    def edit(self, edit: Edit) -> Reply:
-        """Apply an edit and put it on disk, or raise and change nothing."""
+    def _admit(self, edit: Edit) -> Reply | None:
+        """Check the safeguards. Returns the first reply if this request has come before."""
         if len(edit.request_id) > MAX_REQUEST_ID:
             raise Refused(f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.")
         if edit.request_id and not edit.dry_run and (earlier := self.journal.reply_to(edit.request_id)):
@@ -75,36 +82,64 @@ class Keeper:
                 f"The model's layout has changed since this edit was chosen (version {edit.layout_version}, now "
                 f"{self.journal.layout_version}), so its ids may mean other neurons. Look again, and repeat it."
             )
+        return None
+
+    def edit(self, edit: Edit) -> Reply:
+        """Apply an edit and put it on disk, or raise and change nothing."""
+        if earlier := self._admit(edit):
+            return earlier
         if isinstance(edit.change, Restore):
             return self._restore(edit, edit.change)
-        state, change = self.state, self._resolve(edit)
-        operation = change.operation if isinstance(change, WeightChange) else None
-        wants_snapshot = (operation in DESTROYING or not self.exact) and not edit.dry_run
-        snapshot = Image.of(state) if wants_snapshot and not self._saved else None
+        state, change = self.state, self.resolve(edit)
+        worth_a_copy = self._needs_snapshot(change) or self._state_bytes <= _REMEMBERED_BYTES
+        before = Image.of(state) if worth_a_copy and not edit.dry_run and not self._saved else None
         with Transaction() as tx:
-            reply = journal.apply(state, tx, change)
+            reply = self.stamp(journal.apply(state, tx, change))
             if edit.dry_run or not reply.changed:
                 tx.rollback()
                 reply.dry_run = edit.dry_run
                 return self.stamp(reply)
-            if snapshot is not None:
-                self._saved.append(self.checkpoints.save(snapshot, "snapshot", self.journal.last))
-            if wants_snapshot:
-                reply.checkpoint = self._saved[-1]
-            reply.layout_version = self.journal.layout_version + (operation in RESHAPING)
-            self.journal.append(state, change, self.stamp(reply), edit.request_id)
-        self.moved_on()
-        self.log("edit", reply.message)
-        if snapshot is not None:
-            self._trim()
+            self._commit(before, state.eval_due, change, reply, edit.request_id)
         return reply
 
-    def _resolve(self, edit: Edit) -> Change:
+    def keep(self, before: Image, eval_due: bool, change: Change, reply: Reply, request_id: str) -> None:
+        """Put a trial's edit on record at the step where it was made, and then the trial's metrics."""
+        points, self.history.aside = self.history.aside or [], None
+        self.moved_on()
+        self._commit(before, eval_due, change, reply, request_id)
+        for point in points:
+            self.history.record(*point)
+
+    def _needs_snapshot(self, change: Change) -> bool:
+        return not self.exact or (isinstance(change, WeightChange) and change.operation in DESTROYING)
+
+    def _commit(self, before: Image | None, eval_due: bool, change: Change, reply: Reply, request_id: str) -> None:
+        """`before` is the state that the edit found, unless a checkpoint holds that or it is too large to copy."""
+        snapshot = self._needs_snapshot(change)
+        if snapshot and before:
+            self._saved.append(self.checkpoints.save(before, "snapshot", self.journal.last))
+        reply.checkpoint = self._saved[-1] if snapshot else None
+        reshapes = isinstance(change, WeightChange) and change.operation in RESHAPING
+        reply.layout_version = self.journal.layout_version + reshapes
+        self.journal.append(change, reply, request_id, eval_due, (before or self.state).metrics)
+        self.moved_on()
+        self.history.log(reply.step, (before or self.state).age, "edit", reply.message)
+        if before and snapshot:
+            self._trim()
+        elif before:
+            self._state_bytes = sum(tensor.nbytes for tensor in before.tensors.values())
+            self._remembered[self.journal.last] = before
+            while len(self._remembered) > min(KEEP_EDITS, _REMEMBERED_BYTES // self._state_bytes):
+                del self._remembered[min(self._remembered)]
+
+    def resolve(self, edit: Edit) -> Change:
         match edit.change:
             case WeightEdit():
                 return weight_edits.resolve(self.state, edit.change)
             case SampleEdit():
                 return run_edits.resolve_samples(self.state, edit.change)
+            case Relabel():
+                return run_edits.resolve_relabel(self.state, edit.change)
             case SettingsEdit():
                 return run_edits.resolve_settings(self.state, edit.change)
         return run_edits.resolve_skip(self.state)
@@ -114,26 +149,26 @@ class Keeper:
         if target.id in self._saved or (target.id == self._restored and not restore.exact):
             message = f"The run already stands at checkpoint {target.id}. Nothing changed."
             return self.stamp(Reply(message, changed=False, dry_run=edit.dry_run))
-        saved = self.checkpoints.read(target, state.network.device)
-        kept = {name: value for name, value in vars(state.settings).items() if name != "batch_size"}
-        denied = state.train.denied
+        saved = checkpoints.read(self.store.path, target, state.network.device)
+        kept, denied, relabels = self._kept_settings(), state.train.denied, state.train.relabels
+        saved_relabels = saved["samples"]["train"].get("relabels", {})
         if restore.exact:
             kept["limit"], denied = saved["settings"]["limit"], saved["samples"]["train"]["denied"]
+            relabels = saved_relabels
         if not state.feed.has_batches(saved["settings"]["batch_size"], denied):
             raise Refused(
                 f"With the current denials, checkpoint {target.id} has no full batch to train on. Use --exact."
             )
-        change = RestoreChange(target.id, kept, np.flatnonzero(denied).tolist())
-        identical = (
-            np.array_equal(denied, saved["samples"]["train"]["denied"]) and kept.items() <= saved["settings"].items()
-        )
+        carried = [[sample, *labels] for sample, labels in relabels.items()]
+        change = RestoreChange(target.id, kept, np.flatnonzero(denied).tolist(), carried)
+        identical = np.array_equal(denied, saved["samples"]["train"]["denied"]) and relabels == saved_relabels
+        identical &= kept.items() <= saved["settings"].items()
 
         reply = Reply(f"Restored checkpoint {target.id}: from step {state.step:,} to step {target.step:,}.")
         if not restore.exact:
             limit = "no step limit" if kept["limit"] is None else f"the limit of {count(kept['limit'], 'step')}"
-            reply.notes.append(
-                f"Kept the current {count(len(change.denied), 'denial')} and {limit}; --exact takes the checkpoint's."
-            )
+            samples = count(len(change.denied), "denial") + f", {count(len(carried), 'relabel')}" * bool(carried)
+            reply.notes.append(f"Kept the current {samples} and {limit}; --exact takes the checkpoint's.")
         if state.feed.source.stream:
             reply.notes.append(f"The training data is {state.feed.source.stream}, which is not rewound.")
         if edit.dry_run:
@@ -145,38 +180,105 @@ class Keeper:
             state.load(tx, saved)
             journal.apply(state, tx, change)
             reply.layout_version = self.journal.layout_version + 1
-            self.journal.append(state, change, self.stamp(reply), edit.request_id, fork=target)
+            fork = Stretch(target.branch, target.id, target.step, target.entry)
+            self.journal.append(change, self.stamp(reply), edit.request_id, state.eval_due, state.metrics, fork)
         self._saved, self._restored = [target.id] if identical else [], target.id
         self.log("edit", reply.message)
         self._trim()
         return reply
 
-    def recover(self, step: int | None = None) -> Recovery:
-        """Load the newest good checkpoint. The way from there leads to the last edit, or on to `step`."""
+    def _kept_settings(self) -> dict[str, Any]:
+        """Those that are no edits, and stay as they are through a restore or an undo."""
+        return {name: value for name, value in vars(self.state.settings).items() if name != "batch_size"}
+
+    def undo(self, edit: Edit) -> tuple[Reply, Route | None]:
+        """Start a branch at the moment before the last edit, and load a state on the way there."""
+        if earlier := self._admit(edit):
+            return earlier, None
+        assert isinstance(edit.change, Undo)
+        state, (last, fork) = self.state, self._last_edit(edit.change.entry)
+        path, step = self.store.path_to(fork.branch) | {fork.branch: fork}, int(fork.step)
+        image, rewound = self._remembered.get(last.id), state.step - step
+        start = step if image else max((c.step for c in records.checkpoints_on(self.store, path)), default=0)
+        if start < step and not self.exact:
+            raise Refused("This run is not exact, and the snapshot before that edit is gone. Restore a checkpoint.")
+        way = f"rewinds {count(rewound, 'step')}" if rewound >= 0 else f"goes {count(-rewound, 'step')} forward"
+        reply = Reply(f"Undid edit {last.id}: {last.message} That {way}, to step {step:,}.", dry_run=edit.dry_run)
+        reply.values = {"entry": last.id, "steps_rewound": rewound, "steps_retrained": step - start}
+        if start < step:
+            reply.notes.append(
+                f"The way back retrains {count(step - start, 'step')}, from the checkpoint at {start:,}."
+            )
+        if stream := state.feed.source.stream:
+            reply.notes.append(f"The training data is {stream}, which is not rewound.")
+        if edit.dry_run:
+            return self.stamp(reply), None
+        if rewound > UNASKED_REWIND and not edit.change.confirmed:
+            raise Refused(f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.")
+
+        change = UndoChange(last.id, self._kept_settings())
+        reply.checkpoint = self.save("head")
+        with Transaction() as tx:
+            if image:
+                state.load(tx, image.state(state.network.device))
+            entry = last.id if image else self._load_newest(tx, path).entry
+            reply.run, reply.step, reply.layout_version = change.settings["name"], step, self.journal.layout_version + 1
+            eval_due = last.eval_due or last.kind == "restore"
+            self.journal.append(change, reply, edit.request_id, eval_due, last.metrics, fork)
+        self.moved_on()
+        self._remembered.pop(last.id, None)
+        self.history.log(step, state.age, "edit", reply.message)
+        self._trim()
+        return reply, Route(deque(journal.since(self.store, entry, self.history.lineage.path)), step, self.replay)
+
+    def _last_edit(self, expected: int | None) -> tuple[records.Logged, Stretch]:
+        """The edit that an undo takes back, and the point just before it."""
+        entries = records.journal(self.store)
+        if not (edits := records.edits_on(entries, self.history.lineage.path)):
+            raise Refused("There is no edit to undo on this branch. `wlab history` shows the others.")
+        last = edits[-1]
+        if expected not in (None, last.id):
+            raise Refused(f"The last edit is now another one: {last.message} Look again, and repeat the undo.")
+        earlier = records.checkpoints(self.store, "entry < ?", last.id)
+        branch, step = last.branch, last.step
+        if last.kind == "restore":  # it is on record where it led. It left the branch of the entry before it
+            branch = entries[last.id - 2].branch if last.id > 1 else 1
+            head = next(c for c in earlier if c.id == last.checkpoint)
+            step, last = head.step, last._replace(metrics=head.metrics)
+        return last, Stretch(branch, earlier[-1].id, step, last.id - 1)
+
+    def _load_newest(self, tx: Transaction, path: Path) -> Checkpoint:
         damaged = []
-        for checkpoint in reversed(self.checkpoints.on_path(self.history.branch)):
+        for checkpoint in reversed(records.checkpoints_on(self.store, path)):
             try:
-                saved = self.checkpoints.read(checkpoint, self.state.network.device)
+                saved = checkpoints.read(self.store.path, checkpoint, self.state.network.device)
             except Damaged as error:
                 damaged.append((checkpoint, str(error).removesuffix(" Use another.")))
                 continue
-            with Transaction() as tx:
-                self.state.load(tx, saved)
+            self.state.load(tx, saved)
             self.checkpoints.mark_damaged([bad for bad, _ in damaged])
             for _, problem in damaged:
                 self.log("warning", f"{problem} Going on from checkpoint {checkpoint.id}.")
-            entries = deque(self.journal.since(checkpoint))
-            if step is None:
-                step = entries[-1].step if entries else checkpoint.step
-                self.history.forget_after(step)
-            self._saved, self._restored = [checkpoint.id], None
-            return Recovery(entries, step)
+            return checkpoint
         raise Refused(
             f"No checkpoint in {self.store.folder.path} can be read. "
             f"{damaged[0][1] if damaged else ''} Put back a copy, or start again with --fresh."
         )
 
+    def recover(self, step: int | None = None) -> Route:
+        """Load the newest good checkpoint. The way from there leads to the last edit, or on to `step`."""
+        path = self.history.lineage.path
+        with Transaction() as tx:
+            checkpoint = self._load_newest(tx, path)
+        entries = deque(journal.since(self.store, checkpoint.entry, path))
+        if step is None:
+            step = entries[-1].step if entries else checkpoint.step
+            self.history.forget_after(step)
+        self._saved, self._restored = [checkpoint.id], None
+        return Route(entries, step, self.replay)
+
     def replay(self, entry: Entry) -> None:
         with Transaction() as tx:
             journal.apply(self.state, tx, entry.change)
+        self.state.metrics = self.state.metrics | {"model-params": self.state.network.count_parameters()}
         self.moved_on()

@@ -80,7 +80,7 @@ def launch(options: Options) -> Launched:
     """Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.")
-    target, device = Target.parse(options.file), pick_device(options.device)
+    target, device, directory = Target.parse(options.file), pick_device(options.device), os.getcwd()
     with ExitStack() as undo:
         folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
         undo.callback(folder.close, tidy=True)
@@ -97,7 +97,7 @@ def launch(options: Options) -> Launched:
         remarks: list[str] = []
         if earlier:
             _require_match(earlier["fingerprint"], fingerprint, options, folder, state)
-            remarks += _environment_changes(earlier["environment"], device)
+            remarks += environment_changes(earlier["environment"], device)
             if seed != options.seed and options.seed:
                 remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
         flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
@@ -129,6 +129,14 @@ def launch(options: Options) -> Launched:
                 flags=flags,
                 environment=_environment(device),
                 file=str(target.path.resolve()),
+                launch={
+                    "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
+                    "digest": target.digest,
+                    "directory": directory,
+                    "flags": flags,
+                    "data": options.data,
+                    "deterministic": options.deterministic,
+                },
             )
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Started {target.path.name} with seed {seed}.")
@@ -246,7 +254,7 @@ def _environment(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _environment_changes(old: dict[str, Any], device: torch.device) -> list[str]:
+def environment_changes(old: dict[str, Any], device: torch.device) -> list[str]:
     if torch.get_num_threads() != old["threads"]:
         torch.set_num_threads(old["threads"])  # sums are split by thread, so the count decides the bits
     new = _environment(device)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from wlab.surgery import values
 from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
 from wlab.surgery.rates import NEW, Floats, carry
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.transaction import ABSENT, Transaction
 
 DEAD_AFTER = 1000  # samples measured; also the length of each of the two buckets that make up the recent window
 DEAD_BELOW = 0.001
@@ -113,6 +114,9 @@ class NeuronStats:
         self._references = {layer.id: _sampled(layer) for layer in network.layers}
         self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
         self._warming = True
+        self._before_step = dict(self._references)  # the weights one step ahead of a window's end
+        self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
+        self.peak_update = (0.0, 0.0, 0)  # the largest median of those so far, with its learning rate and step
 
     def keys(self, layer: Layer) -> Ints:
         """For each neuron, a number that stays with it when its id changes."""
@@ -138,10 +142,24 @@ class NeuronStats:
         for layer, count in counts.items():
             self._arrays[layer]["eval_trigger_rate"] = count[:, POSITIVE] / count[:, OUTPUTS]
 
-    def after_step(self, step: int) -> None:
-        """Close a window of weight changes. The first ones are short, so that there is soon something to show."""
-        if step % DIFFERENCE_WINDOW and (step > DIFFERENCE_WINDOW or step & (step - 1)):
-            return
+    def after_step(self, step: int, lr: float) -> None:
+        if _ends_window(step):
+            self._close_window()
+            self._measure_updates(step, lr)
+        if _ends_window(step + 1):
+            self._before_step = {layer.id: _sampled(layer) for layer in self._network.layers}
+
+    def _measure_updates(self, step: int, lr: float) -> None:
+        before, self._before_step = self._before_step, {}
+        for layer, sampled in before.items():
+            if (old := sampled.get("weight_difference")) is not None:
+                change = (self._references[layer]["weight_difference"] - old).abs()
+                moved = change.any(dim=1) | ~change.any()  # a frozen or dead neuron says nothing about the rate
+                self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
+        if moving := [ratio for ratio in self.updates.values() if ratio]:
+            self.peak_update = max(self.peak_update, (median_low(moving), lr, step))
+
+    def _close_window(self) -> None:
         for layer in self._network.layers:
             now = _sampled(layer)
             for name, new in now.items():
@@ -160,6 +178,7 @@ class NeuronStats:
             tx.set_item(self._arrays, layer.id, moved)
             tx.set_attribute(self, "_warming", True)
         tx.set_item(self._references, layer.id, _sampled(layer))
+        tx.set_item(self._before_step, layer.id, ABSENT)
 
     def forget_triggers(self, tx: Transaction, layer: Layer, neurons: Ints) -> None:
         if layer.kind == "heads":
@@ -198,11 +217,18 @@ class NeuronStats:
         }
 
     def state(self) -> dict[str, Any]:
-        return {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
+        state = {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
+        return state | {"updates": self.updates, "peak_update": self.peak_update}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._keys = state["keys"]
+        self._keys, self._before_step = state["keys"], {}
+        self.updates, self.peak_update = state.get("updates", {}), state.get("peak_update", (0.0, 0.0, 0))
         self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]
+
+
+def _ends_window(step: int) -> bool:
+    """The first windows of weight changes are short, so that there is soon something to show."""
+    return step % DIFFERENCE_WINDOW == 0 or (step < DIFFERENCE_WINDOW and not step & (step - 1))
 
 
 def _sampled(layer: Layer) -> dict[str, Tensor]:

@@ -76,9 +76,10 @@ class Recorder:
             column[0] if column[0] is None or len(steps) == 1 else torch.cat(column)
             for column in zip(*((s.scores, s.target, s.losses) for s in steps))
         )
-        verdict = self._task.judge(Forward(torch.empty(()), scores, target, losses))
-        if steps[0].ids is not None:
-            self._samples.record(np.concatenate([s.ids for s in steps]), verdict)
+        ids = None if steps[0].ids is None else np.concatenate([s.ids for s in steps])
+        verdict = self._task.judge(Forward(torch.empty(()), scores, target, losses), ids)
+        if ids is not None:
+            self._samples.record(ids, verdict)
         start = 0
         for step in steps:
             rows = step.size if step.target is None else len(step.target)

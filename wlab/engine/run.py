@@ -3,22 +3,23 @@
 Between two steps the run answers commands, evaluates, saves and waits. Nothing else changes the model.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from wlab import frames
-from wlab.engine.commands import Command, Control, Edit, Read, Reply, Restore, SkipBatch, Together, WeightEdit
+from wlab.engine.clerk import Clerk
+from wlab.engine.commands import Command, Reply
 from wlab.engine.controls import Controls
+from wlab.engine.errands import Parts, Recovery, Route
 from wlab.engine.evaluation import Evaluator
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault
-from wlab.engine.keeper import Keeper, Recovery
-from wlab.engine.mailbox import Letter, Mailbox, closed_error
-from wlab.engine.status import Speedometer, Status, summary
+from wlab.engine.keeper import Keeper
+from wlab.engine.mailbox import Mailbox, closed_error
+from wlab.engine.status import Status, summary
 from wlab.engine.stepper import Stepper
 from wlab.engine.task import Forward
-from wlab.engine.weight_edits import DESTROYING, RESHAPING
 from wlab.errors import Refused, WlabError
 from wlab.text import count
 
@@ -27,17 +28,14 @@ class Run:
     def __init__(self, keeper: Keeper, notes: list[str], *, paused: bool = False, unattended: bool = False) -> None:
         """An unattended run ends at its step limit, and at a fault."""
         self.keeper, self.state, self.history, self.notes = keeper, keeper.state, keeper.history, notes
-        self._unattended, self._stopping, self._closed = unattended, False, False
+        self._unattended, self._closed = unattended, False
         self._mailbox = Mailbox()
         self._controls = Controls(keeper, self._mailbox, paused=paused)
         self._stepper = Stepper(self.state, self.history)
         self._evaluator = Evaluator(self.state)
-        self._speedometer = Speedometer()
-        self._stop_waiters: list[Future[Any]] = []
-        self._checkpoint_due = False
-        self._recovery: Recovery | None = None
-        self._deferred: list[Letter] = []  # commands that wait for the end of a recovery
-        self._fault_after_recovery: Fault | None = None
+        self._parts = Parts(keeper, self._controls, self._stepper, self._evaluator, self._mailbox)
+        self._clerk = Clerk(self._parts)
+        self.speedometer = self._stepper.speedometer
         self._publish()
 
     # From any thread
@@ -47,12 +45,12 @@ class Run:
 
     def request_stop(self) -> None:
         """Safe in a signal handler. The run saves and ends at the next boundary."""
-        self._stopping = True
+        self._controls.stopping = True
         self._mailbox.wake()
 
     @property
     def stopping(self) -> bool:
-        return self._stopping
+        return self._controls.stopping
 
     def cancel_steps(self, future: Future[Any]) -> None:
         """Whoever asked for these steps has gone: pause after the current one."""
@@ -65,13 +63,12 @@ class Run:
         """Returns True when it is time for a step, and False when the run is to end."""
         while True:
             self._answer(wait=False)
-            stepping = not self._stopping and self._next_is_a_step()
+            stepping = not self._controls.stopping and self._next_is_a_step()
             self._publish()
             if stepping:
-                self._speedometer.begin()
                 self._stepper.begin()
                 return True
-            if self._stopping:
+            if self._controls.stopping:
                 return False
 
     def next_batch(self) -> Batch:
@@ -85,10 +82,9 @@ class Run:
         state, every = self.state, self.state.settings
         self._stepper.after_update(batch)
         self.keeper.moved_on()
-        self._speedometer.end(batch.size)
         self._evaluator.current = False
         state.eval_due = bool(every.eval_every) and state.step % every.eval_every == 0
-        self._checkpoint_due = bool(every.checkpoint_every) and state.step % every.checkpoint_every == 0
+        self._controls.checkpoint_due = bool(every.checkpoint_every) and state.step % every.checkpoint_every == 0
         self._advance_schedule("step")
         if batch.last:
             self._advance_schedule("epoch")
@@ -97,22 +93,17 @@ class Run:
         """Take back a step that raised, and stop at a fault."""
         updating = self._stepper.updating
         fault = self._stepper.abandon(error)
-        if updating and self._recovery is None:
+        if updating and self._controls.errand is None:
             # Some weights may have moved already. The way back is the one that a crash would take.
             self._stepper.recorder.flush()
-            self._fault_after_recovery = fault
-            self.recover(self.keeper.recover(self.state.step))
+            self.recover(self.keeper.recover(self.state.step), lambda arrived: self._fail(fault) if arrived else None)
         else:
             self._fail(fault)
 
-    def recover(self, recovery: Recovery) -> None:
-        self._recovery, self.history.muted = recovery, True
-        self._stepper.refresh()
-        if recovery.entries or recovery.step > self.state.step:
-            edits = count(len(recovery.entries), "edit")
-            self.keeper.log("run", f"Recovering: retraining to step {recovery.step:,}, with {edits} on the way.")
-        else:
-            self._end_recovery()
+    def recover(self, route: Route, then: Callable[[bool], object] = lambda arrived: None) -> None:
+        recovery = Recovery(self._parts, route, then)
+        if not route.stops and route.step <= self.state.step:
+            recovery.advance()
         self._publish()
 
     def close(self, *, save: bool = True) -> None:
@@ -120,8 +111,8 @@ class Run:
         outcome: Reply | WlabError = closed_error()
         try:
             self._stepper.recorder.flush()
-            # During a recovery the journal is ahead of the state, and already holds all that there is to keep.
-            number = self.keeper.save("exit") if save and self._recovery is None else None
+            errand = self._controls.errand
+            number = self.keeper.save("exit") if save and (errand is None or errand.abort()) else None
             kept = (
                 f"Checkpoint {number} holds it."
                 if number
@@ -137,10 +128,7 @@ class Run:
             self.state.feed.close()
             self._evaluator.close()
             self._controls.interrupt_steps("the run was stopped.")
-            for future in self._stop_waiters:
-                self._mailbox.answer(future, outcome)
-            for future in self._evaluator.waiters + [future for _, future in self._deferred + self._mailbox.close()]:
-                self._mailbox.answer(future, closed_error())
+            self._clerk.close(outcome)
             self._publish()
 
     # Between steps
@@ -150,31 +138,31 @@ class Run:
         state, schedule, controls = self.state, self.state.schedule, self._controls
         if self._closed or controls.fault is not None:
             phase = "stopped" if self._closed else "fault"
-        elif self._recovery is not None or self._evaluator.busy:
-            phase = "evaluating" if self._recovery is None else "recovering"
+        elif controls.errand or self._evaluator.busy:
+            phase = controls.errand.phase if controls.errand else "evaluating"
         else:
             phase = "paused" if controls.paused and controls.stepping is None else "training"
         self.status = Status(
             *(phase, state.step, state.feed.epoch, state.age, state.settings, schedule.rate, schedule.scale),
-            self._speedometer.speed if phase in ("training", "evaluating", "recovering") else 0.0,
+            self._stepper.speedometer.speed if phase not in ("paused", "fault", "stopped") else 0.0,
             *(state.metrics, state.train.denied, self.history.branch, self.keeper.journal.layout_version),
-            controls.fault,
+            *(controls.fault, len(state.train.relabels)),
         )
         self._mailbox.send_answers()
 
     def _next_is_a_step(self) -> bool:
         """If it is not, do the one thing that comes first, or wait for a command."""
         state, controls = self.state, self._controls
-        if self._recovery is not None and not self._evaluator.busy and controls.fault is None:
-            return self._recover(self._recovery)
+        if controls.errand and controls.fault is None and (controls.errand.cancelled or not self._evaluator.busy):
+            return controls.errand.advance()
         if self._evaluator.busy:
             self._evaluate_a_batch()
         elif controls.fault is not None:
-            self._stopping |= self._unattended
+            self._controls.stopping |= self._unattended
             self._rest()
         elif state.eval_due:
             self._start_evaluation()
-        elif self._checkpoint_due:
+        elif self._controls.checkpoint_due:
             self._checkpoint()
         elif controls.stepping:
             if state.step < controls.stepping.end:
@@ -187,7 +175,7 @@ class Run:
             if state.settings.eval_every and not self._evaluator.current:
                 self._start_evaluation()
         elif controls.paused:
-            self._stopping |= self._unattended and controls.at_limit
+            self._controls.stopping |= self._unattended and controls.at_limit
             self._rest()
         else:
             return True
@@ -197,10 +185,10 @@ class Run:
         self._stepper.recorder.flush()
         self.history.save(self.state.step, self.state.age)
         self._publish()
-        self._answer(wait=not self._stopping)
+        self._answer(wait=not self._controls.stopping)
 
     def _checkpoint(self) -> None:
-        self._checkpoint_due = False
+        self._controls.checkpoint_due = False
         self._stepper.recorder.flush()
         try:
             self.keeper.save("periodic")
@@ -212,44 +200,14 @@ class Run:
             self.state.schedule.advance(interval, *measure)
         except Exception as error:  # the user's scheduler
             fault = Fault.of(self.state.step, f"The scheduler, after step {self.state.step:,}", error)
-            if self._recovery is None:
+            if self._controls.errand is None:
                 message = f"{fault.message}\nResuming trains on at the last rate."
                 self._fail(replace(fault, message=message, skippable=False))
 
     def _fail(self, fault: Fault) -> None:
         self._stepper.recorder.flush()
-        self._controls.fail(fault)
-        self._take_up_deferred()
-
-    def _recover(self, recovery: Recovery) -> bool:
-        """Do the next thing on the way back to where the run was. True if that is a step."""
-        state, entry = self.state, recovery.entries[0] if recovery.entries else None
-        self._checkpoint_due = False
-        if entry and entry.step == state.step and (entry.eval_due or not state.eval_due):
-            self._stepper.recorder.flush()
-            try:
-                self.keeper.replay(entry)
-            except Refused as error:  # with --resume, the model file may have changed
-                self._fail(replace(Fault.of(state.step, f"Applying edit {entry.id} again", error), skippable=False))
-                return False
-            recovery.entries.popleft()
-            self._stepper.refresh()
-        elif not entry and state.step >= recovery.step:
-            self.keeper.log("run", f"Recovered to step {state.step:,}.")
-            self._end_recovery()
-        elif state.eval_due:
-            self._start_evaluation()
-        else:
-            return True
-        return False
-
-    def _end_recovery(self) -> None:
-        self._stepper.recorder.flush()
-        self._recovery, self.history.muted = None, False
-        fault, self._fault_after_recovery = self._fault_after_recovery, None
-        if fault:
+        if not (self._controls.errand and self._controls.errand.absorbs(fault)):
             self._controls.fail(fault)
-        self._take_up_deferred()
 
     def _start_evaluation(self) -> None:
         self._stepper.recorder.flush()
@@ -263,7 +221,7 @@ class Run:
         except Exception as error:  # the user's data, model or metrics
             fault = replace(Fault.of(state.step, f"Evaluating at step {state.step:,}", error), samples=[])
             outcome = Refused(fault.in_full)
-            if state.eval_due and self._controls.fault is None:
+            if (state.eval_due or self._controls.errand) and self._controls.fault is None:
                 self._fail(fault)
             else:
                 self.keeper.log("warning", fault.in_full)
@@ -271,7 +229,7 @@ class Run:
             if metrics is None:
                 return
             self._stepper.emit(state.step, state.age, metrics | {"model-params": state.network.count_parameters()})
-            if not self.history.muted:
+            if self._controls.errand is None:
                 self.keeper.log("eval", summary(metrics))
             if state.eval_due:  # only this kind feeds the scheduler, or asking for an evaluation would change the run
                 state.eval_due = False
@@ -282,106 +240,7 @@ class Run:
         while self._evaluator.waiters:
             self._mailbox.answer(self._evaluator.waiters.pop(), outcome)
 
-    # Commands
-
     def _answer(self, *, wait: bool) -> None:
-        for letter in self._mailbox.take(wait=wait):
-            self._carry_out(*letter)
-
-    def _take_up_deferred(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        for letter in deferred:
-            self._carry_out(*letter)
-
-    def _carry_out(self, command: Command, future: Future[Any]) -> None:
-        waits = self._recovery and not isinstance(command, Read) and command not in (Control("pause"), Control("stop"))
-        if waits and self._controls.fault is None:
-            self._deferred.append((command, future))
-            return
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            self._stepper.recorder.flush()
-            if waits and command != Control("resume"):
-                raise Refused("The run hit a fault while recovering. Try `wlab resume`, or start again with --fresh.")
-            if isinstance(command, Read):
-                self._mailbox.answer(future, command.function(self.state))
-            elif isinstance(command, Edit):
-                self._mailbox.answer(future, self._edit(command))
-            elif isinstance(command, Together):
-                self._mailbox.answer(future, self.keeper.stamp(self._together(command, future)))
-            elif reply := self._control(command, future):
-                self._mailbox.answer(future, self.keeper.stamp(reply))
-        except WlabError as error:
-            self._mailbox.answer(future, error)
-        except Exception as error:  # user code, or a lack of memory. Any edit is rolled back, and training goes on
-            message = f"The request failed, and nothing was changed:\n{frames.describe(error)}"
-            self.keeper.log("warning", message)
-            self._mailbox.answer(future, Refused(message))
-        self._publish()
-
-    def _edit(self, edit: Edit) -> Reply:
-        state, controls, change, entries = self.state, self._controls, edit.change, self.keeper.journal.last
-        setting = (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio)
-        reply = self.keeper.edit(edit)
-        if isinstance(change, Restore) and change.pause and not edit.dry_run:
-            controls.pause()
-        if self.keeper.journal.last == entries:
-            return reply
-        self._stepper.refresh()
-        if isinstance(change, Restore):
-            controls.interrupt_steps("the run was restored.")
-            controls.paused |= controls.fault is not None
-            controls.fault, self._checkpoint_due = None, False
-        elif setting != (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio):
-            controls.fault = None  # if the setting was not the cause, the same fault comes straight back
-            if not state.settings.eval_every and not self._evaluator.waiters:
-                self._evaluator.cancel()
-        if isinstance(change, Restore) or (
-            isinstance(change, WeightEdit) and change.operation in DESTROYING + RESHAPING
-        ):
-            self._evaluator.outdate()
-            if (parameters := state.network.count_parameters()) != state.metrics["model-params"]:
-                self._stepper.emit(state.step, state.age, {"model-params": parameters})
-        return reply
-
-    def _together(self, command: Together, future: Future[Any]) -> Reply:
-        for edit in command.edits if len(command.edits) > 1 else ():
-            self.keeper.edit(replace(edit, dry_run=True))
-        replies = [self._edit(edit) for edit in command.edits]
-        if command.then:
-            try:
-                replies += filter(None, [self._control(command.then, future)])
-            except Refused as error:
-                if not replies:
-                    raise
-                replies[-1].notes.append(str(error))
-        notes = [note for reply in replies for note in reply.notes]
-        return Reply(" ".join(reply.message for reply in replies), any(reply.changed for reply in replies), notes)
-
-    def _control(self, command: Control, future: Future[Any]) -> Reply | None:
-        """The reply, or None if it comes later."""
-        controls = self._controls
-        match command.action:
-            case "pause":
-                return controls.pause()
-            case "resume":
-                return controls.resume()
-            case "skip":
-                if controls.fault is None:
-                    raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.")
-                skipped = self._edit(Edit(SkipBatch())) if controls.fault.skippable else Reply("")
-                return replace(skipped, message=f"{skipped.message} {controls.resume().message}".strip())
-            case "checkpoint":
-                number = self.keeper.save("manual")
-                return Reply(f"Saved checkpoint {number}.", checkpoint=number)
-            case "step":
-                controls.start_steps(command.steps, future)
-            case "evaluate":
-                if not self._evaluator.busy:
-                    self._start_evaluation()
-                self._evaluator.waiters.append(future)
-            case "stop":
-                self._stop_waiters.append(future)
-                self._stopping = True
-        return None
+        for letter in self._clerk.letters(wait=wait):
+            self._clerk.carry_out(*letter)
+            self._publish()

@@ -1,19 +1,19 @@
 """Edits to a run's samples, settings and position: from a request to its resolved form, and from that to the run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from wlab import where
-from wlab.engine.commands import Reply, SampleEdit, SettingsEdit
+from wlab.engine.commands import Relabel, Reply, SampleEdit, SettingsEdit
 from wlab.engine.samples import columns_of
 from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.surgery.layers import Mask
 from wlab.surgery.transaction import Transaction
-from wlab.text import count, ranges
+from wlab.text import count, ranges, suggest
 
 MAX_BATCH_SIZE = 2**20
 MAX_STEPS = 2**53
@@ -47,6 +47,22 @@ class RestoreChange:
     checkpoint: int
     settings: dict[str, Any]
     denied: list[int]
+    relabels: list[list[int]] = field(default_factory=list)  # each sample's id, its label, and the dataset's
+
+
+@dataclass
+class UndoChange:
+    """What an undo carries over onto the state before the edit."""
+
+    entry: int
+    settings: dict[str, Any]
+
+
+@dataclass
+class RelabelChange:
+    sample: int
+    label: int
+    original: int
 
 
 def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
@@ -78,6 +94,39 @@ def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
         samples=new,
         values={"denied": total},
     )
+
+
+def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
+    samples, classes, text = state.train, state.task.classes, edit.label.strip()
+    ids = samples.checked([edit.sample])
+    samples.read_labels(ids, math.inf)
+    if classes is None or samples.label[edit.sample] < 0:
+        raise Refused(
+            f"Sample {edit.sample} has no class label, so it cannot be relabelled. `wlab deny` leaves it out."
+        )
+    if not samples.in_order:
+        raise Refused("Samples cannot be relabelled: the collate_fn reorders or mixes those of a batch.")
+    names = {name.strip().lower(): i for i, name in enumerate((state.class_names or [])[:classes])}
+    if text.isascii() and text.removeprefix("-").isdigit():
+        if len(text) > 9 or not 0 <= int(text) < classes:
+            raise Refused(f"There is no class {text[:20]}: the labels are 0 to {classes - 1}.")
+        label = int(text)
+    elif (label := names.get(text.lower().removeprefix("name:"), -1)) < 0:
+        hint = suggest(text, names) if names else f"The classes have no names; their labels are 0 to {classes - 1}."
+        raise Refused(f"There is no class named {text[:80]!r}. {hint}")
+    return RelabelChange(edit.sample, label, samples.relabels.get(edit.sample, (0, int(samples.label[edit.sample])))[1])
+
+
+def apply_relabel(state: State, tx: Transaction, change: RelabelChange) -> Reply:
+    samples, names = state.train, dict(enumerate(state.class_names or ()))
+    before = samples.relabels.get(change.sample, (change.original, 0))[0]
+    old, new = (f"{label} ({names[label]})" if label in names else str(label) for label in (before, change.label))
+    if before == change.label:
+        return Reply(f"Sample {change.sample} has the label {new} already. Nothing changed.", changed=False)
+    samples.set_relabels(tx, samples.relabels | {change.sample: (change.label, change.original)})
+    notes = [f"It is denied. `wlab allow {change.sample}` trains on it again."] * bool(samples.denied[change.sample])
+    message = f"Relabelled sample {change.sample} from {old} to {new}, for this run."
+    return Reply(message, notes=notes, samples=[change.sample], values={"label": change.label})
 
 
 def _require_batches(state: State, batch_size: int, denied: Mask) -> None:
@@ -206,4 +255,11 @@ def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply
     denied[change.denied] = True
     tx.set_attribute(state.train, "denied", denied)
     tx.set_attribute(state, "settings", replace(state.settings, **change.settings))
+    state.train.set_relabels(tx, {sample: (label, original) for sample, label, original in change.relabels})
     return Reply(f"Restored checkpoint {change.checkpoint}.")
+
+
+def apply_undo(state: State, tx: Transaction, change: UndoChange) -> Reply:
+    """The end of an undo: the run is back before the edit."""
+    tx.set_attribute(state, "settings", replace(state.settings, **change.settings))
+    return Reply(f"Undid edit {change.entry}.")

@@ -1,4 +1,4 @@
-"""What is known of each sample of one split: 21 bytes a sample, in arrays."""
+"""What is known of each sample of one split: 39 bytes a sample, in arrays."""
 
 import time
 from typing import Any
@@ -11,10 +11,13 @@ from wlab.engine.task import Task, Verdict
 from wlab.errors import Refused
 from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.transaction import Transaction
 
 MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
 _UNREAD = -2  # a label; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
+# For `suspects`: the decoy's running mean, both means over the first encounters, and the class that a vote favours.
+_EVIDENCE = ("decoy", "early_margin", "early_decoy", "rival", "votes")
 
 
 class Samples:
@@ -28,6 +31,10 @@ class Samples:
         self.margin = np.full(size, np.nan, dtype=np.float32)
         self.encounters = np.zeros(size, dtype=np.int32)
         self.denied: Mask = np.zeros(size, dtype=bool)  # replaced, never written to: the feed plans ahead with it
+        self.decoy, self.early_margin, self.early_decoy = (self.margin.copy() for _ in range(3))
+        self.rival, self.votes = self.prediction.copy(), np.zeros(size, dtype=np.int16)
+        self.relabels: dict[int, tuple[int, int]] = {}  # the label in this run, and the dataset's; never written to
+        self._new_labels: NDArray[np.int32] | None = None
         if labelled and (labels := task.labels(source.known_targets())) is not None:
             self.label[:] = labels
 
@@ -49,7 +56,7 @@ class Samples:
         """Take in verdicts in the order in which they were made. An id may come more than once."""
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
         losses = None if verdict.losses is None else np.where(np.isnan(verdict.losses), np.inf, verdict.losses)
-        labels, predictions, losses, margins = (
+        labels, predictions, losses, margins, decoys, rivals = (
             values if self.in_order and values is not None and len(values) == len(ids) else None
             for values in verdict._replace(losses=losses)  # a collate_fn may reorder samples, or drop some
         )
@@ -60,11 +67,41 @@ class Samples:
         while len(rows):
             once, first = np.unique(ids[rows], return_index=True)
             self.encounters[once] += 1
-            if margins is not None:
-                old, new = self.margin[once], margins[rows[first]]
-                share = 1 / np.minimum(self.encounters[once], MARGIN_MEMORY if self.origin == "train" else 1)
-                self.margin[once] = np.where(np.isfinite(old), np.nan_to_num(old) * (1 - share) + new * share, new)
+            seen, new = self.encounters[once], rows[first]
+            share = 1 / np.minimum(seen, MARGIN_MEMORY if self.origin == "train" else 1)
+            for mean, early, values in (
+                (self.margin, self.early_margin, margins),
+                (self.decoy, self.early_decoy, decoys),
+            ):
+                if values is not None:
+                    old = mean[once]
+                    mean[once] = np.where(
+                        np.isfinite(old), np.nan_to_num(old) * (1 - share) + values[new] * share, values[new]
+                    )
+                    young = once[seen <= MARGIN_MEMORY]
+                    early[young] = mean[young]
+            if rivals is not None:  # a majority vote in constant space
+                votes = self.votes[once]
+                self.rival[once] = np.where(votes == 0, rivals[new], self.rival[once])
+                self.votes[once] = np.minimum(votes + np.where(self.rival[once] == rivals[new], 1, -1), MARGIN_MEMORY)
             rows = np.delete(rows, first)
+
+    def set_relabels(self, tx: Transaction, relabels: dict[int, tuple[int, int]]) -> None:
+        relabels = {sample: pair for sample, pair in relabels.items() if pair[0] != pair[1]}
+        label, margin = self.label.copy(), self.margin.copy()
+        for sample, (_, original) in (self.relabels | relabels).items():
+            if self.relabels.get(sample) != relabels.get(sample):
+                label[sample], margin[sample] = relabels.get(sample, (original, 0))[0], np.nan
+        for name, value in (("label", label), ("margin", margin), ("relabels", relabels), ("_new_labels", None)):
+            tx.set_attribute(self, name, value)
+
+    def relabelled(self, ids: Ints, data: Any) -> Any:
+        """A batch with this run's labels. The user's own tensors are not written to."""
+        if self._new_labels is None:
+            self._new_labels = np.full(self.source.size, -1, dtype=np.int32)
+            self._new_labels[list(self.relabels)] = [label for label, _ in self.relabels.values()]
+        labels = self._new_labels[ids]
+        return self._task.with_labels(data, labels) if (labels >= 0).any() else data
 
     def read_labels(self, ids: Ints | None, seconds: float) -> int:
         """Load samples not yet seen, to learn their labels, for about this long. Returns how many are left."""
@@ -89,12 +126,16 @@ class Samples:
             for half in np.array_split(ids, 2):
                 self._read(half)
 
-    def state(self, rows: Ints | slice = slice(None)) -> dict[str, NDArray[Any]]:
-        return {name: getattr(self, name)[rows].copy() for name in _ARRAYS}
+    def state(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
+        return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
 
-    def load_state(self, state: dict[str, NDArray[Any]]) -> None:
-        for name in _ARRAYS:
+    def saved(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_ARRAYS, *_EVIDENCE, "relabels")}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for name in (name for name in _ARRAYS + _EVIDENCE if name in state):
             setattr(self, name, state[name].copy())
+        self.relabels, self._new_labels = state.get("relabels", {}), None
 
 
 def columns_of(state: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -78,7 +78,7 @@ class State:
             "metrics": self.metrics,
             "schedule": self.schedule.state(),
             "neurons": self.neurons.state(),
-            "samples": {origin: samples.state() for origin, samples in self.samples.items()},
+            "samples": {origin: samples.saved() for origin, samples in self.samples.items()},
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else None,
             "random": tuple(RandomState.capture(self.network.device)),
         }

@@ -14,6 +14,7 @@ from wlab.engine.history import History
 from wlab.engine.neurons import Counter
 from wlab.engine.recorder import Finished, Recorder
 from wlab.engine.state import State
+from wlab.engine.status import Speedometer
 from wlab.engine.task import Forward
 from wlab.surgery.isolation import BufferBackup, RandomState, private_random, undisturbed
 
@@ -25,6 +26,7 @@ class Stepper:
         self._hooks = ExitStack()
         self._batch: Batch | None = None
         self.recorder = Recorder(state.task, state.train, self.emit)
+        self.speedometer = Speedometer()
         self.updating = False  # past the guard, where the step can no longer be taken back
         self.refresh()
 
@@ -39,8 +41,15 @@ class Stepper:
         self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
         self._history.record(step, age, metrics)
 
+    def note_size(self, *, always: bool = False) -> None:
+        """Put the number of parameters on record if it has changed, or `always`, as at the start of a branch."""
+        state, parameters = self._state, self._state.network.count_parameters()
+        if always or parameters != state.metrics["model-params"]:
+            self.emit(state.step, state.age, {"model-params": parameters})
+
     def begin(self) -> None:
         state, network = self._state, self._state.network
+        self.speedometer.begin()
         self._batch = None
         self._random = RandomState.capture(network.device)
         self._buffers.save()
@@ -54,6 +63,9 @@ class Stepper:
         self._batch = state.feed.next(state.settings.batch_size, state.train.denied)
         if not state.feed.source.plain:
             self._random.restore()  # data never draws on the model's random stream
+        if state.train.relabels and self._batch.ids is not None:
+            self._batch = self._batch._replace(data=state.train.relabelled(self._batch.ids, self._batch.data))
+        self.speedometer.loaded()
         return self._batch
 
     def before_update(self, batch: Batch, result: Forward) -> None:
@@ -83,8 +95,9 @@ class Stepper:
         state.feed.consume(batch)
         if self._measuring:
             state.neurons.add_training(self._counter.take(batch.size))
-        state.neurons.after_step(state.step)
+        state.neurons.after_step(state.step, state.schedule.rate)
         self.recorder.add(self._finished)
+        self.speedometer.end(batch.size)
         self.updating = False
 
     def abandon(self, error: BaseException) -> Fault:

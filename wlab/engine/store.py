@@ -1,6 +1,7 @@
 """The run's SQLite database. docs/run-folder.md describes the format."""
 
 import json
+import pathlib
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -55,26 +56,84 @@ class Stretch(NamedTuple):
     entry: float = float("inf")
 
 
-class Store:
-    """The training thread writes. Any thread may read, through a connection of its own that never holds up a write."""
+Path = dict[int, Stretch]  # by branch: the way from step 0 to some point of a run
+
+
+class Reader:
+    """Any thread may read, through a connection that never holds up a write."""
+
+    def __init__(self, folder: pathlib.Path, connection: sqlite3.Connection) -> None:
+        self.path, self._reader, self._read_lock = folder, connection, threading.Lock()
+        self.version: int = self.read("PRAGMA user_version")[0][0]
+        if self.version > FORMAT:
+            raise Refused(
+                f"{folder} has run-folder format {self.version}, and this wlab reads up to {FORMAT}. "
+                "Upgrade wlab, or give another --run-dir."
+            )
+
+    @classmethod
+    def of(cls, folder: pathlib.Path) -> "Reader":
+        """A run's database, read-only, whether or not it is being served."""
+        folder = folder.expanduser().absolute()
+        path = folder / DATABASE
+        try:
+            with path.open("rb") as file:
+                logged_ahead = file.read(19)[18:] == b"\2"
+            # A finished run has no log. Opening it as usual would make one, which a read-only folder does not allow.
+            mode = "immutable=1" if logged_ahead and not path.with_name(f"{DATABASE}-wal").exists() else "mode=ro"
+            reader = cls(folder, sqlite3.connect(f"{path.as_uri()}?{mode}", 30, uri=True, check_same_thread=False))
+        except (FileNotFoundError, NotADirectoryError):
+            inside = sorted(found.parent.name for found in folder.glob(f"*/{DATABASE}"))
+            hint = f"Did you mean {folder / inside[0]}?" if inside else "Runs are in wlab-runs/<file name>."
+            raise Refused(f"There is no run in {folder}: it has no {DATABASE}. {hint}") from None
+        except (OSError, sqlite3.Error) as error:
+            raise Refused(f"Cannot open {path}: {getattr(error, 'strerror', error)}.") from None
+        if not reader.version:
+            raise Refused(f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.")
+        return reader
+
+    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        try:
+            with self._read_lock:
+                return self._reader.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise Refused(
+                f"Cannot read {self.path / DATABASE}: {error}. Put back a copy, or move the run aside with --fresh."
+            ) from None
+
+    def last_id(self, table: str) -> int:
+        return int(self.read(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0])
+
+    def meta(self) -> dict[str, Any]:
+        return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
+
+    def path_to(self, branch: int) -> Path:
+        """The branch, and each ancestor up to the point at which the way leaves it."""
+        rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
+        path = {branch: Stretch(branch)}
+        while rows[branch][0] is not None:
+            path[rows[branch][0]] = Stretch(*rows[branch])
+            branch = rows[branch][0]
+        return path
+
+    def close(self) -> None:
+        with self._read_lock:
+            self._reader.close()
+
+
+class Store(Reader):
+    """Only the training thread writes."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         path = folder.path / DATABASE
-        self._read_lock = threading.Lock()
         try:
             self._writer = sqlite3.connect(path, timeout=30, check_same_thread=False)
-            (version,) = self._writer.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
-                raise Refused(
-                    f"{folder.path} has run-folder format {version}, and this wlab reads up to {FORMAT}. "
-                    "Upgrade wlab, or give another --run-dir."
-                )
+            super().__init__(folder.path, sqlite3.connect(path, timeout=30, check_same_thread=False))
             self._wal = not folder.on_network
             self._writer.execute(f"PRAGMA journal_mode = {'WAL' if self._wal else 'DELETE'}")
-            if version == 0:
+            if self.version == 0:
                 self._writer.executescript(_SCHEMA)
-            self._reader = sqlite3.connect(path, timeout=30, check_same_thread=False)
         except sqlite3.Error as error:
             raise Refused(
                 f"Cannot open {path}: {error}. Put back a copy of it, or move the run aside with --fresh."
@@ -90,33 +149,10 @@ class Store:
         except sqlite3.Error as error:
             raise WriteFailed(f"Cannot write to {self.folder.path / DATABASE}: {error}. Free some space.") from None
 
-    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
-        try:
-            with self._read_lock:
-                return self._reader.execute(sql, values).fetchall()
-        except sqlite3.Error as error:
-            raise Refused(f"Cannot read {self.folder.path / DATABASE}: {error}.") from None
-
-    def last_id(self, table: str) -> int:
-        return int(self.read(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0])
-
-    def meta(self) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
-
     def set_meta(self, **values: Any) -> None:
         with self.write() as db:
             db.executemany("REPLACE INTO meta VALUES (?, ?)", [(k, json.dumps(v)) for k, v in values.items()])
 
-    def path_to(self, branch: int) -> dict[int, Stretch]:
-        """The branch, and each ancestor up to the checkpoint at which the way leaves it."""
-        rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
-        path = {branch: Stretch(branch)}
-        while rows[branch][0] is not None:
-            path[rows[branch][0]] = Stretch(*rows[branch])
-            branch = rows[branch][0]
-        return path
-
     def close(self) -> None:
-        with self._read_lock:
-            self._reader.close()
+        super().close()
         self._writer.close()

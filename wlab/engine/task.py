@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from wlab.engine.model_file import ModelFile
 from wlab.errors import Refused
+from wlab.surgery.graph import scrambled
 from wlab.surgery.isolation import undisturbed
-from wlab.surgery.layers import unwrap
+from wlab.surgery.layers import Ints, unwrap
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _BINARY_LOGITS = (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)
@@ -38,6 +39,8 @@ class Verdict(NamedTuple):
     predictions: NDArray[np.int32] | None
     losses: NDArray[np.float32] | None
     margins: NDArray[np.float32] | None
+    decoys: NDArray[np.float32] | None = None  # the margin of a wrong label that is fixed for each sample
+    rivals: NDArray[np.int32] | None = None  # the best class but for the label
 
 
 def scores_of(output: Any) -> Tensor | None:
@@ -78,6 +81,21 @@ class Task:
             } or others
             return next(iter(inputs.values())) if len(inputs) == 1 else inputs, data[key]
         return data, None
+
+    def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
+        """A copy of a batch with these labels in its target, where they are not negative."""
+        target = self.split(data)[1]
+        if target.numel() != len(labels):
+            raise Refused(
+                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown."
+            )
+        new = torch.from_numpy(labels).to(target.device).view(target.shape)
+        target = torch.where(new >= 0, new.to(target.dtype), target)
+        if isinstance(data, Mapping):
+            changed: Any = copy.copy(data)
+            changed[next(key for key in _TARGET_KEYS if key in data)] = target
+            return changed
+        return getattr(data, "_make", type(data))([*data[:-1], target])
 
     def place(self, data: Any) -> Any:
         if self.device.type == "cpu":
@@ -185,22 +203,34 @@ class Task:
         return labels.clamp(min=-1).numpy()  # an ignore_index is no class
 
     @torch.no_grad()
-    def judge(self, result: Forward) -> Verdict:
+    def judge(self, result: Forward, ids: Ints | None = None) -> Verdict:
+        """With the samples' ids, it also finds their decoy margins."""
         losses = self.sample_losses(result) if self.has_sample_losses else None
         verdict = Verdict(self.labels(result.target), None, None if losses is None else _floats(losses), None)
         scores = scores_of(result.output)
         if self.classes is None or scores is None or verdict.labels is None:
             return verdict
-        labels = torch.from_numpy(verdict.labels).to(scores.device, torch.int64)
         if self._threshold is not None:
-            above = scores.reshape(-1) - self._threshold
-            predictions, margins = above > 0, torch.where(labels > 0, above, -above)
-        else:
-            index = labels.clamp(0, self.classes - 1)[:, None]
-            predictions = scores.argmax(1)
-            margins = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -torch.inf).amax(1)
-        margins = torch.where(labels < 0, torch.nan, margins)
-        return verdict._replace(predictions=predictions.to("cpu", torch.int32).numpy(), margins=_floats(margins))
+            above = scores.reshape(-1, 1).float() - self._threshold
+            scores = torch.cat([torch.zeros_like(above), above], 1)
+        labels = verdict.labels.clip(0, self.classes - 1).astype(np.int64)
+        columns = [labels]
+        if ids is not None and len(ids) == len(labels):
+            columns.append(
+                (labels + 1 + (scrambled(ids) % np.uint64(self.classes - 1)).astype(np.int64)) % self.classes
+            )
+        chosen = np.stack(columns, 1)
+        best, predictions = scores.max(1, keepdim=True)
+        second, seconds = scores.scatter(1, predictions, -torch.inf).max(1, keepdim=True)
+        own = _floats(scores.gather(1, torch.from_numpy(chosen).to(scores.device)))
+        first, runner_up = (t.to("cpu", torch.int32).numpy() for t in (predictions, seconds))
+        with np.errstate(invalid="ignore"):
+            margins = own - np.where(chosen == first, _floats(second), _floats(best))
+        margins[verdict.labels < 0] = np.nan
+        verdict = verdict._replace(predictions=first[:, 0], margins=margins[:, 0])
+        if len(columns) == 1:
+            return verdict
+        return verdict._replace(decoys=margins[:, 1], rivals=np.where(chosen[:, :1] == first, runner_up, first)[:, 0])
 
     @torch.no_grad()
     def user_metrics(self, output: Any, target: Any) -> dict[str, float]:

@@ -66,6 +66,7 @@ class SampleView(NamedTuple):
     record: Columns
     input: Tensor | None  # the first tensor of the input
     target: Any
+    original_label: int | None  # the dataset's, if the run has another
 
 
 def layer_view(state: State, layer: Layer) -> LayerView:
@@ -114,7 +115,7 @@ def sample(state: State, origin: str, number: int) -> SampleView:
             data = samples.source.load(ids, derive_seed(state.seed, "view", number))
     except LoadFailure as failure:
         raise Refused(f"Loading {origin} sample {number} failed:\n{failure}") from None
-    inputs, target = state.task.split(data)
+    inputs, target = state.task.split(samples.relabelled(ids, data) if samples.relabels else data)
     samples.read_labels(ids, 1.0)
     # The batch has one sample, on its first axis or, in a sequence, on its second.
     first = next(
@@ -122,4 +123,4 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         None,
     )
     target = tree_map_only(torch.Tensor, lambda t: (t[0] if t.ndim else t).detach().to("cpu", copy=True), target)
-    return SampleView(samples.state(ids) | {"id": ids}, first, target)
+    return SampleView(samples.state(ids) | {"id": ids}, first, target, samples.relabels.get(number, (0, None))[1])

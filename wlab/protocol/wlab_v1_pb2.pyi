@@ -25,7 +25,7 @@ class Fault(_message.Message):
     def __init__(self, step: _Optional[int] = ..., message: _Optional[str] = ..., module: _Optional[str] = ..., samples: _Optional[_Iterable[int]] = ..., frames: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id")
+    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class Status(_message.Message):
     FAULT_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    RELABELLED_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     run: str
     state: str
@@ -85,7 +86,8 @@ class Status(_message.Message):
     fault: Fault
     notes: _containers.RepeatedScalarFieldContainer[str]
     run_id: str
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ...) -> None: ...
+    relabelled: int
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ...) -> None: ...
 
 class LayersRequest(_message.Message):
     __slots__ = ()
@@ -234,7 +236,7 @@ class SampleRequest(_message.Message):
     def __init__(self, origin: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("refusal", "record", "png", "input", "target", "label_name", "prediction_name")
+    __slots__ = ("refusal", "record", "png", "input", "target", "label_name", "prediction_name", "original_label")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     PNG_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +244,7 @@ class Sample(_message.Message):
     TARGET_FIELD_NUMBER: _ClassVar[int]
     LABEL_NAME_FIELD_NUMBER: _ClassVar[int]
     PREDICTION_NAME_FIELD_NUMBER: _ClassVar[int]
+    ORIGINAL_LABEL_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     record: Table
     png: bytes
@@ -249,7 +252,8 @@ class Sample(_message.Message):
     target: str
     label_name: str
     prediction_name: str
-    def __init__(self, refusal: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ...) -> None: ...
+    original_label: int
+    def __init__(self, refusal: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ..., original_label: _Optional[int] = ...) -> None: ...
 
 class ConfusionRequest(_message.Message):
     __slots__ = ("origin",)
@@ -276,7 +280,7 @@ class CheckpointsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("id", "step", "branch", "kind", "time", "size", "metrics")
+    __slots__ = ("id", "step", "branch", "kind", "time", "size", "metrics", "entry")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +295,7 @@ class Checkpoint(_message.Message):
     TIME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
     id: int
     step: int
     branch: int
@@ -298,7 +303,8 @@ class Checkpoint(_message.Message):
     time: float
     size: int
     metrics: _containers.ScalarMap[str, float]
-    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., branch: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., size: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    entry: int
+    def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., branch: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., size: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., entry: _Optional[int] = ...) -> None: ...
 
 class Checkpoints(_message.Message):
     __slots__ = ("refusal", "checkpoints")
@@ -307,6 +313,197 @@ class Checkpoints(_message.Message):
     refusal: str
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     def __init__(self, refusal: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+
+class HistoryRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Branch(_message.Message):
+    __slots__ = ("id", "parent", "start", "entry", "step", "metrics")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    parent: int
+    start: int
+    entry: int
+    step: int
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, id: _Optional[int] = ..., parent: _Optional[int] = ..., start: _Optional[int] = ..., entry: _Optional[int] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class JournalEntry(_message.Message):
+    __slots__ = ("id", "branch", "step", "kind", "time", "message", "metrics", "in_force")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    IN_FORCE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    branch: int
+    step: int
+    kind: str
+    time: float
+    message: str
+    metrics: _containers.ScalarMap[str, float]
+    in_force: bool
+    def __init__(self, id: _Optional[int] = ..., branch: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., message: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., in_force: bool = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("refusal", "branch", "branches", "checkpoints", "edits")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    branch: int
+    branches: _containers.RepeatedCompositeFieldContainer[Branch]
+    checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    edits: _containers.RepeatedCompositeFieldContainer[JournalEntry]
+    def __init__(self, refusal: _Optional[str] = ..., branch: _Optional[int] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[JournalEntry, _Mapping]]] = ...) -> None: ...
+
+class SuspectsRequest(_message.Message):
+    __slots__ = ("top",)
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    top: int
+    def __init__(self, top: _Optional[int] = ...) -> None: ...
+
+class Suspects(_message.Message):
+    __slots__ = ("refusal", "ids", "labels", "likely_labels", "scores", "noise", "judged", "handled", "class_sizes", "class_names", "notes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    LIKELY_LABELS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    JUDGED_FIELD_NUMBER: _ClassVar[int]
+    HANDLED_FIELD_NUMBER: _ClassVar[int]
+    CLASS_SIZES_FIELD_NUMBER: _ClassVar[int]
+    CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    labels: _containers.RepeatedScalarFieldContainer[int]
+    likely_labels: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    noise: float
+    judged: int
+    handled: int
+    class_sizes: _containers.RepeatedScalarFieldContainer[int]
+    class_names: _containers.RepeatedScalarFieldContainer[str]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[int]] = ..., likely_labels: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., noise: _Optional[float] = ..., judged: _Optional[int] = ..., handled: _Optional[int] = ..., class_sizes: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FindingsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ("kind", "layer", "evidence", "advice", "command")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    layer: int
+    evidence: str
+    advice: str
+    command: str
+    def __init__(self, kind: _Optional[str] = ..., layer: _Optional[int] = ..., evidence: _Optional[str] = ..., advice: _Optional[str] = ..., command: _Optional[str] = ...) -> None: ...
+
+class Findings(_message.Message):
+    __slots__ = ("refusal", "findings", "notes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    findings: _containers.RepeatedCompositeFieldContainer[Finding]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TryRequest(_message.Message):
+    __slots__ = ("edit", "steps", "keep")
+    EDIT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    edit: EditRequest
+    steps: int
+    keep: bool
+    def __init__(self, edit: _Optional[_Union[EditRequest, _Mapping]] = ..., steps: _Optional[int] = ..., keep: bool = ...) -> None: ...
+
+class Arm(_message.Message):
+    __slots__ = ("steps", "metrics", "parameters", "flops", "step_seconds", "fault")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    metrics: _containers.ScalarMap[str, float]
+    parameters: int
+    flops: float
+    step_seconds: float
+    fault: str
+    def __init__(self, steps: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., flops: _Optional[float] = ..., step_seconds: _Optional[float] = ..., fault: _Optional[str] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("message", "steps", "kept", "edit", "baseline", "edited", "notes")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    EDIT_FIELD_NUMBER: _ClassVar[int]
+    BASELINE_FIELD_NUMBER: _ClassVar[int]
+    EDITED_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    steps: int
+    kept: bool
+    edit: Reply
+    baseline: Arm
+    edited: Arm
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, message: _Optional[str] = ..., steps: _Optional[int] = ..., kept: bool = ..., edit: _Optional[_Union[Reply, _Mapping]] = ..., baseline: _Optional[_Union[Arm, _Mapping]] = ..., edited: _Optional[_Union[Arm, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TryUpdate(_message.Message):
+    __slots__ = ("refusal", "done", "total", "trial")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    done: int
+    total: int
+    trial: Trial
+    def __init__(self, refusal: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ...) -> None: ...
 
 class WeightEdit(_message.Message):
     __slots__ = ("operation", "layer", "neurons", "where", "heads", "incoming", "values", "factor", "statistic", "count")
@@ -396,8 +593,24 @@ class Restore(_message.Message):
     exact: bool
     def __init__(self, checkpoint: _Optional[int] = ..., exact: bool = ...) -> None: ...
 
+class Relabel(_message.Message):
+    __slots__ = ("sample", "label")
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    sample: int
+    label: str
+    def __init__(self, sample: _Optional[int] = ..., label: _Optional[str] = ...) -> None: ...
+
+class Undo(_message.Message):
+    __slots__ = ("confirmed", "entry")
+    CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    confirmed: bool
+    entry: int
+    def __init__(self, confirmed: bool = ..., entry: _Optional[int] = ...) -> None: ...
+
 class EditRequest(_message.Message):
-    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore")
+    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore", "relabel", "undo")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -405,6 +618,8 @@ class EditRequest(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
+    RELABEL_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     layout_version: int
     dry_run: bool
@@ -412,7 +627,9 @@ class EditRequest(_message.Message):
     samples: SampleEdit
     settings: SettingsEdit
     restore: Restore
-    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ...) -> None: ...
+    relabel: Relabel
+    undo: Undo
+    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
     __slots__ = ("action", "steps")
@@ -528,16 +745,18 @@ class ExportChunk(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., data: _Optional[bytes] = ..., size: _Optional[int] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
-    __slots__ = ("history", "sequence", "follow", "seconds")
+    __slots__ = ("history", "sequence", "follow", "seconds", "branch")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FOLLOW_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
     history: str
     sequence: int
     follow: bool
     seconds: float
-    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ..., seconds: _Optional[float] = ...) -> None: ...
+    branch: int
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ..., seconds: _Optional[float] = ..., branch: _Optional[int] = ...) -> None: ...
 
 class Series(_message.Message):
     __slots__ = ("name", "steps", "values")

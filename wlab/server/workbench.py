@@ -1,20 +1,20 @@
 """The `wlab.v1.Workbench` service. A method that raises a WlabError is answered with its text as `refusal`."""
 
-import math
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from wlab import where
 from wlab.engine import commands, export, images, views
-from wlab.engine.history import PAGE
 from wlab.engine.samples import columns_of
 from wlab.engine.state import State
 from wlab.engine.views import Columns
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.server import translation
+from wlab.server.advice import Advice
+from wlab.server.archive import Archive
 from wlab.server.desk import Context, Desk
 from wlab.surgery.layers import Ints
 
@@ -22,10 +22,14 @@ MAX_ROWS = 2_000_000  # in one reply
 _CHUNK_BYTES = 2**20
 
 
-class Workbench:
+class Workbench(Archive, Advice):
     def __init__(self, desk: Desk) -> None:
+        super().__init__(desk.run.history)
         self._desk, self._run = desk, desk.run
         self._id = desk.run.keeper.store.meta()["id"]
+
+    def _polls(self, context: Context, follow: bool, seconds: float = 0) -> Iterator[None]:
+        return self._desk.polls(context, follow=follow, seconds=seconds)
 
     def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         run, now = self._run, self._run.status
@@ -53,18 +57,19 @@ class Workbench:
             layout_version=now.layout_version,
             device=str(run.state.network.device),
             exact=run.keeper.exact,
-            run_dir=_text(str(run.keeper.store.folder.path)),
+            run_dir=translation.text(str(run.keeper.store.folder.path)),
             fault=None
             if fault is None
             else pb.Fault(
                 step=fault.step,
-                message=_text(fault.message),
+                message=translation.text(fault.message),
                 module=fault.module,
                 samples=fault.samples,
-                frames=_text(fault.frames),
+                frames=translation.text(fault.frames),
             ),
             notes=run.notes,
             run_id=self._id,
+            relabelled=now.relabelled,
         )
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
@@ -130,6 +135,7 @@ class Workbench:
             target=images.in_words(sample.target),
             label_name=names.get(sample.record["label"][0]),
             prediction_name=names.get(sample.record["prediction"][0]),
+            original_label=sample.original_label,
         )
 
     def GetConfusion(self, request: pb.ConfusionRequest, context: Context) -> pb.Confusion:
@@ -148,115 +154,30 @@ class Workbench:
             biases=found.biases.ravel().tolist(),
         )
 
-    def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Context) -> pb.Checkpoints:
-        fields = pb.Checkpoint.DESCRIPTOR.fields_by_name
-        listed = self._run.keeper.checkpoints.listed()
-        return pb.Checkpoints(checkpoints=[{name: getattr(c, name) for name in fields} for c in listed])
-
     def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
-        change: Any
-        match request.WhichOneof("edit"):
-            case "weights":
-                change = _weight_edit(request.weights)
-            case "samples":
-                condition = _optional(request.samples, "where")
-                change = commands.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
-            case "settings":
-                change = commands.SettingsEdit(**{field.name: value for field, value in request.settings.ListFields()})
-            case "restore":
-                change = commands.Restore(request.restore.checkpoint, request.restore.exact)
-            case _:
-                raise Refused("The request holds no edit that this server knows.")
-        edit = commands.Edit(change, request.request_id, _optional(request, "layout_version"), request.dry_run)
-        return _reply(self._desk.ask(edit, context))
+        return translation.reply(self._desk.ask(translation.edit(request), context))
 
     def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
-        action = _member(pb.ControlRequest.Action, request.action, "action")
-        return _reply(self._desk.ask(commands.Control(action, request.steps), context))
+        action = translation.member(pb.ControlRequest.Action, request.action, "action")
+        return translation.reply(self._desk.ask(commands.Control(action, request.steps), context))
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
         for _ in self._desk.polls(context, follow=False):
             try:
                 file = self._desk.read(lambda state: export.export(state, request.format), context)
             except WlabError as error:
-                yield pb.ExportChunk(refusal=_text(str(error)))
+                yield pb.ExportChunk(refusal=translation.text(str(error)))
                 return
             data = file.data()
             yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
             for start in range(0, len(data), _CHUNK_BYTES):
                 yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])
 
-    def StreamMetrics(self, request: pb.MetricsRequest, context: Context) -> Iterator[pb.MetricBatch]:
-        history, name, cursor = self._run.history, request.history, request.sequence
-        for _ in self._desk.polls(context, follow=request.follow, seconds=request.seconds):
-            more = True
-            while more:
-                lineage = history.lineage
-                reset = lineage.name != name
-                name, cursor = lineage.name, 0 if reset else max(0, cursor)
-                points = history.points_after(cursor)
-                more = len(points) >= PAGE
-                # Points of a branch begun just now belong to the next history.
-                points = list(takewhile(lambda point: point.branch <= max(lineage.path), points))  # noqa: B023
-                if points or reset:
-                    cursor = points[-1].id if points else cursor
-                    series: dict[str, tuple[list[int], list[float]]] = {}
-                    for point in filter(lineage.holds, points):
-                        steps, values = series.setdefault(point.name, ([], []))
-                        steps.append(point.step)
-                        values.append(point.value)
-                    curves = [pb.Series(name=n, steps=steps, values=values) for n, (steps, values) in series.items()]
-                    way = {b: -1 if math.isinf(s.step) else int(s.step) for b, s in lineage.path.items() if reset}
-                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=curves, branches=way)
-
-    def StreamEvents(self, request: pb.EventsRequest, context: Context) -> Iterator[pb.EventBatch]:
-        history, fields = self._run.history, pb.Event.DESCRIPTOR.fields_by_name
-        cursor = max(0, request.after, history.last_event - request.last if request.last > 0 else 0)
-        for _ in self._desk.polls(context, follow=request.follow):
-            while events := history.events_after(cursor):
-                cursor = events[-1].id
-                yield pb.EventBatch(events=[{name: getattr(event, name) for name in fields} for event in events])
-
-
-def _text(text: str) -> str:
-    """Protobuf takes only valid Unicode, and a file name need not be."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _optional(message: Any, field: str) -> Any:
-    return getattr(message, field) if message.HasField(field) else None
-
-
-def _member(enum: Any, number: int, what: str) -> Any:
-    if not number or number not in enum.values():
-        raise Refused(f"The request has no {what} that this server knows (it says {number}).")
-    return enum.Name(number).lower()
-
-
-def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
-    return commands.WeightEdit(
-        _member(pb.WeightEdit.Operation, edit.operation, "operation"),
-        [commands.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
-        where=_optional(edit, "where"),
-        incoming=_optional(edit, "incoming"),
-        values=list(edit.values),
-        factor=_optional(edit, "factor"),
-        statistic=edit.statistic,
-        count=edit.count,
-        heads=list(edit.heads.ids) if edit.HasField("heads") else None,
-    )
-
-
-def _reply(reply: commands.Reply) -> pb.Reply:
-    nested = {name: [item._asdict() for item in getattr(reply, name)] for name in ("layers", "tensors")}
-    fields: dict[str, Any] = vars(reply) | nested
-    return pb.Reply(**fields)
-
 
 def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
         raise Refused(f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.")
-    rows = where.select(columns, _optional(query, "where"), query.sort, query.descending)
+    rows = where.select(columns, translation.optional(query, "where"), query.sort, query.descending)
     found = np.flatnonzero(rows == query.find).tolist() if query.HasField("find") else []
     sizes = {"total": len(columns["id"]), "matched": len(rows), "found": found[0] if found else None}
     return rows[query.offset :][: min(query.limit or MAX_ROWS, MAX_ROWS)], sizes

@@ -24,7 +24,7 @@ class _Output(NamedTuple):
 class Followers:
     def __init__(self) -> None:
         self._outputs: dict[int, _Output] = {}  # by id of a tensor, which the tracer keeps alive
-        self._rectified: dict[Layer, bool] = {}
+        self._uses: dict[Layer, set[str]] = defaultdict(set)
         self._owners: dict[nn.Module, set[Layer | None]] = defaultdict(set)
         self._entered: dict[nn.Module, _Output | None] = {}
         self._axes: dict[nn.Module, int] = {}
@@ -58,26 +58,25 @@ class Followers:
                 self._outputs[id(out)] = output._replace(direct=output.direct and name in _VIEWS)
                 continue
             rectifies = name in _RECTIFIERS or (name in _CLAMPS and isinstance(args[1], int | float) and args[1] == 0)
-            self._used(output.layer, rectifies)
+            self._uses[output.layer].add("relu" if rectifies else name)
             if tensor is out:
                 del self._outputs[id(tensor)]
 
     def returned(self, tensor: Tensor) -> None:
         if output := self._outputs.get(id(tensor)):
-            self._used(output.layer, rectifies=False)
-
-    def _used(self, layer: Layer, rectifies: bool) -> None:
-        self._rectified[layer] = self._rectified.get(layer, True) and rectifies
+            self._uses[output.layer].add("output")
 
     def annotate(self, model: nn.Module, graph: Graph) -> None:
         """Write the findings into the layers. A norm that several layers share belongs to none."""
         names = {module: name for name, module in model.named_modules()}
-        for layer, rectified in self._rectified.items():
-            layer.rectified = rectified
+        for layer, uses in self._uses.items():
+            layer.rectified = uses == {"relu"}
+            layer.squash = next((name for name in ("tanh", "sigmoid") if uses == {name}), None)
         for norm, (owner, *others) in self._owners.items():
             if others or (owner and not _scales_neurons(norm, owner, graph)):
                 for layer in filter(None, (owner, *others)):
-                    layer.rectified = False  # its statistics are taken ahead of the norm, and say nothing of the ReLU
+                    # Its statistics are taken ahead of the norm, and say nothing of what follows that.
+                    layer.rectified, layer.squash = False, None
             elif owner and owner.norm is None:
                 owner.norm, owner.norm_name, owner.norm_axis = norm, names[norm], self._axes[norm]
 

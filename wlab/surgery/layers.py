@@ -82,6 +82,7 @@ class Layer:
     norm_name: str | None = None
     norm_axis: int = 1  # of the neurons, in that norm's output
     rectified: bool = False  # whether it feeds ReLU-like functions and nothing else
+    squash: str | None = None  # "tanh" or "sigmoid", likewise
 
     def __str__(self) -> str:
         return f"layer {max(self.id, ~self.id)} ({self.name or self.type})"

@@ -191,6 +191,7 @@ class Network:
 
     def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
         live = self._tensors()
+        reshaped = any(name in live and live[name].shape != t.shape for name, t in state["tensors"].items())
         for name, values in state["tensors"].items():
             tensor = live.get(name)
             if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
@@ -214,7 +215,7 @@ class Network:
             module.set_extra_state(extra)
         self._load_optimizer(tx, state["optimizer"])
         self.youth.load_state(tx, state.get("youth", {}), self._tensors())
-        self.forget_shapes(tx)
+        self.forget_shapes(tx) if reshaped else torch.clear_autocast_cache()
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates(**rates) for layer, rates in state["rates"].items()})
 

@@ -65,7 +65,8 @@ def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
         if new:
             rows.append(np.stack([labels, move.copy if move else np.zeros_like(labels), new.labels]))
     table = np.concatenate(rows, axis=1)
-    old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone)]
+    exempt = after.unit[table[2, np.isin(before.unit[table[0]], lone)]] if left and plan.removes else []
+    old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone) & ~np.isin(after.unit[table[2]], exempt)]
     if (strayed := np.flatnonzero(before.route[old] != after.route[now])).size:
         label = int(old[strayed[0]])
         raise Refused(_strayed(before.slot_of(label), _marks(before, label), _marks(after, int(now[strayed[0]]))))

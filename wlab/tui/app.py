@@ -16,7 +16,7 @@ from textual.widget import Widget
 
 from wlab.client.api import Client
 from wlab.client.results import Event, Reply, Status
-from wlab.client.wording import reply_lines
+from wlab.client.wording import conditional, reply_lines
 from wlab.errors import NoServer, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.tui import help
@@ -24,17 +24,20 @@ from wlab.tui.bars import KeyBar, NoticeBar, StatusBar, TabBar
 from wlab.tui.charts_pane import ChartsPane
 from wlab.tui.data_pane import DataPane
 from wlab.tui.dialogs import Confirm, Dialog, Prompt
+from wlab.tui.doctor_pane import DoctorPane
 from wlab.tui.grid import Grid
+from wlab.tui.history_pane import HistoryPane
 from wlab.tui.link import Link
 from wlab.tui.model_pane import ModelPane
 from wlab.tui.operations import one_whole_number
 from wlab.tui.pane import Pane
 from wlab.tui.record import MAX_EVENTS, Record
 from wlab.tui.run_pane import RunPane
+from wlab.tui.trials import Trials
 from wlab.tui.typeahead import Typeahead
 
 _SILENT_SECONDS = 5.0
-_STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault")
+_STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault", "undo", "try")
 # Advice in a reply is worded for the command line.
 _KEYS = {"--exact": "R", "`wlab reinit`": "r", ": `wlab freeze --incoming`": "", " See `wlab lr`.": ""}
 
@@ -53,7 +56,7 @@ class Dashboard(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(str(i + 1), f"pane({i})", f"Go to {name}", show=False)
-            for i, name in enumerate(("Charts", "Model", "Data", "Run"))
+            for i, name in enumerate(("Charts", "Model", "Data", "Run", "History", "Doctor"))
         ),
         Binding("D", "deny_fault", "Deny it", tooltip="At a fault: deny the samples that caused it, and go on"),
         Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and go on"),
@@ -62,6 +65,8 @@ class Dashboard(App[None]):
         Binding("N", "steps", "Take a number of steps", show=False),
         Binding("e", "evaluate", "Eval", tooltip="Evaluate now"),
         Binding("c", "checkpoint", "Save", tooltip="Save a checkpoint"),
+        Binding("U", "undo", "Undo", tooltip="Go back to before the last edit"),
+        Binding("T", "try", "Try", tooltip="Try the next edit for some steps, and compare"),
         Binding("tab", "panel(1)", "Panel", tooltip="Go to the next panel", priority=True),
         Binding("shift+tab", "panel(-1)", "Go to the previous panel", show=False, priority=True),
         Binding("v", "view_notice", "Read the whole notice", show=False),
@@ -88,6 +93,8 @@ class Dashboard(App[None]):
             ModelPane(id="model"),
             DataPane(id="data"),
             RunPane(id="run"),
+            HistoryPane(id="history"),
+            DoctorPane(id="doctor"),
         ]
         self.pane = self.panes[0]
         self.notice, self._status_bar, self._tabs, self._keys = NoticeBar(), StatusBar(), TabBar(), KeyBar()
@@ -96,6 +103,7 @@ class Dashboard(App[None]):
         self._answered = time.monotonic()
         self._polls = self.pending = 0
         self._previewing = False
+        self.trials = Trials(self)
         self.typeahead = Typeahead(self, super().on_event)
 
     def compose(self) -> ComposeResult:
@@ -143,6 +151,7 @@ class Dashboard(App[None]):
             returned = True
             while len(self.screen_stack) > 1:
                 self.pop_screen()
+            self.record.abandoned.clear()
             for pane in self.panes:
                 pane.forget()
             self.notice.say("hint", f"Another run is at this address now: {status.run}.")
@@ -199,6 +208,8 @@ class Dashboard(App[None]):
             return self.notice.say("refused", "This dashboard is read-only.")
         if self.trouble:  # whatever answers next may be another run
             return self.notice.say("refused", f"{title}: there is no connection.")
+        if self.trials.takes(title, call, partial(self.steer, title, call, applied=applied, refused=refused)):
+            return
         if preview and self._previewing:
             return
         self._previewing |= preview
@@ -218,12 +229,10 @@ class Dashboard(App[None]):
             self._previewing &= not preview
             if preview and reply.changed:
                 self.notice.clear()
-                body = "\n".join(
-                    ["Nothing has changed yet. Applying it will give:", "", reply.message, *_lines(reply)[1:]]
-                )
-                self.push_screen(
-                    Confirm(title, body, partial(self.steer, title, call, applied=applied, refused=refused))
-                )
+                body = "\n".join(["Nothing has changed yet.", "", conditional(reply.message), *_lines(reply)[1:]])
+                agreed = partial(call, entry=int(reply.values["entry"])) if "entry" in reply.values else call
+                then = partial(self.steer, title, agreed, slow=slow, applied=applied, refused=refused)
+                self.push_screen(Confirm(title, body, then))
                 return
             self.notice.say("applied", "\n".join(_lines(reply._replace(dry_run=False))))
             applied(reply)
@@ -269,6 +278,17 @@ class Dashboard(App[None]):
 
     def action_evaluate(self) -> None:
         self.steer("Evaluate", self.link.client.evaluate, slow=True)
+
+    def action_undo(self) -> None:
+        self.steer("Undo", partial(self.link.client.undo, yes=True), preview=True, slow=True)
+
+    def action_try(self) -> None:
+        self.trials.ask()
+
+    def show_suspects(self) -> None:
+        self.action_pane(2)
+        assert isinstance(self.pane, DataPane)
+        self.pane.action_suspects()
 
     def action_checkpoint(self) -> None:
         self.steer("Save a checkpoint", self.link.client.checkpoint)

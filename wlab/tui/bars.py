@@ -13,6 +13,7 @@ _STATES = {
     "paused": ("‖ paused", "warning"),
     "evaluating": ("◆ evaluating", "train"),
     "recovering": ("↻ recovering", "train"),
+    "trying": ("⇄ trying an edit", "train"),
     "fault": ("✗ stopped by a fault", "error reverse"),
     "stopped": ("■ stopped", "error"),
 }
@@ -24,7 +25,7 @@ _NOTICES = {
     "hint": ("» ", "train"),
 }
 _NOTICE_LINES = 3
-_LESSER = ("step", "evaluate", "checkpoint")  # left off a narrow screen where a pane has many keys of its own
+_LESSER = ("step", "evaluate", "checkpoint", "try")  # left off a narrow screen where a pane has many keys of its own
 
 
 def _bar(share: float, width: int = 8) -> str:
@@ -83,6 +84,7 @@ class TabBar(_Clickable):
             line.append((" ", ""))
             self.spans[0].append((width_of(line), str(number)))
         right = "read-only  " * self.board.readonly + self.board.link.client.address
+        right = right if len(right) <= width - width_of(line) or not self.board.readonly else "read-only"
         return [[*line, (fit(right, width - width_of(line), right=True), "dim")]]
 
 
@@ -135,6 +137,10 @@ class NoticeBar(Canvas):
                 else " p tries again, K skips the batch" + (", D denies it for good." if fault.samples else ".")
             )
             standing = [Notice("problem", f"{fault.message}{remedy}\n{fault.frames}".rstrip())]
+        if board.trials.steps is not None:
+            standing.append(
+                Notice("hint", f"Your next edit is tried for {board.trials.steps:,} steps. T calls that off.")
+            )
         return standing + ([self.latest] if self.latest else [])
 
     def draw(self, width: int, height: int) -> list[Line]:

@@ -1,6 +1,7 @@
 """The Charts pane: every metric, train and eval together, over one shared range of steps."""
 
 import math
+from collections.abc import Collection
 from typing import ClassVar
 
 from textual import events
@@ -10,15 +11,16 @@ from textual.binding import Binding, BindingType
 from wlab.text import printable
 from wlab.tui import plot
 from wlab.tui.canvas import Canvas, Line, fit, scrolled, width_of
-from wlab.tui.curve import Reading
+from wlab.tui.curve import Curve, Reading
 from wlab.tui.dialogs import Prompt
 from wlab.tui.pane import Pane
-from wlab.tui.plot import GUTTER, Trace, View
+from wlab.tui.plot import BRANCH_INKS, GUTTER, Trace, View
 
 _SMOOTHING = (0.0, 0.01, 0.03, 0.1)
 _LEAST_HEIGHT = 7
 _SMALL_HEIGHT = 4
 _FEWEST_STEPS = 4
+_MOST_BRANCHES = 6
 _MARKS = {"checkpoint": ("▲", "good"), "edit": ("◆", "cursor"), "fault": ("✗", "error")}
 
 
@@ -30,8 +32,9 @@ def _value(reading: Reading) -> str:
 
 
 class Charts(Canvas, can_focus=True):
-    def __init__(self) -> None:
-        super().__init__(id="plots")
+    def __init__(self, id: str = "plots") -> None:
+        super().__init__(id=id)
+        self.branches: list[int] = []  # abandoned ones, drawn behind the current one
         self.length: float | None = None  # of the visible steps; None is all of them
         self.end: float | None = None  # None follows the run
         self.cursor: float | None = None
@@ -41,26 +44,51 @@ class Charts(Canvas, can_focus=True):
         self._top = 0
         self._owners: list[str] = []  # the chart on each line
 
+    def show_branches(self, branches: Collection[int]) -> None:
+        board = self.board
+        self.branches = sorted(branch for branch in branches if board.status and branch != board.status.branch)
+        if (missing := next((b for b in self.branches if b not in board.record.abandoned), None)) is not None:
+
+            def fetch() -> dict[str, Curve]:
+                curves: dict[str, Curve] = {}
+                for series in (series for batch in board.link.feeds.branch(missing) for series in batch.series):
+                    curves.setdefault(series.name, Curve()).extend(list(series.steps), list(series.values))
+                return curves
+
+            def fetched(curves: dict[str, Curve]) -> None:
+                board.record.abandoned[missing] = curves
+                self.show_branches(self.branches)
+
+            board.link.read(f"branch of {self.id}", fetch, fetched, board.read_failed)
+        self.redraw()
+
+    def choose(self, by: int) -> None:
+        if self.chosen in (names := list(self.groups())):
+            self.chosen = names[(names.index(self.chosen) + by) % len(names)]
+            self.redraw()
+
     def groups(self) -> dict[str, list[Trace]]:
         found: dict[str, list[Trace]] = {}
-        for name, curve in sorted(self.board.record.curves.items(), key=lambda item: item[0].startswith("eval-")):
-            split, _, rest = name.partition("-")
-            title = rest if split in ("train", "eval") and rest else name
-            if self.only.lower() in title.lower() and curve.table.size:
-                found.setdefault(title, []).append(
-                    Trace(curve, "eval" if split == "eval" else "train", split != "train")
-                )
+        record = self.board.record
+        for i, branch in enumerate([*self.branches, None]):
+            curves = record.curves if branch is None else record.abandoned.get(branch, {})
+            for name, curve in sorted(curves.items(), key=lambda item: item[0].startswith("eval-")):
+                split, _, rest = name.partition("-")
+                title = rest if split in ("train", "eval") and rest else name
+                ink = BRANCH_INKS[i % len(BRANCH_INKS)] if branch else "eval" if split == "eval" else "train"
+                if self.only.lower() in title.lower() and curve.table.size:
+                    found.setdefault(title, []).append(Trace(curve, ink, split != "train", branch))
         rank = {"loss": 0, "acc": 1, "model-params": 3}
         return dict(sorted(found.items(), key=lambda item: (rank.get(item[0], 2), item[0])))
 
     def view(self) -> View:
-        first, last = self.board.record.steps()
+        first, last = self.board.record.steps(self.branches)
         length = min(self.length or math.inf, last - first)
         end = last if self.end is None else max(first + length, min(self.end, last))
         return View(end - length, end, False, _SMOOTHING[self.smoothing], self.cursor)
 
     def show_range(self, length: float, end: float) -> None:
-        first, last = self.board.record.steps()
+        first, last = self.board.record.steps(self.branches)
         self.length = None if length >= last - first else length
         self.end = None if end >= last or self.length is None else end
         self.redraw()
@@ -80,7 +108,7 @@ class Charts(Canvas, can_focus=True):
         self.show_range(length, around + (view.end - around) * length / (view.end - view.start))
 
     def move_cursor(self, step: float) -> None:
-        view, (first, last) = self.view(), self.board.record.steps()
+        view, (first, last) = self.view(), self.board.record.steps(self.branches)
         self.cursor = float(round(max(first, min(step, last))))
         length = view.end - view.start
         self.show_range(length, min(max(view.end, self.cursor), self.cursor + length))
@@ -131,12 +159,15 @@ class Charts(Canvas, can_focus=True):
     def _title(self, name: str, traces: list[Trace], place: str, width: int) -> Line:
         rule, ink = ("━", "train bold") if name == self.chosen else ("─", "dim")
         line = [(f"{rule} ", ink), (f"{printable(name)} ", ink if name == self.chosen else "bold")]
-        for trace in traces:
+        for trace in (trace for trace in traces if trace.branch is None):
             reading = trace.curve.reading(math.inf if self.cursor is None else self.cursor)
             elsewhere = self.cursor is not None and not reading.first <= self.cursor <= reading.last
             label = "eval " if trace.ink == "eval" else "" if trace.points else "train "
             at = f" at {reading.last:,}" * elsewhere
             line.append((f" {plot.POINT if trace.points else '⠒'} {label}{_value(reading)}{at} ", trace.ink))
+        for branch, trace in {trace.branch: trace for trace in reversed(traces) if trace.branch}.items():
+            reading = trace.curve.reading(math.inf if self.cursor is None else self.cursor)
+            line.append((f" branch {branch} {plot.number(reading.mean)} ", trace.ink))
         line += [(" log scale ", "warning")] * (name in self.logarithmic)
         return [*line, (rule * (width - width_of(line) - len(place) - 1), ink), (f" {place}", "dim")]
 
@@ -186,6 +217,7 @@ class ChartsPane(Pane):
         Binding("right_square_bracket,shift+right", "pan(1)", "Pan right", show=False),
         Binding("s", "smooth", "Smooth", tooltip="More smoothing, then none"),
         Binding("l", "log", "Log", tooltip="Log scale for the chosen chart"),
+        Binding("b", "branches", "Branches", tooltip="Overlay the latest branches that were left, or hide them"),
         Binding("enter", "alone", "Enlarge", tooltip="Show the chosen chart alone, or all again"),
         Binding("slash", "filter", "Filter", tooltip="Show only some metrics"),
         Binding("escape", "back", "Reset", tooltip="Drop the cursor, then the zoom, then the filter"),
@@ -205,9 +237,16 @@ class ChartsPane(Pane):
         charts.move_cursor(charts.view().end if charts.cursor is None else charts.cursor + step)
 
     def action_choose(self, by: int) -> None:
-        if self.charts.chosen in (names := list(self.charts.groups())):
-            self.charts.chosen = names[(names.index(self.charts.chosen) + by) % len(names)]
-            self.charts.redraw()
+        self.charts.choose(by)
+
+    def action_branches(self) -> None:
+        newest = self.board.status.branch or 1 if self.board.status else 1
+        if newest == 1:
+            self.board.notice.say("hint", "There is one branch. A restore or an undo starts another.")
+        self.charts.show_branches(() if self.charts.branches else range(max(1, newest - _MOST_BRANCHES), newest))
+
+    def forget(self) -> None:
+        self.charts.branches = []
 
     def action_zoom(self, factor: float) -> None:
         self.charts.zoom(factor)

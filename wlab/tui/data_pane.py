@@ -9,10 +9,11 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 
 from wlab import where
-from wlab.client.results import Page, Reply, Sample, SampleRecord
-from wlab.client.wording import cell
+from wlab.client.results import Page, Reply, Sample, SampleRecord, Suspect, Suspects
+from wlab.client.wording import cell, suspects_summary
 from wlab.errors import NoServer, WlabError
 from wlab.text import count
+from wlab.tui.dialogs import Prompt
 from wlab.tui.grid import Column, Grid, Row
 from wlab.tui.pane import TablePane
 from wlab.tui.sample_views import Caption, Matrix, Picture
@@ -25,20 +26,20 @@ PAGE = 200
 _KEPT_PAGES = 8
 MAX_MARKS = 100_000
 _ROOMY = 34  # lines, from which the matrix has a place of its own
-SUSPECTS = "margin < -1 and not denied"
 
 
 class DataPane(TablePane):
     TITLE = "Data"
     ABOUT = "Deny and allow apply to the marked samples, or with none to the one under the cursor."
     EXAMPLES = "loss > 2 and label == 7, or denied"
-    STEERING = ("deny",)
+    STEERING = ("deny", "relabel")
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("w", "suspects", "Wrong labels?", tooltip="List the samples that the model most disagrees with"),
+        Binding("w", "suspects", "Wrong labels?", tooltip="List the labels that are likely wrong"),
         Binding("space", "mark", "Mark", tooltip="Mark or unmark the sample"),
         Binding("a", "mark_all", "All", tooltip="Mark every sample in the table"),
         Binding("d", "deny(True)", "Deny", tooltip="Stop training on them"),
         Binding("u", "deny(False)", "Allow", tooltip="Train on them again"),
+        Binding("l", "relabel", "Relabel", tooltip="Correct the label of the sample under the cursor"),
         Binding("slash", "filter", "Filter", tooltip="Filter the samples"),
         Binding("s", "sort", "Sort", tooltip="Sort the table"),
         Binding("R", "arrange", "Re-sort", tooltip="Sort and filter again, by the latest values"),
@@ -52,6 +53,7 @@ class DataPane(TablePane):
         self.origin = "train"
         self._pages: dict[int, list[SampleRecord]] = {}  # rows keep their places while their values refresh
         self._total = 0
+        self.suspects: dict[int, Suspect] | None = None  # while they are what is listed
         self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
         self._relisting = False
         self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
@@ -93,8 +95,17 @@ class DataPane(TablePane):
     # Reading
 
     def _query(self, **more: Any) -> Any:
+        if self.suspects is not None:
+            return partial(self._suspect_page, list(self.suspects), **more)
         query = {"where": self.condition, "sort": self.order[0], "descending": self.order[1], **more}
         return partial(self.board.link.feeds.samples, self.origin, **query)
+
+    def _suspect_page(
+        self, ids: list[int], limit: int, offset: int = 0, find: int | None = None
+    ) -> tuple[Page[SampleRecord], int | None]:
+        page = Page(self.board.link.feeds.samples_by_id("train", ids[offset : offset + limit]))
+        page.total = page.matched = len(ids)
+        return page, ids.index(find) if find in ids else None
 
     def update(self, *, routine: bool) -> bool:
         link, asked = self.board.link, self._read_matrix(routine=routine)
@@ -131,7 +142,7 @@ class DataPane(TablePane):
         self._listing += 1
         self._pages, self._total = {place // PAGE: list(page)}, page.total
         grid.top += place - grid.cursor
-        grid.empty, grid.sorted_by = "No sample matches. Esc shows all.", self.order
+        grid.empty, grid.sorted_by = "No sample matches. Esc shows all.", self.order if self.suspects is None else None
         grid.place(place, page.matched)
         self.show_marks()
         self._moved()
@@ -168,7 +179,7 @@ class DataPane(TablePane):
                 page[:] = [fresh.get(record.id, record) for record in page]
             self.grid.redraw()
             shown, now = self.caption.sample, self.current
-            if shown and now and (shown.record.prediction, shown.record.denied) != (now.prediction, now.denied):
+            if shown and now and (shown.record[1:3], shown.record.denied) != (now[1:3], now.denied):
                 self._moved()
 
     def _read_matrix(self, *, routine: bool) -> bool:
@@ -195,13 +206,17 @@ class DataPane(TablePane):
             self._show_sample(None)
 
     def _show_sample(self, sample: Sample | None, problem: str = "") -> None:
-        self.caption.sample = sample
+        self.caption.sample, self.caption.suspect = (
+            sample,
+            (self.suspects or {}).get(sample.record.id if sample else -1),
+        )
         self.caption.redraw()
         self.picture.show(problem if sample is None else sample.png or sample.input)
 
     # Choosing
 
-    def relist(self) -> None:
+    def relist(self, suspects: dict[int, Suspect] | None = None) -> None:
+        self.suspects, self.grid.heading = suspects, self.origin.capitalize() if suspects is None else "Suspects"
         self._pages, self.grid.empty = {}, "Loading..."
         self._listing += 1
         self.grid.place(0, 0)
@@ -209,7 +224,7 @@ class DataPane(TablePane):
         self._leave_matrix()
 
     def forget(self) -> None:
-        self._pages, self.marks, self.condition = {}, set(), None
+        self._pages, self.marks, self.condition, self.suspects = {}, set(), None, None
         self._listing += 1
         self.grid.place(0, 0)
 
@@ -224,14 +239,35 @@ class DataPane(TablePane):
         self.filter_by(f"label == {event.label} and prediction == {event.prediction}")
 
     def action_suspects(self) -> None:
-        self.order = ("margin", False) if "margin" in self.fields else ("loss", True)
-        self.filter_by(SUSPECTS if "margin" in self.fields else "label != prediction and not denied")
-        advice = "" if self.board.readonly else " Mark wrong ones with Space, or all with a; then d denies them."
-        self.board.notice.say("hint", f"Listing labels that the model keeps disputing. Check the pictures.{advice}")
+        def show(found: Suspects) -> None:
+            advice = " Check the pictures: l relabels one, a and d deny them all." * (not self.board.readonly)
+            self.board.notice.say("hint", " ".join([suspects_summary(found) + advice * bool(found), *found.notes]))
+            if found:
+                self.origin, self.condition, self.marks = "train", None, set()
+                self.relist({suspect.id: suspect for suspect in found})
+
+        if "margin" in self.fields:
+            self.board.link.read("suspects", self.board.link.client.suspects, show, self.board.read_failed)
+        else:  # a server with only ExperimentService
+            self.order = ("loss", True)
+            self.filter_by("label != prediction and not denied")
+
+    def action_relabel(self) -> None:
+        if self.origin != "train" or not (record := self.current):
+            return self.board.notice.say("refused", "Put the cursor on a training sample first.")
+
+        def apply(label: str) -> None:
+            self.board.steer(f"Relabel sample {record.id}", partial(self.board.link.client.relabel, record.id, label))
+
+        likely = (self.suspects or {}).get(record.id)
+        guess = likely.likely_label if likely else record.prediction
+        hint = "Its class in this run, by number or name. Your files are not touched."
+        self.app.push_screen(
+            Prompt(f"Relabel sample {record.id}", hint, str, apply, "" if guess is None else str(guess))
+        )
 
     def action_origin(self) -> None:
         self.origin, self.marks = "eval" if self.origin == "train" else "train", set()
-        self.grid.heading = self.origin.capitalize()
         self._read_matrix(routine=False)
         self.relist()
 
@@ -247,7 +283,10 @@ class DataPane(TablePane):
         self.screen.set_focus(self.grid)
 
     def action_back(self) -> None:
-        self._leave_matrix() if self.matrix.has_focus else super().action_back()
+        if self.matrix.has_focus:
+            self._leave_matrix()
+        else:
+            self.relist() if self.suspects is not None and not self.marks else super().action_back()
 
     def show_marks(self) -> None:
         self.grid.note = self.summary(self.grid.count, self._total)
@@ -293,10 +332,6 @@ class DataPane(TablePane):
         def applied(reply: Reply) -> None:
             self.marks = set()
             self.show_marks()
-            if deny and reply.changed:
-                self.board.notice.say(
-                    "applied", f"{reply.run}: {reply.message} To undo it, filter by denied and press a, u."
-                )
 
         client = self.board.link.client
         title = f"{'Deny' if deny else 'Allow'} {count(len(ids), 'sample')}"

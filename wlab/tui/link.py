@@ -29,7 +29,7 @@ class Link:
 
     def __init__(self, client: Client, deliver: Callable[[Callable[[], object]], object]) -> None:
         self.client, self.feeds = client, Feeds(client)
-        self._deliver = deliver
+        self.deliver = deliver
         self._closed = threading.Event()
         self._running: dict[str, _Job] = {}
         self._waiting: dict[str, _Job] = {}
@@ -78,7 +78,7 @@ class Link:
 
         def work() -> None:
             handle = self._attempt(job)
-            self._deliver(lambda: finish(handle))
+            self.deliver(lambda: finish(handle))
 
         _thread(work)
 
@@ -92,11 +92,11 @@ class Link:
     ) -> None:
         """Edits go in the order given. A `slow` one, such as many steps, lets later ones pass."""
         job = _Job(call, done, failed)
-        _thread(lambda: self._deliver(self._attempt(job))) if slow else self._edits.put(job)
+        _thread(lambda: self.deliver(self._attempt(job))) if slow else self._edits.put(job)
 
     def _send_edits(self) -> None:
         while job := self._edits.get():
-            self._deliver(self._attempt(job))
+            self.deliver(self._attempt(job))
 
     def follow(
         self,
@@ -109,13 +109,13 @@ class Link:
         def pump() -> None:
             for i, item in enumerate(stream()):
                 taken = threading.Event()
-                self._deliver(lambda item=item, i=i, taken=taken: (receive(item, i == 0), taken.set()))  # type: ignore[misc]
+                self.deliver(lambda item=item, i=i, taken=taken: (receive(item, i == 0), taken.set()))  # type: ignore[misc]
                 while not taken.wait(1) and not self._closed.is_set():  # so that a backlog waits on the server
                     pass
 
         def work() -> None:
             while not self._closed.is_set():
-                self._deliver(self._attempt(_Job(pump, lambda _: None, failed)))
+                self.deliver(self._attempt(_Job(pump, lambda _: None, failed)))
                 self._closed.wait(_RETRY_SECONDS)
 
         _thread(work)

@@ -1,4 +1,4 @@
-"""What the four panes share."""
+"""What the panes share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -12,7 +12,8 @@ from wlab.tui.curve import BAD, COUNT, FIRST, HIGH, LAST, LOW, SUM, Curve, Table
 GUTTER = 9  # columns for the values' labels
 POINT, NOT_FINITE = "●", "!"
 _DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
-_INKS = ("", "faint", "train", "eval", "error", "cursor")
+_INKS = ("", "faint", "train", "eval", "error", "cursor", "warning", "good", "dim")
+BRANCH_INKS = ("warning", "good", "dim")
 
 
 class View(NamedTuple):
@@ -30,6 +31,7 @@ class Trace(NamedTuple):
     curve: Curve
     ink: str
     points: bool  # drawn as marks on a line, as evaluations are
+    branch: int | None = None  # if it is not of the current one
 
 
 def number(value: float) -> str:
@@ -109,10 +111,17 @@ def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[L
             total, count = (np.where(near, merged[row], 0).sum(axis=1) for row in (SUM, COUNT))
             middle = plot.rows(total / np.where(count > 0, count, np.nan))
             plot.line(places, middle, middle, middle, trace.ink)
+        if trace.branch is not None and not trace.points and 0 <= places[-1] < 2 * width and middle[-1] == middle[-1]:
+            end = int(np.clip(round(middle[-1]), 0, 4 * height - 1)) // 4, int(places[-1]) // 2
+            plot.put(end, ord(str(trace.branch)[-1]), trace.ink)
         if trace.points:
             shown = ~np.isnan(middle) & (places >= 0) & (places < 2 * width)
             rows = np.rint(middle[shown]).clip(0, 4 * height - 1).astype(int) // 4
-            plot.put((rows, places[shown].astype(int) // 2), ord(POINT), trace.ink)
+            plot.put(
+                (rows, places[shown].astype(int) // 2),
+                ord(POINT) if trace.branch is None else ord(str(trace.branch)[-1]),
+                trace.ink,
+            )
     for _, merged, places in binned:
         bad = places[(merged[BAD] > 0) & (places >= 0) & (places < 2 * width)]
         plot.put((0, bad.astype(int) // 2), ord(NOT_FINITE), "error")

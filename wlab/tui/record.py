@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from wlab.client.results import Event
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -13,6 +14,7 @@ MAX_EVENTS = 5000
 class Record:
     def __init__(self) -> None:
         self.curves: dict[str, Curve] = {}
+        self.abandoned: dict[int, dict[str, Curve]] = {}  # by branch, as far as they have been asked for
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.history, self.sequence = "", 0  # where the metric stream goes on after a break
         self.heard = 0.0  # when the last points came
@@ -35,9 +37,10 @@ class Record:
         self._marks = None
         self.version += 1
 
-    def steps(self) -> tuple[float, float]:
-        """The first and the last step of all the curves; never the same."""
-        tables = [curve.table for curve in self.curves.values() if curve.table.size]
+    def steps(self, branches: Iterable[int] = ()) -> tuple[float, float]:
+        """The first and the last step of the current curves and those of these branches; never the same."""
+        owns = [self.curves, *(self.abandoned.get(branch, {}) for branch in branches)]
+        tables = [curve.table for own in owns for curve in own.values() if curve.table.size]
         first = min((float(table[FIRST, 0]) for table in tables), default=0.0)
         return first, max([first + 1, *(float(table[LAST, -1]) for table in tables)])
 

@@ -39,7 +39,7 @@ _EVENTS = (
     Column("kind", "kind", left=True, spare=1),
     Column("message", "what", left=True),
 )
-_KINDS = {"snapshot": "before edit", "head": "before restore"}
+_KINDS = {"snapshot": "before edit", "head": "left head"}
 _INKS = {"fault": "error", "warning": "warning", "edit": "cursor", "checkpoint": "dim"}
 
 
@@ -103,7 +103,7 @@ class RunPane(Pane):
         if not isinstance(error, NoServer):
             self.checkpoints.empty = "This server does not list checkpoints. New ones appear here."
             announced = [event for event in self.board.record.events if event.checkpoint is not None]
-            self._show_checkpoints([Checkpoint(e.checkpoint or 0, -1, 0, "", e.time, 0, {}) for e in announced])
+            self._show_checkpoints([Checkpoint(e.checkpoint or 0, -1, 0, "", e.time, 0, {}, 0) for e in announced])
 
     def _show_events(self) -> None:
         grid, old, only = self.event_log, self.events, self.only.lower()

@@ -11,8 +11,8 @@ from textual.widgets import Static
 
 from wlab.client.feeds import Confusion
 from wlab.client.picture import picture
-from wlab.client.results import Sample
-from wlab.client.wording import cell
+from wlab.client.results import Sample, Suspect
+from wlab.client.wording import cell, class_name
 from wlab.tui.canvas import Canvas, Line, fit, scrolled, wrap
 from wlab.tui.dialogs import plain
 
@@ -23,6 +23,7 @@ class Caption(Canvas):
     def __init__(self) -> None:
         super().__init__("Sample", id="caption")
         self.sample: Sample | None = None
+        self.suspect: Suspect | None = None
 
     def draw(self, width: int, height: int) -> list[Line]:
         self.note = (
@@ -38,6 +39,10 @@ class Caption(Canvas):
         if record.label is None:
             return [[("target ", "dim"), (sample.target, "bold")], [("loss   ", "dim"), (cell(record.loss), "bold")]]
         verdict = ("", "") if record.prediction is None else ("✓ ", "good") if label == guess else ("✗ ", "error")
+        if self.suspect and self.suspect.label == record.label:
+            likely = class_name(self.suspect.likely_label, self.suspect.likely_name)
+            return [[("label  ", "dim"), (label, "bold")], [("likely ", "dim"), (likely, "error bold")]]
+        label += "" if sample.original_label is None else f" (was {sample.original_label})"
         return [
             [("label       ", "dim"), (label, "bold")],
             [("predicted ", "dim"), verdict, (guess, "bold")],

@@ -1,0 +1,157 @@
+"""Commands that say what is wrong with a run, and try out a remedy."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wlab.cli import tables
+from wlab.cli.session import DryRun, Json, Server, Session, TlsCa, Yes, client_command, describe, parsed, reporting, say
+from wlab.cli.tables import Limit
+from wlab.errors import Refused, UsageError, WlabError
+
+if TYPE_CHECKING:
+    from wlab.client.api import Client
+    from wlab.client.results import Reply, Suspect, Suspects, Trial
+
+_TRIED = ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort")
+_TRIED_TOO = ("deny", "allow", "relabel", "suspects", "set")
+
+
+@client_command
+def suspects(
+    session: Session,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take N samples, whatever the estimate.")] = None,
+    limit: Limit = None,
+    deny: Annotated[bool, typer.Option("--deny", help="Deny them all, or with --limit those shown.")] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """List the labels that are likely wrong, most suspect first.
+
+    It estimates their number by itself, from what the run has seen. It does no further training.
+
+    \b
+    Example:
+      wlab suspects --deny
+    """
+    found = session.client.suspects(top=top)
+    chosen = found[: limit or None]
+    reply = session.client.deny([s.id for s in chosen], dry_run=dry_run) if deny else None
+    session.show(chosen, lambda: _draw_suspects(found, found[:20] if limit is None else chosen, advise=not deny))
+    for line in [*found.notes, *([describe(reply)] if reply else [])]:
+        session.tell(line)
+
+
+def _draw_suspects(found: "Suspects", shown: "list[Suspect]", *, advise: bool) -> None:
+    from wlab.client.wording import class_name, suspects_summary
+
+    if found:
+        rows = [
+            (s.id, class_name(s.label, s.label_name), class_name(s.likely_label, s.likely_name), s.score) for s in shown
+        ]
+        tables.table(("id", "label", "likely", "score"), rows, left=("label", "likely"))
+        say("")
+        classes = sorted(found.classes, key=lambda c: -c.suspects)[:20] if len(found.classes) > 20 else found.classes
+        counts = [(class_name(c.label, c.name), c.samples, c.suspects, c.likely) for c in classes]
+        tables.table(("class", "samples", "suspects", "likely of others"), counts, left=("class",))
+    more = f" The first {len(shown)} are shown; --limit 0 shows all." * (len(shown) < len(found))
+    say(suspects_summary(found) + more, err=True)
+    if found and advise:
+        first = found[0]
+        say(
+            f"`wlab sample {first.id}` shows one, `wlab relabel {first.id} {first.likely_label}` corrects it, and "
+            "--deny leaves them all out.",
+            err=True,
+        )
+
+
+@client_command
+def doctor(session: Session) -> None:
+    """Look for what is wrong with the run, and say what would help.
+
+    \b
+    Example:
+      wlab doctor
+    """
+    findings = session.client.doctor()
+    blocks = [
+        f"{f.kind.replace('_', ' ').capitalize()}\n  {f.evidence}\n  {f.advice}\n    {f.command}" for f in findings
+    ]
+    session.show(findings, lambda: say("\n\n".join(blocks) or "Nothing looks wrong."))
+    for note in findings.notes:
+        session.tell(note)
+
+
+class _Mute(Session):
+    """For a command whose edit is only noted."""
+
+    def show(self, value: Any, for_people: Callable[[], None]) -> None:
+        pass
+
+    def tell(self, text: str) -> None:
+        pass
+
+    def confirm(self, edit: Callable[..., "Reply"], *, dry_run: bool, ask: bool) -> None:
+        edit(None, dry_run=dry_run)
+
+
+def try_(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="An edit, as it is typed after `wlab`.")
+    ],
+    steps: Annotated[int, typer.Option(min=0, metavar="N", help="For each side; 0 shows the immediate effect.")] = 100,
+    keep: Annotated[bool, typer.Option("--keep", help="Go on from the end of the edited side.")] = False,
+    server: Server = None,
+    tls_ca: TlsCa = None,
+    as_json: Json = False,
+) -> None:
+    """Take the same steps with and without an edit, compare, and go back.
+
+    Ctrl-C goes back too.
+
+    \b
+    Example:
+      wlab try --steps 200 -- prune --layer 3 --where dead
+    """
+    from wlab.client.api import connect
+
+    with reporting(as_json):
+        words = command[1:] if command[0] == "wlab" else command
+        if not words or words[0] not in _TRIED + _TRIED_TOO:
+            raise UsageError(f"{' '.join(words[:1])!r} cannot be tried. Choose from: {', '.join(_TRIED + _TRIED_TOO)}.")
+        function, arguments, shared = parsed(words)
+    as_json |= shared["as_json"]
+    with reporting(as_json), connect(server or shared["server"], tls_ca=tls_ca or shared["tls_ca"]) as client:
+        try:
+            with tables.progress(("without the edit", "with the edit")) as progress:
+                trial = client.try_edit(
+                    lambda noting: function(_Mute(noting, as_json), **arguments), steps, keep=keep, progress=progress
+                )
+        except KeyboardInterrupt:
+            _wait_until_back(client)
+            raise
+        Session(client, as_json).show(trial, lambda: _draw_trial(trial))
+    if keep and not trial.kept:
+        raise typer.Exit(Refused.exit_status)
+
+
+def _wait_until_back(client: "Client") -> None:
+    say("Going back...", err=True)
+    with suppress(WlabError):
+        while (now := client.status()).state == "trying":
+            time.sleep(0.05)
+        say(f"The trial has ended. The run is {now.state}, at step {now.step:,}.", err=True)
+    sys.stderr.flush()
+
+
+def _draw_trial(trial: "Trial") -> None:
+    from wlab.client.wording import trial_notes, trial_rows
+
+    say(f"{trial.edit.run}: {trial.message}")
+    tables.table(("", "without", "with the edit", "change"), trial_rows(trial), left=("",))
+    for note in trial_notes(trial):
+        say(note)

@@ -1,0 +1,125 @@
+"""How the client builds a request, sends it, and falls back to an older server."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+
+from wlab.client import results
+from wlab.client.channel import Channel, Unimplemented
+from wlab.client.results import Reply
+from wlab.errors import Refused, UsageError
+from wlab.protocol import wlab_v1_pb2 as pb
+
+if TYPE_CHECKING:
+    from wlab.client.fallback import Fallback
+
+Message = TypeVar("Message")
+Ids = Iterable[int] | int | str  # a string is read as on the command line: "1,2,8-15"
+
+_SERVICE = "/wlab.v1.Workbench/"
+
+
+class Safeguards(TypedDict, total=False):
+    """Keyword arguments that every edit takes."""
+
+    dry_run: bool  # say what would change, and change nothing
+    layout_version: int | None  # refuse if neurons were added, removed or sorted since this version
+    request_id: str  # the same id again gets the first reply, and changes nothing
+
+
+class Paging(TypedDict, total=False):
+    """Keyword arguments of `neurons` and `samples`."""
+
+    where: str | None
+    sort: str
+    descending: bool
+    offset: int
+    limit: int  # 0 is all
+
+
+class Calls:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def _edit(self, safeguards: Safeguards, **edit: Any) -> Reply:
+        if unknown := safeguards.keys() - Safeguards.__annotations__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return self._send(build(pb.EditRequest, **safeguards, **edit))
+
+    def _send(self, request: pb.EditRequest) -> Reply:
+        return results.read(Reply, self._call("Edit", request, pb.Reply))
+
+    def _control(self, action: str, steps: int = 0) -> Reply:
+        return results.read(
+            Reply, self._call("Control", build(pb.ControlRequest, action=action, steps=steps), pb.Reply)
+        )
+
+    def _call(self, method: str, request: Any, answer: type[Message], timeout: float | None = None) -> Message:
+        reply: Any
+        try:
+            reply = self._channel.call(_SERVICE + method, request, answer, timeout)
+        except Unimplemented:
+            reply = self._older().call(method, request)
+        if reply.refusal:
+            raise Refused(reply.refusal)
+        return reply  # type: ignore[no-any-return]
+
+    def _stream(self, method: str, request: Any, answer: type[Message]) -> Generator[Message, None, None]:
+        try:
+            yield from self._channel.stream(_SERVICE + method, request, answer)
+        except Unimplemented:
+            yield from self._older().call(method, request)
+
+    def _older(self) -> Fallback:
+        from wlab.client.fallback import Fallback
+
+        return Fallback(self._channel)
+
+
+def build(kind: type[Message], **fields: Any) -> Message:
+    try:
+        return kind(**fields)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"That does not fit the request: {error}") from None
+
+
+def id_list(ids: Ids | None) -> pb.Ids | None:
+    if isinstance(ids, str):
+        from wlab.client.selection import parse_ids
+
+        ids = parse_ids(ids)
+    if ids is None:
+        return None
+    listed = flattened(ids)
+    if any(isinstance(i, bool) or not hasattr(i, "__index__") for i in listed):
+        raise UsageError("Ids must be whole numbers. For a mask, give the positions at which it is true.")
+    return build(pb.Ids, ids=list(map(operator.index, listed)))
+
+
+def flattened(values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return [x for item in values for x in ([item] if isinstance(item, int | float) else flattened(item))]
+
+
+def checked(condition: str | None, *, neurons: bool) -> str | None:
+    """A condition that cannot be read is bad usage, and needs no server to say so."""
+    if condition is not None:
+        from wlab import where
+
+        where.parse(condition, where.NEURON_FIELDS if neurons else where.SAMPLE_FIELDS)
+    return condition
+
+
+def query_of(paging: Paging, *, neurons: bool) -> pb.Query:
+    from wlab import where
+    from wlab.text import suggest
+
+    fields = where.NEURON_FIELDS if neurons else where.SAMPLE_FIELDS
+    sort = (paging.get("sort") or "id").strip().lower().replace("-", "_")
+    if sort not in fields:
+        raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, fields)}")
+    return build(pb.Query, **{**paging, "sort": sort, "where": checked(paging.get("where"), neurons=neurons)})

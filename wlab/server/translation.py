@@ -1,0 +1,63 @@
+"""Between `wlab.v1` messages and the engine's commands and replies."""
+
+from typing import Any
+
+from wlab.engine import commands
+from wlab.errors import Refused
+from wlab.protocol import wlab_v1_pb2 as pb
+
+
+def edit(request: pb.EditRequest) -> commands.Edit:
+    change: Any
+    match request.WhichOneof("edit"):
+        case "weights":
+            change = _weight_edit(request.weights)
+        case "samples":
+            condition = optional(request.samples, "where")
+            change = commands.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
+        case "settings":
+            change = commands.SettingsEdit(**{field.name: value for field, value in request.settings.ListFields()})
+        case "restore":
+            change = commands.Restore(request.restore.checkpoint, request.restore.exact)
+        case "relabel":
+            change = commands.Relabel(request.relabel.sample, request.relabel.label)
+        case "undo":
+            change = commands.Undo(request.undo.confirmed, optional(request.undo, "entry"))
+        case _:
+            raise Refused("The request holds no edit that this server knows.")
+    return commands.Edit(change, request.request_id, optional(request, "layout_version"), request.dry_run)
+
+
+def text(words: str) -> str:
+    """Protobuf takes only valid Unicode, and a file name need not be."""
+    return words.encode(errors="backslashreplace").decode()
+
+
+def optional(message: Any, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def member(enum: Any, number: int, what: str) -> Any:
+    if not number or number not in enum.values():
+        raise Refused(f"The request has no {what} that this server knows (it says {number}).")
+    return enum.Name(number).lower()
+
+
+def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
+    return commands.WeightEdit(
+        member(pb.WeightEdit.Operation, edit.operation, "operation"),
+        [commands.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
+        where=optional(edit, "where"),
+        incoming=optional(edit, "incoming"),
+        values=list(edit.values),
+        factor=optional(edit, "factor"),
+        statistic=edit.statistic,
+        count=edit.count,
+        heads=list(edit.heads.ids) if edit.HasField("heads") else None,
+    )
+
+
+def reply(given: commands.Reply) -> pb.Reply:
+    nested = {name: [item._asdict() for item in getattr(given, name)] for name in ("layers", "tensors")}
+    fields: dict[str, Any] = vars(given) | nested
+    return pb.Reply(**fields)
