@@ -23,7 +23,7 @@ from wlab.surgery.transaction import Transaction
 
 REMOVED = [1, 2]
 OPERATIONS = ("remove", "grow", "sort")
-PEER_SECONDS = 15  # on some models it never returns
+PEER_SECONDS = 10  # of processor time, for one layer: on some models it never returns
 
 
 def give_up(*_):
@@ -78,8 +78,8 @@ class Subject:
 
         model = copy.deepcopy(self.original).eval()
         module = model.get_submodule(layer.name)
-        signal.signal(signal.SIGALRM, give_up)
-        signal.alarm(PEER_SECONDS)
+        signal.signal(signal.SIGPROF, give_up)
+        signal.setitimer(signal.ITIMER_PROF, PEER_SECONDS)
         try:
             graph = torch_pruning.DependencyGraph().build_dependency(
                 model, self.x, output_transform=lambda output: oracle.tensors(output), verbose=False
@@ -91,7 +91,7 @@ class Subject:
         except Exception as failure:
             return "refused", str(failure)
         finally:
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
         return self.judge(model, "remove")
 
 
