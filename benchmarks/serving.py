@@ -12,10 +12,10 @@ from wlab.server.host import Access, Host
 
 
 @contextmanager
-def served(target: str) -> Iterator[tuple[Run, str]]:
+def served(target: str, seed: int = 0) -> Iterator[tuple[Run, str]]:
     """With every default: statistics, sample records, the fault guard, metrics and checkpoints on disk."""
     with tempfile.TemporaryDirectory() as folder:
-        launched = launch(Options(str(Path(__file__).parent / target), Path(folder) / "run", device="cpu"))
+        launched = launch(Options(str(Path(__file__).parent / target), Path(folder) / "run", seed, device="cpu"))
         host = Host(Access(port=0))
         host.start(launched.run)
         try:

@@ -57,7 +57,7 @@ PLANTED = {
     "exploding_gradients": ("model = mlp(*[32] * 7)\nfor m in model[1::2]: nn.init.normal_(m.weight)", 10),
     "updates_too_large": ("optimizer = torch.optim.Adam(model.parameters(), 1.0)", 110),
     "updates_too_small": ("optimizer = torch.optim.Adam(model.parameters(), 1e-7)", 60),
-    "plateau": ("model = mlp(1, act=nn.Tanh); optimizer = torch.optim.Adam(model.parameters(), 0.05)", 1000),
+    "plateau": ("model = mlp(16); train_data = TensorDataset(X[torch.arange(1400) % 4], Y[:1400])", 400),
     "overfitting": ("model = mlp(128); train_data = TensorDataset(X[:20], Y[:20])", 400),
     "class_imbalance": (
         "kept = (Y < 9) | (torch.arange(len(Y)) % 15 == 0); train_data = TensorDataset(X[kept], Y[kept])",
@@ -119,8 +119,10 @@ def test_suspects_are_the_flipped_labels_even_once_they_are_learnt_by_heart(serv
     assert sum(s.likely_label == truth[s.id] for s in flipped) > 0.9 * len(flipped)
     assert [s.score for s in found] == sorted((s.score for s in found), reverse=True)
     assert sum(c.suspects for c in found.classes) == sum(c.likely for c in found.classes) == len(found)
-    run.step(1200)
-    assert [s.id for s in run.suspects()] == [s.id for s in found]
+    run.step(1500)
+    assert sum(s.label == s.prediction for s in run.samples(limit=140)) > 100
+    found = run.suspects()
+    assert 2 * sum(s.id < 140 for s in found) / (len(found) + 140) > 0.85
 
     run.relabel(found[0].id, found[0].likely_name)
     listed = json.loads(command("suspects", "--deny", "--limit", 5, "--json", "--server", run.address).stdout)

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import CNN, MLP, NOISY, WLAB, command, wait_for
@@ -11,6 +10,7 @@ from test_undo import EDITS, SCHEDULED
 
 import wlab
 from wlab import Refused, UsageError
+from wlab.engine.commands import Control
 
 WORKERS = "train_data = DataLoader(train_data, 16, shuffle=True, num_workers=2)"
 TRIED = {name: edit for name, edit in EDITS.items() if name != "restore"}
@@ -125,10 +125,9 @@ def test_an_interrupted_trial_goes_back(serve, way):
 
 def test_a_run_that_was_training_trains_on(serve):
     run = serve(MLP, paused=False)
-    with ThreadPoolExecutor(1) as pool:
-        evaluation = pool.submit(run.evaluate)
-        start = run.try_edit(lambda run: run.freeze(0), 20).edit.step
-    assert "eval-loss" in evaluation.result().values
+    evaluation = run.run.submit(Control("evaluate"))
+    start = run.try_edit(lambda run: run.freeze(0), 20).edit.step
+    assert "eval-loss" in evaluation.result(0).values
     wait_for(lambda: run.status().step > start + 50)
 
 

@@ -136,7 +136,7 @@ def test_every_operation(serve, use):
             for text in answers:
                 await user.answer(text)
             if OPERATIONS[name].preview:
-                assert ("Nothing has changed yet. Would" in user.words, run.bits() == before) == (True, True)
+                assert ("Would " in user.words, run.bits() == before) == (True, True)
                 await user.press("enter")
             assert "✓ run, step 20" in user.words
             return run.neurons(2)
@@ -347,7 +347,7 @@ def test_run(serve, use):
         await user.until(lambda: run.status().step > 1)
         await user.press("p")
         assert run.until("paused").run == "mine"
-        await user.press("tab")
+        await user.press("tab", "tab", "tab")
         assert user.app.pane is user.charts
         await user.pilot.press("q")
 
@@ -590,7 +590,7 @@ def test_trying_undoing_and_the_tree(serve, use):
         await user.press("T")
         await user.answer("5")
         await user.press("enter")
-        assert ("eval-loss" in user.words, "Back at step 70" in user.words, run.bits()) == (True, True, before)
+        assert ("eval-loss" in user.words, "step 70, without it" in user.words, run.bits()) == (True, True, before)
         await user.press("enter")
         assert "dead neurons" not in user.words
         run.step(30)

@@ -30,8 +30,7 @@ CheckpointEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="I
 
 PLANTED = (
     "This demo has faults on purpose: 40 training labels are wrong, and layers 1 and 3 have dead neurons.",
-    "  The dead neurons:  wlab layers, then wlab reinit --layer 3 --where dead",
-    "  The wrong labels:  wlab samples --sort margin --ascending, then wlab sample ID and wlab deny ID",
+    "  `wlab doctor` finds both, and says what would help.",
     "Data: the UCI handwritten digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).",
 )
 

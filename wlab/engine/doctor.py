@@ -31,7 +31,7 @@ class Losses(NamedTuple):
 
     @property
     def first(self) -> float:
-        return fmean(self.train[:3])
+        return self.train[0]
 
     @property
     def recent(self) -> float:
@@ -190,13 +190,16 @@ def _imbalance(vitals: Vitals) -> Iterator[Finding]:
     many, few = (np.flatnonzero(seen & (labels == label)) for label in (common, rare))
     if met[common] > 10 * met[rare] and len(many) > 5 * len(few):
         a, b = (f"{label} ({name})" if (name := vitals.class_names.get(label)) else label for label in (common, rare))
+        most = 5 * len(few)
+        large = [c for c in np.argsort(-met)[:30] if np.count_nonzero(seen & (labels == c)) > most]
+        surplus = " or ".join(f"label == {c} and id >= {np.flatnonzero(seen & (labels == c))[most]}" for c in large)
         right = np.mean(vitals.records["prediction"][few] == rare)
         yield Finding(
             *("class_imbalance", None),
             f"Class {a} has {count(len(many), 'sample')} and class {b} has {len(few):,}, of which the model gets "
             f"{right:.0%} right.",
-            "Thin out the largest class, or give the model file class weights or a WeightedRandomSampler.",
-            f'wlab deny --where "label == {common} and id >= {many[5 * len(few)]}"',
+            "Thin out the large classes, or give the model file class weights or a WeightedRandomSampler.",
+            f'wlab deny --where "{surplus}"',
         )
 
 
@@ -206,7 +209,10 @@ def _wrong_labels(vitals: Vitals) -> Iterator[Finding]:
         found = suspects.rank(vitals.records)
     except Refused:  # the model has learnt too little to judge
         return
-    if len(found.ids) >= max(5, 0.01 * found.judged) and not found.notes:
+    labels = vitals.records["label"]
+    sizes = np.bincount(labels[labels >= 0])
+    common = sizes[labels[found.ids]] * 10 > sizes.max()  # a rare class is learnt late, and looks wrong until then
+    if np.count_nonzero(common & (found.scores > 1)) >= max(5, 0.01 * found.judged) and not found.notes:
         yield Finding(
             *("wrong_labels", None),
             f"{count(len(found.ids), 'label')} of {found.judged:,} look like wrong ones, such as those of samples "

@@ -16,8 +16,11 @@ from wlab.surgery.transaction import Transaction
 MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
 _UNREAD = -2  # a label; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
-# For `suspects`: the decoy's running mean, both means over the first encounters, and the class that a vote favours.
-_EVIDENCE = ("decoy", "early_margin", "early_decoy", "rival", "votes")
+# For `suspects`: the early encounters, their summed margins and decoy margins, and the class that a vote favours.
+_EVIDENCE = ("judged", "margin_sum", "decoy_sum", "rival", "votes")
+# A model learns wrong labels by heart in the end, and the sooner the surer it is. So evidence is gathered only until a
+# sample's decoy margins add up to minus this, on average: about ten epochs for a small model, and more for a slow one.
+EVIDENCE_BUDGET = 45.0
 
 
 class Samples:
@@ -31,7 +34,9 @@ class Samples:
         self.margin = np.full(size, np.nan, dtype=np.float32)
         self.encounters = np.zeros(size, dtype=np.int32)
         self.denied: Mask = np.zeros(size, dtype=bool)  # replaced, never written to: the feed plans ahead with it
-        self.decoy, self.early_margin, self.early_decoy = (self.margin.copy() for _ in range(3))
+        self.judged = np.zeros(size, dtype=np.int32)
+        self.margin_sum, self.decoy_sum = np.zeros(size, dtype=np.float32), np.zeros(size, dtype=np.float32)
+        self._gathered = 0.0  # minus the sum of all decoy margins
         self.rival, self.votes = self.prediction.copy(), np.zeros(size, dtype=np.int16)
         self.relabels: dict[int, tuple[int, int]] = {}  # the label in this run, and the dataset's; never written to
         self._new_labels: NDArray[np.int32] | None = None
@@ -69,22 +74,30 @@ class Samples:
             self.encounters[once] += 1
             seen, new = self.encounters[once], rows[first]
             share = 1 / np.minimum(seen, MARGIN_MEMORY if self.origin == "train" else 1)
-            for mean, early, values in (
-                (self.margin, self.early_margin, margins),
-                (self.decoy, self.early_decoy, decoys),
-            ):
-                if values is not None:
-                    old = mean[once]
-                    mean[once] = np.where(
-                        np.isfinite(old), np.nan_to_num(old) * (1 - share) + values[new] * share, values[new]
-                    )
-                    young = once[seen <= MARGIN_MEMORY]
-                    early[young] = mean[young]
-            if rivals is not None:  # a majority vote in constant space
-                votes = self.votes[once]
-                self.rival[once] = np.where(votes == 0, rivals[new], self.rival[once])
-                self.votes[once] = np.minimum(votes + np.where(self.rival[once] == rivals[new], 1, -1), MARGIN_MEMORY)
+            if margins is not None:
+                old = self.margin[once]
+                blended = np.nan_to_num(old) * (1 - share) + margins[new] * share
+                self.margin[once] = np.where(np.isfinite(old), blended, margins[new])
+            if margins is not None and decoys is not None and rivals is not None:
+                self._gather(once, margins[new], decoys[new], rivals[new])
             rows = np.delete(rows, first)
+
+    def _gather(self, ids: Ints, margins: NDArray[Any], decoys: NDArray[Any], rivals: NDArray[Any]) -> None:
+        """Each id comes once. A sample that has not been judged yet always is."""
+        wanted = np.isfinite(margins + decoys)
+        if self._gathered >= EVIDENCE_BUDGET * self.source.size:
+            wanted &= self.judged[ids] == 0
+        if not wanted.any():
+            return
+        ids, rivals = ids[wanted], rivals[wanted]
+        self.judged[ids] += 1
+        self.margin_sum[ids] += margins[wanted]
+        self.decoy_sum[ids] += decoys[wanted]
+        # Capped, so that a few wild steps do not use up the budget.
+        self._gathered -= float(decoys[wanted].clip(-EVIDENCE_BUDGET / 4, EVIDENCE_BUDGET / 4).sum())
+        votes = self.votes[ids]  # a majority vote in constant space
+        self.rival[ids] = np.where(votes == 0, rivals, self.rival[ids])
+        self.votes[ids] = np.minimum(votes + np.where(self.rival[ids] == rivals, 1, -1), 3)
 
     def set_relabels(self, tx: Transaction, relabels: dict[int, tuple[int, int]]) -> None:
         relabels = {sample: pair for sample, pair in relabels.items() if pair[0] != pair[1]}
@@ -130,12 +143,13 @@ class Samples:
         return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
 
     def saved(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_ARRAYS, *_EVIDENCE, "relabels")}
+        return {name: getattr(self, name) for name in (*_ARRAYS, *_EVIDENCE, "relabels", "_gathered")}
 
     def load_state(self, state: dict[str, Any]) -> None:
         for name in (name for name in _ARRAYS + _EVIDENCE if name in state):
             setattr(self, name, state[name].copy())
         self.relabels, self._new_labels = state.get("relabels", {}), None
+        self._gathered = state.get("_gathered", 0.0)
 
 
 def columns_of(state: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -1,8 +1,9 @@
 """Likely wrong labels, from margins that the run has recorded anyway (Pleiss et al., 2020).
 
 A sample's margin is the score of its label minus the best other. A decoy margin is the same for a fixed, random,
-wrong label, so it shows what a wrong label looks like. Half of all wrong labels should then lie below the decoys'
-median, and hardly any right one.
+wrong label, so it shows what a wrong label looks like. Three quarters of all wrong labels should then lie below
+the decoys' upper quartile, and hardly any right one. Their median would do too, but it finds too few once the model
+has begun to learn the wrong labels.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints
 
+_QUANTILE = 0.75
 _MOST_NOISE = 0.6  # an untrained model's labels all look like decoys
 
 
@@ -23,7 +25,8 @@ class Suspects(NamedTuple):
     noise: float  # the estimated share of wrong labels
     judged: int
     handled: int  # as many again are among the suspects, but denied or relabelled already
-    notes: list[str]
+    notes: list[str]  # reasons to doubt the list
+    hint: str | None
 
 
 def evidence(state: State) -> dict[str, NDArray[Any]]:
@@ -43,25 +46,25 @@ def evidence(state: State) -> dict[str, NDArray[Any]]:
 
 def rank(records: dict[str, NDArray[Any]], top: int | None = None) -> Suspects:
     """As many as the estimate says, or else the `top` ones."""
-    margins, decoys = records["early_margin"], records["early_decoy"]
-    seen = np.flatnonzero(np.isfinite(margins) & np.isfinite(decoys) & (records["label"] >= 0))
+    seen = np.flatnonzero(records["judged"])
     if not len(seen):
         raise Refused("No sample has been trained on yet. Let the run go on for a few epochs.")
-    # Early margins are best, since a model learns wrong labels by heart in the end. But some runs start slowly.
-    recent = np.nan_to_num(records["margin"][seen]), np.nan_to_num(records["decoy"][seen])
-    margins, decoys = margins[seen], decoys[seen]
-    if (margins > 0).mean() < min(0.5, (recent[0] > 0).mean() - 0.1):
-        margins, decoys = recent
-    noise = min(1.0, 2 * float((margins < np.median(decoys)).mean()))
+    margins, decoys = (records[name][seen] / records["judged"][seen] for name in ("margin_sum", "decoy_sum"))
+    noise = min(1.0, float((margins < np.quantile(decoys, _QUANTILE)).mean()) / _QUANTILE)
     if noise > _MOST_NOISE and top is None:
         raise Refused(
             "The model cannot yet tell its labels from random ones. Train it further, or ask for a number with --top."
         )
     order = np.argsort(margins, kind="stable")[: None if top else round(noise * len(seen))]
     fresh = order[~records["handled"][seen[order]]][:top]
-    notes = []
+    notes, hint = [], None
     if np.median(records["encounters"][seen]) < 3 or len(seen) < (~records["denied"]).sum():
         notes.append("The run is young, so this list is rough. It is at its best after 5 to 10 epochs.")
     elif (margins > 0).mean() < 0.5:
         notes.append("The model gets most samples wrong, so many of these may be merely hard.")
-    return Suspects(seen[fresh], -margins[fresh], noise, len(seen), 0 if top else len(order) - len(fresh), notes)
+    elif top is None and (disputed := float((margins < 0).mean())) > noise + 0.15:
+        hint = (
+            f"The model disputes {disputed:.0%} of the labels, though most only mildly. Labels that were swapped "
+            "between similar classes look like that, and escape the estimate. --top N lists the worst N."
+        )
+    return Suspects(seen[fresh], -margins[fresh], noise, len(seen), 0 if top else len(order) - len(fresh), notes, hint)

@@ -32,7 +32,7 @@ class Advice:
             handled=found.handled,
             class_sizes=np.bincount(labels[labels >= 0], minlength=self._desk.run.state.task.classes or 0).tolist(),
             class_names=self._desk.run.state.class_names,
-            notes=found.notes,
+            notes=[*found.notes, *filter(None, [found.hint])],
         )
 
     def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
