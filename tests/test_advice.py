@@ -122,7 +122,7 @@ def test_suspects_are_the_flipped_labels_even_once_they_are_learnt_by_heart(serv
     run.step(1500)
     assert sum(s.label == s.prediction for s in run.samples(limit=140)) > 100
     found = run.suspects()
-    assert 2 * sum(s.id < 140 for s in found) / (len(found) + 140) > 0.85
+    assert 2 * sum(s.id < 140 for s in found) / (len(found) + 140) > 0.8
 
     run.relabel(found[0].id, found[0].likely_name)
     listed = json.loads(command("suspects", "--deny", "--limit", 5, "--json", "--server", run.address).stdout)

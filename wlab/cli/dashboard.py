@@ -17,7 +17,7 @@ from wlab.errors import Refused, UsageError
 if TYPE_CHECKING:
     from wlab.client.api import Client
 
-WELCOME = "This demo has dead neurons and 40 wrong labels on purpose. Press 2 and 3 to find them. Data: UCI digits."
+WELCOME = "This demo has dead neurons and 40 wrong labels on purpose. Press 6 to find them. Data: UCI digits."
 
 
 @client_command
