@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PRIVATE_POOL = {
     "from google.protobuf import descriptor_pool as _descriptor_pool": "from wlab.protocol.pool import POOL as _POOL",
     "_descriptor_pool.Default()": "_POOL",
+    "import debug_graph_pb2 as": "from wlab.protocol import debug_graph_pb2 as",
 }
 
 

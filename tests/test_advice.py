@@ -56,6 +56,7 @@ PLANTED = {
     ),
     "exploding_gradients": ("model = mlp(*[32] * 7)\nfor m in model[1::2]: nn.init.normal_(m.weight)", 10),
     "updates_too_large": ("optimizer = torch.optim.Adam(model.parameters(), 1.0)", 110),
+    "updates_too_large again": ("optimizer = torch.optim.SGD(model.parameters(), 5)", 50),
     "updates_too_small": ("optimizer = torch.optim.Adam(model.parameters(), 1e-7)", 60),
     "plateau": ("model = mlp(16); train_data = TensorDataset(X[torch.arange(1400) % 4], Y[:1400])", 400),
     "overfitting": ("model = mlp(128); train_data = TensorDataset(X[:20], Y[:20])", 400),
@@ -84,6 +85,7 @@ def test_a_planted_fault_is_found_and_its_command_works(serve, kind):
         run.step(PLANTED[kind][1])
     except Refused:
         assert kind == "non_finite"
+    kind = kind.split()[0]
     before, findings = run.bits(), {f.kind: f for f in run.doctor()}
     assert kind in findings, findings
     assert run.bits() == before
@@ -91,7 +93,8 @@ def test_a_planted_fault_is_found_and_its_command_works(serve, kind):
         assert call(dry_run=True).changed
     result = command(*shlex.split(findings[kind].command)[1:], env={"WLAB_SERVER": run.address})
     assert result.returncode == 0, result.stderr
-    if kind in ("dead_neurons", "saturated_neurons", "class_imbalance", "wrong_labels"):
+    assert not {"updates_too_small", "updates_too_large"} <= findings.keys()
+    if kind in ("dead_neurons", "saturated_neurons", "updates_too_small", "class_imbalance", "wrong_labels"):
         assert kind not in [f.kind for f in run.doctor()]
 
 

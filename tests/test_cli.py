@@ -232,12 +232,13 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         "checkpoint",
         "checkpoints",
         *("restore 1", "undo", "history", "relabel 1 2", "doctor", "suspects --top 3", "try --steps 1 -- deny 5"),
+        *("watch add nan", "watch list", "watch hits", "watch remove --all", "step --node", "tensor 0", "graph"),
         f"history --run-dir {run.run_dir}",
         f"export {run.run_dir}/model.safetensors",
         "--help",
         "stop",
     ]
-    assert {line.split()[0] for line in lines} >= set(NAMES) - {"demo", "serve", "tui", "replay"}
+    assert {line.split()[0] for line in lines} >= set(NAMES) - {"demo", "serve", "tui", "replay", "debug"}
     environment = os.environ | {"WLAB_SERVER": run.address}
     result = subprocess.run(
         [sys.executable, "-c", script, *lines], env=environment, capture_output=True, stdin=subprocess.DEVNULL

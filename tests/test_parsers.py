@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from wlab import UsageError, where
-from wlab.client.channel import parse_address
 from wlab.client.selection import parse_ids, parse_settings, parse_values
+from wlab.protocol.access import parse_address
 from wlab.text import ranges
 
 COLUMNS = {

@@ -115,6 +115,8 @@ def test_an_interrupted_trial_goes_back(serve, way):
         assert run.status().state == "trying"
         with pytest.raises(Refused, match="under way"):
             run.freeze(0)
+        with pytest.raises(Refused, match="is trying"):
+            run.export(run.run_dir / "model.safetensors")
         process.send_signal(signal.SIGINT) if way == "ctrl-c" else getattr(run, way)()
         assert process.wait(60) == (130 if way == "ctrl-c" else 1)
     if way == "stop":

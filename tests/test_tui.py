@@ -347,7 +347,7 @@ def test_run(serve, use):
         await user.until(lambda: run.status().step > 1)
         await user.press("p")
         assert run.until("paused").run == "mine"
-        await user.press("tab", "tab", "tab")
+        await user.press(*["tab"] * 5)
         assert user.app.pane is user.charts
         await user.pilot.press("q")
 
@@ -612,3 +612,27 @@ def test_trying_undoing_and_the_tree(serve, use):
         assert (run.status().relabelled, "(was" in user.words) == (1, True)
         await user.press("5", "P", "enter")
         await user.until("The same bits")
+
+
+def test_the_debug_pane(serve, use):
+    run = serve(CNN, "X[41, 0, 0, 0] = float('nan')")
+
+    @use(run.address)
+    async def _(user):
+        await user.press("7", "space", "space")
+        assert (run.status().suspension.node, "▶ » 1 BatchNorm2d" in user.words) == ("1", True)
+        assert "float32 [16, 6, 6, 6]: 0 NaN" in user.words
+        await user.press("slash")
+        await user.answer("0,0")
+        assert "float32 [6, 6]" in user.words
+        await user.press("down", "down", "down", "enter", "o")
+        await user.choose("4.weight")
+        assert (run.status().suspension.node, "float32 [5, 6, 2, 2]" in user.words) == ("4", True)
+
+        await user.press("w", "enter")
+        await user.answer("nan")
+        await user.press("p")
+        await user.until("It comes from sample 41")
+        await user.until(lambda: "▶ » 0 Conv2d" in user.words and "24 NaN" in user.words)
+        await user.press("tab", "x")
+        assert run.watchpoints() == []

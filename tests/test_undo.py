@@ -94,6 +94,16 @@ def test_a_freeze_writes_no_model_and_the_abandoned_head_is_kept(serve, way_back
     assert (run.bits(), run.neurons(0)[1].frozen) == (head, True)
 
 
+def test_a_head_that_was_a_periodic_checkpoint_is_kept_too(serve):
+    run = serve(MLP, checkpoint_every=2)
+    run.freeze(0, [1])
+    run.step(4)
+    head, left = run.bits(), run.undo().checkpoint
+    run.step(30)
+    run.restore(left)
+    assert run.bits() == head
+
+
 def test_a_long_rewind_needs_a_yes(serve):
     run = serve(MLP)
     run.freeze(0, [1])

@@ -19,6 +19,7 @@ COMMANDS = {
     "data": ("samples", "sample", "deny", "allow", "relabel"),
     "advice": ("doctor", "suspects", "try"),
     "past": ("undo", "history", "replay"),
+    "debugging": ("watch", "tensor", "graph", "debug"),
     "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
 }
 _SHORT = {"-l": "--layer", "-n": "--neurons"}
@@ -62,6 +63,9 @@ def build(only: str | None = None) -> typer.Typer:
         for name in names:
             if only in (None, name):
                 functions = vars(import_module(f"wlab.cli.{module}"))
+                if isinstance(functions.get(name), typer.Typer):
+                    app.add_typer(functions[name], name=name)
+                    continue
                 # What follows the name of the edit to try belongs to that edit.
                 app.command(name, context_settings={"allow_interspersed_args": name != "try"})(
                     functions.get(f"{name}_") or functions[name]
@@ -78,4 +82,6 @@ def main() -> None:
     ):
         print(f"wlab: {twice} is given twice. Give it once; several neurons are written 1,2,8-15.", file=sys.stderr)
         sys.exit(2)
+    if typed == "step":  # --node is a flag, so that its name can be left out
+        sys.argv[2:] = [p for word in sys.argv[2:] for p in (word.split("=", 1) if word[:7] == "--node=" else [word])]
     build(typed)(prog_name="wlab")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli.session import DryRun, Session, client_command, folder_command, say
+from wlab.errors import UsageError
 from wlab.text import event_line, printable
 
 if TYPE_CHECKING:
@@ -59,6 +60,9 @@ def _describe(now: "Status") -> str:
         )
         lines += ["", *filter(None, [fault.frames]), fault.message]
         lines.append(f"{deny}`wlab resume` tries again, and `wlab resume --skip` drops the batch.")
+    if now.suspension:
+        lines += ["", now.suspension.message]
+        lines.append("`wlab tensor NAME` looks at it, `wlab step --node` runs one module, and `wlab resume` goes on.")
     return "\n".join(lines)
 
 
@@ -108,15 +112,25 @@ def resume(
 
 @client_command
 def step(
-    session: Session, steps: Annotated[int, typer.Argument(min=1, metavar="[N]", help="How many steps.")] = 1
+    session: Session,
+    goal: Annotated[str, typer.Argument(metavar="[N | NAME]", help="How many steps; with --node, a module.")] = "",
+    node: Annotated[
+        bool,
+        typer.Option("--node", help="Suspend after the next module, or the named one; `update` is after backward."),
+    ] = False,
 ) -> None:
-    """Take N steps, wait for them, and stay paused.
+    """Take N steps, wait for them, and stay paused. Or go module by module.
 
     \b
     Example:
       wlab step 100
+      wlab step --node conv2
     """
-    reply = session.client.step(steps)
+    if node:
+        return session.reply(session.client.step_node(goal))
+    if goal and not (goal.isascii() and goal.isdigit() and len(goal) < 17 and int(goal)):
+        raise UsageError(f"{goal[:40]!r} is not a number of steps, 1 or more. For a module, give --node.")
+    reply = session.client.step(int(goal or 1))
     latest = ", ".join(f"{name} {value:.4g}" for name, value in reply.values.items() if name.startswith("train-"))
     session.reply(reply if session.json or not latest else reply._replace(notes=[*reply.notes, printable(latest)]))
 

@@ -101,8 +101,8 @@ def describe(reply: "Reply") -> str:
 
     lines = reply_lines(reply)
     if reply.checkpoint and not reply.message.startswith(("Saved", "Stopped")):
-        back = f"`wlab restore {reply.checkpoint}`" if "steps_rewound" in reply.values else "`wlab undo`"
-        lines.append(f"{back} goes back to just before this.")
+        undone = f"`wlab restore {reply.checkpoint}` brings back the state that you left."
+        lines.append(undone if "steps_rewound" in reply.values else "`wlab undo` goes back to just before this.")
     return "\n  ".join(lines)
 
 

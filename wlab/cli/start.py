@@ -66,6 +66,11 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,
+    debugger: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Dial an EventListener, such as `wlab debug`, and obey it.")
+    ] = None,
+    debugger_chunks: Annotated[bool, typer.Option("--debugger-chunks", help="Send it the graph in chunks.")] = False,
+    debugger_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Dial it by TLS, and trust this.")] = None,
     as_json: Json = False,
 ) -> None:
     """Train the model in a plain PyTorch file, and serve it.
@@ -121,7 +126,12 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.")
         from wlab.engine.launch import Options
         from wlab.server import process
+        from wlab.server.dialler import Dial
         from wlab.server.host import Access
 
+        address, chunks, ca = (flags.pop(name, None) for name in ("debugger", "debugger_chunks", "debugger_ca"))
+        if address is None and (chunks or ca):
+            raise UsageError("--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.")
+        dial = None if address is None else Dial(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
-        process.serve(Options(**flags), access, as_json=as_json, remarks=remarks)
+        process.serve(Options(**flags), access, dial, as_json=as_json, remarks=remarks)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from wlab.client import results
 from wlab.client.calls import Ids, Paging, Safeguards, build, checked, id_list, query_of
 from wlab.client.channel import Channel
+from wlab.client.debugging import Debugging
 from wlab.client.operations import WeightOperations
 from wlab.client.results import Checkpoint, Event, Layer, Neuron, Page, Reply, Sample, SampleRecord, Status, Weights
 from wlab.errors import NoServer, Refused, UsageError
@@ -36,7 +37,7 @@ def connect(
     return Client(Channel(server, token, tls_ca))
 
 
-class Client(WeightOperations):
+class Client(WeightOperations, Debugging):
     """Reads and steers one run. Calls raise `Refused`, `UsageError` or `NoServer`, and may come from any thread.
 
     A `layer` is an id or a dotted module name. An edit with no `neurons`, `where` or `heads` covers the whole layer,
@@ -237,3 +238,8 @@ class _Noting(Client):
 
     def _control(self, action: str, steps: int = 0) -> Reply:
         raise UsageError(f"Only an edit can be tried, and {action.lower()} is none.")
+
+    def _call(self, method: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
+        if not method.startswith("Get"):
+            raise UsageError("Only an edit can be tried, and stepping or watching is none.")
+        return super()._call(method, request, answer, timeout)

@@ -7,26 +7,14 @@ from typing import Any, TypeVar
 import grpc
 
 from wlab.errors import NoServer, Refused, UsageError, WlabError
-from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT, MAX_REQUEST_BYTES, TOKEN_HEADER
-from wlab.protocol.access import bearer, is_loopback, read_pem
+from wlab.protocol import DEFAULT_HOST, MAX_REQUEST_BYTES, TOKEN_HEADER
+from wlab.protocol.access import bearer, is_loopback, parse_address, read_pem
 
 Answer = TypeVar("Answer")
 
 
 class Unimplemented(NoServer):
     """Something answers, but it does not have this service."""
-
-
-def parse_address(text: str) -> tuple[str, int]:
-    """`HOST:PORT`, where either may be left out."""
-    address = text.strip()
-    host, colon, port = address.rpartition(":")
-    if not colon or address.endswith("]"):
-        host, port = ("", address) if address.isdigit() else (address, str(DEFAULT_PORT))
-    plain = host.startswith("[") or not any(c in host for c in "/: ")
-    if not (plain and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise UsageError(f"{text!r} is not a server address. Write HOST:PORT, as in {DEFAULT_HOST}:{DEFAULT_PORT}.")
-    return host or DEFAULT_HOST, int(port)
 
 
 class Channel:

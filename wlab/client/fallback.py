@@ -27,6 +27,9 @@ _LACKING = {
     "GetSuspects": "judge labels. Try `wlab samples --sort loss`",
     "GetFindings": "examine the run",
     "Try": "try an edit",
+    **dict.fromkeys(("Watch", "GetWatchpoints"), "watch tensors"),
+    "GetGraph": "show the graph",
+    "GetTensor": "show tensors. Try `wlab weights`",
 }
 
 
@@ -278,7 +281,7 @@ class Fallback:
             return self._reply(f"{action.capitalize()}d.")
         if action != "step":
             raise _missing(
-                {"skip": "skip a batch", "checkpoint": "save a checkpoint on request"}.get(
+                {"skip": "skip a batch", "node": "stop at a node", "checkpoint": "save a checkpoint on request"}.get(
                     action, f"{action} on request"
                 )
             )

@@ -17,6 +17,68 @@ class Fault(NamedTuple):
     frames: str
 
 
+class Hit(NamedTuple):
+    watchpoint: int
+    condition: str
+    target: str
+    step: int
+    module: str
+    tensor: str
+    slot: int
+    samples: list[int]
+    message: str
+    time: float
+
+
+class Suspension(NamedTuple):
+    step: int
+    node: str | None
+    message: str
+    hits: list[Hit]
+
+
+class Watchpoint(NamedTuple):
+    id: int
+    condition: str
+    target: str
+    module: str
+    listener: int | None
+
+
+class Output(NamedTuple):
+    dtype: str
+    shape: list[int]
+
+
+class Node(NamedTuple):
+    name: str
+    type: str
+    layer: int | None
+    inputs: list[str]
+    outputs: list[Output]
+    parameters: list[str]
+
+
+class Tensor(NamedTuple):
+    name: str
+    kind: str
+    step: int
+    slots: int
+    dtype: str
+    shape: list[int]
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    nan: int
+    inf: int
+    zeros: int
+    histogram: list[int]
+    values: list[float]
+    notes: list[str]
+    array: Any
+
+
 class Status(NamedTuple):
     run: str
     state: str | None
@@ -44,6 +106,7 @@ class Status(NamedTuple):
     notes: list[str]
     run_id: str | None
     relabelled: int | None
+    suspension: Suspension | None
 
 
 class Layer(NamedTuple):
@@ -273,7 +336,20 @@ class Trial(NamedTuple):
 
 
 _NESTED = {
-    kind.__name__: kind for kind in (Fault, LayerChange, TensorChange, Branch, Checkpoint, JournalEntry, Reply, Arm)
+    kind.__name__: kind
+    for kind in (
+        Fault,
+        LayerChange,
+        TensorChange,
+        Branch,
+        Checkpoint,
+        JournalEntry,
+        Reply,
+        Arm,
+        Hit,
+        Suspension,
+        Output,
+    )
 }
 _WHOLE = ("id", "age", "frozen_inputs", "label", "prediction", "encounters")
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from wlab.client.results import Export
 from wlab.errors import NoServer, Refused, UsageError
@@ -34,6 +35,13 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(target)
     except OSError as error:
         raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+
+
+def save_array(path: Path, array: Any) -> None:
+    import numpy as np
+
+    with replacing(path.expanduser()) as partial, partial.open("wb") as file:
+        np.save(file, array, allow_pickle=False)
 
 
 def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from wlab.client.results import History
+from wlab.client.results import History, JournalEntry
 
 KINDS = {"snapshot": "before an edit", "head": "the head that was left"}
 _DEEPEST = 12
@@ -24,13 +24,17 @@ class Line(NamedTuple):
     drawing: str
 
 
+def _told(entry: JournalEntry) -> str:
+    return entry.message.partition(":")[0].lower() if entry.kind == "undo" else f"edit {entry.id}: {entry.message}"
+
+
 def lines(history: History) -> list[Line]:
     placed = [
         ((c.step, c.entry, c.id), Node("checkpoint", c.id, c.branch, c.step, text, c.metrics))
         for c in history.checkpoints
         for text in [f"checkpoint {c.id} ({KINDS.get(c.kind, c.kind)})"]
     ]
-    placed += [((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, e.message, e.metrics)) for e in history.edits]
+    placed += [((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, _told(e), e.metrics)) for e in history.edits]
     head = history.branches[-1]
     step = max([head.step, *(node.step for _, node in placed if node.branch == head.id)])
     placed.append(((step + 1, 0, 0), Node("now", 0, head.id, step, "now", head.metrics)))

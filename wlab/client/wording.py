@@ -33,7 +33,7 @@ def class_name(label: int, name: str | None) -> str:
 def suspects_summary(found: Suspects) -> str:
     handled = f" {found.handled:,} more are denied or relabelled already." * bool(found.handled)
     estimate = f"About {found.noise:.1%} of the {found.judged:,} labels that the run has seen look wrong"
-    return f"{estimate}: {count(len(found), 'suspect')}.{handled}" if found or handled else "No label looks wrong."
+    return f"{estimate}. Listing {len(found):,}.{handled}" if found or handled else "No label looks wrong."
 
 
 def trial_rows(trial: Trial) -> list[tuple[str, str, str, str]]:

@@ -91,8 +91,10 @@ class Checkpoints:
         store, entries = self._store, records.journal(self._store)
         listed, current = records.checkpoints(store), self._history.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
-        for kinds in (("periodic", "exit"), ("head",)):  # a head may be all that is left of hours of training
-            keep |= {c.id for c in [c for c in listed if c.kind in kinds][-KEEP_AUTOMATIC:]}
+        keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
+        # A head may be all that is left of hours of training. It is of another kind if it was saved already.
+        heads = dict.fromkeys(e.checkpoint or 0 for e in reversed(entries) if e.kind in ("restore", "undo"))
+        keep |= set(list(heads)[:KEEP_AUTOMATIC])
         keep |= {c.id for c in records.checkpoints_on(store, current)[-1:]}
         edits = [entry for entry in entries if entry.undoable][-KEEP_EDITS:]
         recent = {(entry.id, entry.branch) for entry in edits + records.edits_on(entries, current)[-KEEP_EDITS:]}

@@ -1,6 +1,7 @@
 """Carries out the commands in a run's mailbox, between two steps."""
 
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from wlab.engine.commands import (
     Together,
     Try,
     Undo,
+    Watch,
     WeightEdit,
 )
 from wlab.engine.errands import Parts, Recovery
@@ -28,6 +30,7 @@ from wlab.errors import Refused, WlabError
 class Clerk:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._keeper, self._controls = parts, parts.keeper, parts.controls
+        self._debugger = parts.debugger
         self._deferred: list[Letter] = []
         self._stop_waiters: list[Future[Any]] = []
 
@@ -37,8 +40,14 @@ class Clerk:
         earlier, self._deferred = (self._deferred, []) if ready else ([], self._deferred)
         return earlier + list(self._parts.mailbox.take(wait=wait and not ready))
 
+    @property
+    def needs_boundary(self) -> bool:
+        return bool(self._deferred)
+
     def _must_wait(self, command: Command) -> bool:
         errand = self._controls.errand
+        if self._debugger.inside:
+            return not (isinstance(command, Control) and command.action in ("resume", "step", "node"))
         if isinstance(errand, Trial):
             return errand.cancelled
         if errand:
@@ -50,13 +59,15 @@ class Clerk:
     def close(self, outcome: Reply | WlabError) -> None:
         """Tell whoever asked for the stop how it went, and turn away the rest."""
         mailbox = self._parts.mailbox
+        self._debugger.give_up("the run was stopped.")
         for future in self._stop_waiters:
             mailbox.answer(future, outcome)
         for future in self._parts.evaluator.waiters + [future for _, future in self._deferred + mailbox.close()]:
             mailbox.answer(future, closed_error())
 
     def carry_out(self, command: Command, future: Future[Any]) -> None:
-        urgent = isinstance(command, Read) or command in (Control("pause"), Control("stop"))
+        urgent = isinstance(command, Read | Watch) or command == Control("stop")
+        urgent |= command == Control("pause") and not self._debugger.inside  # which takes a suspended step back
         if not urgent and (self._deferred or self._must_wait(command)):
             self._deferred.append((command, future))
             return
@@ -70,7 +81,12 @@ class Clerk:
             if self._controls.errand and not urgent and command != Control("resume"):
                 raise Refused("The run hit a fault while recovering. Try `wlab resume`, or start again with --fresh.")
             if isinstance(command, Read):
-                outcome = command.function(self._keeper.state)
+                with (
+                    self._parts.stepper.as_at_start() if command.runs_model and self._debugger.inside else nullcontext()
+                ):
+                    outcome = command.function(self._keeper.state)
+            elif isinstance(command, Watch):
+                outcome = self._keeper.stamp(self._debugger.watch(command))
             elif (outcome := self._change(command, future)) is None:
                 return
         except WlabError as error:
@@ -100,6 +116,7 @@ class Clerk:
         if self._keeper.journal.last == entries:
             return reply
         self._parts.stepper.refresh()
+        reply.notes += filter(None, [self._debugger.taken_back()])
         if isinstance(change, Restore):
             controls.leave_head("the run was restored.")
         elif setting != (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio):
@@ -125,6 +142,7 @@ class Clerk:
                 reply.notes.append("The undo is on record, but the run has not yet got back there. See `wlab status`.")
             self._parts.mailbox.answer(future, reply)
 
+        reply.notes += filter(None, [self._debugger.taken_back()])
         self._controls.leave_head("an edit was undone.")
         self._parts.evaluator.cancel()
         self._parts.evaluator.current = False
@@ -151,19 +169,32 @@ class Clerk:
             case "pause":
                 if isinstance(controls.errand, Trial):
                     controls.errand.cancel()
-                return controls.pause()
+                    return replace(controls.pause(), message="Ended the trial, and paused.", changed=True)
+                seeking, note = self._debugger.seeking, self._debugger.taken_back()
+                self._debugger.give_up("the run was paused.")
+                reply = controls.pause()
+                return Reply("Paused.", notes=[*filter(None, [note])]) if note or seeking else reply
             case "resume":
-                return controls.resume()
+                reply = controls.resume()
+                self._debugger.give_up("the run was resumed.")
+                self._debugger.go_on()
+                return reply
+            case "node":
+                self._debugger.seek(command.node, future, strict=command.strict)
             case "skip":
-                if controls.fault is None:
+                if controls.fault is None and not self._debugger.returning:
                     raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.")
-                skipped = self._edit(Edit(SkipBatch())) if controls.fault.skippable else Reply("")
+                skipped = self._edit(Edit(SkipBatch())) if not controls.fault or controls.fault.skippable else Reply("")
+                skipped.notes.clear()
                 return replace(skipped, message=f"{skipped.message} {controls.resume().message}".strip())
             case "checkpoint":
                 number = self._keeper.save("manual")
                 return Reply(f"Saved checkpoint {number}.", checkpoint=number)
             case "step":
+                if self._debugger.seeking:
+                    raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.")
                 controls.start_steps(command.steps, future)
+                self._debugger.go_on()
             case "evaluate":
                 if not evaluator.busy:
                     evaluator.start()

@@ -96,8 +96,21 @@ class Edit:
 
 @dataclass(frozen=True)
 class Control:
-    action: Literal["pause", "resume", "skip", "step", "evaluate", "checkpoint", "stop"]
+    action: Literal["pause", "resume", "skip", "step", "evaluate", "checkpoint", "stop", "node"]
     steps: int = 0
+    node: str = ""  # for "node": the module to stop after; empty is the next
+    strict: bool = True  # refuse a node that there is not, rather than run on
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Add a watchpoint, if there is a condition. Otherwise remove some, or with None all."""
+
+    condition: str | None = None
+    target: str = ""
+    module: str = ""
+    layer: str | None = None
+    remove: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +126,7 @@ class Read:
     """Looks at the state between two steps. The result must share nothing that training writes to."""
 
     function: Callable[[State], Any]
+    runs_model: bool = False  # inside a suspended step it is then shown the model as the step found it
 
 
 @dataclass(frozen=True)
@@ -125,7 +139,7 @@ class Try:
     done: list[int] = field(default_factory=lambda: [0])
 
 
-Command = Edit | Control | Together | Read | Try
+Command = Edit | Control | Together | Read | Try | Watch
 
 
 class LayerChange(NamedTuple):

@@ -83,6 +83,12 @@ class Controls:
         reply = Reply(f"Took {count(state.step - stepping.start, 'step')}, and paused.", values=dict(state.metrics))
         self._mailbox.answer(stepping.future, self._keeper.stamp(reply))
 
+    def end_steps(self, reply: Reply) -> None:
+        """The debugger has stopped the run, which is an answer and no refusal."""
+        stepping, self.stepping = self.stepping, None
+        if stepping:
+            self._mailbox.answer(stepping.future, reply)
+
     def interrupt_steps(self, why: str) -> None:
         stepping, self.stepping = self.stepping, None
         if stepping:

@@ -11,6 +11,7 @@ from wlab.text import count
 
 if TYPE_CHECKING:
     from wlab.engine.controls import Controls
+    from wlab.engine.debugger import Debugger
     from wlab.engine.evaluation import Evaluator
     from wlab.engine.keeper import Keeper
     from wlab.engine.mailbox import Mailbox
@@ -26,6 +27,7 @@ class Parts:
     stepper: "Stepper"
     evaluator: "Evaluator"
     mailbox: "Mailbox"
+    debugger: "Debugger"
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Makes a run's changes last: it applies and journals edits, saves checkpoints, restores and recovers."""
 
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from wlab.engine.records import Checkpoint
 from wlab.engine.run_edits import RestoreChange, UndoChange
 from wlab.engine.state import State
 from wlab.engine.store import Path, Store, Stretch, WriteFailed
+from wlab.engine.watchpoints import Watchpoint, Watchpoints
 from wlab.engine.weight_edits import DESTROYING, RESHAPING, WeightChange
 from wlab.errors import Refused
 from wlab.surgery.transaction import Transaction
@@ -31,6 +33,8 @@ class Keeper:
         self.history = History(store)
         self.journal = Journal(store, self.history)
         self.checkpoints = Checkpoints(store, self.history)
+        self.watchpoints = Watchpoints(store)
+        state.watching = self.watchpoints.lasting
         self._saved: list[int] = []  # checkpoints that hold the present state
         self._restored: int | None = None  # one that holds it but for the denials and settings carried over
         self._remembered: dict[int, Image] = {}  # by journal entry
@@ -168,6 +172,7 @@ class Keeper:
         if not restore.exact:
             limit = "no step limit" if kept["limit"] is None else f"the limit of {count(kept['limit'], 'step')}"
             samples = count(len(change.denied), "denial") + f", {count(len(carried), 'relabel')}" * bool(carried)
+            samples += f", {count(len(self.watchpoints.all), 'watchpoint')}" * bool(self.watchpoints.all)
             reply.notes.append(f"Kept the current {samples} and {limit}; --exact takes the checkpoint's.")
         if state.feed.source.stream:
             reply.notes.append(f"The training data is {state.feed.source.stream}, which is not rewound.")
@@ -180,6 +185,10 @@ class Keeper:
             state.load(tx, saved)
             journal.apply(state, tx, change)
             reply.layout_version = self.journal.layout_version + 1
+            if restore.exact:
+                listeners = [point for point in self.watchpoints.all if point.listener is not None]
+                tx.on_rollback(partial(self.watchpoints.replace, self.watchpoints.all))
+                self.watchpoints.replace([Watchpoint(**fields) for fields in saved.get("watchpoints", [])] + listeners)
             fork = Stretch(target.branch, target.id, target.step, target.entry)
             self.journal.append(change, self.stamp(reply), edit.request_id, state.eval_due, state.metrics, fork)
         self._saved, self._restored = [target.id] if identical else [], target.id

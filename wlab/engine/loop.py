@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from wlab.engine.debugger import Interrupted
 from wlab.engine.feed import Batch
 from wlab.engine.run import Run
 
@@ -27,7 +28,11 @@ def take_step(run: Run) -> None:
             optimizer.step(_closure(run, batch, result.loss))
         else:
             optimizer.step()
-    except (Exception, SystemExit) as error:  # the user's code, or a non-finite value: shown as the run's fault
+    except (
+        Exception,
+        SystemExit,
+        Interrupted,
+    ) as error:  # the user's code, or a non-finite value: shown as the run's fault
         run.abandon_step(error)
     else:
         run.after_step(batch)

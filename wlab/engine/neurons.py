@@ -66,6 +66,14 @@ class Counter:
                 hooks.enter_context(_Functional(self._uncalled, self._count))
             yield
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        kept, self._seen = self._seen, []
+        try:
+            yield
+        finally:
+            self._seen = kept
+
     def _count(self, layer: Layer, module: Any, args: object, output: Any) -> None:
         while isinstance(output, tuple):  # attention, recurrent layers and PackedSequence put their values first
             output = output[0]
@@ -116,6 +124,7 @@ class NeuronStats:
         self._warming = True
         self._before_step = dict(self._references)  # the weights one step ahead of a window's end
         self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
+        self.updates_lr = 0.0  # the rate that they were measured at
         self.peak_update = (0.0, 0.0, 0)  # the largest median of those so far, with its learning rate and step
 
     def keys(self, layer: Layer) -> Ints:
@@ -145,15 +154,16 @@ class NeuronStats:
     def after_step(self, step: int, lr: float) -> None:
         if _ends_window(step):
             self._close_window()
+        if self._before_step:
             self._measure_updates(step, lr)
-        if _ends_window(step + 1):
+        if _ends_window(step + 1) or not self.updates_lr / 2 <= lr <= self.updates_lr * 2:
             self._before_step = {layer.id: _sampled(layer) for layer in self._network.layers}
 
     def _measure_updates(self, step: int, lr: float) -> None:
-        before, self._before_step = self._before_step, {}
+        before, self._before_step, self.updates_lr = self._before_step, {}, lr
         for layer, sampled in before.items():
             if (old := sampled.get("weight_difference")) is not None:
-                change = (self._references[layer]["weight_difference"] - old).abs()
+                change = (_sampled(self._network.layers[layer])["weight_difference"] - old).abs()
                 moved = change.any(dim=1) | ~change.any()  # a frozen or dead neuron says nothing about the rate
                 self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
         if moving := [ratio for ratio in self.updates.values() if ratio]:
@@ -218,10 +228,10 @@ class NeuronStats:
 
     def state(self) -> dict[str, Any]:
         state = {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
-        return state | {"updates": self.updates, "peak_update": self.peak_update}
+        return state | {"updates": self.updates, "updates_lr": self.updates_lr, "peak_update": self.peak_update}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._keys, self._before_step = state["keys"], {}
+        self._keys, self._before_step, self.updates_lr = state["keys"], {}, state.get("updates_lr", 0.0)
         self.updates, self.peak_update = state.get("updates", {}), state.get("peak_update", (0.0, 0.0, 0))
         self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]
 

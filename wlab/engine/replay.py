@@ -105,7 +105,7 @@ class _Replay:
     ) -> None:
         self._run, self._folder, self._losses, self._result, self._warn = run, folder, losses, result, warn
         self._points = run.history.aside = []
-        self._compared = 0  # the step of the last checkpoint
+        self._compared = self._edits_compared = 0  # as of the last checkpoint
 
     def follow(self, stops: list[Any], end: int, progress: Callable[[int, int], object]) -> None:
         run, result = self._run, self._result
@@ -119,10 +119,14 @@ class _Replay:
             self._differs(fault.step, f"the replay stopped at a fault. {fault.in_full}")
         result.steps = run.state.step
         if result.same:
-            after = f", and the same losses from there to step {end:,}" * (self._compared < end)
+            if not result.checkpoints:
+                raise Refused("No checkpoint of this run can be read, so its weights cannot be compared.")
+            later = result.edits - self._edits_compared
             result.message = (
-                f"The same bits: after {count(self._compared, 'step')} and {count(result.edits, 'edit')} the weights "
-                f"and optimizer state are identical{after}."
+                f"The same bits: after {count(self._compared, 'step')} and {count(self._edits_compared, 'edit')} the "
+                "weights and optimizer state are identical."
+                + f" From there to step {end:,} only the losses are on record, and they agree." * (self._compared < end)
+                + f" No checkpoint follows the last {count(later, 'edit')}." * bool(later)
             )
         elif not run.keeper.exact and result.distance is not None:
             result.message += f" At step {self._compared:,} the weights are up to {result.distance:.3g} apart."
@@ -161,6 +165,7 @@ class _Replay:
         weights = [name for name in saved["tensors"] if name in now and now[name].shape == then[name].shape]
         gaps = [float((then[name] * 1.0 - now[name] * 1.0).abs().max()) for name in weights if then[name].numel()]
         result.checkpoints, result.distance, self._compared = result.checkpoints + 1, max(gaps, default=0.0), stop.step
+        self._edits_compared = result.edits
         if different:
             self._differs(stop.step, f"{different[0]} differs from checkpoint {stop.checkpoint.id}")
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from wlab.engine.clerk import Clerk
-from wlab.engine.commands import Command, Reply
+from wlab.engine.commands import Command, Read, Reply
 from wlab.engine.controls import Controls
-from wlab.engine.errands import Parts, Recovery, Route
+from wlab.engine.debugger import Debugger, Interrupted
+from wlab.engine.errands import Errand, Parts, Recovery, Route
 from wlab.engine.evaluation import Evaluator
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault
@@ -33,7 +34,9 @@ class Run:
         self._controls = Controls(keeper, self._mailbox, paused=paused)
         self._stepper = Stepper(self.state, self.history)
         self._evaluator = Evaluator(self.state)
-        self._parts = Parts(keeper, self._controls, self._stepper, self._evaluator, self._mailbox)
+        self.debugger = Debugger(keeper, self._controls, self._mailbox, self._stepper.modules, self._wait_in_step)
+        self.debugger.unattended = unattended
+        self._parts = Parts(keeper, self._controls, self._stepper, self._evaluator, self._mailbox, self.debugger)
         self._clerk = Clerk(self._parts)
         self.speedometer = self._stepper.speedometer
         self._publish()
@@ -52,10 +55,16 @@ class Run:
     def stopping(self) -> bool:
         return self._controls.stopping
 
+    @property
+    def errand(self) -> Errand | None:
+        return self._controls.errand
+
     def cancel_steps(self, future: Future[Any]) -> None:
         """Whoever asked for these steps has gone: pause after the current one."""
         if (stepping := self._controls.stepping) and stepping.future is future:
             stepping.end = stepping.start
+        elif self.debugger.seeking:
+            self.submit(Read(lambda _: self.debugger.give_up("the request was cancelled.", future)))
 
     # The boundary
 
@@ -72,10 +81,14 @@ class Run:
                 return False
 
     def next_batch(self) -> Batch:
-        return self._stepper.next_batch()
+        """From here to the update, the debugger may suspend the step, or leave it by raising Interrupted."""
+        batch = self._stepper.next_batch()
+        self.debugger.begin(batch, self._stepper.unmeasured)
+        return batch
 
     def before_update(self, batch: Batch, result: Forward) -> None:
         """Call after the backward pass. It raises if the loss or a gradient is not finite."""
+        self.debugger.before_update()
         self._stepper.before_update(batch, result)
 
     def after_step(self, batch: Batch) -> None:
@@ -92,8 +105,11 @@ class Run:
     def abandon_step(self, error: BaseException) -> None:
         """Take back a step that raised, and stop at a fault."""
         updating = self._stepper.updating
+        self.debugger.abandon()
         fault = self._stepper.abandon(error)
-        if updating and self._controls.errand is None:
+        if isinstance(error, Interrupted):
+            self._fail(error.fault) if error.fault else None
+        elif updating and self._controls.errand is None:
             # Some weights may have moved already. The way back is the one that a crash would take.
             self._stepper.recorder.flush()
             self.recover(self.keeper.recover(self.state.step), lambda arrived: self._fail(fault) if arrived else None)
@@ -136,17 +152,20 @@ class Run:
     def _publish(self) -> None:
         """Replies go out after the status, so that a read after a reply sees its effect."""
         state, schedule, controls = self.state, self.state.schedule, self._controls
+        suspension = None if self._closed else self.debugger.suspension
         if self._closed or controls.fault is not None:
             phase = "stopped" if self._closed else "fault"
+        elif suspension and not controls.errand:
+            phase = "suspended"
         elif controls.errand or self._evaluator.busy:
             phase = controls.errand.phase if controls.errand else "evaluating"
         else:
-            phase = "paused" if controls.paused and controls.stepping is None else "training"
+            phase = "paused" if controls.paused and not (controls.stepping or self.debugger.seeking) else "training"
         self.status = Status(
             *(phase, state.step, state.feed.epoch, state.age, state.settings, schedule.rate, schedule.scale),
-            self._stepper.speedometer.speed if phase not in ("paused", "fault", "stopped") else 0.0,
+            self._stepper.speedometer.speed if phase not in ("paused", "suspended", "fault", "stopped") else 0.0,
             *(state.metrics, state.train.denied, self.history.branch, self.keeper.journal.layout_version),
-            *(controls.fault, len(state.train.relabels)),
+            *(controls.fault, len(state.train.relabels), suspension),
         )
         self._mailbox.send_answers()
 
@@ -164,6 +183,8 @@ class Run:
             self._start_evaluation()
         elif self._controls.checkpoint_due:
             self._checkpoint()
+        elif self.debugger.seeking or self.debugger.returning:
+            return True
         elif controls.stepping:
             if state.step < controls.stepping.end:
                 return True
@@ -208,6 +229,8 @@ class Run:
         self._stepper.recorder.flush()
         if not (self._controls.errand and self._controls.errand.absorbs(fault)):
             self._controls.fail(fault)
+            self.debugger.go_on()
+            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}")
 
     def _start_evaluation(self) -> None:
         self._stepper.recorder.flush()
@@ -239,6 +262,14 @@ class Run:
             outcome = self.keeper.stamp(Reply(f"Evaluated: {summary(metrics)}.", changed=False, values=metrics))
         while self._evaluator.waiters:
             self._mailbox.answer(self._evaluator.waiters.pop(), outcome)
+
+    def _wait_in_step(self) -> bool:
+        self._stepper.recorder.flush()
+        self._publish()
+        if not (self._clerk.needs_boundary or self._controls.stopping):
+            self._answer(wait=True)
+        self.speedometer.begin()
+        return not (self._controls.stopping or (self._clerk.needs_boundary and self.debugger.suspension))
 
     def _answer(self, *, wait: bool) -> None:
         for letter in self._clerk.letters(wait=wait):

@@ -1,12 +1,13 @@
 """Everything that a checkpoint holds."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
 
 from wlab.engine import codec
-from wlab.engine.feed import Feed
+from wlab.engine.feed import Batch, Feed
 from wlab.engine.neurons import NeuronStats
 from wlab.engine.samples import Samples
 from wlab.engine.schedule import Schedule
@@ -42,10 +43,22 @@ class State:
     age: int = 0  # samples trained on
     draws: int = 0  # edits that drew random weights, so that no two draw the same
     eval_due: bool = False  # this step's scheduled evaluation has not finished
+    watching: Callable[[], list[dict[str, Any]]] = list  # the watchpoints, which only an exact restore takes back
 
     @property
     def train(self) -> Samples:
         return self.samples["train"]
+
+    def stateful(self) -> nn.Module:
+        """All the modules that a forward pass may change."""
+        return nn.ModuleList(m for m in (self.network.model, self.task.loss) if isinstance(m, nn.Module))
+
+    def next_batch(self) -> Batch:
+        """The same one, until it is consumed. This may reseed the process's random streams."""
+        batch = self.feed.next(self.settings.batch_size, self.train.denied)
+        if self.train.relabels and batch.ids is not None:
+            return batch._replace(data=self.train.relabelled(batch.ids, batch.data))
+        return batch
 
     def split(self, origin: str) -> Samples:
         if origin not in ("train", "eval"):
@@ -56,7 +69,7 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """The tensors are the live ones: encode the result before anything changes."""
-        return self._light() | {"network": self.network.state()}
+        return self._light() | {"network": self.network.state(), "watchpoints": self.watching()}
 
     def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
         device = self.network.device

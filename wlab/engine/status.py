@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from wlab.engine.guard import Fault
 from wlab.engine.state import Settings
+from wlab.engine.watchpoints import Hit
 from wlab.surgery.layers import Mask
+
+
+class Suspension(NamedTuple):
+    """Where a step stands still."""
+
+    step: int
+    node: str | None  # the module that has just run; None ahead of the first, and before the update
+    message: str
+    hits: list[Hit]
 
 
 class Status(NamedTuple):
@@ -25,6 +35,7 @@ class Status(NamedTuple):
     layout_version: int
     fault: Fault | None
     relabelled: int
+    suspension: Suspension | None
 
     @property
     def steps_left(self) -> int | None:

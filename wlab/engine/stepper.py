@@ -1,17 +1,19 @@
 """What wlab does around one optimizer update: guard it, hold frozen rows, and take the measurements."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from wlab import frames
-from wlab.engine import guard
+from wlab.engine import blame, guard
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault, NonFinite
 from wlab.engine.history import History
 from wlab.engine.neurons import Counter
+from wlab.engine.nodes import Modules
 from wlab.engine.recorder import Finished, Recorder
 from wlab.engine.state import State
 from wlab.engine.status import Speedometer
@@ -26,14 +28,15 @@ class Stepper:
         self._hooks = ExitStack()
         self._batch: Batch | None = None
         self.recorder = Recorder(state.task, state.train, self.emit)
+        self.modules = Modules(state.network)
+        self.unmeasured = self._counter.muted
         self.speedometer = Speedometer()
         self.updating = False  # past the guard, where the step can no longer be taken back
         self.refresh()
 
     def refresh(self) -> None:
         """Call after any change of shape."""
-        task = self._state.task
-        self._stateful = nn.ModuleList(m for m in (self._state.network.model, task.loss) if isinstance(m, nn.Module))
+        self._stateful = self._state.stateful()
         self._buffers = BufferBackup(self._stateful)
         self._parameters = [p for group in self._state.network.optimizer.param_groups for p in group["params"]]
 
@@ -60,11 +63,9 @@ class Stepper:
 
     def next_batch(self) -> Batch:
         state = self._state
-        self._batch = state.feed.next(state.settings.batch_size, state.train.denied)
+        self._batch = state.next_batch()
         if not state.feed.source.plain:
             self._random.restore()  # data never draws on the model's random stream
-        if state.train.relabels and self._batch.ids is not None:
-            self._batch = self._batch._replace(data=state.train.relabelled(self._batch.ids, self._batch.data))
         self.speedometer.loaded()
         return self._batch
 
@@ -100,6 +101,14 @@ class Stepper:
         self.speedometer.end(batch.size)
         self.updating = False
 
+    @contextmanager
+    def as_at_start(self) -> Iterator[None]:
+        """In the middle of a step: lets the model be run as the step found it, and as if from outside."""
+        device = self._state.network.device
+        with undisturbed(self._stateful, device), self._counter.muted(), torch.autocast(device.type, enabled=False):
+            self._buffers.restore()
+            yield
+
     def abandon(self, error: BaseException) -> Fault:
         """Put buffers and random streams back as at the step's start, and say what went wrong."""
         state = self._state
@@ -112,7 +121,7 @@ class Stepper:
         fault = Fault.of(state.step + 1, f"Step {state.step + 1:,}", error)
         if isinstance(error, NonFinite) and self._batch is not None:
             try:
-                return guard.diagnose(state, self._batch, error)
+                return blame.diagnose(state, self.modules, self._batch, error)
             except Exception as second:  # the user's code again
                 return replace(fault, message=f"{fault.message}. Tracing it raised {frames.headline(second)}")
         return fault

@@ -64,7 +64,7 @@ def rank(records: dict[str, NDArray[Any]], top: int | None = None) -> Suspects:
         notes.append("The model gets most samples wrong, so many of these may be merely hard.")
     elif top is None and (disputed := float((margins < 0).mean())) > noise + 0.15:
         hint = (
-            f"The model disputes {disputed:.0%} of the labels, though most only mildly. Labels that were swapped "
-            "between similar classes look like that, and escape the estimate. --top N lists the worst N."
+            f"The model disputes {disputed:.0%} of the labels, though most only mildly. They may be hard, or swapped "
+            "between similar classes, which escapes the estimate. `wlab suspects --top N` lists the worst N."
         )
     return Suspects(seen[fresh], -margins[fresh], noise, len(seen), 0 if top else len(order) - len(fresh), notes, hint)

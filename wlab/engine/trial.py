@@ -49,7 +49,7 @@ class Trial(Errand):
             raise Refused(f"A trial has 0 to {MAX_STEPS:,} steps, not {request.steps:,}.")
         if isinstance(edit.change, Restore | Undo):
             raise Refused("Only edits of weights, samples and settings can be tried.")
-        if parts.controls.stepping:
+        if parts.controls.stepping or parts.debugger.seeking:
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.")
         if request.steps and (stream := state.train.source.stream):
             raise Refused(f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.")
@@ -117,12 +117,12 @@ class Trial(Errand):
 
     def _both_arms(self) -> Generator[bool, None, Outcome]:
         parts, state, request = self._parts, self._state, self._request
-        keeper, baseline, edited = parts.keeper, Arm(), Arm()
+        keeper, name, baseline, edited = parts.keeper, state.settings.name, Arm(), Arm()
         yield from self._train(baseline, 0)
         self._go_back()
         with Transaction() as tx:
             reply = journal.apply(state, tx, self._change)
-        reply.run, reply.step, eval_due = state.settings.name, state.step, state.eval_due
+        reply.run, reply.step, eval_due = name, state.step, state.eval_due
         parts.stepper.refresh()
         yield from self._train(edited, request.steps)
 
@@ -132,6 +132,9 @@ class Trial(Errand):
         if not keeper.exact and request.steps:
             notes.append("The run is not exact, so part of the difference is chance.")
         if kept:
+            notes += filter(None, [parts.debugger.taken_back()])
+            if state.settings.limit is not None and state.step > state.settings.limit:
+                notes.append(f"That is past the limit of {count(state.settings.limit, 'step')}.")
             keeper.journal.layout_version = self._layout_version
             keeper.keep(self._start, eval_due, self._change, reply, request.edit.request_id)
             parts.controls.checkpoint_due = bool(state.settings.checkpoint_every and request.steps)

@@ -19,7 +19,7 @@ from wlab.surgery.plan import why_fixed
 from wlab.surgery.trace import OUTPUT
 
 _DEEP = 3  # times the root mean square of the live neurons' outputs
-_FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 6.0}  # where the slope is under a hundredth of its largest
+_FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 5.0}  # where the slope is a few hundredths of its largest
 
 
 class LayerVitals(NamedTuple):
@@ -48,7 +48,7 @@ class Vitals(NamedTuple):
 def measure(state: State) -> Vitals:
     network, (saturation, deep) = state.network, _activations(state)
     trained = {id(p) for group in network.optimizer.param_groups for p in group["params"]}
-    layers = []
+    layers, now, then = [], state.schedule.rate, state.neurons.updates_lr
     for layer in network.layers:
         rates = network.rates[layer.id]
         learns = not layer.unsupported and layer.weight.requires_grad and id(layer.weight) in trained
@@ -57,6 +57,7 @@ def measure(state: State) -> Vitals:
         if learns and (grad := layer.weight.grad) is not None:
             sizes = (grad.coalesce().values() if grad.is_sparse else grad).abs()
             gradient = float(sizes.sum(dtype=torch.float64) / (sizes != 0).sum().clamp(min=1))
+        update = state.neurons.updates.get(layer.id) if learns and (then or not now) else None
         layers.append(
             LayerVitals(
                 *(
@@ -67,7 +68,7 @@ def measure(state: State) -> Vitals:
                     int((dead & deep.get(layer, False)).sum()),
                     layer.squash,
                 ),
-                *(saturation.get(layer), gradient, state.neurons.updates.get(layer.id) if learns else None),
+                *(saturation.get(layer), gradient, update and update * (now / then if then else 1)),
             )
         )
     try:

@@ -3,6 +3,7 @@
 import os
 
 from wlab.errors import UsageError
+from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 
 
 def is_loopback(host: str) -> bool:
@@ -33,3 +34,15 @@ def read_pem(path: str | os.PathLike[str], flag: str) -> bytes:
     if b"-----BEGIN" not in data:
         raise UsageError(f"{flag} {path} is not a PEM file: it has no '-----BEGIN' line.")
     return data.removeprefix(b"\xef\xbb\xbf")
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """`HOST:PORT`, where either may be left out."""
+    address = text.strip()
+    host, colon, port = address.rpartition(":")
+    if not colon or address.endswith("]"):
+        host, port = ("", address) if address.isdigit() else (address, str(DEFAULT_PORT))
+    plain = host.startswith("[") or not any(c in host for c in "/: ")
+    if not (plain and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
+        raise UsageError(f"{text!r} is not a server address. Write HOST:PORT, as in {DEFAULT_HOST}:{DEFAULT_PORT}.")
+    return host or DEFAULT_HOST, int(port)

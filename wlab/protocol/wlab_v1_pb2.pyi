@@ -24,8 +24,44 @@ class Fault(_message.Message):
     frames: str
     def __init__(self, step: _Optional[int] = ..., message: _Optional[str] = ..., module: _Optional[str] = ..., samples: _Optional[_Iterable[int]] = ..., frames: _Optional[str] = ...) -> None: ...
 
+class Hit(_message.Message):
+    __slots__ = ("watchpoint", "condition", "target", "step", "module", "tensor", "slot", "samples", "message", "time")
+    WATCHPOINT_FIELD_NUMBER: _ClassVar[int]
+    CONDITION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    watchpoint: int
+    condition: str
+    target: str
+    step: int
+    module: str
+    tensor: str
+    slot: int
+    samples: _containers.RepeatedScalarFieldContainer[int]
+    message: str
+    time: float
+    def __init__(self, watchpoint: _Optional[int] = ..., condition: _Optional[str] = ..., target: _Optional[str] = ..., step: _Optional[int] = ..., module: _Optional[str] = ..., tensor: _Optional[str] = ..., slot: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., message: _Optional[str] = ..., time: _Optional[float] = ...) -> None: ...
+
+class Suspension(_message.Message):
+    __slots__ = ("step", "node", "message", "hits")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    node: str
+    message: str
+    hits: _containers.RepeatedCompositeFieldContainer[Hit]
+    def __init__(self, step: _Optional[int] = ..., node: _Optional[str] = ..., message: _Optional[str] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
+
 class Status(_message.Message):
-    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled")
+    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled", "suspension")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +96,7 @@ class Status(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RELABELLED_FIELD_NUMBER: _ClassVar[int]
+    SUSPENSION_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     run: str
     state: str
@@ -87,7 +124,8 @@ class Status(_message.Message):
     notes: _containers.RepeatedScalarFieldContainer[str]
     run_id: str
     relabelled: int
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ...) -> None: ...
+    suspension: Suspension
+    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ..., suspension: _Optional[_Union[Suspension, _Mapping]] = ...) -> None: ...
 
 class LayersRequest(_message.Message):
     __slots__ = ()
@@ -632,7 +670,7 @@ class EditRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("action", "steps")
+    __slots__ = ("action", "steps", "node")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[ControlRequest.Action]
@@ -643,6 +681,7 @@ class ControlRequest(_message.Message):
         EVALUATE: _ClassVar[ControlRequest.Action]
         CHECKPOINT: _ClassVar[ControlRequest.Action]
         STOP: _ClassVar[ControlRequest.Action]
+        NODE: _ClassVar[ControlRequest.Action]
     ACTION_UNSPECIFIED: ControlRequest.Action
     PAUSE: ControlRequest.Action
     RESUME: ControlRequest.Action
@@ -651,11 +690,14 @@ class ControlRequest(_message.Message):
     EVALUATE: ControlRequest.Action
     CHECKPOINT: ControlRequest.Action
     STOP: ControlRequest.Action
+    NODE: ControlRequest.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     action: ControlRequest.Action
     steps: int
-    def __init__(self, action: _Optional[_Union[ControlRequest.Action, str]] = ..., steps: _Optional[int] = ...) -> None: ...
+    node: str
+    def __init__(self, action: _Optional[_Union[ControlRequest.Action, str]] = ..., steps: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
 
 class LayerChange(_message.Message):
     __slots__ = ("layer", "name", "neurons", "neurons_before", "neurons_after", "inputs_before", "inputs_after")
@@ -721,6 +763,148 @@ class Reply(_message.Message):
     values: _containers.ScalarMap[str, float]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorChange]
     def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ..., tensors: _Optional[_Iterable[_Union[TensorChange, _Mapping]]] = ...) -> None: ...
+
+class WatchpointsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Watchpoint(_message.Message):
+    __slots__ = ("id", "condition", "target", "module", "listener")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CONDITION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    LISTENER_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    condition: str
+    target: str
+    module: str
+    listener: int
+    def __init__(self, id: _Optional[int] = ..., condition: _Optional[str] = ..., target: _Optional[str] = ..., module: _Optional[str] = ..., listener: _Optional[int] = ...) -> None: ...
+
+class Watchpoints(_message.Message):
+    __slots__ = ("refusal", "watchpoints", "hits")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    WATCHPOINTS_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    watchpoints: _containers.RepeatedCompositeFieldContainer[Watchpoint]
+    hits: _containers.RepeatedCompositeFieldContainer[Hit]
+    def __init__(self, refusal: _Optional[str] = ..., watchpoints: _Optional[_Iterable[_Union[Watchpoint, _Mapping]]] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("condition", "remove", "remove_all", "target", "module", "layer")
+    CONDITION_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_ALL_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    condition: str
+    remove: Ids
+    remove_all: bool
+    target: str
+    module: str
+    layer: str
+    def __init__(self, condition: _Optional[str] = ..., remove: _Optional[_Union[Ids, _Mapping]] = ..., remove_all: bool = ..., target: _Optional[str] = ..., module: _Optional[str] = ..., layer: _Optional[str] = ...) -> None: ...
+
+class GraphRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("dtype", "shape")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("name", "type", "layer", "inputs", "outputs", "parameters")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    type: str
+    layer: int
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    parameters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., layer: _Optional[int] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., parameters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Graph(_message.Message):
+    __slots__ = ("refusal", "nodes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, refusal: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class TensorRequest(_message.Message):
+    __slots__ = ("name", "gradient", "previous", "slot", "slice", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    gradient: bool
+    previous: bool
+    slot: int
+    slice: str
+    data: bool
+    def __init__(self, name: _Optional[str] = ..., gradient: bool = ..., previous: bool = ..., slot: _Optional[int] = ..., slice: _Optional[str] = ..., data: bool = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "kind", "step", "slots", "dtype", "shape", "min", "max", "mean", "std", "nan", "inf", "zeros", "histogram", "values", "notes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    STD_FIELD_NUMBER: _ClassVar[int]
+    NAN_FIELD_NUMBER: _ClassVar[int]
+    INF_FIELD_NUMBER: _ClassVar[int]
+    ZEROS_FIELD_NUMBER: _ClassVar[int]
+    HISTOGRAM_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: str
+    step: int
+    slots: int
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    min: float
+    max: float
+    mean: float
+    std: float
+    nan: int
+    inf: int
+    zeros: int
+    histogram: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., step: _Optional[int] = ..., slots: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ..., nan: _Optional[int] = ..., inf: _Optional[int] = ..., zeros: _Optional[int] = ..., histogram: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TensorChunk(_message.Message):
+    __slots__ = ("refusal", "tensor", "data")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    tensor: Tensor
+    data: bytes
+    def __init__(self, refusal: _Optional[str] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("format",)

@@ -19,7 +19,7 @@ class Advice:
     def GetSuspects(self, request: pb.SuspectsRequest, context: Context) -> pb.Suspects:
         if request.HasField("top") and request.top < 1:
             raise Refused(f"Ask for 1 or more suspects, not {request.top}.")
-        records = self._desk.read(suspects.evidence, context)
+        records = self._desk.read_head(suspects.evidence, context)
         found = suspects.rank(records, request.top or None)
         labels = records["label"]
         return pb.Suspects(
@@ -37,9 +37,7 @@ class Advice:
 
     def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
         run = self._desk.run
-        if run.status.state in ("trying", "recovering"):
-            raise Refused(f"The run is {run.status.state}, so its weights are not those of its head. Ask again later.")
-        measured, status, waiting = self._desk.read(
+        measured, status, waiting = self._desk.read_head(
             lambda state: (vitals.measure(state), run.status, run.speedometer.waiting), context
         )
         findings, notes = doctor.diagnose(measured, status, waiting, run.history)

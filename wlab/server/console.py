@@ -22,7 +22,7 @@ from wlab.text import count, event_line, printable
 
 _REFRESH_SECONDS = 0.5
 _PLAIN_SECONDS = 10.0
-_STYLES = {"fault": "bold red", "warning": "yellow", "edit": "cyan", "checkpoint": "dim"}
+_STYLES = {"fault": "bold red", "warning": "yellow", "hit": "bold yellow", "edit": "cyan", "checkpoint": "dim"}
 
 
 def describe(launched: Launched, host: Host) -> dict[str, str]:

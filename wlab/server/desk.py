@@ -46,9 +46,19 @@ class Desk:
         except CancelledError:
             raise Refused("The request was cancelled.") from None
 
-    def read(self, function: Callable[[State], T], context: Context) -> T:
-        result: T = self.ask(Read(function), context)
+    def read(self, function: Callable[[State], T], context: Context, *, runs_model: bool = False) -> T:
+        result: T = self.ask(Read(function, runs_model), context)
         return result
+
+    def read_head(self, function: Callable[[State], T], context: Context) -> T:
+        """For what would mislead if it told of a trial's model, or of one that is being retrained."""
+
+        def checked(state: State) -> T:
+            if errand := self.run.errand:
+                raise Refused(f"The run is {errand.phase}, so its model is not that of its head. Ask again after that.")
+            return function(state)
+
+        return self.read(checked, context, runs_model=True)
 
     def read_labels(self, origin: str, ids: Ints | None, context: Context) -> list[str]:
         """Learn the labels of samples not yet seen, in slices, so that training goes on. Returns notes."""

@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from types import FrameType
 
 from wlab.engine import loop
@@ -12,15 +13,22 @@ from wlab.engine.model_file import Target
 from wlab.engine.run import Run
 from wlab.errors import Refused
 from wlab.server.console import Display
+from wlab.server.dialler import Dial, Dialler
 from wlab.server.host import Access, Host
 
 
-def serve(options: Options, access: Access, *, as_json: bool = False, remarks: Sequence[str] = ()) -> None:
+def serve(
+    options: Options, access: Access, dial: Dial | None = None, *, as_json: bool = False, remarks: Sequence[str] = ()
+) -> None:
     Target.parse(options.file)
     json_out = sys.stdout if as_json else None
     with ExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))  # the model file's own prints
+        if dialler := dial and Dialler(dial):
+            stack.callback(dialler.stop)
+            options = replace(options, paused=True)
+            remarks = [*remarks, f"The run waits for the commands of the debugger at {dialler.address}."]
         host = Host(access)
         try:
             launched = launch(options)
@@ -32,6 +40,8 @@ def serve(options: Options, access: Access, *, as_json: bool = False, remarks: S
         stack.callback(host.stop)
         _stop_on_signals(run)
         host.start(run)
+        if dialler:
+            dialler.start(run)
         display = Display(launched, host, json_out, remarks)
         display.start()
         stack.callback(display.stop)

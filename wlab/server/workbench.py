@@ -15,6 +15,7 @@ from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation
 from wlab.server.advice import Advice
 from wlab.server.archive import Archive
+from wlab.server.debugging import Debugging
 from wlab.server.desk import Context, Desk
 from wlab.surgery.layers import Ints
 
@@ -22,7 +23,7 @@ MAX_ROWS = 2_000_000  # in one reply
 _CHUNK_BYTES = 2**20
 
 
-class Workbench(Archive, Advice):
+class Workbench(Archive, Advice, Debugging):
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk.run.history)
         self._desk, self._run = desk, desk.run
@@ -70,6 +71,7 @@ class Workbench(Archive, Advice):
             notes=run.notes,
             run_id=self._id,
             relabelled=now.relabelled,
+            suspension=now.suspension and now.suspension._asdict() | {"hits": [*map(vars, now.suspension.hits)]},
         )
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
@@ -159,12 +161,12 @@ class Workbench(Archive, Advice):
 
     def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
         action = translation.member(pb.ControlRequest.Action, request.action, "action")
-        return translation.reply(self._desk.ask(commands.Control(action, request.steps), context))
+        return translation.reply(self._desk.ask(commands.Control(action, request.steps, request.node.strip()), context))
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
         for _ in self._desk.polls(context, follow=False):
             try:
-                file = self._desk.read(lambda state: export.export(state, request.format), context)
+                file = self._desk.read_head(lambda state: export.export(state, request.format), context)
             except WlabError as error:
                 yield pb.ExportChunk(refusal=translation.text(str(error)))
                 return

@@ -116,7 +116,8 @@ class BufferBackup:
         held = [buffers[name] for buffers, name in self._places]
         if len(held) != len(self._held) or any(a is not b for a, b in zip(held, self._held)):
             self._held = held  # a forward pass may assign a new tensor rather than write into the old one
-            self._live = [b.detach() for b in held if b is not None and b.layout == torch.strided]
+            # Through .data, so that a graph which is still alive sees no change.
+            self._live = [b.data for b in held if b is not None and b.layout == torch.strided]
             self._live = [b for b in self._live if 0 not in b.stride()]  # an expanded constant cannot be written
             self._copies = [b.clone() for b in self._live]
         elif self._live:

@@ -23,6 +23,7 @@ from wlab.tui import help
 from wlab.tui.bars import KeyBar, NoticeBar, StatusBar, TabBar
 from wlab.tui.charts_pane import ChartsPane
 from wlab.tui.data_pane import DataPane
+from wlab.tui.debug_pane import DebugPane
 from wlab.tui.dialogs import Confirm, Dialog, Prompt
 from wlab.tui.doctor_pane import DoctorPane
 from wlab.tui.grid import Grid
@@ -56,7 +57,7 @@ class Dashboard(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(str(i + 1), f"pane({i})", f"Go to {name}", show=False)
-            for i, name in enumerate(("Charts", "Model", "Data", "Run", "History", "Doctor"))
+            for i, name in enumerate(("Charts", "Model", "Data", "Run", "History", "Doctor", "Debug"))
         ),
         Binding("D", "deny_fault", "Deny it", tooltip="At a fault: deny the samples that caused it, and go on"),
         Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and go on"),
@@ -95,6 +96,7 @@ class Dashboard(App[None]):
             RunPane(id="run"),
             HistoryPane(id="history"),
             DoctorPane(id="doctor"),
+            DebugPane(id="debug"),
         ]
         self.pane = self.panes[0]
         self.notice, self._status_bar, self._tabs, self._keys = NoticeBar(), StatusBar(), TabBar(), KeyBar()
@@ -157,12 +159,12 @@ class Dashboard(App[None]):
             self.notice.say("hint", f"Another run is at this address now: {status.run}.")
         if old is None and status.step is None and not self.notice.latest:
             self.notice.say("hint", " ".join(status.notes))
-        if old is None or returned or (old.fault is None) != (status.fault is None):
+        if old is None or returned or (old.fault, old.suspension) != (status.fault, status.suspension):
             self.notice.redraw()
             self._keys.redraw()
         self._status_bar.redraw()
         self._polls += 1
-        if old is None or returned or old.branch != status.branch:
+        if old is None or returned or (old.branch, old.suspension) != (status.branch, status.suspension):
             self._update(routine=False)
         elif self._polls % 2 == 0 or status.state != "training":  # drawing competes with training for the same cores
             self._update(routine=True)
@@ -235,6 +237,8 @@ class Dashboard(App[None]):
                 self.push_screen(Confirm(title, body, then))
                 return
             self.notice.say("applied", "\n".join(_lines(reply._replace(dry_run=False))))
+            if " is suspended " in reply.message:  # the standing notice says it
+                self.notice.clear()
             applied(reply)
             self._after_request()
 
@@ -256,7 +260,9 @@ class Dashboard(App[None]):
         state, client = self.status and self.status.state, self.link.client
         if state is None:  # this server does not say, but a run that trains sends points
             state = "training" if time.monotonic() - self.record.heard < 2 else "paused"
-        self.steer("Resume", client.resume) if state in ("paused", "fault") else self.steer("Pause", client.pause)
+        self.steer("Resume", client.resume) if state in ("paused", "suspended", "fault") else self.steer(
+            "Pause", client.pause
+        )
 
     def action_skip(self) -> None:
         self.steer("Skip the batch", partial(self.link.client.resume, skip=True))

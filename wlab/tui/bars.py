@@ -14,6 +14,7 @@ _STATES = {
     "evaluating": ("◆ evaluating", "train"),
     "recovering": ("↻ recovering", "train"),
     "trying": ("⇄ trying an edit", "train"),
+    "suspended": ("‖ suspended", "warning reverse"),
     "fault": ("✗ stopped by a fault", "error reverse"),
     "stopped": ("■ stopped", "error"),
 }
@@ -81,7 +82,7 @@ class TabBar(_Clickable):
             line.append(
                 (f"[{number} {pane.TITLE}]", "train bold reverse") if here else (f" {number} {pane.TITLE} ", "")
             )
-            line.append((" ", ""))
+            line.append((" " * (width >= 96), ""))
             self.spans[0].append((width_of(line), str(number)))
         right = "read-only  " * self.board.readonly + self.board.link.client.address
         right = right if len(right) <= width - width_of(line) or not self.board.readonly else "read-only"
@@ -137,6 +138,8 @@ class NoticeBar(Canvas):
                 else " p tries again, K skips the batch" + (", D denies it for good." if fault.samples else ".")
             )
             standing = [Notice("problem", f"{fault.message}{remedy}\n{fault.frames}".rstrip())]
+        elif board.status and (suspension := board.status.suspension):
+            standing = [Notice("problem" if suspension.hits else "hint", suspension.message)]
         if board.trials.steps is not None:
             standing.append(
                 Notice("hint", f"Your next edit is tried for {board.trials.steps:,} steps. T calls that off.")

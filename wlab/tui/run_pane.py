@@ -40,7 +40,7 @@ _EVENTS = (
     Column("message", "what", left=True),
 )
 _KINDS = {"snapshot": "before edit", "head": "left head"}
-_INKS = {"fault": "error", "warning": "warning", "edit": "cursor", "checkpoint": "dim"}
+_INKS = {"fault": "error", "warning": "warning", "hit": "warning", "edit": "cursor", "checkpoint": "dim"}
 
 
 def _clock(when: float) -> str:

@@ -1,0 +1,52 @@
+"""Slices and summaries of a tensor's values, for the run's server and for `wlab debug` alike."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wlab.errors import Refused, UsageError
+
+BINS = 16
+SHOWN = 256  # values in a summary
+
+
+def parse_slice(text: str) -> tuple[Any, ...]:
+    """As between NumPy's brackets: `0, 2:5, ..., -1`."""
+    items: list[Any] = []
+    for word in text.strip().removeprefix("[").removesuffix("]").split(",")[:64] if text.strip() else ():
+        parts = [part.strip() for part in word.split(":")]
+        if parts == ["..."] and ... not in items:
+            items.append(...)
+        elif len(parts) > 3 or parts == [""] or not all(re.fullmatch(r"(-?[0-9]{1,18})?", part) for part in parts):
+            raise UsageError(f"{word.strip()[:40]!r} is not an index or a range. Write a slice like 0,2:5,:.")
+        elif len(parts) == 3 and parts[2] and not int(parts[2]):
+            raise UsageError(f"The range {word.strip()} has a step of 0.")
+        else:
+            items.append(int(parts[0]) if len(parts) == 1 else slice(*(int(part) if part else None for part in parts)))
+    return tuple(items)
+
+
+def sliced(array: NDArray[Any], text: str) -> NDArray[Any]:
+    try:
+        return np.asarray(array[parse_slice(text)])
+    except IndexError as error:
+        raise Refused(f"The slice {text} does not fit the shape {list(array.shape)}: {error}.") from None
+
+
+def summary(array: NDArray[Any]) -> dict[str, Any]:
+    """The statistics and the histogram are of the finite values; of complex ones, their magnitudes."""
+    values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).ravel()
+    finite = values[np.isfinite(values)]
+    found = {"shape": list(array.shape), "dtype": array.dtype.name, "values": values[:SHOWN].tolist()}
+    found |= {name: int(test(values).sum()) for name, test in (("nan", np.isnan), ("inf", np.isinf))}
+    found |= {"zeros": int((values == 0).sum()), "histogram": []} | dict.fromkeys(("min", "max", "mean", "std"))
+    if len(finite):
+        low, high = float(finite.min()), float(finite.max())
+        scale = max(-low, high) or 1.0  # so that nothing overflows
+        unit = finite / scale
+        bins = ((unit - low / scale) / (high / scale - low / scale or 1.0) * BINS).astype(np.int64).clip(0, BINS - 1)
+        found |= {"min": low, "max": high, "mean": float(unit.mean() * scale), "std": float(unit.std() * scale)}
+        found["histogram"] = np.bincount(bins, minlength=BINS).tolist()
+    return found

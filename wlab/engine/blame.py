@@ -1,0 +1,166 @@
+"""Finds where a non-finite value arose, and which samples caused it, by running the batch again."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_map_only
+
+from wlab.engine.feed import Batch
+from wlab.engine.guard import Fault, NonFinite, checked_loss
+from wlab.engine.nodes import Modules
+from wlab.engine.state import State
+from wlab.surgery.isolation import undisturbed
+from wlab.surgery.trace import tensors_in
+from wlab.text import ranges
+
+MOST_PASSES = 64  # in search of the samples
+
+
+def by_sample(tensor: Tensor, size: int) -> Tensor | None:
+    """A row for each sample, if the tensor has an axis for the batch: its first, or a sequence's second."""
+    if not tensor.numel() or not tensor.ndim:
+        return None
+    if len(tensor) != size and tensor.ndim > 2 and tensor.shape[1] == size:
+        tensor = tensor.transpose(0, 1)
+    return tensor.reshape(size, -1) if len(tensor) == size else None
+
+
+def bad_rows(value: object, size: int) -> list[int] | None:
+    """None if all is finite. Otherwise the rows that are not, of the tensors that have one for each sample."""
+    rows: set[int] | None = None
+    for tensor in tensors_in(value):
+        if tensor.is_floating_point() and not tensor.is_nested:
+            bad = ~(tensor._values() if tensor.is_sparse else tensor).detach().isfinite()
+            if bad.any():
+                rows, found = rows or set(), None if tensor.is_sparse else by_sample(bad, size)
+                rows.update([] if found is None else found.any(dim=1).nonzero().flatten().tolist())
+    return None if rows is None else sorted(rows)
+
+
+def sample_ids(state: State, batch: Batch, rows: list[int]) -> list[int]:
+    return [] if batch.ids is None or not state.train.in_order else sorted(set(batch.ids[rows].tolist()))
+
+
+class _Origin(NamedTuple):
+    module: nn.Module | None
+    rows: list[int]
+    words: str
+
+
+class _Watcher:
+    """Looks at each module's output, and at the result of each op of the backward pass."""
+
+    def __init__(self, modules: Modules, size: int, data_is_bad: bool) -> None:
+        self._modules, self._size, self._data_is_bad = modules, size, data_is_bad
+        self._running: list[tuple[nn.Module, bool]] = []  # and whether its input was finite
+        self._owners: dict[Any, nn.Module | None] = {}
+        self.forward: _Origin | None = None
+        self.backward: _Origin | None = None
+
+    def before(self, module: nn.Module, args: object) -> None:
+        if module in self._modules.names:
+            self.own(args, self._running[-1][0] if self._running else None)
+            self._running.append((module, self.forward is not None or bad_rows(args, self._size) is None))
+
+    def after(self, module: nn.Module, args: object, output: object) -> None:
+        if module not in self._modules.names:
+            return
+        self.own(output, module)
+        came_finite = self._running.pop()[1] or self._data_is_bad
+        if self.forward is None and (rows := bad_rows(output, self._size)) is not None:
+            words = f"The first non-finite value is in the output of {self._modules.title(module)}."
+            if not came_finite:
+                outer = self._modules.title(self._running[-1][0]) if self._running else "the step"
+                words += f" It is in its input already, and arises in the code of {outer}."
+            elif bad_rows(list(module.parameters()), 0) is not None:
+                words += " Its own weights are not finite."
+            self.forward = _Origin(module, rows, words)
+
+    def own(self, values: object, module: nn.Module | None) -> None:
+        """The ops behind these tensors that have no owner yet are this module's, or with None the loss's."""
+        waiting = [tensor.grad_fn for tensor in tensors_in(values)]
+        while waiting:
+            if (op := waiting.pop()) is not None and op not in self._owners and op.next_functions:
+                self._owners[op] = module
+                op.register_hook(partial(self._op_ran, op.name(), module))
+                waiting += [earlier for earlier, _ in op.next_functions]
+
+    def _op_ran(self, op: str, module: nn.Module | None, results: Any, given: Any) -> None:
+        if self.backward is None and (rows := bad_rows(results, self._size)) is not None:
+            where = "the loss function" if module is None else self._modules.title(module)
+            self.backward = _Origin(module, rows, f"The first non-finite value is a gradient from {op}, in {where}.")
+        if self.backward and self.backward.module not in self._modules.nodes and module in self._modules.nodes:
+            assert module
+            if bad_rows(given, self._size) is not None:  # the op lies between modules, so name the first one reached
+                words = f"{self.backward.words} It first reaches the gradient of {self._modules.title(module)}."
+                self.backward = _Origin(module, self.backward.rows, words)
+
+
+def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
+    """Call with the buffers and random streams as at the step's start."""
+    in_data = bad_rows(batch.data, batch.size)
+    watcher = _Watcher(modules, batch.size, in_data is not None)
+    with ExitStack() as stack:
+        stack.enter_context(undisturbed(state.stateful(), state.network.device))
+        with register_module_forward_pre_hook(watcher.before), register_module_forward_hook(watcher.after):
+            result = state.task.forward(batch.data)
+        watcher.own(result.loss, None)
+        losses, finite = state.task.sample_losses(result), bool(result.loss.isfinite())
+        state.network.optimizer.zero_grad()
+        result.loss.backward()
+    gradients = [(p, p.grad) for group in state.network.optimizer.param_groups for p in group["params"]]
+
+    origin = (watcher.backward or watcher.forward) if finite and not in_data else watcher.forward or watcher.backward
+    if watcher.forward is None and not finite:
+        words = "The model's outputs are finite, so it arises in the loss function."
+        origin = _Origin(None, bad_rows(losses, batch.size) or [], words)
+    rows = in_data or (origin.rows if origin else [])
+    if not in_data and len(rows) in (0, batch.size) and batch.size > 1:
+        rows = _search(state, batch)
+    for parameter, gradient in gradients:  # the whole batch's, for `wlab tensor`
+        parameter.grad = gradient
+
+    message, samples = f"Step {state.step + 1:,}: {error}. {origin.words if origin else ''}".strip(), []
+    if not rows:
+        message += " The whole batch is affected, so the weights may have diverged."
+    elif samples := sample_ids(state, batch, rows):
+        which = f"sample{'s' * (len(samples) > 1)} {ranges(samples)}"
+        message += f" The data of {which} is itself not finite." if in_data else f" It comes from {which}."
+    return Fault(state.step + 1, message, modules.names[origin.module] if origin and origin.module else None, samples)
+
+
+def _search(state: State, batch: Batch) -> list[int]:
+    """The rows that spoil the step among harmless ones, as where a BatchNorm has spread the damage. Or none."""
+    size, parameters = batch.size, [p for group in state.network.optimizer.param_groups for p in group["params"]]
+    passes: Iterator[int] = iter(range(MOST_PASSES))
+
+    def spoiled(kept: range, filler: int) -> bool:
+        """The other rows are copies of the filler, so that shapes and random draws stay the same."""
+        index = torch.tensor([row if row in kept else filler for row in range(size)])
+        data = tree_map_only(Tensor, lambda t: t[index] if t.shape[:1] == (size,) else t, batch.data)
+        state.network.optimizer.zero_grad()
+        with undisturbed(state.stateful(), state.network.device):
+            loss = state.task.forward(data).loss
+            loss.backward()
+        try:
+            checked_loss(loss, parameters)
+        except NonFinite:
+            return True
+        return False
+
+    tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
+    order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()
+    filler = next((row for row in (order[size // 2], order[size // 4], order[0]) if not spoiled(range(0), row)), None)
+    guilty, waiting = list[int](), [range(size)]
+    while waiting and filler is not None:
+        if next(passes, None) is None:
+            return []
+        if len(rows := waiting.pop()) == size or spoiled(rows, filler):
+            guilty += [*rows] * (len(rows) == 1)
+            waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]] * (len(rows) > 1)
+    return guilty if len(guilty) <= size // 2 else []

@@ -1,0 +1,112 @@
+"""A gRPC server's port, and who may use it."""
+
+import errno
+import hmac
+import socket
+import ssl
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from wlab.errors import Refused, UsageError
+from wlab.protocol import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    MAX_REQUEST_BYTES,
+    TOKEN_HEADER,
+)
+from wlab.protocol.access import bearer, is_loopback, read_pem
+
+_THREADS = 128  # twice as many as may hold a stream
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.keepalive_time_ms", 60_000),  # frees the streams of clients that vanished
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    insecure: bool = False
+
+
+class Port:
+    """Takes the port when it is made, so that a clash shows before any work is done."""
+
+    def __init__(self, access: Access, token: str | None = None) -> None:
+        self._bearer, credentials = bearer(token), _credentials(access)
+        host = DEFAULT_HOST if access.host.lower() == "localhost" else access.host.strip("[]")
+        if not is_loopback(host):
+            if not self._bearer:
+                raise UsageError(
+                    f"--host {host} lets other machines steer the run, so it needs a token. Set WLAB_TOKEN."
+                )
+            if not credentials and not access.insecure:
+                raise UsageError(
+                    f"--host {host} needs --tls-cert and --tls-key, or --insecure to send the token in clear."
+                )
+        _require_free(host, access.port)
+        gate: list[grpc.ServerInterceptor] = [_Gate(self._bearer)] if self._bearer else []
+        self.server = grpc.server(ThreadPoolExecutor(_THREADS, "wlab-rpc"), interceptors=gate, options=_OPTIONS)
+        name = f"[{host}]" if ":" in host else host
+        try:
+            address = f"{name}:{access.port}"
+            port = (
+                self.server.add_secure_port(address, credentials)
+                if credentials
+                else self.server.add_insecure_port(address)
+            )
+        except RuntimeError:
+            raise Refused(f"Cannot listen on {address}. Give another --port.") from None
+        self.address = f"{name}:{port}"
+        self.protection = [word for word, on in (("TLS", credentials), ("token", self._bearer)) if on]
+
+
+def _credentials(access: Access) -> grpc.ServerCredentials | None:
+    if access.tls_cert is None and access.tls_key is None:
+        return None
+    if access.tls_cert is None or access.tls_key is None or access.insecure:
+        raise UsageError("Give --tls-cert and --tls-key together, and not with --insecure.")
+    pair = read_pem(access.tls_key, "--tls-key"), read_pem(access.tls_cert, "--tls-cert")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(access.tls_cert, access.tls_key, password="")
+    except ssl.SSLError:
+        raise UsageError(f"{access.tls_key} is not the unencrypted key of the certificate {access.tls_cert}.") from None
+    return grpc.ssl_server_credentials([pair])
+
+
+def _require_free(host: str, port: int) -> None:
+    """gRPC does not say why it could not bind."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise Refused(
+                f"Port {port} is taken, perhaps by another run (`wlab status --server {DEFAULT_HOST}:{port}` tells). "
+                "Give another --port."
+            ) from None
+        raise Refused(f"Cannot listen on {host}:{port}: {error}. Give another --host or --port.") from None
+
+
+class _Gate(grpc.ServerInterceptor):
+    def __init__(self, expected: str) -> None:
+        self._expected = expected.encode()
+
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get(TOKEN_HEADER, "")
+        if hmac.compare_digest(given.encode(), self._expected):
+            return continuation(handler_call_details)
+        # Handled as a stream, so that the request's body is never read.
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+        )
