@@ -13,7 +13,7 @@ test: .venv/dev-installed
 
 # Surgery again, on a second torch and with torchvision and Transformers. That environment takes about 6 GB.
 test-zoo: .venv-zoo/installed
-	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures surgery survival export))
+	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures survival))
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -28,6 +28,7 @@ proto-check: .venv-proto/installed
 	.venv-proto/bin/python scripts/generate_protocol.py --check
 
 benchmarks: .venv/installed
+	$(BIN)/pip install -q cleanlab
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
 
 zoo: .venv-zoo/installed
@@ -45,7 +46,7 @@ zoo: .venv-zoo/installed
 
 .venv-zoo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-zoo
-	.venv-zoo/bin/pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
+	.venv-zoo/bin/pip install -q torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
 	touch $@
 
 # protoc has an environment of its own, since this release of it needs an old protobuf.

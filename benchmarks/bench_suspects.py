@@ -1,6 +1,6 @@
 """How well `wlab suspects` finds flipped labels in Fashion-MNIST, beside cleanlab.
 
-It needs Debian's dataset-fashion-mnist, and `pip install cleanlab` for the comparison.
+It needs Debian's dataset-fashion-mnist. Without cleanlab it leaves out the comparison.
 """
 
 import importlib.util

@@ -21,6 +21,9 @@ SCENES = {
     "model": ["2", "down", "enter", "down", "space", "space"],
     "data": ["3", "w"],
     "run": ["4", "tab"],
+    "history": ["5"],
+    "doctor": ["6"],
+    "debug": ["7", "down"],
 }
 
 

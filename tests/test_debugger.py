@@ -72,6 +72,34 @@ def test_samples_are_found_though_the_first_bad_output_is_bad_for_all(serve):
     assert run.tensor("1").max < 1e27
 
 
+def test_harmless_nans_and_masks_are_not_blamed(serve):
+    stages = """
+        class Clean(nn.Module):
+            def forward(self, x):
+                return x.nan_to_num(0)
+
+        class Mask(nn.Module):
+            def forward(self, x):
+                return x.masked_fill(torch.arange(8) == 0, -torch.inf)
+
+        X[::2, 0, 0, 0] = float("nan")
+        model = nn.Sequential(Clean(), *model[:2], Mask(), nn.ReLU(), *model[2:])
+    """
+    run = serve(STAGED.format(stage="(x * x).exp()", value="500"), stages)
+    until_fault(run)
+    fault = run.status().fault
+    assert (fault.module, fault.samples, "itself" in fault.message) == ("5", [41], False)
+    assert run.tensor("(input)").nan > 0
+
+
+def test_ruined_running_statistics_are_seen(serve):
+    run = serve(CNN, "X[41] = 1e25")
+    run.watch("nonfinite", on="weights")
+    run.step(7)
+    assert run.hits()[0].tensor == "1.running_var"
+    assert "non_finite" in [finding.kind for finding in run.doctor()]
+
+
 def test_code_between_modules_is_named(serve):
     run = serve("""
         class Net(nn.Module):

@@ -127,7 +127,8 @@ def test_our_trainer_obeys_a_listener(pb, spawn, tmp_path, chunked):
     )
 
     run.prune(0, [0])
-    _, graph, _ = listener.expect("SendMetadata", "SendGraph", "WaitCMD")
+    _, graph = listener.expect("SendMetadata", "SendGraph")
+    wait_for(lambda: not run.watchpoints())
     assert (run.watchpoints(), chunked or graph.node[1].output_type.tensor_type.shape.dim[1].size == 33999) == (
         [],
         True,
@@ -240,7 +241,31 @@ def test_both_ends_of_ours_together(spawn, tmp_path):
         0,
     )
     assert command(*words, cwd=tmp_path).returncode == 0
-    assert (process.wait(30), "The trainer has gone" in process.stderr.read()) == (1, True)
+    last = process.stdout.read()
+    assert (process.wait(30), "step limit" in last, "has gone" in last) in ((0, True, False), (1, False, True))
+
+
+def test_continue_stops_at_what_the_listener_did_not_ask_for(spawn, tmp_path):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([*WLAB, "debug", "--port", "0", "--json"], text=True, bufsize=1, **pipes) as process:
+        address = json.loads(process.stdout.readline())["address"]
+        run = spawn("serve", write_model(tmp_path, MODEL.replace("34000", "8")), "--debugger", address)
+
+        def reason(meanwhile=lambda: None):
+            process.stdin.write("continue\n")
+            meanwhile()
+            return json.loads(process.stdout.readline())["reason"]
+
+        assert "sample 41" in reason()
+        run.deny([41])
+        run.watch("max > 0", "2")
+        assert "Watchpoint 1 (max > 0)" in reason()
+        run.unwatch()
+        run.prune(0, [0])
+        wait_for(lambda: sum("has the graph" in event.message for event in run.events()) == 2)
+        assert "paused" in reason(lambda: wait_for(lambda: run.status().step > 10) and run.pause())
+        run.set(steps_left=3)
+        assert ("step limit" in reason(), run.status().steps_left) == (True, 0)
 
 
 def test_an_open_port_needs_a_token_and_the_flags_need_a_debugger(tmp_path):

@@ -136,8 +136,14 @@ class Commands:
             for hit in trainer.hits
         ]
         lines = [f"Watchpoint {h['id']} ({h['condition']}) hit at {h['node']}, slot {h['slot'] or 0}." for h in hits]
+        lines += [trainer.reason] * bool(trainer.reason)
         lines.append(f"Stopped at step {stop.cur_step:,}{f', after {stop.cur_node}' * bool(stop.cur_node)}.")
-        return "\n".join(lines), {"step": stop.cur_step, "node": stop.cur_node or None, "hits": hits}
+        return "\n".join(lines), {
+            "step": stop.cur_step,
+            "node": stop.cur_node or None,
+            "hits": hits,
+            "reason": trainer.reason or None,
+        }
 
     def _graph(self) -> graph_pb.GraphProto:
         return self._listener.stopped().graph or graph_pb.GraphProto()
@@ -161,11 +167,8 @@ class Commands:
         """One at a time, since an original trainer does not count."""
         trainer, done = self._listener.stopped(), 0
         with _pausable() as paused:
-            while done != number and not paused and not (done and trainer.hits):
-                before, trainer, done = trainer.stop, self._listener.run(run_level="step", run_steps=1), done + 1
-                if trainer.stop == before and not trainer.hits:
-                    text, document = self._place(trainer)
-                    return f"{text} It gets no further: see the trainer's own log.", document
+            while done != number and not paused and not (done and (trainer.hits or trainer.reason)):
+                trainer, done = self._listener.run(run_level="step", run_steps=1), done + 1
         return self._place(trainer)
 
     def do_step(self, steps: str = "1") -> Answer:

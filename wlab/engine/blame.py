@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault, NonFinite, checked_loss
-from wlab.engine.nodes import Modules
+from wlab.engine.nodes import ROOT, Modules, parameters_of
 from wlab.engine.state import State
 from wlab.surgery.isolation import undisturbed
 from wlab.surgery.trace import tensors_in
@@ -61,18 +61,28 @@ class _Watcher:
         self._owners: dict[Any, nn.Module | None] = {}
         self.forward: _Origin | None = None
         self.backward: _Origin | None = None
+        # Minus infinity may be there on purpose. It is not the origin if later outputs are finite again.
+        self._maybe_a_mask = self._mask_is_gone = False
+
+    @property
+    def only_masks(self) -> bool:
+        return self._maybe_a_mask
 
     def before(self, module: nn.Module, args: object) -> None:
         if module in self._modules.names:
             self.own(args, self._running[-1][0] if self._running else None)
-            self._running.append((module, self.forward is not None or bad_rows(args, self._size) is None))
+            self._running.append((module, bad_rows(args, self._size) is None))
 
     def after(self, module: nn.Module, args: object, output: object) -> None:
         if module not in self._modules.names:
             return
         self.own(output, module)
-        came_finite = self._running.pop()[1] or self._data_is_bad
-        if self.forward is None and (rows := bad_rows(output, self._size)) is not None:
+        came_finite, self._data_is_bad = self._running.pop()[1] or self._data_is_bad, False
+        rows = bad_rows(output, self._size) if self.forward is None or self._maybe_a_mask else None
+        self._mask_is_gone |= self._maybe_a_mask and rows is None
+        if rows is not None and (self.forward is None or self._mask_is_gone):
+            worse = (t.isnan() | t.isposinf() for t in tensors_in(output) if t.is_floating_point() and not t.is_nested)
+            self._maybe_a_mask, self._mask_is_gone = not any(mask.any() for mask in worse), False
             words = f"The first non-finite value is in the output of {self._modules.title(module)}."
             if not came_finite:
                 outer = self._modules.title(self._running[-1][0]) if self._running else "the step"
@@ -94,11 +104,12 @@ class _Watcher:
         if self.backward is None and (rows := bad_rows(results, self._size)) is not None:
             where = "the loss function" if module is None else self._modules.title(module)
             self.backward = _Origin(module, rows, f"The first non-finite value is a gradient from {op}, in {where}.")
-        if self.backward and self.backward.module not in self._modules.nodes and module in self._modules.nodes:
+        # "The model" says little, so for an op in its own forward pass name the first node that is reached.
+        in_root = self.backward and self.backward.module and self._modules.names[self.backward.module] == ROOT
+        if self.backward and in_root and module in self._modules.nodes and bad_rows(given, self._size) is not None:
             assert module
-            if bad_rows(given, self._size) is not None:  # the op lies between modules, so name the first one reached
-                words = f"{self.backward.words} It first reaches the gradient of {self._modules.title(module)}."
-                self.backward = _Origin(module, self.backward.rows, words)
+            words = f"{self.backward.words} It first reaches the gradient of {self._modules.title(module)}."
+            self.backward = _Origin(module, self.backward.rows, words)
 
 
 def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
@@ -115,13 +126,20 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
         result.loss.backward()
     gradients = [(p, p.grad) for group in state.network.optimizer.param_groups for p in group["params"]]
 
-    origin = (watcher.backward or watcher.forward) if finite and not in_data else watcher.forward or watcher.backward
-    if watcher.forward is None and not finite:
+    origin = (watcher.backward or watcher.forward) if finite else watcher.forward or watcher.backward
+    if watcher.forward and in_data and set(in_data) & set(watcher.forward.rows):
+        origin = watcher.forward
+    elif not finite and (watcher.forward is None or (watcher.only_masks and bad_rows(result.output, 0) is None)):
         words = "The model's outputs are finite, so it arises in the loss function."
         origin = _Origin(None, bad_rows(losses, batch.size) or [], words)
-    rows = in_data or (origin.rows if origin else [])
-    if not in_data and len(rows) in (0, batch.size) and batch.size > 1:
-        rows = _search(state, batch)
+    elif origin is None:  # no op made it, so a hook did
+        name = next((n for n, p in parameters_of(state.network).items() if bad_rows(p.grad, 0) is not None), None)
+        origin = _Origin(modules.owner(name), [], f"It is the gradient of {name}.") if name else None
+    rows = origin.rows if origin else []
+    if len(rows) in (0, batch.size) and batch.size > 1:
+        rows = _search(state, batch) or in_data or []
+    # Data may have harmless NaNs, as for targets that are missing.
+    own_fault = bool(rows) and set(rows) <= set(in_data or ())
     for parameter, gradient in gradients:  # the whole batch's, for `wlab tensor`
         parameter.grad = gradient
 
@@ -130,7 +148,7 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
         message += " The whole batch is affected, so the weights may have diverged."
     elif samples := sample_ids(state, batch, rows):
         which = f"sample{'s' * (len(samples) > 1)} {ranges(samples)}"
-        message += f" The data of {which} is itself not finite." if in_data else f" It comes from {which}."
+        message += f" The data of {which} is itself not finite." if own_fault else f" It comes from {which}."
     return Fault(state.step + 1, message, modules.names[origin.module] if origin and origin.module else None, samples)
 
 

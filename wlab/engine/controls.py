@@ -30,6 +30,7 @@ class Controls:
         self.paused = paused
         self.stepping: Stepping | None = None
         self.fault: Fault | None = None
+        self.pauses = 0  # how often one was asked for
         self.errand: Errand | None = None
         self.stopping = self.checkpoint_due = False
 
@@ -39,6 +40,7 @@ class Controls:
         return limit is not None and self._state.step >= limit
 
     def pause(self) -> Reply:
+        self.pauses += 1
         running = not self.paused or self.stepping is not None
         if not self.paused:
             self.paused = True

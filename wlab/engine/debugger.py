@@ -17,7 +17,7 @@ from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault
 from wlab.engine.keeper import Keeper
 from wlab.engine.mailbox import Mailbox
-from wlab.engine.nodes import ROOT, Modules, parameters_of
+from wlab.engine.nodes import INPUT, ROOT, Modules, parameters_of, statistics_of
 from wlab.engine.recording import Found, Record, Recording, outputs_in
 from wlab.engine.status import Suspension
 from wlab.engine.store import WriteFailed
@@ -168,7 +168,7 @@ class Debugger:
         )
 
     def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> Found:
-        fresh = False if recorded else True if self._controls.fault else None
+        fresh = True if self._controls.fault else False if recorded else None
         return self._recording.find(
             name, kind, slot, previous, self._keeper.history.branch, inside=self.inside, fresh=fresh
         )
@@ -187,7 +187,9 @@ class Debugger:
             with unmeasured():
                 self.modules.graph()  # now, so that no pass is needed for it in the middle of this one
         self._pass = _Pass(batch, self._recording.begin(self._keeper.history.branch, needed))
-        self._reached(None, "at its start", self._test_parameters("weights", parameters_of(state.network).items()))
+        self._recording.keep(INPUT, outputs_in(batch.data), needed=False)
+        weights = parameters_of(state.network) | statistics_of(state.network)
+        self._reached(None, "at its start", self._test_parameters("weights", weights.items()))
         if not state.network.compiled:
             self._hooks.enter_context(register_module_forward_hook(self._after))
         elif closely:  # hooks would change the compiled graph, and so its bits
@@ -241,7 +243,9 @@ class Debugger:
             order = {name: i for i, node in enumerate(self.modules.graph()) for name in node.parameters}
             before = getattr(self._earlier(self._pass), target)
             for name, tensor in sorted(tensors, key=lambda item: order.get(item[0], -1), reverse=target == "gradients"):
-                if covering := [point for point in points if point.covers(name)]:
+                # A norm's running statistics begin at 0 and 1, so only what is not finite says anything of them.
+                trained = target == "gradients" or isinstance(tensor, nn.Parameter)
+                if covering := [point for point in points if point.covers(name) and (trained or point.of_flaws)]:
                     hits += self._test(covering, name, None, 0, Values(tensor, before.get(name)))
         return hits
 
@@ -262,6 +266,8 @@ class Debugger:
                     f"{what.get(point.target, f'the gradient of {name}, in {title},')} {found}."
                 )
                 message += f" It comes from sample{'s' * (len(samples) > 1)} {ranges(samples)}." * bool(samples)
+                if point.of_flaws and point.target == "gradients" and not samples:
+                    message += " Going on traces it to its op and its samples."
                 place = (now.record.step, self.modules.names[owner], name, slot)
                 hits.append(Hit(point.id, point.condition, point.target, *place, samples, message))
         return hits
@@ -271,9 +277,11 @@ class Debugger:
         table = blame.by_sample(tensor, size) if point.target == "activations" else None
         if table is not None and (mask := point.rows(table)) is not None:
             rows = mask.nonzero().flatten().tolist()
-        if point.condition in ("nan", "inf", "nonfinite") and len(rows) in (0, size) and point.target != "weights":
+        if point.of_flaws and len(rows) in (0, size) and point.target != "weights":
             # A norm may have spread it. Further up it is still in the rows that brought it.
-            earlier = (blame.bad_rows(value, size) for value in (now.batch.data, *now.record.activations.values()))
+            earlier = (
+                blame.bad_rows(value, size) for value in (*list(now.record.activations.values())[1:], now.batch.data)
+            )
             rows = next((found for found in earlier if found), rows)
         return [] if len(rows) == size > 1 else blame.sample_ids(self._state, now.batch, rows)
 

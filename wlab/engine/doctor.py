@@ -50,6 +50,10 @@ def diagnose(
     losses = Losses([v for v in train.values() if math.isfinite(v)], {k: v for k, v in evaluated.items() if v == v})
     non_finite = status.fault and ("not finite" in status.fault.message or "the loss is" in status.fault.message)
     findings = list(_fault(vitals, status.fault, losses) if status.fault and non_finite else _gradients(vitals, losses))
+    if vitals.ruined:
+        evidence = f"{vitals.ruined[0]} is not finite, so the model is wrong in eval mode. A huge sample does that."
+        advice = "Watch for it, and restore a checkpoint from before."
+        findings.append(Finding("non_finite", None, evidence, advice, 'wlab watch add "absmax > 1e12"'))
     findings += _neurons(vitals)
     imbalance = [] if vitals.records is None else list(_imbalance(vitals))
     if losses.train:

@@ -33,6 +33,12 @@ def parameters_of(network: Network) -> dict[str, Tensor]:
     return {plain_name(name): parameter for name, parameter in network.model.named_parameters()}
 
 
+def statistics_of(network: Network) -> dict[str, Tensor]:
+    """The norms' running means and variances. One huge sample can ruin them, and leave the loss finite."""
+    buffers = network.model.named_buffers()
+    return {plain_name(name): buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))}
+
+
 class Modules:
     """Names and nodes. No edit changes them."""
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from wlab.engine.nodes import Modules, parameters_of, plain_name
+from wlab.engine.nodes import INPUT, Modules, parameters_of, plain_name
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
@@ -95,20 +95,22 @@ class Recording:
             name, kind = name.removesuffix(".grad"), "gradient"
         if kind == "gradient" and f"{name}.weight" in tensors:
             name += ".weight"
-        if name not in tensors and (kind == "gradient" or name not in self._modules.names.values()):
+        if name not in tensors and (kind == "gradient" or name not in (INPUT, *self._modules.names.values())):
             known = [*tensors, *(() if kind == "gradient" else self._modules.names.values())]
             what = "parameter" if kind == "gradient" else "module or parameter"
             raise Refused(f"There is no {what} {name[:200]!r}. {suggest(name, known)} See `wlab graph`.")
         kind = "activation" if name not in tensors else kind or "parameter"
         step = state.step - ago + (kind != "parameter" and (inside or bool(fresh)))
         record, found = self.of_step(branch, step), list[Any]()
+        if kind == "parameter" and ago and not isinstance(tensors[name], nn.Parameter):
+            raise Refused(f"{name} is a buffer, and only its present values are kept.")
         if kind == "parameter":
             found = [self.of_step(branch, step + 1).weights.get(name) if ago else tensors[name]]
         elif kind == "gradient":
             live = None if ago or inside or not tensors[name].is_leaf else tensors[name].grad
             found = [record.gradients.get(name, live)]
         elif not inside and not ago and fresh is not False and (fresh or name not in record.activations):
-            found, step = self._from_next_batch(self._modules.find(name)), state.step + 1
+            found, step = self._from_next_batch(None if name == INPUT else self._modules.find(name)), state.step + 1
             notes.append(f"This is from a pass over the batch of step {step:,}, which changed nothing.")
         elif not (name in self._left_alone and record.overwritten(name)):
             found = record.activations.get(name, [])
@@ -122,7 +124,7 @@ class Recording:
         array = (tensor.float() if tensor.is_floating_point() and tensor.dtype not in _IN_NUMPY else tensor).numpy()
         return Found(name, kind, step, array, len(found), notes)
 
-    def _from_next_batch(self, wanted: nn.Module) -> list[Tensor]:
+    def _from_next_batch(self, wanted: nn.Module | None) -> list[Tensor]:
         state, found = self._state, list[Tensor]()
 
         def note(module: nn.Module, args: object, output: object) -> None:
@@ -134,6 +136,8 @@ class Recording:
                 batch = state.next_batch()
         except LoadFailure as failure:
             raise Refused(f"Loading the next batch failed:\n{failure}") from None
+        if wanted is None:
+            return outputs_in(batch.data)
         with undisturbed(state.stateful(), state.network.device), register_module_forward_hook(note):
             try:
                 state.task.forward(batch.data)

@@ -59,6 +59,10 @@ class Run:
     def errand(self) -> Errand | None:
         return self._controls.errand
 
+    @property
+    def pauses(self) -> int:
+        return self._controls.pauses
+
     def cancel_steps(self, future: Future[Any]) -> None:
         """Whoever asked for these steps has gone: pause after the current one."""
         if (stepping := self._controls.stepping) and stepping.future is future:

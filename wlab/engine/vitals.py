@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wlab.engine import suspects
+from wlab.engine.nodes import statistics_of
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
@@ -43,6 +44,7 @@ class Vitals(NamedTuple):
     class_names: dict[int, str]
     records: dict[str, NDArray[Any]] | None  # of the training samples, if they have classes
     weighted: bool  # the loss has class weights
+    ruined: list[str]  # running statistics that are not finite
 
 
 def measure(state: State) -> Vitals:
@@ -77,8 +79,9 @@ def measure(state: State) -> Vitals:
         records = None
     loss = state.task.loss
     weighted = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
+    ruined = [name for name, buffer in statistics_of(network).items() if not buffer.isfinite().all()]
     names = dict(enumerate(state.class_names or ()))
-    return Vitals(state.step, state.schedule.rate, layers, state.neurons.peak_update, names, records, weighted)
+    return Vitals(state.step, state.schedule.rate, layers, state.neurons.peak_update, names, records, weighted, ruined)
 
 
 def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, NDArray[Any]]]:

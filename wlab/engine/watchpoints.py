@@ -86,6 +86,10 @@ class Watchpoint:
     only: tuple[str, ...] | None = None  # or just these modules or parameters
     listener: int | None = None  # its id for the debugger that set it. Those last as long as the connection
 
+    @property
+    def of_flaws(self) -> bool:
+        return self.condition in _FLAWS
+
     def covers(self, name: str) -> bool:
         if self.only is not None:
             return name in self.only

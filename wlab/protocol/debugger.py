@@ -10,8 +10,8 @@ from wlab.protocol import debug_graph_pb2 as graph_pb
 
 SERVICE = "debugger.EventListener"
 CHUNK_BYTES = 3 * 2**20  # under gRPC's usual limit of 4 MiB
-# The protocol has no way to say that training is over. wlab says it by this header on a last WaitCMD.
-DONE_HEADER = "wlab-training-done"
+# The protocol has no way to say why a run stopped, or that training is over. wlab says so in headers of WaitCMD.
+REASON_HEADER, DONE_HEADER = "wlab-stop-reason-bin", "wlab-training-done"
 _TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 
 

@@ -4,6 +4,7 @@ It steers the run by the same commands as any client, so the run stays reachable
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import suppress
@@ -24,7 +25,7 @@ from wlab.protocol import TOKEN_HEADER
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
 from wlab.protocol.access import bearer, is_loopback, parse_address, read_pem
-from wlab.protocol.debugger import CHUNK_BYTES, DONE_HEADER, SERVICE, chunks
+from wlab.protocol.debugger import CHUNK_BYTES, DONE_HEADER, REASON_HEADER, SERVICE, chunks
 from wlab.server.wire_graph import WireGraph
 
 _POLL_SECONDS = 0.05
@@ -40,13 +41,11 @@ class Dial:
     insecure: bool = False
 
 
-class _Outdated(Exception):
-    """The listener's graph is no longer the model's."""
-
-
 class Dialler:
     _graph: WireGraph
     _layout: int
+    _reason = ""  # for the last stop, if it was not the listener's doing
+    _last_run = (0.0, 0)  # when it ended, and the run's count of pauses as it began
 
     def __init__(self, dial: Dial) -> None:
         host, port = parse_address(dial.address)
@@ -85,8 +84,6 @@ class Dialler:
                     complaint = ""
                     while True:
                         self._obey(self._send("WaitCMD", self._metadata(), watchful=True))
-                except _Outdated:
-                    continue
                 except NoServer:
                     raise
                 except Exception as error:  # the connection, or the user's model. Neither may take the run along
@@ -125,8 +122,12 @@ class Dialler:
         return kind(f"/{SERVICE}/{name}", lambda message: message.SerializeToString(), pb.EventReply.FromString)
 
     def _send(self, name: str, request: Any, *, watchful: bool = False) -> pb.EventReply:
-        """A `watchful` call is given up if the model changes meanwhile."""
-        call = self._method(name, streams=isinstance(request, Iterator)).future(request, metadata=self._headers)
+        """A `watchful` call greets anew if the model changes meanwhile. It stays open, or a command could be lost."""
+        greeted = False
+        reason, self._reason = ((REASON_HEADER, self._reason.encode(errors="replace")[:2000]),) * bool(self._reason), ""
+        call = self._method(name, streams=isinstance(request, Iterator)).future(
+            request, metadata=self._headers + reason
+        )
         try:
             while True:
                 if self._ended.is_set():
@@ -134,10 +135,11 @@ class Dialler:
                 if watchful and self._layout != (layout := self._run.status.layout_version) and layout > 0:
                     self._layout = layout
                     if self._describe().proto != self._graph.proto:
-                        raise _Outdated
+                        self._greet()
+                        greeted = True
                 with suppress(grpc.FutureTimeoutError):
                     reply: pb.EventReply = call.result(_POLL_SECONDS)
-                    return reply
+                    return pb.EventReply() if greeted and reply.status == pb.EventReply.FAILED else reply
         finally:
             call.cancel()
 
@@ -209,8 +211,20 @@ class Dialler:
         else:
             steps = _ENDLESS if run.run_steps < 0 else max(1, run.run_steps)
             command = Control("step", min(steps, self._run.status.steps_left or steps))
-        with suppress(Refused):  # a fault, or someone's pause: the log has it, and the listener gets its next stop
+        (ended, pauses), self._last_run = self._last_run, (0.0, self._run.pauses)
+        try:
+            # A listener that counts the steps itself leaves the run paused between them, where a pause would be lost.
+            if pauses != self._run.pauses and time.monotonic() < ended + _RETRY_SECONDS:
+                raise Refused("The run was paused.")
+            if self._run.status.steps_left == 0 and not self._run.status.suspension:
+                raise Refused("The run is at its step limit. `wlab set steps-left=none` lifts it.")
             self._ask(command)
+        except Refused as refusal:
+            fault = self._run.status.fault
+            self._reason = fault.in_full if fault else str(refusal)
+            self._ended.wait(_POLL_SECONDS)
+            return
+        self._last_run = time.monotonic(), self._last_run[1]
         suspension, points = self._run.status.suspension, self._run.debugger.watchpoints.all
         theirs = {point.id: point.listener for point in points if point.listener is not None}
         hits = [
@@ -224,6 +238,9 @@ class Dialler:
         ]
         if hits:
             self._send("SendWatchpointHits", iter(hits))
+        self._reason = " ".join(
+            hit.message for hit in (suspension.hits if suspension else ()) if hit.watchpoint not in theirs
+        )
 
     def _set(self, command: pb.SetCMD) -> None:
         points, number = self._run.debugger.watchpoints, command.watch_condition.condition

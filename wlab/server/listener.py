@@ -13,7 +13,7 @@ from wlab.errors import NoServer, Refused
 from wlab.protocol import MAX_REQUEST_BYTES
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
-from wlab.protocol.debugger import DONE_HEADER, SERVICE, joined
+from wlab.protocol.debugger import DONE_HEADER, REASON_HEADER, SERVICE, joined
 
 _POLL_SECONDS = 0.1
 _OK, _FAILED = pb.EventReply(), pb.EventReply(status=pb.EventReply.FAILED)
@@ -27,6 +27,7 @@ class Trainer:
     stop: pb.Metadata | None = None  # set while it waits for a command
     command: pb.EventReply | None = None
     gone: bool = False
+    reason: str = ""  # for its stop, if that was not our doing
     hits: list[pb.WatchpointHit] = field(default_factory=list)  # since the last run command
     tensors: list[NDArray[Any] | None] = field(default_factory=list)
     watchpoints: dict[int, pb.SetCMD] = field(default_factory=dict)  # those that it has been sent
@@ -81,7 +82,9 @@ class Listener:
             trainer = self.trainer
             if trainer.graph is None:
                 return _FAILED
-            trainer.gone = DONE_HEADER in dict(context.invocation_metadata())
+            headers: dict[str, Any] = dict(context.invocation_metadata())
+            trainer.gone = DONE_HEADER in headers
+            trainer.reason = headers.get(REASON_HEADER, b"").decode(errors="replace") or trainer.reason
             trainer.stop = None if trainer.gone else request
             self._changed.notify_all()
             while trainer.command is None and trainer.stop is request and trainer is self.trainer:
@@ -101,7 +104,7 @@ class Listener:
         """The trainer, once it waits for a command. If it has gone, only a `patient` caller waits for another."""
         with self._changed:
             self._until(lambda: self.trainer.stop is not None or (self.trainer.gone and not patient))
-            # It may only have hung up in order to send a new graph.
+            # It may only have hung up in order to ask again.
             if self.trainer.gone and not self._changed.wait_for(lambda: not self.trainer.gone, 1):
                 raise NoServer("The trainer has gone.")
             self._until(lambda: self.trainer.stop is not None)
@@ -124,7 +127,7 @@ class Listener:
         for number, watchpoint in self.watchpoints.items():
             if trainer.watchpoints.get(number) != watchpoint:
                 self.send(set_cmd=watchpoint)
-        trainer.watchpoints, trainer.hits = dict(self.watchpoints), []
+        trainer.watchpoints, trainer.hits, trainer.reason = dict(self.watchpoints), [], ""
         self.send(run_cmd=command)
         return self.stopped()
 

@@ -101,9 +101,10 @@ class DebugPane(Pane):
     def _show(self, routine: bool, found: tuple[list[Node], list[Watchpoint | Hit]]) -> None:
         (self.nodes, self.entries), stop, cursor = found, self._stop(), self.grid.cursor
         names = [node.name for node in self.nodes]
-        if stop != self._followed and stop and stop[1] in names:
+        state = self.board.status and self.board.status.state
+        if (stop, state) != self._followed and stop and stop[1] in names:
             cursor, self._chosen = names.index(stop[1]), None
-        self._followed, self.watches.empty = stop, "None yet. w adds a watchpoint."
+        self._followed, self.watches.empty = (stop, state), "None yet. w adds a watchpoint."
         self.grid.place(cursor, len(names))
         self.watches.place(self.watches.cursor, len(self.entries))
         if not routine or not self.board.status or self.board.status.state != "training":  # it may cost a forward pass
