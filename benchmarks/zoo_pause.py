@@ -18,13 +18,12 @@ def main():
         for layer in ("layer1.0.conv1", "layer4.1.conv2"):
 
             def prune(layer=layer):
-                run.keeper.moved_on()  # as after a step, so that the edit takes its snapshot
                 done = run.submit(Edit(WeightEdit("prune", [Target(layer, [1, 2])])))
-                run.before_step()
-                assert done.result(0).checkpoint
+                steps(run, 1)
+                assert done.result(0).checkpoint  # the snapshot is part of the pause
 
             steps(run, 1)
-            compare(f"removing two neurons from {layer}", prune, lambda: steps(run, 1), 7, target=3)
+            compare(f"a removal from {layer} and a step, against a step", prune, lambda: steps(run, 1), 7, target=1 + 3)
 
 
 if __name__ == "__main__":
