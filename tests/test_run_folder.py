@@ -222,7 +222,7 @@ def test_a_newer_or_damaged_database_is_refused(serve):
     with pytest.raises(Refused, match="format 99"):
         serve()
     (run.run_dir / "run.db").write_bytes(b"not a database" * 99)
-    with pytest.raises(Refused, match="Cannot open"):
+    with pytest.raises(Refused, match="not a database"):
         serve()
 
 

@@ -193,6 +193,7 @@ class Run:
             if state.step < controls.stepping.end:
                 return True
             self._stepper.recorder.flush()
+            self.history.save(state.step, state.age)  # ahead of the reply, since `wlab history` reads the database
             controls.finish_steps(controls.stepping)
         elif controls.at_limit and not controls.paused:
             controls.paused = True
