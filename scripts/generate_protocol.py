@@ -13,7 +13,10 @@ ROOT = Path(__file__).resolve().parent.parent
 PRIVATE_POOL = {
     "from google.protobuf import descriptor_pool as _descriptor_pool": "from wlab.protocol.pool import POOL as _POOL",
     "_descriptor_pool.Default()": "_POOL",
-    "import debug_graph_pb2 as": "from wlab.protocol import debug_graph_pb2 as",
+    "from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb2": (
+        "import wlab.protocol.wrappers"
+    ),
+    **{f"import {p.stem}_pb2 as": f"from wlab.protocol import {p.stem}_pb2 as" for p in ROOT.glob("proto/*.proto")},
 }
 
 

@@ -15,6 +15,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def ranges(ids: Iterable[int], most: int = 12) -> str:
     """Write ids as `1,2,8-15`, cut short after `most` items."""
     runs: list[list[int]] = []

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from wlab.client.results import Reply, Suspect, Suspects, Trial
 
 _TRIED = ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort")
-_TRIED_TOO = ("deny", "allow", "relabel", "suspects", "set")
+_TRIED_TOO = ("deny", "allow", "relabel", "suspects", "set", "optimizer", "config")
 
 
 @client_command

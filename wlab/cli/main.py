@@ -17,6 +17,7 @@ COMMANDS = {
     "model": ("layers", "neurons", "weights"),
     "edits": ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort"),
     "data": ("samples", "sample", "deny", "allow", "relabel"),
+    "recipes": ("optimizer", "config"),
     "advice": ("doctor", "suspects", "try"),
     "past": ("undo", "history", "replay"),
     "debugging": ("watch", "tensor", "graph", "debug"),
@@ -78,7 +79,12 @@ def main() -> None:
     # Of a repeated option only the last would count, and `--neurons 1 --neurons 2` would freeze one neuron.
     options = [_SHORT.get(word, word.partition("=")[0]) for word in sys.argv[2:]]
     if twice := next(
-        (o for o in ("--layer", "--neurons", "--where", "--heads", "--incoming") if options.count(o) > 1), None
+        (
+            o
+            for o in ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")
+            if options.count(o) > 1
+        ),
+        None,
     ):
         print(f"wlab: {twice} is given twice. Give it once; several neurons are written 1,2,8-15.", file=sys.stderr)
         sys.exit(2)

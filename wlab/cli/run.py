@@ -165,6 +165,7 @@ def set_(
     \b
     lr                 the rate in use now; a schedule goes on from it
     lr-scale           the multiplier on the schedule; 1 clears it
+    lr.0, lr.1, ...    the dynamic rate with that tag; see `wlab optimizer show`
     batch-size
     eval-every         in steps; 0 is off
     checkpoint-every   in steps; 0 is off

@@ -63,6 +63,20 @@ def serve(
     deterministic: Annotated[
         bool, typer.Option("--deterministic", help="Deterministic kernels: exact on a GPU too.")
     ] = False,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A recipe: a TrainConfig, bare or in a pipeline, as text or JSON."),
+    ] = None,
+    optimizer: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|NAME", help='As for `wlab optimizer set`: ftrl, or "ftrl lr=0.1 l1=0.01".'),
+    ] = None,
+    fine_tune: Annotated[
+        str | None, typer.Option(metavar="FILE|none", help="In place of the recipe's fine_tune_checkpoint.")
+    ] = None,
+    global_clip: Annotated[
+        bool, typer.Option("--global-clip", help="The recipe clips all gradients as one, and not each.")
+    ] = False,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,

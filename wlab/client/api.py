@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from wlab.client.calls import Ids, Paging, Safeguards, build, checked, id_list, 
 from wlab.client.channel import Channel
 from wlab.client.debugging import Debugging
 from wlab.client.operations import WeightOperations
+from wlab.client.recipes import Recipes
 from wlab.client.results import Checkpoint, Event, Layer, Neuron, Page, Reply, Sample, SampleRecord, Status, Weights
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -37,7 +38,7 @@ def connect(
     return Client(Channel(server, token, tls_ca))
 
 
-class Client(WeightOperations, Debugging):
+class Client(WeightOperations, Debugging, Recipes):
     """Reads and steers one run. Calls raise `Refused`, `UsageError` or `NoServer`, and may come from any thread.
 
     A `layer` is an id or a dotted module name. An edit with no `neurons`, `where` or `heads` covers the whole layer,
@@ -163,12 +164,13 @@ class Client(WeightOperations, Debugging):
         checkpoint_every: int | None = None,
         steps_left: int | None = None,
         name: str | None = None,
+        tags: Mapping[int, float] | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Change settings, all or none. `steps_left=-1` lifts the step limit."""
+        """Change settings, all or none. `steps_left=-1` lifts the step limit. `tags` are dynamic rates."""
         settings = {"lr": lr, "lr_scale": lr_scale, "batch_size": batch_size, "name": name, "steps_left": steps_left}
         settings |= {"eval_every": eval_every, "checkpoint_every": checkpoint_every}
-        return self._edit(safeguards, settings=build(pb.SettingsEdit, **settings))
+        return self._edit(safeguards, settings=build(pb.SettingsEdit, tags=tags, **settings))
 
     def restore(self, checkpoint: int, *, exact: bool = False, **safeguards: Unpack[Safeguards]) -> Reply:
         """Save the head, and go back to a checkpoint on a new branch. `exact` also takes its denials and the like."""

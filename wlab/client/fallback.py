@@ -28,6 +28,7 @@ _LACKING = {
     "GetFindings": "examine the run",
     "Try": "try an edit",
     **dict.fromkeys(("Watch", "GetWatchpoints"), "watch tensors"),
+    "GetRecipe": "show the optimizer or the recipe",
     "GetGraph": "show the graph",
     "GetTensor": "show tensors. Try `wlab weights`",
 }
@@ -188,6 +189,8 @@ class Fallback:
             raise _missing("check a layout version")
         if (kind := request.WhichOneof("edit")) in ("undo", "relabel"):
             raise _missing(kind)
+        if kind in ("optimizer", "recipe") or request.settings.tags:
+            raise _missing(f"change the {'dynamic rates' if kind == 'settings' else kind}")
         if request.HasField("weights"):
             return self._edit_weights(request.weights, request.dry_run)
         if request.HasField("samples"):

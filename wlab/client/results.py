@@ -37,6 +37,23 @@ class Suspension(NamedTuple):
     hits: list[Hit]
 
 
+class OptimizerGroup(NamedTuple):
+    optimizer: str
+    origin: str
+    parameters: list[str]
+    size: int
+    lr: float
+    schedule: str | None
+    tag: int | None
+    settings: dict[str, Any]
+
+
+class Config(NamedTuple):
+    text: str
+    fields: dict[str, Any]
+    notes: list[str]
+
+
 class Watchpoint(NamedTuple):
     id: int
     condition: str

@@ -67,6 +67,11 @@ def parse_settings(pairs: list[str]) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in pair.partition("="))
         key = key.lower().replace("_", "-")
         key = _SETTING_ALIASES.get(key, key)
+        if tag := re.fullmatch(r"lr\.([0-9]{1,9})", key):
+            if int(tag[1]) in settings.setdefault("tags", {}):
+                raise UsageError(f"{key} is given twice. Give it once.")
+            settings["tags"][int(tag[1])] = _setting(key, text)
+            continue
         if key not in SETTINGS:
             raise UsageError(f"There is no setting {key!r}. {suggest(key, SETTINGS)}")
         if not equals:

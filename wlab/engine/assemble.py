@@ -1,6 +1,6 @@
 """Builds a run's state at step 0 from a model file, trying one batch to learn what kind of task it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,22 +12,37 @@ from torch.utils._pytree import tree_map_only
 from wlab.engine.feed import Feed, StreamFeed, size_of
 from wlab.engine.model_file import ModelFile, user_code
 from wlab.engine.neurons import NeuronStats
+from wlab.engine.optimizers import Optimizers
+from wlab.engine.preparation import Preparation
+from wlab.engine.regimen import Regimen
 from wlab.engine.samples import Samples
 from wlab.engine.schedule import Schedule
 from wlab.engine.source import LoadFailure, Source
 from wlab.engine.state import Settings, State
 from wlab.engine.task import Task
 from wlab.errors import Refused
+from wlab.recipe.config import Recipe
 from wlab.surgery.isolation import private_random, undisturbed
 from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
+from wlab.surgery.transaction import Transaction
 
 DEFAULT_BATCH_SIZE = 64
 DEFAULT_CHECKPOINT_EVERY = 1000
 _PROBE_SIZE = 3
 
 
-def assemble(file: ModelFile, name: str, seed: int, device: torch.device, *, may_flatten: bool = False) -> State:
+def assemble(
+    file: ModelFile,
+    name: str,
+    seed: int,
+    device: torch.device,
+    *,
+    may_flatten: bool = False,
+    recipe: Recipe | None = None,
+    initialise: Callable[[Network], object] | None = None,
+) -> State:
+    """Only the data follows the `recipe` yet, since the model may need that. `initialise` may write to the weights."""
     if file.train_data is None:
         raise Refused("The model file has no training data. Define `train_data` in it, or give --data.")
     with user_code("Reading the datasets"):
@@ -35,7 +50,11 @@ def assemble(file: ModelFile, name: str, seed: int, device: torch.device, *, may
         if file.eval_data is not None:
             sources["eval"] = Source(file.eval_data, "eval_data", shuffle=False)
     train = sources["train"]
-    batch_size = train.batch_size or file.batch_size or DEFAULT_BATCH_SIZE
+    batch_size = train.batch_size or file.batch_size or (recipe["batch_size"] if recipe else DEFAULT_BATCH_SIZE)
+    class_names = file.class_names or train.class_names()
+    preparation = Preparation(sources, file.box_format, class_names)
+    with user_code("Reading the datasets"), Transaction() as tx:
+        preparation.arrange(tx, recipe, batch_size)
     model = file.model.to(device)
     if isinstance(file.loss, nn.Module):
         file.loss.to(device)
@@ -48,20 +67,30 @@ def assemble(file: ModelFile, name: str, seed: int, device: torch.device, *, may
     _check_optimizer(optimizer, model)
     with user_code("Running the model on a first batch"):
         network = Network(model, optimizer, lambda: task.example(example), device, size)
+    if initialise:
+        initialise(network)
+    optimizers = Optimizers(network)
+    task.around = optimizers.quantized
     labelled = task.labels(task.split(example)[1]) is not None
     feed = (StreamFeed if train.stream else Feed)(train, seed, smallest_batch)
-    eval_every = max(100, -(-train.size // batch_size)) if train.size else 1000  # once an epoch
+    eval_every = (
+        max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
+        if train.size
+        else 1000
+    )  # once an epoch
     return State(
         task,
         network,
-        Schedule(optimizer, file.scheduler, file.scheduler_interval),
+        Schedule(network, file.scheduler, file.scheduler_interval),
         feed,
         NeuronStats(network),
         {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()},
         Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None),
         seed,
-        file.class_names or train.class_names(),
+        class_names,
         {"model-params": network.count_parameters()},
+        optimizers,
+        Regimen(task, network, preparation),
     )
 
 
@@ -100,7 +129,7 @@ def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
     ):
         try:
             with private_random():
-                data = source.load(np.ascontiguousarray(picked), 0)
+                data = source.load(np.ascontiguousarray(picked), 0, augment=True)
         except LoadFailure as failure:
             data = failure
         yield data, len(picked)

@@ -1,19 +1,20 @@
 """Finds where a non-finite value arose, and which samples caused it, by running the batch again."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._pytree import tree_map_only
 
+from wlab.engine import micro_batches
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault, NonFinite, checked_loss
 from wlab.engine.nodes import ROOT, Modules, parameters_of
 from wlab.engine.state import State
+from wlab.surgery.combined import trained_by
 from wlab.surgery.isolation import undisturbed
 from wlab.surgery.trace import tensors_in
 from wlab.text import ranges
@@ -114,6 +115,29 @@ class _Watcher:
 
 def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
     """Call with the buffers and random streams as at the step's start."""
+    *earlier, guilty = micro_batches.of(state, batch)
+    with undisturbed(state.stateful(), state.network.device) if earlier else nullcontext():
+        for part in earlier:
+            if _spoils(state, part.data):
+                guilty = part
+                break
+            state.task.forward(part.data)  # so that the next one finds buffers and random streams as it did
+        return _diagnose(state, modules, guilty, error)
+
+
+def _spoils(state: State, data: Any) -> bool:
+    state.network.optimizer.zero_grad()
+    with undisturbed(state.stateful(), state.network.device):
+        loss = state.task.forward(data).loss
+        loss.backward()
+    try:
+        checked_loss(loss, trained_by(state.network.optimizer))
+    except NonFinite:
+        return True
+    return False
+
+
+def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
     in_data = bad_rows(batch.data, batch.size)
     watcher = _Watcher(modules, batch.size, in_data is not None)
     with ExitStack() as stack:
@@ -154,22 +178,13 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
 
 def _search(state: State, batch: Batch) -> list[int]:
     """The rows that spoil the step among harmless ones, as where a BatchNorm has spread the damage. Or none."""
-    size, parameters = batch.size, [p for group in state.network.optimizer.param_groups for p in group["params"]]
+    size = batch.size
     passes: Iterator[int] = iter(range(MOST_PASSES))
 
     def spoiled(kept: range, filler: int) -> bool:
         """The other rows are copies of the filler, so that shapes and random draws stay the same."""
-        index = torch.tensor([row if row in kept else filler for row in range(size)])
-        data = tree_map_only(Tensor, lambda t: t[index] if t.shape[:1] == (size,) else t, batch.data)
-        state.network.optimizer.zero_grad()
-        with undisturbed(state.stateful(), state.network.device):
-            loss = state.task.forward(data).loss
-            loss.backward()
-        try:
-            checked_loss(loss, parameters)
-        except NonFinite:
-            return True
-        return False
+        index = [row if row in kept else filler for row in range(size)]
+        return _spoils(state, micro_batches.rows_of(batch.data, index, size, lists=state.feed.source.has_lists))
 
     tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
     order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()

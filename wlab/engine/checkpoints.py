@@ -1,6 +1,7 @@
 """Checkpoint files, their index, and which of them are kept."""
 
 import json
+import math
 import os
 import re
 import time
@@ -86,12 +87,18 @@ class Checkpoints:
         with self._store.write() as db:
             db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
 
-    def trim(self) -> None:
-        """Keep step 0, the user's own, the newest automatic ones, and the one before each recent edit."""
+    def trim(self, every: float = 0) -> None:
+        """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
+        `every` seconds."""
         store, entries = self._store, records.journal(self._store)
         listed, current = records.checkpoints(store), self._history.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
         keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
+        due = listed[0].time + every if every and listed else math.inf
+        for checkpoint in (c for c in listed if c.kind in ("periodic", "exit")):
+            if checkpoint.time >= due:
+                keep.add(checkpoint.id)
+                due = checkpoint.time + every
         # A head may be all that is left of hours of training. It is of another kind if it was saved already.
         heads = dict.fromkeys(e.checkpoint or 0 for e in reversed(entries) if e.kind in ("restore", "undo"))
         keep |= set(list(heads)[:KEEP_AUTOMATIC])

@@ -10,9 +10,12 @@ from wlab.engine.commands import (
     Command,
     Control,
     Edit,
+    OptimizerEdit,
     Read,
+    RecipeEdit,
     Reply,
     Restore,
+    SettingsEdit,
     SkipBatch,
     Together,
     Try,
@@ -116,10 +119,14 @@ class Clerk:
         if self._keeper.journal.last == entries:
             return reply
         self._parts.stepper.refresh()
+        swapped = isinstance(change, OptimizerEdit | RecipeEdit)
+        retuned = swapped or (isinstance(change, SettingsEdit) and bool(change.tags))
+        if swapped:  # quantization and averages change what an evaluation sees
+            evaluator.outdate()
         reply.notes += filter(None, [self._debugger.taken_back()])
         if isinstance(change, Restore):
             controls.leave_head("the run was restored.")
-        elif setting != (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio):
+        elif retuned or setting != (state.settings.batch_size, state.settings.eval_every, state.schedule.ratio):
             controls.fault = None  # if the setting was not the cause, the same fault comes straight back
             if not state.settings.eval_every and not evaluator.waiters:
                 evaluator.cancel()

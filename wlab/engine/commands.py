@@ -1,7 +1,7 @@
 """What can be asked of a run, as plain data. Both services build these, and the training thread carries them out."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -60,6 +60,21 @@ class SettingsEdit:
     checkpoint_every: int | None = None
     steps_left: int | None = None  # -1 lifts the limit
     total_steps: int | None = None  # --steps
+    tags: Mapping[int, float] = field(default_factory=dict)  # dynamic rates
+
+
+@dataclass(frozen=True)
+class OptimizerEdit:
+    name: str | None = None
+    text: str | None = None  # a file's, in place of a name
+    settings: Mapping[str, str] = field(default_factory=dict)
+    match: str | None = None
+
+
+@dataclass(frozen=True)
+class RecipeEdit:
+    text: str
+    global_clip: bool | None = None  # None: as it is
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,7 @@ class SkipBatch:
 
 @dataclass(frozen=True)
 class Edit:
-    change: WeightEdit | SampleEdit | SettingsEdit | Relabel | Restore | Undo | SkipBatch
+    change: WeightEdit | SampleEdit | SettingsEdit | OptimizerEdit | RecipeEdit | Relabel | Restore | Undo | SkipBatch
     request_id: str = ""
     layout_version: int | None = None
     dry_run: bool = False

@@ -196,6 +196,13 @@ class Debugger:
             with undisturbed(state.stateful(), state.network.device), register_module_forward_hook(self._after):
                 state.task.forward(batch.data)
 
+    def next_part(self, part: Batch) -> None:
+        """Of a step with micro-batches, hits and activations are those of the one at hand."""
+        if self._pass and part is not self._pass.batch and not self._state.network.compiled:
+            self._recording.end_forward()
+            self._pass.batch = part
+            self._recording.keep(INPUT, outputs_in(part.data), needed=False)
+
     def before_update(self) -> None:
         if self._pass is None:
             return

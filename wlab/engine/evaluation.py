@@ -57,6 +57,8 @@ class Evaluation:
                     stack.enter_context(undisturbed(module, task.device))
                     module.eval()
             stack.enter_context(torch.no_grad())
+            if self._state.regimen.eval_averages:
+                stack.enter_context(self._state.network.averages.in_place())
             seed_streams(derive_seed(self._state.seed, "eval", self._size))
             if (batch := next(self._batches, None)) is None:
                 self._finish()

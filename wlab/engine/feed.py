@@ -56,7 +56,7 @@ class Feed:
         self.epoch = 0
         self.position = 0  # in the epoch's order; counts samples consumed, not prefetched
         self._seed = seed
-        self._smallest = smallest_batch
+        self.smallest = smallest_batch
         self._loader = Loader(source)
         self._planned: tuple[int, Mask] | None = None
         self._order = lru_cache(maxsize=2)(lambda epoch: source.order(epoch, derive_seed(seed, "order", epoch)))
@@ -81,6 +81,10 @@ class Feed:
     def move_to(self, epoch: int, position: int) -> None:
         self.epoch, self.position, self._planned = epoch, position, None
 
+    def replan(self) -> None:
+        """Drop what was loaded ahead."""
+        self._planned = None
+
     def upcoming(self, batch_size: int, denied: Mask) -> Ticket | None:
         return next(self._plan(self.epoch, self.position, batch_size, denied), None)
 
@@ -91,7 +95,7 @@ class Feed:
         self._loader.close()
 
     def _cut(self, epoch: int, start: int, batch_size: int, denied: Mask) -> Iterator[tuple[Ints, int, bool]]:
-        return cut(self._order(epoch), denied, start, batch_size, self.source.drop_last, self._smallest)
+        return cut(self._order(epoch), denied, start, batch_size, self.source.drop_last, self.smallest)
 
     def _plan(self, first_epoch: int, position: int, batch_size: int, denied: Mask) -> Iterator[Ticket]:
         fruitful = first_epoch

@@ -5,16 +5,27 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from wlab.engine import run_edits, weight_edits
+from wlab.engine import recipe_edits, run_edits, weight_edits
 from wlab.engine.commands import LayerChange, Reply, TensorChange
 from wlab.engine.history import History
+from wlab.engine.recipe_edits import OptimizerChange, RecipeChange
 from wlab.engine.run_edits import RelabelChange, RestoreChange, SampleChange, SettingsChange, SkipChange, UndoChange
 from wlab.engine.state import State
 from wlab.engine.store import Path, Reader, Store, Stretch
 from wlab.engine.weight_edits import WeightChange
 from wlab.surgery.transaction import Transaction
 
-Change = WeightChange | SampleChange | SettingsChange | SkipChange | RestoreChange | RelabelChange | UndoChange
+Change = (
+    WeightChange
+    | SampleChange
+    | SettingsChange
+    | SkipChange
+    | RestoreChange
+    | RelabelChange
+    | UndoChange
+    | OptimizerChange
+    | RecipeChange
+)
 
 _KINDS: dict[str, tuple[type[Change], Callable[[State, Transaction, Any], Reply]]] = {
     "weights": (WeightChange, weight_edits.apply),
@@ -24,6 +35,8 @@ _KINDS: dict[str, tuple[type[Change], Callable[[State, Transaction, Any], Reply]
     "restore": (RestoreChange, run_edits.apply_restore),
     "relabel": (RelabelChange, run_edits.apply_relabel),
     "undo": (UndoChange, run_edits.apply_undo),
+    "optimizer": (OptimizerChange, recipe_edits.apply_optimizer),
+    "recipe": (RecipeChange, recipe_edits.apply_recipe),
 }
 _KIND_OF = {kind: name for name, (kind, _) in _KINDS.items()}
 

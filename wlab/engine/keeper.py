@@ -6,12 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from wlab.engine import checkpoints, journal, records, run_edits, weight_edits
+from wlab.engine import checkpoints, journal, recipe_edits, records, run_edits, weight_edits
 from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image
-from wlab.engine.commands import Edit, Relabel, Reply, Restore, SampleEdit, SettingsEdit, Undo, WeightEdit
+from wlab.engine.commands import (
+    Edit,
+    OptimizerEdit,
+    RecipeEdit,
+    Relabel,
+    Reply,
+    Restore,
+    SampleEdit,
+    SettingsEdit,
+    Undo,
+    WeightEdit,
+)
 from wlab.engine.errands import Route
 from wlab.engine.history import History
 from wlab.engine.journal import Change, Entry, Journal
+from wlab.engine.recipe_edits import OptimizerChange, RecipeChange
 from wlab.engine.records import Checkpoint
 from wlab.engine.run_edits import RestoreChange, UndoChange
 from wlab.engine.state import State
@@ -71,7 +83,7 @@ class Keeper:
 
     def _trim(self) -> None:
         try:
-            self.checkpoints.trim()
+            self.checkpoints.trim(self.state.regimen.keep_seconds)
         except (WriteFailed, OSError) as error:
             self.log("warning", f"Old checkpoints could not be removed: {error}")
 
@@ -99,6 +111,8 @@ class Keeper:
         before = Image.of(state) if worth_a_copy and not edit.dry_run and not self._saved else None
         with Transaction() as tx:
             reply = self.stamp(journal.apply(state, tx, change))
+            if isinstance(change, RecipeChange) and reply.changed:
+                recipe_edits.rehearse(state)
             if edit.dry_run or not reply.changed:
                 tx.rollback()
                 reply.dry_run = edit.dry_run
@@ -115,7 +129,8 @@ class Keeper:
             self.history.record(*point)
 
     def _needs_snapshot(self, change: Change) -> bool:
-        return not self.exact or (isinstance(change, WeightChange) and change.operation in DESTROYING)
+        destroys = isinstance(change, WeightChange) and change.operation in DESTROYING
+        return not self.exact or destroys or isinstance(change, OptimizerChange | RecipeChange)
 
     def _commit(self, before: Image | None, eval_due: bool, change: Change, reply: Reply, request_id: str) -> None:
         """`before` is the state that the edit found, unless a checkpoint holds that or it is too large to copy."""
@@ -146,6 +161,10 @@ class Keeper:
                 return run_edits.resolve_relabel(self.state, edit.change)
             case SettingsEdit():
                 return run_edits.resolve_settings(self.state, edit.change)
+            case OptimizerEdit():
+                return recipe_edits.resolve_optimizer(self.state, edit.change)
+            case RecipeEdit():
+                return recipe_edits.resolve_recipe(self.state, edit.change)
         return run_edits.resolve_skip(self.state)
 
     def _restore(self, edit: Edit, restore: Restore) -> Reply:

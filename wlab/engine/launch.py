@@ -3,26 +3,29 @@
 import os
 import platform
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import wlab
-from wlab.engine import datasets, generators, journal, model_file, run_edits
+from wlab.engine import datasets, generators, journal, model_file, recipe_edits, run_edits, starting_recipe
 from wlab.engine.assemble import assemble
-from wlab.engine.commands import Edit, SettingsEdit
+from wlab.engine.commands import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
 from wlab.engine.folder import Folder
 from wlab.engine.keeper import Keeper
 from wlab.engine.model_file import ModelFile, Target
 from wlab.engine.run import Run
+from wlab.engine.starting_recipe import StartingRecipe
 from wlab.engine.state import State
 from wlab.engine.store import Store
 from wlab.errors import Refused, UsageError
 from wlab.surgery.isolation import seed_streams
+from wlab.surgery.network import Network
 from wlab.surgery.transaction import Transaction
 
 # A flag, and the field of SettingsEdit that it sets.
@@ -33,6 +36,7 @@ _FLAGS = {
     "checkpoint_every": "checkpoint_every",
 }
 _FLAGS["steps"] = "total_steps"
+FlagEdit = RecipeEdit | OptimizerEdit | SettingsEdit
 _SOFT = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
 _HARD = {
     "shapes": "the model's shapes differ ({detail})",
@@ -60,6 +64,11 @@ class Options:
     fresh: bool = False
     resume: bool = False
     deterministic: bool = False
+    config: str | None = None
+    optimizer: str | None = None
+    fine_tune: str | None = None
+    global_clip: bool = False
+    recipe: dict[str, Any] | None = None  # in place of those four: what a run folder has kept of them
 
 
 @dataclass
@@ -81,6 +90,11 @@ def launch(options: Options) -> Launched:
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.")
     target, device, directory = Target.parse(options.file), pick_device(options.device), os.getcwd()
+    start = (
+        starting_recipe.stored({"recipe": options.recipe})
+        if options.recipe
+        else StartingRecipe.read(options.config, options.optimizer, options.fine_tune, options.global_clip)
+    )
     with ExitStack() as undo:
         folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
         undo.callback(folder.close, tidy=True)
@@ -91,25 +105,29 @@ def launch(options: Options) -> Launched:
         if options.resume and not earlier:
             raise Refused(f"There is no run to resume in {folder.path}. Leave out --resume to start one.")
         seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
-        file, state = _build(options, target, seed, device)
+        before, remarks = earlier.get("flags", {}), list[str]()
+        start = start.after(starting_recipe.stored(before))
+        fine_tune = None if earlier else lambda network: remarks.extend(start.fine_tuned(network))
+        file, state = _build(options, target, seed, device, start, fine_tune)
         fingerprint = _fingerprint(target, state)
-        flags = {flag: getattr(options, flag) for flag in _FLAGS}
-        remarks: list[str] = []
+        flags = {flag: getattr(options, flag) for flag in _FLAGS} | {"recipe": asdict(start)}
         if earlier:
             _require_match(earlier["fingerprint"], fingerprint, options, folder, state)
             remarks += environment_changes(earlier["environment"], device)
             if seed != options.seed and options.seed:
                 remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
         flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
-        edit = _flag_edit(flags, earlier.get("flags", {"file": flags["file"]}))
+        edits = _flag_edits(flags, before or {"file": flags["file"]})
         if earlier and earlier["fingerprint"]["file"] != fingerprint["file"]:
             remarks.append(
                 "The file's rate and batch size are taken over. Other optimizer and scheduler settings stay the run's."
             )
         with Transaction() as tx:
-            journal.apply(state, tx, run_edits.resolve_settings(state, edit))  # a bad flag is refused here
+            notes = _apply(state, tx, edits)  # a bad flag is refused here
             if earlier:
                 tx.rollback()
+            else:
+                remarks += notes
 
         if store is None:
             if folder.has_run:
@@ -121,7 +139,7 @@ def launch(options: Options) -> Launched:
         first_event = keeper.history.last_event + 1
         run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit)
         if earlier:
-            _resume(run, edit, flags, fingerprint)
+            _resume(run, edits, flags, fingerprint)
         else:
             store.set_meta(
                 id=uuid.uuid4().hex,
@@ -145,7 +163,22 @@ def launch(options: Options) -> Launched:
     return Launched(run, file, bool(earlier), first_event, remarks)
 
 
-def _resume(run: Run, edit: SettingsEdit, flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
+def _apply(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[str]:
+    """Returns what is worth telling about the recipe and the optimizer."""
+    notes: list[str] = []
+    for edit in edits:
+        if isinstance(edit, SettingsEdit):
+            journal.apply(state, tx, run_edits.resolve_settings(state, edit))
+        elif isinstance(edit, OptimizerEdit):
+            journal.apply(state, tx, change := recipe_edits.resolve_optimizer(state, edit))
+            notes += change.notes
+        else:
+            journal.apply(state, tx, recipe_edits.resolve_recipe(state, edit))
+            notes += state.regimen.notes()
+    return notes
+
+
+def _resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
     keeper = run.keeper
     recovery = keeper.recover()
     keeper.store.set_meta(fingerprint=fingerprint)
@@ -155,23 +188,30 @@ def _resume(run: Run, edit: SettingsEdit, flags: dict[str, Any], fingerprint: di
     def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
         if error := done.exception():
             keeper.log("warning", f"The changed flags were not applied. {error}")
-        else:
+        elif all(future.done() and not future.exception() for future in futures):
             keeper.store.set_meta(flags=flags)
 
-    run.submit(Edit(edit)).add_done_callback(remember)
+    futures = [run.submit(Edit(edit)) for edit in edits]
+    for future in futures:
+        future.add_done_callback(remember)
 
 
-def _flag_edit(flags: dict[str, Any], before: dict[str, Any]) -> SettingsEdit:
+def _flag_edits(flags: dict[str, Any], before: dict[str, Any]) -> list[FlagEdit]:
     """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
-    changed: dict[str, Any] = {}
+    start = starting_recipe.stored(flags)
+    edits, recipe, changed = start.edits(starting_recipe.stored(before)), start.recipe, dict[str, Any]()
+    overridden = {
+        "lr": start.optimizer or (recipe and recipe.optimizer),
+        "batch_size": recipe and "batch_size" in recipe.fields,
+    }
     for flag, setting in _FLAGS.items():
-        if flags[flag] not in (None, before.get(flag)):
+        if flags[flag] is not None and (edits or flags[flag] != before.get(flag)):  # flags override a new recipe too
             changed[setting] = flags[flag]
-        elif flags[flag] is None and flags["file"].get(flag) != before["file"].get(flag):  # edited in the file
-            changed[setting] = flags["file"][flag]
+        elif flags[flag] is None and not overridden.get(flag) and flags["file"].get(flag) != before["file"].get(flag):
+            changed[setting] = flags["file"][flag]  # edited in the file
     if flags["steps"] is None and before.get("steps") is not None:
-        changed["steps_left"] = -1
-    return SettingsEdit(**changed)
+        changed |= {"total_steps": recipe["num_steps"]} if recipe and recipe["num_steps"] else {"steps_left": -1}
+    return [*edits, SettingsEdit(**changed)]
 
 
 def pick_device(name: str) -> torch.device:
@@ -192,7 +232,14 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def _build(options: Options, target: Target, seed: int, device: torch.device) -> tuple[ModelFile, State]:
+def _build(
+    options: Options,
+    target: Target,
+    seed: int,
+    device: torch.device,
+    start: StartingRecipe,
+    initialise: Callable[[Network], object] | None,
+) -> tuple[ModelFile, State]:
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -211,7 +258,11 @@ def _build(options: Options, target: Target, seed: int, device: torch.device) ->
         file.names |= {"train_data": f"--data {options.data}", "eval_data": f"--data {options.data}"}
     name = options.run_dir.resolve().name if options.run_dir else target.path.stem
     name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
-    return file, assemble(file, name, seed, device, may_flatten=splits is not None)
+    if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
+        raise Refused("The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.")
+    return file, assemble(
+        file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise
+    )
 
 
 def _fingerprint(target: Target, state: State) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from wlab.engine.source import LoadFailure, Source, worker_options
+from wlab.engine.source import LoadFailure, Source
 from wlab.surgery.layers import Ints
 
 _PR_SET_PDEATHSIG = 1
@@ -33,9 +33,13 @@ class Loader:
         self._plan: Iterator[Ticket] = iter(())
         self._generation = 0
         self._workers: Any = None
+        self._recipe: object = None  # what the workers' copies of the source have of one
 
     def follow(self, plan: Iterator[Ticket]) -> None:
-        """Drop whatever was prefetched. The workers live on."""
+        """Drop whatever was prefetched. The workers live on, unless the recipe has changed."""
+        if self._recipe != (recipe := (self._source.preparer, self._source.loading)):
+            self._recipe = recipe
+            self.close()
         self._plan = plan
         self._generation += 1
 
@@ -43,7 +47,7 @@ class Loader:
         """The plan's next batch, or None at its end. This may reseed the process's random streams."""
         if not self._source.workers:
             ticket = next(self._plan, None)
-            return ticket and (ticket, self._source.load(ticket.ids, ticket.seed))
+            return ticket and (ticket, self._source.load(ticket.ids, ticket.seed, augment=True))
         try:
             generation = None
             while generation != self._generation:
@@ -67,9 +71,8 @@ class Loader:
             while True:
                 yield self._generation, next(self._plan, None)
 
-        assert self._source.loader is not None
-        options = worker_options(self._source.loader)
-        options["worker_init_fn"] = partial(_prepare_worker, options["worker_init_fn"])
+        options = self._source.worker_options()
+        options["worker_init_fn"] = partial(_prepare_worker, options.get("worker_init_fn"))
         handler = signal.getsignal(signal.SIGCHLD)
         fetcher = _Fetcher(self._source)
         self._workers = iter(
@@ -88,7 +91,7 @@ class _Fetcher(Dataset[Any]):
     def __getitem__(self, job: tuple[int, Ticket | None]) -> tuple[int, Ticket | None, Any]:
         generation, ticket = job
         try:
-            return generation, ticket, ticket and self._source.load(ticket.ids, ticket.seed)
+            return generation, ticket, ticket and self._source.load(ticket.ids, ticket.seed, augment=True)
         except LoadFailure as failure:  # sent as a value, since this batch may be dropped before its turn
             return generation, ticket, failure
 

@@ -5,9 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from wlab.engine import micro_batches
 from wlab.engine.debugger import Interrupted
 from wlab.engine.feed import Batch
 from wlab.engine.run import Run
+from wlab.engine.task import Forward
+from wlab.recipe.gradients import Mean
 
 
 def train(run: Run) -> None:
@@ -17,12 +20,11 @@ def train(run: Run) -> None:
 
 
 def take_step(run: Run) -> None:
-    task, optimizer = run.state.task, run.state.network.optimizer
+    optimizer = run.state.network.optimizer
     try:
         batch = run.next_batch()
         optimizer.zero_grad()
-        result = task.forward(batch.data)
-        result.loss.backward()
+        result = _gradients(run, batch)
         run.before_update(batch, result)
         if isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step(_closure(run, batch, result.loss))
@@ -38,6 +40,22 @@ def take_step(run: Run) -> None:
         run.after_step(batch)
 
 
+def _gradients(run: Run, batch: Batch) -> Forward:
+    """The forward and the backward pass, and what the recipe does to the gradients."""
+    task, shaping = run.state.task, run.state.regimen.shaping
+    if shaping is None:
+        result = task.forward(batch.data)
+        result.loss.backward()
+        return result
+    mean, parts, results = Mean(shaping), micro_batches.of(run.state, batch), []
+    for part in parts:
+        run.debugger.next_part(part)
+        results.append(task.forward(part.data))
+        mean.backward(results[-1].loss, part.size / batch.size)
+    mean.finish()
+    return micro_batches.joined(results, parts)
+
+
 def _closure(run: Run, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
     """LBFGS asks for the loss again and again. Its first answer is the one that the guard has seen."""
     known = [first]
@@ -46,8 +64,6 @@ def _closure(run: Run, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
         if known:
             return known.pop()
         run.state.network.optimizer.zero_grad()
-        loss = run.state.task.forward(batch.data).loss
-        loss.backward()
-        return loss
+        return _gradients(run, batch).loss
 
     return closure

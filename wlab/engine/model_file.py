@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from wlab import frames
 from wlab.errors import Refused, UsageError, WlabError
+from wlab.recipe.preparing import BOX_FORMATS
 from wlab.text import suggest
 
 MAX_BYTES = 16 * 2**20
@@ -52,6 +53,7 @@ class ModelFile:
     step: Callable[..., Any] | None = None
     batch_size: int | None = None
     class_names: list[str] | None = None
+    box_format: str = BOX_FORMATS[0]
     names: dict[str, str] = field(default_factory=dict)  # what the file calls each part that it has
 
 
@@ -188,6 +190,8 @@ class _Finder:
         file.batch_size = self._named(
             "batch_size", ("BATCH_SIZE",), lambda v: type(v) is int and v > 0, "a whole number above 0"
         )
+        box_format = self._names.get("box_format")
+        file.box_format = box_format.strip().lower() if isinstance(box_format, str) else file.box_format
         names = self._names.get("class_names")
         file.class_names = [str(name) for name in names] if isinstance(names, list | tuple) else None
         return file

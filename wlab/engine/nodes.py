@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from wlab.errors import Refused
 from wlab.surgery.isolation import undisturbed
+from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
 from wlab.surgery.trace import tensors_in
 from wlab.text import suggest
@@ -23,10 +24,6 @@ class Node(NamedTuple):
     inputs: list[str]  # nodes, or INPUT
     outputs: list[tuple[str, list[int]]]  # each one's type and shape, with -1 for the batch
     parameters: list[str]
-
-
-def plain_name(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word != "_orig_mod")
 
 
 def parameters_of(network: Network) -> dict[str, Tensor]:

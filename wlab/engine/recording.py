@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from wlab.engine.nodes import INPUT, Modules, parameters_of, plain_name
+from wlab.engine.nodes import INPUT, Modules, parameters_of
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.surgery.isolation import private_random, undisturbed
+from wlab.surgery.layers import plain_name
 from wlab.surgery.trace import tensors_in
 from wlab.text import count, suggest
 

@@ -69,7 +69,7 @@ def _undoable(kind: str, text: str) -> bool:
     """A new name, frequency or step limit is on record, but is no edit."""
     if kind == "settings":
         change = json.loads(text)
-        return change["ratio"] is not None or "batch_size" in change["settings"]
+        return change["ratio"] is not None or bool(change.get("tags")) or "batch_size" in change["settings"]
     return kind != "undo"
 
 

@@ -174,6 +174,7 @@ def _tensors(network: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     slots = [
         (f"the optimizer's {key}[{i}]", v) for i, own in network["optimizer"]["state"].items() for key, v in own.items()
     ]
+    slots += [(f"the average of {name}", average) for name, average in network.get("averages", {}).items()]
     for name, value in (*network["tensors"].items(), *slots):
         if isinstance(value, Tensor):
             yield name, value.detach().to_dense().cpu()

@@ -32,6 +32,7 @@ class SettingsChange:
     settings: dict[str, Any]  # fields of Settings
     ratio: list[float] | None = None  # Schedule.ratio
     base_lr: float | None = None  # for an optimizer that was given a rate of 0, which no multiplier can lift
+    tags: list[tuple[int, float]] = field(default_factory=list)  # dynamic rates, ahead of the multiplier
 
 
 @dataclass
@@ -175,7 +176,7 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
             raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.")
         if change.ratio is not None:
             raise Refused("Set either lr or lr-scale, not both.")
-        if reference == 0 and schedule.scheduler is None:
+        if reference == 0 and schedule.constant:
             change.base_lr, wanted, reference = wanted, 1.0, 1.0
         elif reference == 0 and wanted > 0:
             raise Refused(
@@ -183,7 +184,21 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
                 "Take a step first, or use `wlab set lr-scale=X`."
             )
         change.ratio = [wanted, reference or 1.0]
+    known, (wanted, reference) = sorted(tagged(state)), change.ratio or schedule.ratio
+    for tag, rate in sorted(edit.tags.items()):
+        if tag not in known:
+            hint = f"The tags are {ranges(known)}." if known else "This run has none: `wlab set lr=X` sets its rate."
+            raise Refused(f"No optimizer has a dynamic learning rate with the tag {tag}. {hint}")
+        if not 0 <= rate <= MAX_RATE or (rate and not wanted):
+            raise Refused(f"lr.{tag} must be a finite number, 0 or more, under an lr-scale above 0, not {rate:g}.")
+        change.tags.append((tag, min(MAX_RATE, rate and rate * (reference / wanted))))
     return change
+
+
+def tagged(state: State) -> dict[int, list[dict[str, Any]]]:
+    """The parameter groups of each dynamic learning rate."""
+    groups = [g for g in state.network.optimizer.param_groups if "rule" in g and g["tag"] is not None and g["params"]]
+    return {group["tag"]: [g for g in groups if g["tag"] == group["tag"]] for group in groups}
 
 
 def _whole(name: str, value: int, low: int, high: int) -> int:
@@ -194,7 +209,8 @@ def _whole(name: str, value: int, low: int, high: int) -> int:
 
 def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
     old, new, schedule = state.settings, replace(state.settings, **change.settings), state.schedule
-    before = (old, schedule.rate, schedule.scale)
+    groups = state.network.optimizer.param_groups
+    before = (old, [schedule.effective(group) for group in groups], schedule.scale)
     if new.batch_size != old.batch_size:
         _require_batches(state, new.batch_size, state.train.denied)
     tx.set_attribute(state, "settings", new)
@@ -202,9 +218,12 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
     reply, parts = Reply(""), []
     if new.batch_size != old.batch_size and state.feed.source.stream:
         reply.notes.append("The training data is a stream, and starts again from its beginning.")
+    for tag, rate in change.tags:
+        for group in tagged(state)[tag]:
+            tx.set_item(group, "lr", rate)
     if change.ratio is not None:
         tx.set_attribute(schedule, "ratio", tuple(change.ratio))
-        for group in state.network.optimizer.param_groups if change.base_lr is not None else ():
+        for group in groups if change.base_lr is not None else ():
             tx.set_item(group, "lr", group["lr"] or change.base_lr)
         parts.append(f"lr={schedule.rate:.6g} (lr-scale={schedule.scale:.6g})")
         reply.values |= {"lr": schedule.rate, "lr_scale": schedule.scale}
@@ -214,14 +233,18 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
                 + (f" to about {schedule.peak * schedule.scale:.3g}" if schedule.peak > schedule.scheduled else "")
                 + ". `wlab set lr-scale=1` clears the multiplier."
             )
+    for tag, _ in change.tags:
+        reply.values[f"lr.{tag}"] = schedule.effective(tagged(state)[tag][0])
+        parts.append(f"lr.{tag}={reply.values[f'lr.{tag}']:.6g}")
     for name, value in change.settings.items():
         if name == "limit":
             name, value = "steps_left", "none" if value is None else max(0, value - state.step)
         parts.append(f"{name.replace('_', '-')}={value}")
         if isinstance(value, int):
             reply.values[name] = value
-    reply.changed = before != (new, schedule.rate, schedule.scale)
+    reply.changed = before != (new, [schedule.effective(group) for group in groups], schedule.scale)
     if reply.changed:
+        reply.notes += state.optimizers.keep_weights(tx) if change.ratio or change.tags else []
         reply.message = f"Set {', '.join(parts)}."
     else:
         reply.message = (

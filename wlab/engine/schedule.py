@@ -1,4 +1,4 @@
-"""The learning rate: the user's scheduler, and a multiplier that stands outside it.
+"""The learning rate: the user's scheduler or a recipe's curves, and a multiplier that stands outside it.
 
 Between updates the optimizer's groups hold the scheduler's own values, so a schedule that builds on its last value
 never sees the multiplier.
@@ -11,15 +11,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from wlab.engine.codec import fill_opaque
+from wlab.recipe.choices import curve_of
+from wlab.surgery.network import Network
+from wlab.surgery.transaction import Transaction
 
 
 class Schedule:
-    def __init__(self, optimizer: Optimizer, scheduler: Any, interval: str) -> None:
-        self._optimizer = optimizer
+    def __init__(self, network: Network, scheduler: Any, interval: str) -> None:
+        self._network, self._own = network, network.optimizer
         self.scheduler = scheduler
         self.interval = "evaluation" if isinstance(scheduler, ReduceLROnPlateau) else interval
-        group = optimizer.param_groups[0]
-        self.peak = float(group.get("max_lr", group.get("initial_lr", group["lr"])))  # the rate that the file gives
+        self.peak = self._peak()  # the rate that the file gives
         # The multiplier as a fraction, so that the rate in use is the very number that was asked for.
         self.ratio = (1.0, 1.0)
         self.ended = False  # the scheduler raised, as OneCycleLR does past its last step
@@ -27,9 +29,50 @@ class Schedule:
         self._held: list[Any] | None = None
 
     @property
+    def _optimizer(self) -> Optimizer:
+        return self._network.optimizer
+
+    @property
+    def lead(self) -> dict[str, Any]:
+        """The group whose rate is the run's: the first that trains anything."""
+        groups = self._optimizer.param_groups
+        return next((group for group in groups if group["params"]), groups[0])
+
+    def _peak(self) -> float:
+        curve, group = curve_of(self.lead), self.lead
+        return curve.peak if curve else float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+
+    @property
     def scheduled(self) -> float:
-        """The first group's rate, before the multiplier."""
-        return float(self._optimizer.param_groups[0]["lr"])
+        """The lead group's rate, before the multiplier."""
+        return float(self.lead["lr"])
+
+    @property
+    def own_trains(self) -> bool:
+        """Whether the model file's optimizer has any parameters left. Its scheduler waits while it has none."""
+        return any(group["params"] for group in self._own.param_groups)
+
+    @property
+    def constant(self) -> bool:
+        return curve_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
+
+    def effective(self, group: dict[str, Any]) -> float:
+        return self.ratio[0] * (float(group["lr"]) / self.ratio[1])
+
+    def regroup(self, tx: Transaction, step: int, *, whole: bool) -> None:
+        """After a change of optimizer. A new one for the `whole` model starts without a multiplier."""
+        curve = curve_of(self.lead)
+        tx.set_attribute(self, "peak", self._peak())
+        tx.set_attribute(self, "ratio", (1.0, 1.0) if whole else self.ratio)
+        tx.set_attribute(self, "rising", curve(step + 1) > curve(step) if curve else self.rising and not self.constant)
+
+    def follow(self, step: int) -> None:
+        """Set the groups that have a curve to their rate after this many updates."""
+        if self._optimizer is not self._own:
+            for group in self._optimizer.param_groups:
+                if curve := curve_of(group):
+                    group["lr"] = curve(step)
+                    self.rising = curve(step + 1) > group["lr"] if group is self.lead else self.rising
 
     @property
     def scale(self) -> float:
@@ -37,7 +80,7 @@ class Schedule:
 
     @property
     def rate(self) -> float:
-        return self.ratio[0] * (self.scheduled / self.ratio[1])
+        return self.effective(self.lead)
 
     def scale_groups(self) -> None:
         wanted, reference = self.ratio
@@ -53,7 +96,7 @@ class Schedule:
 
     def advance(self, interval: str, *measure: float) -> None:
         """Step the scheduler, if this is its interval."""
-        if self.scheduler is not None and interval == self.interval and not self.ended:
+        if self.scheduler is not None and interval == self.interval and not self.ended and self.own_trains:
             before, self.ended = self.scheduled, True
             self.scheduler.step(*measure)
             self.ended, self.rising = False, self.scheduled > before

@@ -14,9 +14,11 @@ from wlab import frames
 from wlab.engine import generators
 from wlab.engine.datasets import ImageFiles
 from wlab.errors import Refused
+from wlab.recipe.preparing import Preparer
 from wlab.surgery.isolation import private_random, seed_streams
 from wlab.surgery.layers import Ints
 from wlab.surgery.trace import tensors_in
+from wlab.surgery.transaction import Transaction
 
 MAX_EPOCH = 2**24  # draws from a sampler without a length, which may never end
 
@@ -45,7 +47,9 @@ class Source:
         self.dataset: Any = dataset
         self.batch_size = None if loader is None else loader.batch_size
         self.drop_last = loader is not None and loader.drop_last
-        self.workers = 0 if loader is None else loader.num_workers
+        self.own_workers = 0 if loader is None else loader.num_workers
+        self.preparer: Preparer | None = None
+        self.loading: dict[str, Any] = {}  # a recipe's arguments for the DataLoader
         self._collate: Any = default_collate if loader is None else loader.collate_fn
         self._shuffle = shuffle
         self._sampler: Any = None if loader is None else loader.sampler
@@ -69,8 +73,31 @@ class Source:
         if not self.stream and not self.size:
             raise Refused(f"`{name}` is empty. It needs at least one sample.")
         self._generators = generators.find(self.dataset, self._collate)
-        # Whole batches can be gathered at once, with no user code and so no random draws.
-        self.plain = type(self.dataset) is TensorDataset and self._collate is default_collate
+        self.own_collate = self._collate is not default_collate
+        self.batched = self.own_batches and batches is None  # the dataset gives whole batches
+        self.gathers = type(self.dataset) is TensorDataset and not self.own_collate
+
+    @property
+    def plain(self) -> bool:
+        """Whole batches can be gathered at once, with no user code and so no random draws."""
+        return self.gathers and self.preparer is None
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether a list in a batch may have an item for each sample. torch's collation does that only with text."""
+        return self.own_collate or (self.preparer is not None and self.preparer.survey.holder is not None)
+
+    @property
+    def workers(self) -> int:
+        return int(self.loading.get("num_workers", self.own_workers))
+
+    def prepare(self, tx: Transaction, preparer: Preparer | None, loading: dict[str, Any]) -> None:
+        tx.set_attribute(self, "preparer", preparer)
+        tx.set_attribute(self, "loading", loading)
+
+    def worker_options(self) -> dict[str, Any]:
+        names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+        return ({} if self.loader is None else {name: getattr(self.loader, name) for name in names}) | self.loading
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"loader": None, "_sampler": None}  # a spawned worker needs only `load`
@@ -98,36 +125,44 @@ class Source:
             raise Refused(f"The sampler {type(sampler).__name__} must yield indices from 0 to {self.size - 1}.")
         return Order(ids, ends)
 
-    def load(self, ids: Ints, seed: int) -> Any:
+    def load(self, ids: Ints, seed: int, *, augment: bool = False) -> Any:
         """The collated batch. Unless the source is `plain`, this reseeds the process's random streams."""
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
         seed_streams(seed)
         generators.seed(self._generators, seed)
-        dataset, indices = self.dataset, ids.tolist()
+        dataset, indices, preparer = self.dataset, ids.tolist(), self.preparer
+        # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
+        one_by_one = not getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None)
         items: list[Any] = []
         try:
-            # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
-            if getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None):
-                items = dataset.__getitems__(indices)
-                indices = []
-            else:
+            if preparer:
+                items.extend(preparer(dataset[i], augment) for i in indices)
+            elif one_by_one:
                 items.extend(map(dataset.__getitem__, indices))
-                indices = []
-            return self._collate(items)
+            else:
+                items = dataset.__getitems__(indices)
+            indices = []
+            return self._collated(items)
         except Exception as error:  # the user's dataset or collate_fn
-            one_by_one = not getattr(dataset, "__getitems__", None) or type(dataset) is Subset
-            guilty = indices[len(items) : len(items) + 1] if one_by_one else []
-            raise LoadFailure(frames.headline(error), frames.user_frames(error), guilty) from None
+            guilty = indices[len(items) : len(items) + 1] if one_by_one or preparer else []
+            headline = f"an error. {error}" if isinstance(error, Refused) else frames.headline(error)
+            raise LoadFailure(headline, frames.user_frames(error), guilty) from None
+
+    def _collated(self, items: list[Any]) -> Any:
+        boxed = self.preparer and self.preparer.survey.holder is not None and not self.own_collate
+        return self.preparer.collate(items) if self.preparer and boxed else self._collate(items)
+
+    def _prepared(self, items: list[Any]) -> Any:
+        return self._collated([self.preparer(item, True) for item in items] if self.preparer else items)
 
     def batches(self, batch_size: int, seed: int) -> Iterator[Any]:
         """One pass over a stream."""
         generator = torch.Generator().manual_seed(seed)
-        options = {} if self.loader is None else worker_options(self.loader)
+        options = self.worker_options()
         size = None if self.own_batches else batch_size
         sampler = None if isinstance(self.dataset, IterableDataset) else self._sampler
-        collate = self._collate
-        options |= {"collate_fn": collate, "drop_last": self.drop_last, "generator": generator}
+        options |= {"collate_fn": self._prepared, "drop_last": self.drop_last, "generator": generator}
         return iter(DataLoader(self.dataset, size, sampler=sampler, **options))
 
     def keeps_order(self) -> bool:
@@ -153,11 +188,6 @@ class Source:
             dataset = dataset.dataset
         names = getattr(dataset, "classes", None)
         return [str(name) for name in names] if isinstance(names, Sequence) else None
-
-
-def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
-    names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(loader, name) for name in names}
 
 
 def _known_targets(dataset: Any) -> torch.Tensor | None:

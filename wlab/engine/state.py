@@ -9,6 +9,8 @@ from torch import nn
 from wlab.engine import codec
 from wlab.engine.feed import Batch, Feed
 from wlab.engine.neurons import NeuronStats
+from wlab.engine.optimizers import Optimizers
+from wlab.engine.regimen import Regimen
 from wlab.engine.samples import Samples
 from wlab.engine.schedule import Schedule
 from wlab.engine.task import Task
@@ -39,6 +41,8 @@ class State:
     seed: int
     class_names: list[str] | None
     metrics: dict[str, float]  # the latest value of each
+    optimizers: Optimizers
+    regimen: Regimen
     step: int = 0  # updates done
     age: int = 0  # samples trained on
     draws: int = 0  # edits that drew random weights, so that no two draw the same
@@ -69,13 +73,16 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """The tensors are the live ones: encode the result before anything changes."""
-        return self._light() | {"network": self.network.state(), "watchpoints": self.watching()}
+        recipe = {"optimizers": self.optimizers.layout(), "recipe": self.regimen.state()}
+        return self._light() | recipe | {"network": self.network.state(), "watchpoints": self.watching()}
 
     def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
         device = self.network.device
         live = self._light()
         old = codec.decode(*codec.encode(live), device)
         tx.on_rollback(lambda: self._load_light(old))
+        self.optimizers.load_layout(tx, saved.get("optimizers", []))
+        self.regimen.load_state(tx, saved.get("recipe"), saved["settings"]["batch_size"])
         network = saved["network"]
         for part in ("optimizer", "extra"):
             network[part] = codec.fill_opaque(network[part], self.network.state()[part])

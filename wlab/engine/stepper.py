@@ -18,6 +18,7 @@ from wlab.engine.recorder import Finished, Recorder
 from wlab.engine.state import State
 from wlab.engine.status import Speedometer
 from wlab.engine.task import Forward
+from wlab.surgery.combined import trained_by
 from wlab.surgery.isolation import BufferBackup, RandomState, private_random, undisturbed
 
 
@@ -38,7 +39,7 @@ class Stepper:
         """Call after any change of shape."""
         self._stateful = self._state.stateful()
         self._buffers = BufferBackup(self._stateful)
-        self._parameters = [p for group in self._state.network.optimizer.param_groups for p in group["params"]]
+        self._parameters = trained_by(self._state.network.optimizer)
 
     def emit(self, step: int, age: int, metrics: dict[str, float]) -> None:
         self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
@@ -93,6 +94,7 @@ class Stepper:
         state.network.after_update()
         state.schedule.unscale_groups()
         state.step, state.age = self._finished.step, self._finished.age
+        state.schedule.follow(state.step)
         state.feed.consume(batch)
         if self._measuring:
             state.neurons.add_training(self._counter.take(batch.size))

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ class Task:
         self.loss_name = "step()" if file.step else _name(file.loss)
         self.has_sample_losses = False
         self.classes: int | None = None
+        self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
+        self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # a forward pass
         self._step = file.step
         self._signature = inspect.signature(unwrap(file.model).forward)
         self._unpack: bool | None = None
@@ -132,6 +134,13 @@ class Task:
         return output
 
     def forward(self, data: Any) -> Forward:
+        with self.around():
+            result = self._forward(data)
+        if self.penalised and self.model.training:
+            return result._replace(loss=result.loss + sum(module.regularization_loss() for module in self.penalised))
+        return result
+
+    def _forward(self, data: Any) -> Forward:
         data = self.place(data)
         inputs, target = self.split(data)
         if self._step:

@@ -154,6 +154,12 @@ def _sorted(state: State, layer: Layer, name: str) -> list[int]:
 
 
 def apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
+    reply = _apply(state, tx, change)
+    reply.notes += state.optimizers.keep_weights(tx) if reply.changed else []
+    return reply
+
+
+def _apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
     targets = [(state.network.by_id[i], np.array(ids, dtype=np.int64)) for i, ids in zip(change.layers, change.neurons)]
     if change.operation != "grow" and not any(len(ids) for _, ids in targets):
         return Reply(f"No neuron of {targets[0][0]} is selected, so nothing changed.", changed=False)
@@ -226,7 +232,9 @@ def _set_rates(state: State, tx: Transaction, change: WeightChange, selection: S
             name = {"freeze": "frozen", "freeze_bias": "frozen_bias", "freeze_incoming": "frozen_weights"}[operation]
             rates = rates.with_value(name, ids, True)
         if operation in ("rate", "unfreeze") and not layer.weight.requires_grad:
-            notes.append(f"The weights of {layer} have requires_grad=False in the model file, and do not learn.")
+            notes.append(
+                f"The weights of {layer} have requires_grad=False, from the model file or the recipe, and do not learn."
+            )
         if rates is not old:
             changed[layer.id] = rates
     network.set_rates(tx, changed)
@@ -249,7 +257,7 @@ def _write(state: State, tx: Transaction, change: WeightChange, selection: Selec
         if operation in _OVERRIDDEN:
             role = _OVERRIDDEN[operation]
             end = start + len(ids) * values.width(layer, role)
-            values.override(tx, layer, role, ids, change.values[start:end])
+            values.override(network, tx, layer, role, ids, change.values[start:end])
             start, roles, reply.message = (
                 end,
                 (role,),

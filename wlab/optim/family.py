@@ -75,7 +75,7 @@ class Family(Optimizer):
                 _start(group, parameter, state)
             if "step" in state:
                 state["step"] += 1
-            step = state.get("step", group.get("step", 0))
+            step = state["step"] if "step" in state else group.get("step", 0)
             stored = [parameter, *map(state.__getitem__, group["initial_slots"])]
             if gradient.is_sparse and gradient.sparse_dim() == 1 and not group.get("use_non_lazy_adam"):
                 self._update_rows(group, step, gradient.coalesce(), stored)

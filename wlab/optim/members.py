@@ -9,11 +9,11 @@ from wlab.text import suggest
 
 class Member(NamedTuple):
     lr: float
-    settings: dict[str, float | bool]
+    settings: dict[str, float]
     slots: dict[str, float]  # what each starts at
 
 
-_L1_L2 = {"l1": 0.0, "l2": 0.0}
+_L1_L2: dict[str, float] = {"l1": 0.0, "l2": 0.0}
 _RMS = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-10}
 _ACCUMULATORS = {"accumulators": 0.1}
 # By their names in the oneof of OptimizationParameters.
@@ -32,13 +32,19 @@ MEMBERS = {
     ),
     "ftrl": Member(
         0.001,
-        _L1_L2 | {"lr_power": -0.5, "beta": 0.0, "multiply_linear_by_lr": False, "keep_weights": False},
+        {**_L1_L2, "lr_power": -0.5, "beta": 0.0, "multiply_linear_by_lr": False, "keep_weights": False},
         _ACCUMULATORS | {"linears": 0.0},
     ),
     "adam": Member(
         0.001,
-        {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-7}
-        | dict.fromkeys(("use_non_lazy_adam", "use_sum_inside_sqrt", "bias_correction"), False),
+        {
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "epsilon": 1e-7,
+            "use_non_lazy_adam": False,
+            "use_sum_inside_sqrt": False,
+            "bias_correction": False,
+        },
         {"momenta": 0.0, "velocities": 0.0},
     ),
     "rms_prop": Member(0.001, _RMS, {"ms": 1.0, "mom": 0.0}),

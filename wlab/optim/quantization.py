@@ -22,7 +22,7 @@ class _Quantize(torch.autograd.Function):
 @contextmanager
 def quantized(model: nn.Module, groups: Iterable[dict[str, Any]]) -> Iterator[None]:
     rounded = {
-        id(parameter): _Quantize.apply(parameter, *levels)
+        id(parameter): _Quantize.apply(parameter, *levels)  # type: ignore[no-untyped-call]
         for group in groups
         if (levels := group.get("simulated_quantization"))
         for parameter in group["params"]

@@ -46,7 +46,8 @@ class ExponentialDecay:
     def __str__(self) -> str:
         burnin = f"{self(0):g} for {self.burnin_steps:,} steps, then " * bool(self.burnin_steps)
         floor = f", down to {self.min_learning_rate:g}" * bool(self.min_learning_rate)
-        return f"{burnin}{self.initial_learning_rate:g}, times {self.decay_factor:g} every {self.decay_steps:,} steps{floor}"
+        decay = f"times {self.decay_factor:g} every {self.decay_steps:,} steps"
+        return f"{burnin}{self.initial_learning_rate:g}, {decay}{floor}"
 
 
 @dataclass(frozen=True)

@@ -606,7 +606,14 @@ class SampleEdit(_message.Message):
     def __init__(self, deny: bool = ..., samples: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ...) -> None: ...
 
 class SettingsEdit(_message.Message):
-    __slots__ = ("name", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "steps_left")
+    __slots__ = ("name", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "steps_left", "tags")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     LR_SCALE_FIELD_NUMBER: _ClassVar[int]
@@ -614,6 +621,7 @@ class SettingsEdit(_message.Message):
     EVAL_EVERY_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_EVERY_FIELD_NUMBER: _ClassVar[int]
     STEPS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     name: str
     lr: float
     lr_scale: float
@@ -621,7 +629,33 @@ class SettingsEdit(_message.Message):
     eval_every: int
     checkpoint_every: int
     steps_left: int
-    def __init__(self, name: _Optional[str] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., steps_left: _Optional[int] = ...) -> None: ...
+    tags: _containers.ScalarMap[int, float]
+    def __init__(self, name: _Optional[str] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., steps_left: _Optional[int] = ..., tags: _Optional[_Mapping[int, float]] = ...) -> None: ...
+
+class OptimizerEdit(_message.Message):
+    __slots__ = ("name", "text", "settings", "match")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    text: str
+    settings: _containers.ScalarMap[str, str]
+    match: str
+    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., match: _Optional[str] = ...) -> None: ...
+
+class RecipeEdit(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Restore(_message.Message):
     __slots__ = ("checkpoint", "exact")
@@ -648,7 +682,7 @@ class Undo(_message.Message):
     def __init__(self, confirmed: bool = ..., entry: _Optional[int] = ...) -> None: ...
 
 class EditRequest(_message.Message):
-    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore", "relabel", "undo")
+    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore", "relabel", "undo", "optimizer", "recipe")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -658,6 +692,8 @@ class EditRequest(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     RELABEL_FIELD_NUMBER: _ClassVar[int]
     UNDO_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     layout_version: int
     dry_run: bool
@@ -667,7 +703,9 @@ class EditRequest(_message.Message):
     restore: Restore
     relabel: Relabel
     undo: Undo
-    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ...) -> None: ...
+    optimizer: OptimizerEdit
+    recipe: RecipeEdit
+    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ..., optimizer: _Optional[_Union[OptimizerEdit, _Mapping]] = ..., recipe: _Optional[_Union[RecipeEdit, _Mapping]] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
     __slots__ = ("action", "steps", "node")
@@ -1006,3 +1044,41 @@ class EventBatch(_message.Message):
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[Event]
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class RecipeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OptimizerGroup(_message.Message):
+    __slots__ = ("optimizer", "origin", "parameters", "size", "lr", "schedule", "tag", "settings")
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    optimizer: str
+    origin: str
+    parameters: _containers.RepeatedScalarFieldContainer[str]
+    size: int
+    lr: float
+    schedule: str
+    tag: int
+    settings: str
+    def __init__(self, optimizer: _Optional[str] = ..., origin: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., lr: _Optional[float] = ..., schedule: _Optional[str] = ..., tag: _Optional[int] = ..., settings: _Optional[str] = ...) -> None: ...
+
+class Recipe(_message.Message):
+    __slots__ = ("refusal", "optimizers", "text", "fields", "notes")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    optimizers: _containers.RepeatedCompositeFieldContainer[OptimizerGroup]
+    text: str
+    fields: str
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., optimizers: _Optional[_Iterable[_Union[OptimizerGroup, _Mapping]]] = ..., text: _Optional[str] = ..., fields: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...

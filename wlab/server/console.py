@@ -17,8 +17,9 @@ from wlab.engine.launch import Launched
 from wlab.engine.source import Source
 from wlab.engine.status import Status, summary
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
+from wlab.recipe import choices
 from wlab.server.host import Host
-from wlab.text import count, event_line, printable
+from wlab.text import count, event_line, listed, printable
 
 _REFRESH_SECONDS = 0.5
 _PLAIN_SECONDS = 10.0
@@ -37,7 +38,7 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
         size = source.stream or count(source.size, "sample")
         return named(part, size + (f", {count(source.workers, 'worker')}" if source.workers else ""))
 
-    network, optimizer = state.network, type(state.network.optimizer).__name__
+    network, optimizer = state.network, type(state.optimizers.own).__name__
     size = f"{count(len(network.layers), 'layer')}, {count(network.count_parameters(), 'parameter')}"
     rows = {
         "run": f"{settings.name}, {'resumed' if launched.resumed else 'new'}, in {run.keeper.store.folder.path}",
@@ -45,9 +46,14 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
         "train": data("train_data", state.train.source),
         "eval": data("eval_data", state.samples["eval"].source) if "eval" in state.samples else "none",
         "loss": named("step" if file.step else "loss", state.task.loss_name),
-        "optimizer": named("optimizer", f"{optimizer}{'' if file.optimizer else ' (default)'}"),
     }
-    if file.scheduler is not None:
+    own = [named("optimizer", f"{optimizer}{'' if file.optimizer else ' (default)'}")] * state.schedule.own_trains
+    rows["optimizer"] = "; ".join(own + [choices.title(group) for group in state.optimizers.groups])
+    if recipe := state.regimen.recipe:
+        rows["recipe"] = f"{listed(list(recipe.fields)) or 'the defaults'}; see `wlab config show`"
+    if curve := choices.curve_of(state.schedule.lead):
+        rows["schedule"] = str(curve)
+    if file.scheduler is not None and state.schedule.own_trains:
         rows["scheduler"] = named("scheduler", f"{type(file.scheduler).__name__}, each {state.schedule.interval}")
     if file.metrics:
         rows["metrics"] = ", ".join(file.metrics)

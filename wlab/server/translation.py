@@ -16,7 +16,13 @@ def edit(request: pb.EditRequest) -> commands.Edit:
             condition = optional(request.samples, "where")
             change = commands.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
         case "settings":
-            change = commands.SettingsEdit(**{field.name: value for field, value in request.settings.ListFields()})
+            given = {field.name: value for field, value in request.settings.ListFields() if field.name != "tags"}
+            change = commands.SettingsEdit(**given, tags=dict(request.settings.tags))
+        case "optimizer":
+            name, text, match = (optional(request.optimizer, field) for field in ("name", "text", "match"))
+            change = commands.OptimizerEdit(name, text, dict(request.optimizer.settings), match)
+        case "recipe":
+            change = commands.RecipeEdit(request.recipe.text)
         case "restore":
             change = commands.Restore(request.restore.checkpoint, request.restore.exact)
         case "relabel":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wlab import where
-from wlab.engine import commands, export, images, views
+from wlab.engine import commands, export, images, recipe_view, views
 from wlab.engine.samples import columns_of
 from wlab.engine.state import State
 from wlab.engine.views import Columns
@@ -155,6 +155,9 @@ class Workbench(Archive, Advice, Debugging):
             values=found.rows.ravel().tolist(),
             biases=found.biases.ravel().tolist(),
         )
+
+    def GetRecipe(self, request: pb.RecipeRequest, context: Context) -> pb.Recipe:
+        return pb.Recipe(**self._desk.read(recipe_view.describe, context))
 
     def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
         return translation.reply(self._desk.ask(translation.edit(request), context))

@@ -206,6 +206,11 @@ def norm_axis(norm: Any, values: Tensor) -> int:
     return 1 if isinstance(norm, CHANNEL_NORMS) else values.ndim - (len(shape) if isinstance(shape, tuple) else 1)
 
 
+def plain_name(name: str) -> str:
+    """A dotted name without the mark of torch.compile."""
+    return ".".join(word for word in name.split(".") if word != "_orig_mod")
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel and DistributedDataParallel."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):

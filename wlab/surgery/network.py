@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
+from wlab.surgery.averages import Averages
+from wlab.surgery.combined import parts_of, trained_by
 from wlab.surgery.graph import Bond, Graph
 from wlab.surgery.isolation import CPU, own_attributes
-from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, unwrap
+from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, plain_name, unwrap
 from wlab.surgery.rates import Hold, Rates, holds_for
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
 from wlab.surgery.trace import trace
@@ -40,7 +42,8 @@ class Network:
         self.layers = find_layers(self.model)
         self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
         self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
-        self.youth = Youth(optimizer)
+        self.youth, self.averages = Youth(optimizer), Averages()
+        self._trained = trained_by(optimizer)
         self._holds: list[Hold] = []
         self.forward, self.samples = forward, samples
         self.graph, followers = trace(self.model, list(self.by_id.values()), forward, device)
@@ -59,6 +62,18 @@ class Network:
         self.youth.apply()
         for hold in self._holds:
             hold.apply()
+        self.averages.update()
+
+    def use(self, tx: Transaction, optimizer: Optimizer) -> None:
+        """Change to another optimizer of the same parameters."""
+        tx.set_attribute(self, "optimizer", optimizer)
+        self.youth.use(tx, optimizer)
+        self.set_rates(tx, {})
+
+    def trained(self) -> dict[str, Tensor]:
+        """The optimizer's parameters, by name."""
+        trained = set(self._trained)
+        return {plain_name(name): tensor for name, tensor in self._tensors().items() if tensor in trained}
 
     def layer(self, key: int | str) -> Layer:
         """The layer with this id or dotted name. Digits are an id; `name:3` is the module named 3."""
@@ -158,8 +173,7 @@ class Network:
     def _tensors(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         known = set(map(id, named.values()))
-        trained = (p for group in self.optimizer.param_groups for p in group["params"])
-        return named | {f"optimizer:{i}": p for i, p in enumerate(trained) if id(p) not in known}
+        return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
         """The numbers and tensors that the user's modules keep in plain attributes: a counter, a hidden state."""
@@ -187,6 +201,7 @@ class Network:
             "optimizer": self.optimizer.state_dict(),
             "rates": {layer: asdict(rates) for layer, rates in self.rates.items()},
             "youth": self.youth.state(self._tensors()),
+            "averages": self.averages.state(self._tensors()),
         }
 
     def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
@@ -215,16 +230,17 @@ class Network:
             module.set_extra_state(extra)
         self._load_optimizer(tx, state["optimizer"])
         self.youth.load_state(tx, state.get("youth", {}), self._tensors())
+        self.averages.load_state(tx, state.get("averages", {}), self._tensors())
         self.forget_shapes(tx) if reshaped else torch.clear_autocast_cache()
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates(**rates) for layer, rates in state["rates"].items()})
 
     def _load_optimizer(self, tx: Transaction, saved: dict[str, Any]) -> None:
-        old = {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
-        tx.on_rollback(lambda: vars(self.optimizer).update(old))
+        for part in parts_of(self.optimizer):
+            tx.on_rollback(partial(vars(part).update, state=part.state, param_groups=part.param_groups))
         self.optimizer.load_state_dict(saved)
         # load_state_dict casts state to its parameter's type and forgets its memory order.
-        for i, parameter in enumerate(p for group in self.optimizer.param_groups for p in group["params"]):
+        for i, parameter in enumerate(trained_by(self.optimizer)):
             for key, value in saved["state"].get(i, {}).items():
                 if isinstance(value, Tensor) and value.layout == torch.strided:
                     state = self.optimizer.state[parameter]

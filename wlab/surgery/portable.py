@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from wlab.errors import Refused
 from wlab.surgery import sizes
-from wlab.surgery.layers import unwrap
+from wlab.surgery.layers import plain_name, unwrap
 from wlab.surgery.network import Network
 from wlab.surgery.transaction import Transaction
 
@@ -18,19 +18,15 @@ Model = TypeVar("Model", bound=nn.Module)
 _SIZES_KEY = "wlab.sizes"
 
 
-def _plain(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word != "_orig_mod")
-
-
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {_plain(name): t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    return {plain_name(name): t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
 
 
 def contents(network: Network) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Copies of the state dict's tensors, a tied one under each of its names, and the file's metadata."""
-    settings = {_plain(path): sizes.stored_sizes(module) for path, module in network.model.named_modules()}
+    settings = {plain_name(path): sizes.stored_sizes(module) for path, module in network.model.named_modules()}
     for (path, name), value in network.resized_attributes().items():
-        settings[_plain(path)][name] = value
+        settings[plain_name(path)][name] = value
     tensors = {
         name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in _tensors(network.model).items()
@@ -59,7 +55,7 @@ def load_into(model: Model, path: str | os.PathLike[str]) -> Model:
         resized = _load_tensors(tx, live, saved, path)
         for name, module in inner.named_modules():
             changed = resized & set(map(id, (*module.parameters(), *module.buffers())))
-            found = settings.get(_plain(name)) or (sizes.from_tensors(module) if changed else {})
+            found = settings.get(plain_name(name)) or (sizes.from_tensors(module) if changed else {})
             for attribute, value in found.items():
                 old = vars(module).get(attribute)
                 if (sizes.is_size(old) or isinstance(old, bool)) and isinstance(old, int) == isinstance(value, int):

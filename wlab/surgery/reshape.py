@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from wlab.errors import Refused
 from wlab.frames import user_line
 from wlab.surgery import carried, sizes, verify
+from wlab.surgery.averages import RESTART
 from wlab.surgery.graph import Graph
 from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
@@ -85,6 +86,8 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: b
     settled = _update_sizes(network, tx, survivors, {id(tensor) for tensor, _ in shapes.values()})
     if any(move.copy.any() for move in real):
         _initialise(network, real, moved, seed, match_scale=renormalises)
+        for move in real:
+            network.averages.settle(move.slot.tensor)
     network.forget_shapes(tx)
 
     refusals, guesses = [], sizes.guesses(network.model, settled, *_changes(graph, survivors))
@@ -133,6 +136,8 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
         for key, state in states:
             values = _selected(move, state, initial_value(network.optimizer, tensor, key))
             tx.set_item(network.optimizer.state[tensor], key, laid_out_like(tensor, values))
+        if (average := network.averages.of.get(tensor)) is not None:
+            tx.set_item(network.averages.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
         if ages is not None:
             network.youth.set_ages(tx, tensor, _selected(move, ages, 0))
 

@@ -32,6 +32,8 @@ def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
 def initial_value(optimizer: Optimizer, parameter: Tensor, key: str) -> float:
     """What a slot holds before the first update."""
     group = group_of(optimizer, parameter)
+    if key in group.get("initial_slots", ()):  # wlab.optim
+        return float(group["initial_slots"][key])
     if key == "step_size":  # Rprop would never leave zero
         return float(group["lr"])
     return float(group.get("initial_accumulator_value", 0.0)) if key == "sum" else 0.0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from wlab.errors import Refused
+from wlab.surgery.averages import RESTART
 from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
@@ -44,6 +45,7 @@ def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> N
     for tensor, initial in _with_state(network, tx, part):
         if tensor.shape[:2] == part.tensor.shape[:2]:
             part.put(index, part.take(index, tensor).masked_fill_(mask, initial), tensor)
+    network.averages.settle(part.tensor)
 
 
 def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints, seed: int) -> None:
@@ -93,7 +95,9 @@ def width(layer: Layer, role: Role) -> int:
     return total
 
 
-def override(tx: Transaction, layer: Layer, role: Role, neurons: Ints, values: Sequence[float]) -> None:
+def override(
+    network: Network, tx: Transaction, layer: Layer, role: Role, neurons: Ints, values: Sequence[float]
+) -> None:
     """Write a row for each neuron. The optimizer's state is left as it is."""
     parts = [part for part in layer.parts() if part.role == role]
     widths = [part.rows()[0].numel() for part in parts]
@@ -104,6 +108,8 @@ def override(tx: Transaction, layer: Layer, role: Role, neurons: Ints, values: S
     for part, block in zip(parts, table.split(widths, dim=1)):
         rows = block.reshape(-1, *part.rows().shape[1:]).to(part.tensor.dtype).to(part.tensor.device)
         part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))
+        if (average := network.averages.of.get(part.tensor)) is not None:
+            part.put(index_on(rows, neurons), rows, tx.writable(average))
 
 
 def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values: Tensor | float) -> None:
@@ -112,6 +118,7 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
     for tensor, initial in _with_state(network, tx, part):
         part.put(index, initial, tensor)
     part.put(index, values.to(part.tensor) if isinstance(values, Tensor) else values)
+    network.averages.settle(part.tensor)
 
 
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
@@ -119,6 +126,8 @@ def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple
     yield tx.writable(part.tensor), 0.0
     for key, state in state_along(network.optimizer, part.tensor, part.axis):
         yield tx.writable(state), initial_value(network.optimizer, part.tensor, key)
+    if (average := network.averages.of.get(part.tensor)) is not None:
+        yield tx.writable(average), RESTART
     if (ages := network.youth.ages(part.tensor)) is not None:
         yield ages, 0
         network.youth.set_ages(tx, part.tensor, ages)

@@ -20,6 +20,18 @@ GROWN = 2**30  # the age of a weight that needs no correction
 _NEGLIGIBLE = 0.02  # once both betas to the power of the age are below this, the correction is under 2%
 
 
+def _betas(group: dict[str, Any]) -> tuple[float, float]:
+    first, second = group["betas"][:2] if "betas" in group else (group["beta1"], group["beta2"])
+    return float(first), float(second)
+
+
+def _corrects(optimizer: Optimizer, parameter: Tensor) -> bool:
+    state, group = optimizer.state.get(parameter, {}), group_of(optimizer, parameter)
+    if "rule" in group:  # wlab.optim. Rescaling an update would take a weight past its limits
+        return "step" in state and group["rule"] == "adam" and not group["clipping_limits"]
+    return {"step", "exp_avg_sq"} <= state.keys() and "betas" in group and group.get("correct_bias", True)
+
+
 class _Young:
     """The young weights of one tensor. Those of one age, frozen or not, are a cohort."""
 
@@ -43,7 +55,7 @@ class _Young:
         return ages
 
     def _unfinished(self) -> Any:
-        return max(map(float, self._optimizer.param_groups[self._group]["betas"][:2])) ** self._ages >= _NEGLIGIBLE
+        return max(_betas(self._optimizer.param_groups[self._group])) ** self._ages >= _NEGLIGIBLE
 
     @property
     def grown(self) -> bool:
@@ -60,13 +72,17 @@ class _Young:
         group, unfinished = optimizer.param_groups[self._group], self._unfinished()
         self._ages = self._ages + (self._moving & unfinished)
         step, age = float(optimizer.state[parameter]["step"]), np.maximum(self._ages, 1)
-        first, second = map(float, group["betas"][:2])
+        first, second = _betas(group)
         # NAdam takes only this share of its step from the first moment, and the rest from the gradient.
         share = first * (1 - 0.5 * 0.96 ** (step * group["momentum_decay"])) if "momentum_decay" in group else 1.0
         factors = (1 - share * first**step) / (1 - share * first**age)
         factors *= np.sqrt((1 - second**age) / (1 - second**step))
         if group.get("weight_decay") and group.get("decoupled_weight_decay", "AdamW" in type(optimizer).__name__):
             before = before * (1 - group["lr"] * group["weight_decay"])
+        elif (decay := group.get("weight_decay_factor")) and not parameter.grad.is_sparse:
+            before = before * (
+                1 - decay * (group["lr"] if group["multiply_weight_decay_factor_by_learning_rate"] else 1)
+            )
         weights = torch.from_numpy(np.where(unfinished, factors, 1.0)).to(before).index_select(0, self._cohort)
         flat = self._flat(parameter)
         flat.index_copy_(0, self._index, torch.lerp(before, flat.index_select(0, self._index), weights))
@@ -84,14 +100,18 @@ class Youth:
         """The updates that each weight has had since its reset, or GROWN. None if the optimizer has no use for it."""
         if parameter in self:
             return self._young[id(parameter)].ages()
-        state, group = self._optimizer.state.get(parameter, {}), group_of(self._optimizer, parameter)
-        corrects = {"step", "exp_avg_sq"} <= state.keys() and "betas" in group and group.get("correct_bias", True)
+        corrects = _corrects(self._optimizer, parameter)
         dense = parameter.permute(memory_order(parameter)).is_contiguous() and parameter.is_floating_point()
         return torch.full_like(parameter, GROWN, dtype=torch.int32) if corrects and dense else None
 
     def set_ages(self, tx: Transaction, parameter: Tensor, ages: Tensor, frozen: Tensor | None = None) -> None:
         young = _Young(parameter, ages, frozen, self._optimizer)
         tx.set_item(self._young, id(parameter), ABSENT if young.grown else young)
+
+    def use(self, tx: Transaction, optimizer: Optimizer) -> None:
+        """Follow it with `freeze`, which ties the young weights that are left to their new groups."""
+        tx.set_attribute(self, "_optimizer", optimizer)
+        tx.set_attribute(self, "_young", {k: y for k, y in self._young.items() if _corrects(optimizer, y.parameter)})
 
     def freeze(self, tx: Transaction, holds: list[Hold]) -> None:
         """Frozen weights do not age, since their moments stand still."""

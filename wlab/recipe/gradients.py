@@ -1,0 +1,64 @@
+"""What a recipe does to gradients before the update: the bias multiplier, clipping, and the mean of micro-batches."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shaping:
+    parameters: list[Tensor]
+    biases: list[Tensor]
+    multiplier: float  # 0 is off, as is a `clip` of 0
+    clip: float
+    globally: bool
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        if self.multiplier:
+            for bias in self.biases:
+                if bias.grad is not None:
+                    bias.grad.mul_(self.multiplier)
+        if self.clip > 0 and (gradients := [_values(p) for p in self.parameters if p.grad is not None]):
+            norms = torch.stack([norm.to(gradients[0].device).float() for norm in torch._foreach_norm(gradients)])
+            if norms.is_cpu and norms.isinf().any():  # the squares of finite values can overflow
+                norms = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients])
+            if self.globally:
+                norms = (norms.double() if norms.is_cpu else norms).norm().expand_as(norms)
+            # What is not finite stays as it is, for the guard and the watchpoints to find.
+            factors = torch.where(norms.isfinite(), self.clip / norms.clamp(min=self.clip), 1.0)
+            torch._foreach_mul_(gradients, [factor.to(g) for factor, g in zip(factors, gradients)])
+
+
+def _values(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    parameter.grad = parameter.grad.coalesce()
+    return parameter.grad._values()
+
+
+class Mean:
+    """Over micro-batches. Each one's gradient is clipped by itself, as each replica's is in TensorFlow."""
+
+    def __init__(self, shaping: Shaping) -> None:
+        self._shaping = shaping
+        self._totals: dict[Tensor, Tensor] = {}
+
+    def backward(self, loss: Tensor, share: float) -> None:
+        if self._shaping.clip <= 0:
+            (loss * share).backward()
+            return
+        loss.backward()
+        self._shaping.apply()
+        for parameter in self._shaping.parameters:
+            if (gradient := parameter.grad) is not None:
+                parameter.grad, total = None, self._totals.get(parameter)
+                self._totals[parameter] = gradient.mul_(share) if total is None else total.add_(gradient, alpha=share)
+
+    def finish(self) -> None:
+        if self._shaping.clip <= 0:
+            self._shaping.apply()
+        for parameter, total in self._totals.items():
+            parameter.grad = total

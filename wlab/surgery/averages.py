@@ -1,0 +1,51 @@
+"""A moving average of the weights, which follows its neurons through edits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from wlab.surgery.transaction import Transaction, laid_out_like
+
+RESTART = torch.nan  # an edit writes this where the average is to start again from the new weight, and calls `settle`
+
+
+class Averages:
+    def __init__(self) -> None:
+        self.of: dict[Tensor, Tensor] = {}  # by parameter
+        self._decay = 0.0
+
+    def track(self, tx: Transaction, parameters: list[Tensor], decay: float) -> None:
+        """One that is tracked already goes on."""
+        tx.set_attribute(self, "of", {p: self.of[p] if p in self.of else p.detach().clone() for p in parameters})
+        tx.set_attribute(self, "_decay", decay)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.of:
+            torch._foreach_lerp_(list(self.of.values()), list(self.of), 1 - self._decay)
+
+    def settle(self, parameter: Tensor) -> None:
+        if (average := self.of.get(parameter)) is not None:
+            torch.where(average.isnan(), parameter.detach(), average, out=average)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Inside, the model has the averages for its weights."""
+        weights = {parameter: parameter.data for parameter in self.of}
+        try:
+            for parameter, average in self.of.items():
+                parameter.data = average.clone()  # a forward pass may write to its weights
+            yield
+        finally:
+            for parameter, data in weights.items():
+                parameter.data = data
+
+    def state(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.of[tensor] for name, tensor in named.items() if tensor in self.of}
+
+    def load_state(self, tx: Transaction, saved: dict[str, Tensor], named: dict[str, Tensor]) -> None:
+        tx.set_attribute(
+            self, "of", {named[name]: laid_out_like(named[name], values) for name, values in saved.items()}
+        )
