@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import CNN, MLP, NOISY, WLAB, OnlyExperimentService, command, wait_for, write_model
 
+import wlab
 from wlab.cli.main import COMMANDS
 from wlab.protocol import experiment_service_pb2 as old
 
@@ -233,6 +235,8 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         "checkpoints",
         *("restore 1", "undo", "history", "relabel 1 2", "doctor", "suspects --top 3", "try --steps 1 -- deny 5"),
         *("watch add nan", "watch list", "watch hits", "watch remove --all", "step --node", "tensor 0", "graph"),
+        *("optimizer show", "optimizer set adagrad", "config show"),
+        f"config check {Path(wlab.__file__).parent}/examples/boxes.config",
         f"history --run-dir {run.run_dir}",
         f"export {run.run_dir}/model.safetensors",
         "--help",

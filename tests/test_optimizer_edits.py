@@ -230,7 +230,7 @@ def test_the_sparse_example_from_the_command_line(serve):
     server = ("--server", run.address)
     tried = command("try", "--steps", 2, "--json", *server, "--", "optimizer", "set", "adagrad")
     assert json.loads(tried.stdout)["edit"]["changed"] and len(run.optimizers()) == 1
-    assert command("optimizer", "set", "ftrl", "lr=0.5", "l1=0.02", "--match", "embedding", *server).returncode == 0
+    assert command("optimizer", "set", "ftrl", "lr=0.5", "l1=0.1", "--match", "embedding", *server).returncode == 0
     shown = json.loads(command("optimizer", "show", "--json", *server).stdout)
     assert [(g["optimizer"], g["parameters"][0]) for g in shown] == [
         ("adam", "hidden.weight"),

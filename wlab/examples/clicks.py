@@ -1,7 +1,8 @@
 """A sparse embedding on generated clicks. Of 2,000 features only 100 matter, and an l1 penalty finds them:
 
-wlab serve clicks.py
-wlab optimizer set ftrl lr=0.5 l1=0.02 --match embedding
+wlab serve clicks.py --paused
+wlab optimizer set ftrl lr=0.5 l1=0.1 --match embedding
+wlab resume
 """
 
 import torch
@@ -18,7 +19,7 @@ class Clicks(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(FEATURES, 8, sparse=True)
         self.hidden, self.out = nn.Linear(8, 16), nn.Linear(16, 2)
-        nn.init.normal_(self.embedding.weight, std=0.02)
+        nn.init.zeros_(self.embedding.weight)  # FTRL's l1 holds a weight at 0, and does not pull it there
 
     def forward(self, features: Tensor) -> Tensor:
         scores: Tensor = self.out(self.hidden(self.embedding(features).sum(1)).relu())
