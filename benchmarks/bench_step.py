@@ -1,56 +1,90 @@
-"""Step time against a bare PyTorch loop, with one client streaming from another process."""
+"""Step time against a bare PyTorch loop, with every default on and a dashboard attached.
+
+`python bench_step.py cnn mlp` measures only the lines whose names hold one of those words.
+"""
 
 import itertools
-import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import models
+import torch
 from pairs import compare
-from serving import served, steps
+from serving import dashboard, served, steps
 from torch.utils.data import DataLoader
 
 from wlab.engine.commands import Watch
+from wlab.integrations.attachment import Attachment, attach
+from wlab.integrations.discovery import Discovery
+from wlab.integrations.options import Hints, Place
 
-CLIENT = """
-import sys, grpc
-from wlab.protocol import experiment_service_pb2 as pb
-channel = grpc.insecure_channel(sys.argv[1])
-stream = channel.unary_stream("/ExperimentService/StreamStatus", None, pb.TrainingStatusEx.FromString)(b"")
-stream.initial_metadata()
-print("ready", flush=True)
-print(sum(1 for _ in stream))
-"""
+# A block is a multiple of the steps between two that measure trigger rates, or there are enough of them.
+SIZES = {"cnn": (16, 80), "resnet18": (4, 48), "transformer": (16, 40), "mlp": (128, 60), "mlp_tensors": (128, 60)}
 
 
-def measure(name: str, block: int, pairs: int, target: float, watched: tuple[str, ...] = ()) -> None:
+def loop(name: str, block: int, *, gathering: bool = False) -> tuple[Callable[[], None], list[Any]]:
+    """A block of steps as users write them, and its model, optimizer and loader."""
     parts = getattr(models, name)()
-    model, optimizer, loss = parts["model"], parts["optimizer"], parts["loss"]
-    batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(parts["train_data"], 64, shuffle=True)))
+    model, optimizer, loss, data = (parts[key] for key in ("model", "optimizer", "loss", "train_data"))
+    loader = DataLoader(data, parts.get("batch_size", 64), shuffle=True)
 
-    def bare() -> None:
+    def gathered() -> Iterator[list[torch.Tensor]]:
+        for ids in torch.randperm(len(data)).split(64):
+            yield [tensor.index_select(0, ids) for tensor in data.tensors]
+
+    batches = itertools.chain.from_iterable(gathered() if gathering else loader for _ in itertools.count())
+
+    def steps() -> None:
         for x, y in itertools.islice(batches, block):
             optimizer.zero_grad()
             loss(model(x), y).backward()
             optimizer.step()
 
-    with served(f"models.py:{name}") as (run, address):
-        client = subprocess.Popen([sys.executable, "-c", CLIENT, address], stdout=subprocess.PIPE, text=True)
-        client.stdout.readline()
+    return steps, [model, optimizer, loader]
+
+
+def serve(title: str, name: str, target: float, *, gathering: bool = False, watched: tuple[str, ...] = ()) -> None:
+    block, pairs = SIZES[name]
+    with served(f"models.py:{name}") as (run, address), dashboard(address) as suspended:
         for condition in watched:
             run.submit(Watch(condition))
-        compare(
-            f"{name} step{f', watching {watched}' * bool(watched)}",
-            lambda: steps(run, block),
-            bare,
-            pairs,
-            target,
-            per=block,
-        )
-    assert int(client.communicate()[0]) > 0
+        steps(run, 70)  # past the start, where every step is measured
+        bare = loop(name, block, gathering=gathering)[0]
+        compare(title, lambda: steps(run, block), bare, pairs, target, per=block, around_theirs=suspended)
 
+
+def own_loop(title: str, name: str, target: float, *, found: bool = False) -> None:
+    """`found`: as under `wlab run`. The patches are taken out while the bare loop runs."""
+    block, pairs = SIZES[name]
+    ours, parts = loop(name, block)
+    with tempfile.TemporaryDirectory() as folder:
+        place = {"port": 0, "run_dir": Path(folder) / "run"}
+        with Attachment(Place(**place), Discovery(Hints())) if found else attach(*parts, **place) as run:
+            for _ in range(-(-70 // block)):
+                ours()
+            bare = loop(name, block)[0]
+            with dashboard(run.address) as suspended:
+                compare(title, ours, bare, pairs, target, per=block, around_theirs=lambda: suspended(run._patches))
+
+
+LINES: dict[str, Callable[[str], None]] = {
+    "serve cnn": lambda title: serve(title, "cnn", 1.03),
+    "serve resnet18": lambda title: serve(title, "resnet18", 1.03),
+    "serve transformer": lambda title: serve(title, "transformer", 1.03),
+    "serve mlp": lambda title: serve(title, "mlp", 1.15),
+    "serve mlp on a TensorDataset": lambda title: serve(title, "mlp_tensors", 1.0),
+    "serve mlp, against gathering": lambda title: serve(title, "mlp_tensors", 1.3, gathering=True),
+    "watching nan and inf, cnn": lambda title: serve(title, "cnn", 1.10, watched=("nan", "inf")),
+    "attach cnn": lambda title: own_loop(title, "cnn", 1.03),
+    "attach mlp": lambda title: own_loop(title, "mlp", 1.15),
+    "run cnn": lambda title: own_loop(title, "cnn", 1.03, found=True),
+    "run mlp": lambda title: own_loop(title, "mlp", 1.15, found=True),
+}
 
 if __name__ == "__main__":
-    # A block is a multiple of 16 steps, so that each has its share of the steps that measure trigger rates.
-    measure("cnn", block=16, pairs=80, target=1.05)
-    measure("mlp", block=96, pairs=60, target=1.30)
-    measure("cnn", block=16, pairs=80, target=1.10, watched=("nan", "inf"))
+    for title, measure in LINES.items():
+        if not sys.argv[1:] or any(word in title for word in sys.argv[1:]):
+            measure(title)

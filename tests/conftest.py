@@ -1,11 +1,14 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests import grpc ahead of wlab
 for variable in ("WLAB_SERVER", "WLAB_TOKEN", "PYTHONDONTWRITEBYTECODE"):  # hundreds of processes import wlab
     os.environ.pop(variable, None)
 
 import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("loops")
 from harness import Process, Served, write_model  # noqa: E402
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import pytest
 import torch
 
 import wlab
@@ -183,12 +184,12 @@ def outputs_without_wlab(path, *inputs):
 
 
 class Process:
-    """`wlab serve` as a process of its own."""
+    """`wlab serve` or `wlab run` as a process of its own."""
 
-    def __init__(self, *arguments, **options):
-        line = [*WLAB, *map(str, arguments), "--port", "0", "--json"]
+    def __init__(self, command, *arguments, launcher=WLAB, **options):
+        line = [*launcher, command, "--port", "0", "--json", *map(str, arguments)]
         self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
-        first = json.loads(self.process.stdout.readline())
+        first = json.loads(self.process.stdout.readline() or pytest.fail(self.process.stderr.read()))
         assert "address" in first, first
         self.address = first["address"]
         self.client = wlab.connect(self.address)

@@ -242,7 +242,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         "--help",
         "stop",
     ]
-    assert {line.split()[0] for line in lines} >= set(NAMES) - {"demo", "serve", "tui", "replay", "debug"}
+    assert {line.split()[0] for line in lines} >= set(NAMES) - {"demo", "serve", "run", "tui", "replay", "debug"}
     environment = os.environ | {"WLAB_SERVER": run.address}
     result = subprocess.run(
         [sys.executable, "-c", script, *lines], env=environment, capture_output=True, stdin=subprocess.DEVNULL

@@ -10,14 +10,20 @@ from wlab.errors import NoServer, Refused, UsageError, WlabError
 if TYPE_CHECKING:
     from wlab.client.api import Client, connect
     from wlab.client.replaying import replay
+    from wlab.integrations.attachment import attach
     from wlab.surgery.portable import load_into
 
 __version__ = "0.1.0"
-__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "connect", "load_into", "replay"]
+__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "attach", "connect", "load_into", "replay"]
 
 # Deferred, so that `import wlab` loads neither gRPC nor torch.
-_HOMES = {"Client": "wlab.client.api", "connect": "wlab.client.api", "load_into": "wlab.surgery.portable"}
-_HOMES["replay"] = "wlab.client.replaying"
+_HOMES = {
+    "Client": "wlab.client.api",
+    "attach": "wlab.integrations.attachment",
+    "connect": "wlab.client.api",
+    "load_into": "wlab.surgery.portable",
+    "replay": "wlab.client.replaying",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -6,13 +6,13 @@ import sysconfig
 import traceback
 from functools import cache
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 @cache
-def _is_users(filename: str) -> bool:
-    if filename.startswith(_PACKAGE):
-        return filename.startswith(_PACKAGE + "examples")
+def is_users(filename: str) -> bool:
+    if filename.startswith(PACKAGE):
+        return filename.startswith(PACKAGE + "examples")
     torch = sys.modules.get("torch")
     if filename.startswith("<") or (torch and filename.startswith(torch.__path__[0] + os.sep)):
         return False
@@ -25,7 +25,7 @@ def headline(error: BaseException) -> str:
 
 def user_frames(error: BaseException) -> str:
     """The traceback, without the frames that the user cannot change."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
     return "".join(traceback.format_list(frames[-20:])).rstrip()
 
 
@@ -38,8 +38,8 @@ def user_line(error: BaseException | None = None) -> str:
     """` at file.py:12` for the user's innermost frame, of an error or of the current stack; empty if there is none."""
     stack = reversed(list(traceback.walk_tb(error.__traceback__))) if error else traceback.walk_stack(sys._getframe())
     for frame, line in stack:
-        if frame.f_code.co_name == "trace" and frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_code.co_name == "trace" and frame.f_code.co_filename.startswith(PACKAGE):
             break  # the frames further out called wlab, and are not the model's
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

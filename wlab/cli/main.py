@@ -11,7 +11,7 @@ import wlab
 
 # Each command is the function of its name, or of its name and an underscore, in its module.
 COMMANDS = {
-    "start": ("demo", "serve"),
+    "start": ("demo", "serve", "run"),
     "dashboard": ("tui",),
     "run": ("status", "logs", "pause", "resume", "step", "eval", "set", "stop"),
     "model": ("layers", "neurons", "weights"),
@@ -67,8 +67,8 @@ def build(only: str | None = None) -> typer.Typer:
                 if isinstance(functions.get(name), typer.Typer):
                     app.add_typer(functions[name], name=name)
                     continue
-                # What follows the name of the edit to try belongs to that edit.
-                app.command(name, context_settings={"allow_interspersed_args": name != "try"})(
+                # What follows the name of the edit to try, or of the script to run, belongs to that.
+                app.command(name, context_settings={"allow_interspersed_args": name not in ("try", "run")})(
                     functions.get(f"{name}_") or functions[name]
                 )
     return app
@@ -77,7 +77,7 @@ def build(only: str | None = None) -> typer.Typer:
 def main() -> None:
     typed = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
     # Of a repeated option only the last would count, and `--neurons 1 --neurons 2` would freeze one neuron.
-    options = [_SHORT.get(word, word.partition("=")[0]) for word in sys.argv[2:]]
+    options = [_SHORT.get(word, word.partition("=")[0]) for word in sys.argv[2:] if typed != "run"]
     if twice := next(
         (
             o

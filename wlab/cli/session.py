@@ -100,7 +100,8 @@ def describe(reply: "Reply") -> str:
     from wlab.client.wording import reply_lines
 
     lines = reply_lines(reply)
-    if reply.checkpoint and not reply.message.startswith(("Saved", "Stopped")):
+    told = any(note.startswith("`wlab restore") for note in reply.notes)
+    if reply.checkpoint and not told and not reply.message.startswith(("Saved", "Stopped")):
         undone = f"`wlab restore {reply.checkpoint}` brings back the state that you left."
         lines.append(undone if "steps_rewound" in reply.values else "`wlab undo` goes back to just before this.")
     return "\n  ".join(lines)

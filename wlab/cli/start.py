@@ -10,6 +10,12 @@ from wlab.cli.session import Json, reporting
 from wlab.errors import UsageError
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 
+Host = Annotated[str, typer.Option(metavar="H", help="Beyond loopback, needs WLAB_TOKEN, and TLS or --insecure.")]
+TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Mirror metrics and edits to event files.")]
+Variable = Annotated[str | None, typer.Option(metavar="NAME", help="Its variable in the script, if wlab cannot tell.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")]
 RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: wlab-runs/<file name>.")]
 Seed = Annotated[
@@ -39,9 +45,7 @@ def serve(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A model file, or FILE:FUNCTION for one that builds its parts.")
     ],
-    host: Annotated[
-        str, typer.Option(metavar="H", help="Beyond loopback, needs WLAB_TOKEN, and TLS or --insecure.")
-    ] = DEFAULT_HOST,
+    host: Host = DEFAULT_HOST,
     port: Port = DEFAULT_PORT,
     run_dir: RunDir = None,
     seed: Seed = 0,
@@ -77,9 +81,10 @@ def serve(
     global_clip: Annotated[
         bool, typer.Option("--global-clip", help="The recipe clips all gradients as one, and not each.")
     ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
-    insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,
+    tensorboard: TensorBoard = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    insecure: Insecure = False,
     debugger: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Dial an EventListener, such as `wlab debug`, and obey it.")
     ] = None,
@@ -96,6 +101,42 @@ def serve(
       wlab serve model.py --steps 5000 --lr 3e-4
     """
     _serve(dict(locals()))
+
+
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that trains a model.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")] = None,
+    host: Host = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
+    run_dir: RunDir = None,
+    paused: Paused = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Begin with the weights and edits of the run in the folder.")
+    ] = False,
+    model: Variable = None,
+    optimizer: Variable = None,
+    loader: Variable = None,
+    tensorboard: TensorBoard = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    insecure: Insecure = False,
+    as_json: Json = False,
+) -> None:
+    """Run an unchanged training script, and serve it.
+
+    wlab's own options come ahead of the script's name. Left alone, the script ends with the same bits as under python.
+
+    \b
+    Example:
+      wlab run --paused train.py --epochs 3
+    """
+    with reporting(as_json):
+        from wlab.integrations.options import Hints, Place
+        from wlab.integrations.script import run as run_script
+
+        place = Place(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure)
+        status = run_script(script, arguments or [], place, Hints(model, optimizer, loader), as_json=as_json)
+    raise typer.Exit(status)
 
 
 def demo(
@@ -148,4 +189,5 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError("--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.")
         dial = None if address is None else Dial(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
-        process.serve(Options(**flags), access, dial, as_json=as_json, remarks=remarks)
+        mirrored = flags.pop("tensorboard", False)
+        process.serve(Options(**flags), access, dial, as_json=as_json, tensorboard=mirrored, remarks=remarks)

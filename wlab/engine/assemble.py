@@ -1,7 +1,7 @@
 """Builds a run's state at step 0 from a model file, trying one batch to learn what kind of task it is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -62,9 +62,9 @@ def assemble(
         model.train()
 
     task = Task(file, device)
-    example, size, smallest_batch = _probe(task, train, batch_size, may_flatten)
+    example, size, smallest = _probe(task, train, batch_size, may_flatten)
     optimizer = file.optimizer or torch.optim.Adam(model.parameters(), 1e-3)
-    _check_optimizer(optimizer, model)
+    check_optimizer(optimizer, model)
     with user_code("Running the model on a first batch"):
         network = Network(model, optimizer, lambda: task.example(example), device, size)
     if initialise:
@@ -72,7 +72,7 @@ def assemble(
     optimizers = Optimizers(network)
     task.around = optimizers.quantized
     labelled = task.labels(task.split(example)[1]) is not None
-    feed = (StreamFeed if train.stream else Feed)(train, seed, smallest_batch)
+    feed = (StreamFeed if train.stream else Feed)(train, seed, smallest)
     eval_every = (
         max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
         if train.size
@@ -94,7 +94,7 @@ def assemble(
     )
 
 
-def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
     if not trained & set(map(id, model.parameters())):
         raise Refused("The optimizer has none of the model's parameters. Build it from `model.parameters()`.")
@@ -173,6 +173,16 @@ def _try(task: Task, data: Any, size: int) -> int:
         finally:
             for module, training in modes:
                 module.training = training
+
+    def adapt() -> None:
+        with undisturbed(task.loss, task.device) if isinstance(task.loss, nn.Module) else nullcontext():
+            task.adapt(tree_map_only(Tensor, Tensor.clone, data), size)
+
+    return _smallest_batch(model, task.device, adapt, size)
+
+
+def _smallest_batch(model: nn.Module, device: torch.device, forward: Callable[[], object], size: int) -> int:
+    """2 if a BatchNorm could not train on one sample, and otherwise 1. `forward` runs a batch of this size."""
     values_per_channel = [2]
 
     def note(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -182,8 +192,6 @@ def _try(task: Task, data: Any, size: int) -> int:
     with ExitStack() as stack:
         for norm in (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
             stack.enter_context(norm.register_forward_pre_hook(note))
-        stack.enter_context(undisturbed(model, task.device))
-        if isinstance(task.loss, nn.Module):
-            stack.enter_context(undisturbed(task.loss, task.device))
-        task.adapt(tree_map_only(Tensor, Tensor.clone, data), size)
+        stack.enter_context(undisturbed(model, device))
+        forward()
     return 2 if min(values_per_channel) == 1 else 1

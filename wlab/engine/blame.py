@@ -13,6 +13,7 @@ from wlab.engine import micro_batches
 from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault, NonFinite, checked_loss
 from wlab.engine.nodes import ROOT, Modules, parameters_of
+from wlab.engine.rows import rows_of
 from wlab.engine.state import State
 from wlab.surgery.combined import trained_by
 from wlab.surgery.isolation import undisturbed
@@ -20,6 +21,7 @@ from wlab.surgery.trace import tensors_in
 from wlab.text import ranges
 
 MOST_PASSES = 64  # in search of the samples
+_UNTRACED = "It arises in code of your own loop, which wlab cannot run again."
 
 
 def by_sample(tensor: Tensor, size: int) -> Tensor | None:
@@ -116,6 +118,10 @@ class _Watcher:
 def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
     """Call with the buffers and random streams as at the step's start."""
     *earlier, guilty = micro_batches.of(state, batch)
+    if not state.rewinds and not (state.task.repeatable and any(_spoils(state, p.data) for p in (*earlier, guilty))):
+        rows = [i for part in (*earlier, guilty) for i in sample_ids(state, part, bad_rows(part.data, part.size) or [])]
+        cause = f"The data of sample{'s' * (len(rows) > 1)} {ranges(rows)} is itself not finite." if rows else _UNTRACED
+        return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows)
     with undisturbed(state.stateful(), state.network.device) if earlier else nullcontext():
         for part in earlier:
             if _spoils(state, part.data):
@@ -184,7 +190,7 @@ def _search(state: State, batch: Batch) -> list[int]:
     def spoiled(kept: range, filler: int) -> bool:
         """The other rows are copies of the filler, so that shapes and random draws stay the same."""
         index = [row if row in kept else filler for row in range(size)]
-        return _spoils(state, micro_batches.rows_of(batch.data, index, size, lists=state.feed.source.has_lists))
+        return _spoils(state, rows_of(batch.data, index, size, lists=state.feed.source.has_lists))
 
     tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
     order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()

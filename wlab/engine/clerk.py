@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from wlab import frames
+from wlab.engine import abilities
 from wlab.engine.commands import (
     Command,
     Control,
@@ -36,6 +37,7 @@ class Clerk:
         self._debugger = parts.debugger
         self._deferred: list[Letter] = []
         self._stop_waiters: list[Future[Any]] = []
+        self.reads_only = False
 
     def letters(self, *, wait: bool) -> list[Letter]:
         """Those whose turn has come. They stay in order: none that changes the run passes one that waits."""
@@ -47,8 +49,14 @@ class Clerk:
     def needs_boundary(self) -> bool:
         return bool(self._deferred)
 
+    @property
+    def skips(self) -> bool:
+        return any(command == Control("skip") for command, _ in self._deferred)
+
     def _must_wait(self, command: Command) -> bool:
         errand = self._controls.errand
+        if self.reads_only:
+            return True
         if self._debugger.inside:
             return not (isinstance(command, Control) and command.action in ("resume", "step", "node"))
         if isinstance(errand, Trial):
@@ -71,11 +79,15 @@ class Clerk:
     def carry_out(self, command: Command, future: Future[Any]) -> None:
         urgent = isinstance(command, Read | Watch) or command == Control("stop")
         urgent |= command == Control("pause") and not self._debugger.inside  # which takes a suspended step back
+        urgent &= not (self.reads_only and isinstance(command, Read) and command.runs_model)
+        try:
+            abilities.check(self._keeper.state.lacks, command)
+        except Refused as refusal:
+            return self._parts.mailbox.answer(future, refusal)
         if not urgent and (self._deferred or self._must_wait(command)):
-            self._deferred.append((command, future))
-            return
+            return self._deferred.append((command, future))
         if not future.set_running_or_notify_cancel():
-            return
+            return None
         outcome: Any
         try:
             self._parts.stepper.recorder.flush()
@@ -91,13 +103,13 @@ class Clerk:
             elif isinstance(command, Watch):
                 outcome = self._keeper.stamp(self._debugger.watch(command))
             elif (outcome := self._change(command, future)) is None:
-                return
+                return None
         except WlabError as error:
             outcome = error
         except Exception as error:  # user code, or a lack of memory. Any edit is rolled back, and training goes on
             outcome = Refused(f"The request failed, and nothing was changed:\n{frames.describe(error)}")
             self._keeper.log("warning", str(outcome))
-        self._parts.mailbox.answer(future, outcome)
+        return self._parts.mailbox.answer(future, outcome)
 
     def _change(self, command: Edit | Control | Together | Try, future: Future[Any]) -> Reply | None:
         """The reply, or None if it comes later."""
@@ -189,8 +201,10 @@ class Clerk:
             case "node":
                 self._debugger.seek(command.node, future, strict=command.strict)
             case "skip":
-                if controls.fault is None and not self._debugger.returning:
+                if controls.fault is None and not self._debugger.returning and not self._debugger.released:
                     raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.")
+                if not self._keeper.state.rewinds:  # that loop has gone past the batch already
+                    return replace(controls.resume(), message="Skipped the batch. Resumed.")
                 skipped = self._edit(Edit(SkipBatch())) if not controls.fault or controls.fault.skippable else Reply("")
                 skipped.notes.clear()
                 return replace(skipped, message=f"{skipped.message} {controls.resume().message}".strip())

@@ -83,6 +83,8 @@ class Debugger:
         self.inside = False  # commands are being answered in the middle of a step
         self.listening = False  # a debugger is connected
         self.unattended = False
+        # A user's own loop cannot be left, so there a suspended step runs to its end for a command. This is that step.
+        self.released: int | None = None
 
     @property
     def suspension(self) -> Suspension | None:
@@ -91,6 +93,11 @@ class Debugger:
     @property
     def returning(self) -> bool:
         return self._aside is not None and self._aside.entry == self._keeper.journal.last
+
+    @property
+    def closely(self) -> bool:
+        """Whether the next step may be suspended."""
+        return bool(self.watchpoints.all or self._goal or self.listening or self.returning)
 
     @property
     def seeking(self) -> bool:
@@ -161,7 +168,9 @@ class Debugger:
 
     def taken_back(self) -> str | None:
         """After a command has changed the run: a note if a suspended step made way for it."""
-        aside, self._aside = self._aside, None
+        aside, self._aside, released, self.released = self._aside, None, self.released, None
+        if released:
+            return f"Step {released:,} was suspended, and was finished first. The run is paused after it."
         return (
             aside
             and f"Step {aside.suspension.step:,} was suspended, and was abandoned first. The run is paused ahead of it."
@@ -177,7 +186,8 @@ class Debugger:
 
     def begin(self, batch: Batch, unmeasured: Callable[[], AbstractContextManager[None]]) -> None:
         controls, points, state = self._controls, self.watchpoints.all, self._state
-        closely = bool(points or self._goal or self.listening or self.returning)
+        self.released = None
+        closely = self.closely
         if controls.errand or not (closely or (controls.stepping and controls.stepping.end - state.step <= 2)):
             self._recording.records = []
             return
@@ -296,6 +306,8 @@ class Debugger:
         now, goal, aside = self._pass, self._goal, self._aside
         assert now
         now.position += 1
+        if self.released:
+            return
         if aside:
             if now.position >= aside.position or place == UPDATE:
                 self._aside, now.fired = None, aside.fired
@@ -330,6 +342,9 @@ class Debugger:
         try:
             while self._suspension:
                 if not self._wait():
+                    if not self._state.rewinds:
+                        self.released = suspension.step
+                        return
                     if self._suspension and not self._controls.stopping:
                         self._aside = _Aside(suspension, now.position, now.fired, self._keeper.journal.last)
                     raise Interrupted

@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from wlab.engine import abilities
 from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.frames import headline, user_line
@@ -32,6 +33,7 @@ class Exported(NamedTuple):
 
 
 def export(state: State, kind: str) -> Exported:
+    abilities.require(state.lacks, "export")
     if kind == "safetensors":
         return Exported(partial(save, *portable.contents(state.network)), [], state.step)
     if kind != "pt2":

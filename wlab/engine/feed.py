@@ -1,6 +1,6 @@
 """Training batches. Each is a pure function of the seed, epoch, position, batch size and denied set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from wlab.engine.loading import Loader, Ticket
+from wlab.engine.rows import rows_of
 from wlab.engine.source import Order, Source
 from wlab.errors import Refused
 from wlab.surgery.isolation import derive_seed, seed_streams
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     epoch: int = 0
     end: int = 0
     last: bool = False
+    parts: Sequence["Batch"] = ()  # the micro-batches that a user's own loop made it of
 
 
 def size_of(data: Any) -> int:
@@ -57,6 +59,7 @@ class Feed:
         self.position = 0  # in the epoch's order; counts samples consumed, not prefetched
         self._seed = seed
         self.smallest = smallest_batch
+        self.rank, self.ranks = 0, 1  # the batch size is global, and each rank loads its slice
         self._loader = Loader(source)
         self._planned: tuple[int, Mask] | None = None
         self._order = lru_cache(maxsize=2)(lambda epoch: source.order(epoch, derive_seed(seed, "order", epoch)))
@@ -65,7 +68,8 @@ class Feed:
         """The batch at the current position. `denied` is never written to, so a change is a new array."""
         planned = self._planned
         if planned is None or planned[0] != batch_size or planned[1] is not denied:
-            self._loader.follow(self._plan(self.epoch, self.position, batch_size, denied))
+            plan = self._plan(self.epoch, self.position, batch_size, denied)
+            self._loader.follow(plan if self.ranks == 1 else map(self._own_part, plan))
         self._planned = None  # until the batch is consumed, asking again gives it again
         self._pending = batch_size, denied
         loaded = self._loader.next()
@@ -73,6 +77,15 @@ class Feed:
             raise Refused("The sampler yields no batch. Allow more samples, or lower the batch size.")
         ticket, data = loaded
         return Batch(data, ticket.ids, len(ticket.ids), ticket.epoch, ticket.end, ticket.last)
+
+    def own_rows(self, size: int) -> slice:
+        """Of a batch of this size. The last ranks get none if the slices would be too small to train on."""
+        busy = max(1, min(self.ranks, size // self.smallest))
+        return slice(min(size, self.rank * size // busy), min(size, (self.rank + 1) * size // busy))
+
+    def _own_part(self, ticket: Ticket) -> Ticket:
+        seed = derive_seed(ticket.seed, self.rank) if self.rank else ticket.seed
+        return ticket._replace(ids=ticket.ids[self.own_rows(len(ticket.ids))], seed=seed)
 
     def consume(self, batch: Batch) -> None:
         self.move_to(batch.epoch + batch.last, 0 if batch.last else batch.end)
@@ -131,7 +144,10 @@ class StreamFeed(Feed):
                 epoch, position = epoch + 1, 0
             else:
                 size = size_of(data)
-                self._batches, self._held = running, Batch(data, None, size, epoch, position + size)
+                rows = self.own_rows(size)
+                if self.ranks > 1:  # a stream cannot seek, so every rank reads all of it
+                    data = rows_of(data, rows, size, lists=self.source.has_lists, strict=True)
+                self._batches, self._held = running, Batch(data, None, rows.stop - rows.start, epoch, position + size)
         return self._held
 
     def consume(self, batch: Batch) -> None:

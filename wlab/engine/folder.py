@@ -9,6 +9,7 @@ from wlab.errors import Refused
 
 DATABASE = "run.db"
 CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
 _LOCK = "run.lock"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "9p", "afs", "fuse.")
 _held: set[Path] = set()  # POSIX locks do not exclude their own process
@@ -61,7 +62,14 @@ class Folder:
         aside = next(p for n in count(1) if not (p := self._key.with_name(f"{self._key.name}.{n}")).exists())
         try:
             aside.mkdir()
-            for name in (CHECKPOINTS, f"{DATABASE}-wal", f"{DATABASE}-shm", f"{DATABASE}-journal", DATABASE):
+            for name in (
+                CHECKPOINTS,
+                TENSORBOARD,
+                f"{DATABASE}-wal",
+                f"{DATABASE}-shm",
+                f"{DATABASE}-journal",
+                DATABASE,
+            ):
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
         except OSError as error:

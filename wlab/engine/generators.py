@@ -1,6 +1,8 @@
 """Random generators that the user's objects carry, which seeding the process does not reach."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,26 @@ def _inside(value: Any) -> list[Any]:
         return []
     methods = [getattr(type(value), name, None) for name in ("__getitem__", "__iter__", "__call__", "forward")]
     return [*vars(value).values(), *methods]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+@contextmanager
+def kept(generators: list[Any]) -> Iterator[None]:
+    """Whatever is drawn from these inside is not missed outside."""
+    states = [_state(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
 
 
 def seed(generators: list[Any], number: int) -> None:

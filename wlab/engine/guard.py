@@ -39,6 +39,14 @@ class Fault:
         return cls(step, f"{doing}: {text}", frames=frames.user_frames(error))
 
 
+class Faulted(WlabError):
+    """A fault that is traced already."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+
+
 def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
     """The loss as a number, if it and every gradient are finite. One device sync for all of them."""
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]

@@ -43,6 +43,8 @@ _KIND_OF = {kind: name for name, (kind, _) in _KINDS.items()}
 
 def apply(state: State, tx: Transaction, change: Change) -> Reply:
     """The one way in which a change reaches the run, whether it is new or replayed."""
+    rewrites = isinstance(change, WeightChange) and change.operation in weight_edits.DESTROYING + weight_edits.RESHAPING
+    tx.on_commit(lambda: state.tell_ranks(None if rewrites else change))
     return _KINDS[_KIND_OF[type(change)]][1](state, tx, change)
 
 

@@ -107,7 +107,7 @@ class Keeper:
         if isinstance(edit.change, Restore):
             return self._restore(edit, edit.change)
         state, change = self.state, self.resolve(edit)
-        worth_a_copy = self._needs_snapshot(change) or self._state_bytes <= _REMEMBERED_BYTES
+        worth_a_copy = self._needs_snapshot(change) or (state.rewinds and self._state_bytes <= _REMEMBERED_BYTES)
         before = Image.of(state) if worth_a_copy and not edit.dry_run and not self._saved else None
         with Transaction() as tx:
             reply = self.stamp(journal.apply(state, tx, change))
@@ -130,7 +130,7 @@ class Keeper:
 
     def _needs_snapshot(self, change: Change) -> bool:
         destroys = isinstance(change, WeightChange) and change.operation in DESTROYING
-        return not self.exact or destroys or isinstance(change, OptimizerChange | RecipeChange)
+        return (self.state.rewinds and not self.exact) or destroys or isinstance(change, OptimizerChange | RecipeChange)
 
     def _commit(self, before: Image | None, eval_due: bool, change: Change, reply: Reply, request_id: str) -> None:
         """`before` is the state that the edit found, unless a checkpoint holds that or it is too large to copy."""
@@ -138,6 +138,8 @@ class Keeper:
         if snapshot and before:
             self._saved.append(self.checkpoints.save(before, "snapshot", self.journal.last))
         reply.checkpoint = self._saved[-1] if snapshot else None
+        if reply.checkpoint and not self.state.rewinds:
+            reply.notes.append(f"`wlab restore {reply.checkpoint}` brings back the weights from just before this.")
         reshapes = isinstance(change, WeightChange) and change.operation in RESHAPING
         reply.layout_version = self.journal.layout_version + reshapes
         self.journal.append(change, reply, request_id, eval_due, (before or self.state).metrics)
@@ -193,7 +195,9 @@ class Keeper:
             samples = count(len(change.denied), "denial") + f", {count(len(carried), 'relabel')}" * bool(carried)
             samples += f", {count(len(self.watchpoints.all), 'watchpoint')}" * bool(self.watchpoints.all)
             reply.notes.append(f"Kept the current {samples} and {limit}; --exact takes the checkpoint's.")
-        if state.feed.source.stream:
+        if not state.rewinds:
+            reply.notes.append("Your own loop goes on from where it is: its data, scheduler and epoch are not rewound.")
+        elif state.feed.source.stream:
             reply.notes.append(f"The training data is {state.feed.source.stream}, which is not rewound.")
         if edit.dry_run:
             reply.dry_run = True

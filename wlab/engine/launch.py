@@ -1,7 +1,6 @@
 """Starts a run from a model file, or resumes the one in its folder."""
 
 import os
-import platform
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,17 +11,28 @@ from typing import Any
 
 import torch
 
-import wlab
-from wlab.engine import datasets, generators, journal, model_file, recipe_edits, run_edits, starting_recipe
+from wlab.engine import (
+    abilities,
+    datasets,
+    generators,
+    identity,
+    journal,
+    model_file,
+    recipe_edits,
+    run_edits,
+    starting_recipe,
+)
 from wlab.engine.assemble import assemble
 from wlab.engine.commands import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
 from wlab.engine.folder import Folder
+from wlab.engine.follower import Follower
 from wlab.engine.keeper import Keeper
 from wlab.engine.model_file import ModelFile, Target
 from wlab.engine.run import Run
 from wlab.engine.starting_recipe import StartingRecipe
 from wlab.engine.state import State
 from wlab.engine.store import Store
+from wlab.engine.wires import Wires
 from wlab.errors import Refused, UsageError
 from wlab.surgery.isolation import seed_streams
 from wlab.surgery.network import Network
@@ -37,14 +47,6 @@ _FLAGS = {
 }
 _FLAGS["steps"] = "total_steps"
 FlagEdit = RecipeEdit | OptimizerEdit | SettingsEdit
-_SOFT = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
-_HARD = {
-    "shapes": "the model's shapes differ ({detail})",
-    "train_samples": "the training data had {old} samples, and now has {new}",
-    "eval_samples": "the evaluation data had {old} samples, and now has {new}",
-    "optimizer": "the optimizer was {old}, and is now {new}",
-    "scheduler": "the scheduler was {old}, and is now {new}",
-}
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Launched:
         self.run.keeper.store.folder.close()
 
 
-def launch(options: Options) -> Launched:
+def launch(options: Options, wires: Wires | None = None) -> Launched:
     """Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.")
@@ -108,12 +110,15 @@ def launch(options: Options) -> Launched:
         before, remarks = earlier.get("flags", {}), list[str]()
         start = start.after(starting_recipe.stored(before))
         fine_tune = None if earlier else lambda network: remarks.extend(start.fine_tuned(network))
-        file, state = _build(options, target, seed, device, start, fine_tune)
-        fingerprint = _fingerprint(target, state)
+        ranks = wires.size if wires else 1
+        if wires:
+            wires.send((seed, start, earlier.get("environment", {}).get("threads")))
+        file, state = _build(options, target, seed, device, start, fine_tune, wires)
+        fingerprint = identity.fingerprint(target.digest, state)
         flags = {flag: getattr(options, flag) for flag in _FLAGS} | {"recipe": asdict(start)}
         if earlier:
-            _require_match(earlier["fingerprint"], fingerprint, options, folder, state)
-            remarks += environment_changes(earlier["environment"], device)
+            identity.require_match(earlier["fingerprint"], fingerprint, folder, state, resume=options.resume)
+            remarks += identity.environment_changes(earlier["environment"], device, ranks)
             if seed != options.seed and options.seed:
                 remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
         flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
@@ -137,7 +142,7 @@ def launch(options: Options) -> Launched:
         keeper = Keeper(state, store, exact=not inexact)
         keeper.checkpoints.remove_leftovers()
         first_event = keeper.history.last_event + 1
-        run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit)
+        run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit, wires=wires)
         if earlier:
             _resume(run, edits, flags, fingerprint)
         else:
@@ -145,7 +150,7 @@ def launch(options: Options) -> Launched:
                 id=uuid.uuid4().hex,
                 fingerprint=fingerprint,
                 flags=flags,
-                environment=_environment(device),
+                environment=identity.environment(device, ranks),
                 file=str(target.path.resolve()),
                 launch={
                     "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
@@ -159,8 +164,20 @@ def launch(options: Options) -> Launched:
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Started {target.path.name} with seed {seed}.")
             keeper.save("start")
+        if wires:
+            store.set_meta(no_replay=state.lacks["replay"])
         undo.pop_all()
     return Launched(run, file, bool(earlier), first_event, remarks)
+
+
+def join(options: Options, wires: Wires) -> Follower | None:
+    """On a rank other than 0. None if rank 0 could not start, which it tells."""
+    if (message := wires.receive(0)) is None:
+        return None
+    seed, start, threads = message
+    torch.set_num_threads(threads or torch.get_num_threads())
+    target, device = Target.parse(options.file), pick_device(options.device)
+    return Follower(wires, _build(options, target, seed, device, start, None, wires)[1])
 
 
 def _apply(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[str]:
@@ -216,6 +233,8 @@ def _flag_edits(flags: dict[str, Any], before: dict[str, Any]) -> list[FlagEdit]
 
 def pick_device(name: str) -> torch.device:
     found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if found and name.lower() in ("auto", found.type) and "LOCAL_RANK" in os.environ:
+        name = f"{found.type}:{os.environ['LOCAL_RANK']}"
     if name.lower() == "auto":
         return found or torch.device("cpu")
     try:
@@ -239,6 +258,7 @@ def _build(
     device: torch.device,
     start: StartingRecipe,
     initialise: Callable[[Network], object] | None,
+    wires: Wires | None,
 ) -> tuple[ModelFile, State]:
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -260,60 +280,24 @@ def _build(
     name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
     if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
         raise Refused("The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.")
-    return file, assemble(
-        file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise
-    )
+    if wires:
+        _require_shareable(file)
+    state = assemble(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
+    if wires:
+        state.feed.rank, state.feed.ranks, state.lacks = wires.rank, wires.size, dict(abilities.RANKS)
+    return file, state
 
 
-def _fingerprint(target: Target, state: State) -> dict[str, Any]:
-    model, optimizer, scheduler = state.network.model, state.network.optimizer, state.schedule.scheduler
-    groups = "+".join(str(len(group["params"])) for group in optimizer.param_groups)
-    return {
-        "file": target.digest,
-        "seed": state.seed,
-        "shapes": {name: list(t.shape) for name, t in (*model.named_parameters(), *model.named_buffers())},
-        "train_samples": state.train.source.size,
-        "eval_samples": state.samples["eval"].source.size if "eval" in state.samples else "no",
-        "optimizer": f"{type(optimizer).__name__} over {groups} tensors",
-        "scheduler": "none" if scheduler is None else type(scheduler).__name__,
-    }
-
-
-def _require_match(old: dict[str, Any], new: dict[str, Any], options: Options, folder: Folder, state: State) -> None:
-    name = next((n for n in old["shapes"] | new["shapes"] if old["shapes"].get(n) != new["shapes"].get(n)), "")
-    detail = f"{name} was {old['shapes'].get(name, 'absent')}, and is now {new['shapes'].get(name, 'absent')}"
-    hard, soft = (
-        [text.format(old=old[key], new=new[key], detail=detail) for key, text in kind.items() if old[key] != new[key]]
-        for kind in (_HARD, _SOFT)
-    )
-    if stream := state.train.source.stream:
-        soft.append(f"the training data is {stream}, which cannot be resumed exactly")
-    if hard or (soft and not options.resume):
-        ways = "--fresh to move it aside and start again" + (
-            "" if hard else ", or --resume to go on with it regardless"
+def _require_shareable(file: ModelFile) -> None:
+    wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP", "SyncBatchNorm")
+    names = [type(module).__name__ for module in file.model.modules()]
+    if found := next((name for name in names if name.startswith(wrappers)), None):
+        raise Refused(
+            f"The model has a {found}, and `wlab serve` shares out the work itself. Serve the plain model, or keep "
+            "your own loop with `wlab run`."
         )
-        raise Refused(f"{folder.path} holds an earlier run, but {'; '.join(hard + soft)}. Use {ways}.")
-
-
-def _environment(device: torch.device) -> dict[str, Any]:
-    return {
-        "wlab": wlab.__version__,
-        "torch": str(torch.__version__),
-        "threads": torch.get_num_threads(),
-        "device": device.type,
-        "machine": platform.node(),
-    }
-
-
-def environment_changes(old: dict[str, Any], device: torch.device) -> list[str]:
-    if torch.get_num_threads() != old["threads"]:
-        torch.set_num_threads(old["threads"])  # sums are split by thread, so the count decides the bits
-    new = _environment(device)
-    return [
-        f"The run began with {key} {old[key]} and now has {new[key]}, so its bits may differ from an unbroken run's."
-        for key in ("torch", "device", "machine")
-        if old[key] != new[key]
-    ]
+    if isinstance(file.optimizer, torch.optim.LBFGS):
+        raise Refused("LBFGS cannot train on several ranks. Use one process, or another optimizer.")
 
 
 def _why_inexact(state: State, options: Options) -> list[str]:

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from wlab.engine.feed import Batch
+from wlab.engine.rows import rows_of
 from wlab.engine.state import State
 from wlab.engine.task import Forward
-from wlab.errors import Refused
 
 
 def of(state: State, batch: Batch) -> list[Batch]:
-    """As many as the recipe asks for, if the batch has enough samples for that."""
-    number, size = min(state.regimen.micro_batches, batch.size // state.feed.smallest), batch.size
-    if number < 2:
+    """As many as the recipe asks for, shared out among the ranks, if the batch has enough samples for that."""
+    if batch.parts:
+        return list(batch.parts)
+    size = batch.size
+    if (number := min(-(-state.regimen.micro_batches // state.feed.ranks), size // state.feed.smallest)) < 2:
         return [batch]
     parts = []
     for i in range(number):
@@ -24,39 +26,6 @@ def of(state: State, batch: Batch) -> list[Batch]:
         data = rows_of(batch.data, rows, size, lists=state.feed.source.has_lists, strict=True)
         parts.append(Batch(data, None if batch.ids is None else batch.ids[rows], rows.stop - rows.start))
     return parts
-
-
-def rows_of(data: Any, rows: slice | list[int], size: int, *, lists: bool, strict: bool = False) -> Any:
-    """Some samples of a batch of this size. With `lists`, an inner list of that length has an item for each."""
-
-    def cut(value: Any, outermost: bool = False) -> Any:
-        if isinstance(value, Tensor):
-            if value.shape[:1] == (size,):
-                return value[rows].clone()  # a model may write into its input
-            if value.shape[1:2] == (size,):  # a sequence
-                return value[:, rows].clone()
-            if strict and value.ndim:
-                raise Refused(
-                    f"The batch cannot be cut into micro-batches: a tensor of the shape {list(value.shape)} has no "
-                    f"axis for its {size} samples. Turn off sync_replicas."
-                )
-        elif isinstance(value, Mapping):
-            changed: Any = copy.copy(value)
-            changed.update({key: cut(item) for key, item in value.items()})
-            return changed
-        elif isinstance(value, list | tuple):
-            by_sample = len(value) == size and not outermost and (lists or isinstance(value[0], str | bytes))
-            places = range(size)[rows] if isinstance(rows, slice) else rows
-            items = [value[i] for i in places] if by_sample else [cut(item) for item in value]
-            return getattr(value, "_make", type(value))(items)
-        elif strict and not isinstance(value, str | int | float | None):
-            raise Refused(
-                f"The batch holds a {type(value).__name__}, which wlab cannot cut into micro-batches. "
-                "Turn off sync_replicas."
-            )
-        return value
-
-    return cut(data, outermost=True)
 
 
 def joined(results: list[Forward], parts: list[Batch]) -> Forward:

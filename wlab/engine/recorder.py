@@ -39,7 +39,8 @@ class Finished(NamedTuple):
 
     @property
     def form(self) -> list[object]:
-        return [t if t is None else (t.shape[1:], len(t) == self.size) for t in (self.scores, self.target, self.losses)]
+        tensors = (self.scores, self.target, self.losses)
+        return [self.ids is None, *(t if t is None else (t.shape[1:], t.shape[0] == self.size) for t in tensors)]
 
 
 def accuracy(verdict: Verdict, rows: slice = slice(None)) -> tuple[int, int]:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wlab.engine import checkpoints, journal, loop, records
+from wlab.engine import abilities, checkpoints, journal, loop, records
 from wlab.engine.errands import Route
 from wlab.engine.history import Past
-from wlab.engine.launch import Options, environment_changes, launch
+from wlab.engine.identity import environment_changes
+from wlab.engine.launch import Options, launch
 from wlab.engine.records import Checkpoint
 from wlab.engine.run import Run
 from wlab.engine.run_edits import UndoChange
@@ -58,6 +59,8 @@ def replay(
         past, meta = Past(reader), reader.meta()
         saved = records.checkpoints_on(reader, past.lineage.path)
         entries, losses = journal.since(reader, 0, past.lineage.path), past.curve("train-loss")
+    if reason := meta.get("no_replay"):
+        abilities.require({"replay": reason}, "replay")
     if not saved:
         raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.")
     stops: list[Any] = [*entries, *(_Compare(c.entry, c.step, c) for c in saved)]

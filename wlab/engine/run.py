@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+from wlab.engine import abilities
 from wlab.engine.clerk import Clerk
 from wlab.engine.commands import Command, Read, Reply
 from wlab.engine.controls import Controls
@@ -18,27 +19,42 @@ from wlab.engine.feed import Batch
 from wlab.engine.guard import Fault
 from wlab.engine.keeper import Keeper
 from wlab.engine.mailbox import Mailbox, closed_error
+from wlab.engine.ranks import Leader
 from wlab.engine.status import Status, summary
 from wlab.engine.stepper import Stepper
 from wlab.engine.task import Forward
+from wlab.engine.wires import RankLost, Wires
 from wlab.errors import Refused, WlabError
 from wlab.text import count
 
 
 class Run:
-    def __init__(self, keeper: Keeper, notes: list[str], *, paused: bool = False, unattended: bool = False) -> None:
+    status: Status
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        notes: list[str],
+        *,
+        paused: bool = False,
+        unattended: bool = False,
+        wires: Wires | None = None,
+    ) -> None:
         """An unattended run ends at its step limit, and at a fault."""
         self.keeper, self.state, self.history, self.notes = keeper, keeper.state, keeper.history, notes
+        notes += abilities.notes(self.state.lacks)
+        self.team = Leader(wires, self.state) if wires else None
+        self._between = False  # only then do the other ranks listen
         self._unattended, self._closed = unattended, False
         self._mailbox = Mailbox()
         self._controls = Controls(keeper, self._mailbox, paused=paused)
-        self._stepper = Stepper(self.state, self.history)
+        self.stepper = Stepper(self.state, self.history.record, self.team)
         self._evaluator = Evaluator(self.state)
-        self.debugger = Debugger(keeper, self._controls, self._mailbox, self._stepper.modules, self._wait_in_step)
+        self.debugger = Debugger(keeper, self._controls, self._mailbox, self.stepper.modules, self._wait_in_step)
         self.debugger.unattended = unattended
-        self._parts = Parts(keeper, self._controls, self._stepper, self._evaluator, self._mailbox, self.debugger)
+        self._parts = Parts(keeper, self._controls, self.stepper, self._evaluator, self._mailbox, self.debugger)
         self._clerk = Clerk(self._parts)
-        self.speedometer = self._stepper.speedometer
+        self.speedometer = self.stepper.speedometer
         self._publish()
 
     # From any thread
@@ -74,30 +90,62 @@ class Run:
 
     def before_step(self) -> bool:
         """Returns True when it is time for a step, and False when the run is to end."""
+        if stepping := self.between_steps():
+            self.begin_step()
+        return stepping
+
+    def between_steps(self) -> bool:
+        """The first half of `before_step`, for a loop that runs code of its own ahead of the forward pass."""
+        self._between = True
         while True:
             self._answer(wait=False)
             stepping = not self._controls.stopping and self._next_is_a_step()
             self._publish()
-            if stepping:
-                self._stepper.begin()
-                return True
-            if self._controls.stopping:
-                return False
+            ending = not stepping and self._controls.stopping
+            if self.team:
+                self.team.order_step() if stepping else self.team.dismiss() if ending else None
+                if self.team.lost:
+                    self._lose(self.team.lost)
+                    stepping, ending = False, True
+            if stepping or ending:
+                self._between = False
+                return stepping
+
+    def begin_step(self) -> None:
+        self.stepper.begin()
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """A user's own numbers, at the present step."""
+        self.stepper.emit(self.state.step, self.state.age, metrics)
+        self.status = self.status._replace(metrics=self.state.metrics)
+
+    def answer_reads(self) -> None:
+        """For a user's own loop that is busy with something else than steps. Other commands go on waiting."""
+        self._clerk.reads_only = True
+        try:
+            self._answer(wait=False)
+        finally:
+            self._clerk.reads_only = False
 
     def next_batch(self) -> Batch:
         """From here to the update, the debugger may suspend the step, or leave it by raising Interrupted."""
-        batch = self._stepper.next_batch()
-        self.debugger.begin(batch, self._stepper.unmeasured)
+        batch = self.stepper.next_batch()
+        self.debugger.begin(batch, self.stepper.unmeasured)
         return batch
 
-    def before_update(self, batch: Batch, result: Forward) -> None:
+    def next_part(self, part: Batch) -> None:
+        self.debugger.next_part(part)
+
+    def before_update(self, batch: Batch, result: Forward | None) -> None:
         """Call after the backward pass. It raises if the loss or a gradient is not finite."""
         self.debugger.before_update()
-        self._stepper.before_update(batch, result)
+        if self.debugger.released and self._clerk.skips:
+            raise Interrupted
+        self.stepper.before_update(batch, result)
 
     def after_step(self, batch: Batch) -> None:
         state, every = self.state, self.state.settings
-        self._stepper.after_update(batch)
+        self.stepper.after_update(batch)
         self.keeper.moved_on()
         self._evaluator.current = False
         state.eval_due = bool(every.eval_every) and state.step % every.eval_every == 0
@@ -108,14 +156,18 @@ class Run:
 
     def abandon_step(self, error: BaseException) -> None:
         """Take back a step that raised, and stop at a fault."""
-        updating = self._stepper.updating
+        updating = self.stepper.updating
+        if self.team and isinstance(error, RankLost):
+            self.team.lost = error
         self.debugger.abandon()
-        fault = self._stepper.abandon(error)
-        if isinstance(error, Interrupted):
+        fault = self.stepper.abandon(error)
+        if isinstance(error, RankLost):  # the next boundary ends the run
+            self._controls.stopping = True
+        elif isinstance(error, Interrupted):
             self._fail(error.fault) if error.fault else None
         elif updating and self._controls.errand is None:
             # Some weights may have moved already. The way back is the one that a crash would take.
-            self._stepper.recorder.flush()
+            self.stepper.recorder.flush()
             self.recover(self.keeper.recover(self.state.step), lambda arrived: self._fail(fault) if arrived else None)
         else:
             self._fail(fault)
@@ -130,7 +182,7 @@ class Run:
         """Save, and turn away whoever is still waiting. It raises if the checkpoint cannot be written."""
         outcome: Reply | WlabError = closed_error()
         try:
-            self._stepper.recorder.flush()
+            self.stepper.recorder.flush()
             errand = self._controls.errand
             number = self.keeper.save("exit") if save and (errand is None or errand.abort()) else None
             kept = (
@@ -153,8 +205,15 @@ class Run:
 
     # Between steps
 
+    def _lose(self, error: RankLost) -> None:
+        self._controls.stopping = True
+        self.stepper.recorder.flush()
+        self._controls.fail(Fault(self.state.step + 1, str(error), skippable=False))
+
     def _publish(self) -> None:
         """Replies go out after the status, so that a read after a reply sees its effect."""
+        if self.team and self._between and not self._closed:
+            self.team.update()
         state, schedule, controls = self.state, self.state.schedule, self._controls
         suspension = None if self._closed else self.debugger.suspension
         if self._closed or controls.fault is not None:
@@ -167,7 +226,7 @@ class Run:
             phase = "paused" if controls.paused and not (controls.stepping or self.debugger.seeking) else "training"
         self.status = Status(
             *(phase, state.step, state.feed.epoch, state.age, state.settings, schedule.rate, schedule.scale),
-            self._stepper.speedometer.speed if phase not in ("paused", "suspended", "fault", "stopped") else 0.0,
+            self.stepper.speedometer.speed if phase not in ("paused", "suspended", "fault", "stopped") else 0.0,
             *(state.metrics, state.train.denied, self.history.branch, self.keeper.journal.layout_version),
             *(controls.fault, len(state.train.relabels), suspension),
         )
@@ -192,7 +251,7 @@ class Run:
         elif controls.stepping:
             if state.step < controls.stepping.end:
                 return True
-            self._stepper.recorder.flush()
+            self.stepper.recorder.flush()
             self.history.save(state.step, state.age)  # ahead of the reply, since `wlab history` reads the database
             controls.finish_steps(controls.stepping)
         elif controls.at_limit and not controls.paused:
@@ -208,14 +267,14 @@ class Run:
         return False
 
     def _rest(self) -> None:
-        self._stepper.recorder.flush()
+        self.stepper.recorder.flush()
         self.history.save(self.state.step, self.state.age)
         self._publish()
         self._answer(wait=not self._controls.stopping)
 
     def _checkpoint(self) -> None:
         self._controls.checkpoint_due = False
-        self._stepper.recorder.flush()
+        self.stepper.recorder.flush()
         try:
             self.keeper.save("periodic")
         except Refused as error:
@@ -231,14 +290,14 @@ class Run:
                 self._fail(replace(fault, message=message, skippable=False))
 
     def _fail(self, fault: Fault) -> None:
-        self._stepper.recorder.flush()
+        self.stepper.recorder.flush()
         if not (self._controls.errand and self._controls.errand.absorbs(fault)):
             self._controls.fail(fault)
             self.debugger.go_on()
             self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}")
 
     def _start_evaluation(self) -> None:
-        self._stepper.recorder.flush()
+        self.stepper.recorder.flush()
         self._evaluator.start()
 
     def _evaluate_a_batch(self) -> None:
@@ -256,7 +315,7 @@ class Run:
         else:
             if metrics is None:
                 return
-            self._stepper.emit(state.step, state.age, metrics | {"model-params": state.network.count_parameters()})
+            self.stepper.emit(state.step, state.age, metrics | {"model-params": state.network.count_parameters()})
             if self._controls.errand is None:
                 self.keeper.log("eval", summary(metrics))
             if state.eval_due:  # only this kind feeds the scheduler, or asking for an evaluation would change the run
@@ -264,12 +323,13 @@ class Run:
                 self.keeper.moved_on()
                 if state.schedule.interval == "evaluation":
                     self._advance_schedule("evaluation", state.schedule.plateau_measure(metrics))
+                    state.tell_ranks()
             outcome = self.keeper.stamp(Reply(f"Evaluated: {summary(metrics)}.", changed=False, values=metrics))
         while self._evaluator.waiters:
             self._mailbox.answer(self._evaluator.waiters.pop(), outcome)
 
     def _wait_in_step(self) -> bool:
-        self._stepper.recorder.flush()
+        self.stepper.recorder.flush()
         self._publish()
         if not (self._clerk.needs_boundary or self._controls.stopping):
             self._answer(wait=True)

@@ -209,7 +209,7 @@ def _whole(name: str, value: int, low: int, high: int) -> int:
 
 def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
     old, new, schedule = state.settings, replace(state.settings, **change.settings), state.schedule
-    groups = state.network.optimizer.param_groups
+    groups = schedule.groups
     before = (old, [schedule.effective(group) for group in groups], schedule.scale)
     if new.batch_size != old.batch_size:
         _require_batches(state, new.batch_size, state.train.denied)

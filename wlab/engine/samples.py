@@ -46,8 +46,8 @@ class Samples:
     def require_ids(self) -> None:
         if self.source.stream:
             raise Refused(
-                f"The {self.origin} data is {self.source.stream}, whose samples have no ids. "
-                "Use a Dataset with __getitem__ and __len__ to list or deny samples."
+                f"The {self.origin} data is {self.source.stream}, so its samples have no ids. "
+                "Use a DataLoader over a Dataset with __getitem__ and __len__ to list or deny samples."
             )
 
     def checked(self, ids: Any) -> Ints:

@@ -17,8 +17,9 @@ from wlab.surgery.transaction import Transaction
 
 
 class Schedule:
-    def __init__(self, network: Network, scheduler: Any, interval: str) -> None:
-        self._network, self._own = network, network.optimizer
+    def __init__(self, network: Network, scheduler: Any, interval: str, *, external: bool = False) -> None:
+        """With `external`, a user's own loop may set the rate."""
+        self._network, self._own, self._external = network, network.optimizer, external
         self.scheduler = scheduler
         self.interval = "evaluation" if isinstance(scheduler, ReduceLROnPlateau) else interval
         self.peak = self._peak()  # the rate that the file gives
@@ -31,6 +32,10 @@ class Schedule:
     @property
     def _optimizer(self) -> Optimizer:
         return self._network.optimizer
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
 
     @property
     def lead(self) -> dict[str, Any]:
@@ -54,7 +59,7 @@ class Schedule:
 
     @property
     def constant(self) -> bool:
-        return curve_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
+        return not self._external and curve_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
 
     def effective(self, group: dict[str, Any]) -> float:
         return self.ratio[0] * (float(group["lr"]) / self.ratio[1])

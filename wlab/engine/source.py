@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -40,7 +41,9 @@ class LoadFailure(Exception):
 
 
 class Source:
-    def __init__(self, data: Any, name: str, *, shuffle: bool) -> None:
+    def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False) -> None:
+        """A `borrowed` dataset is being read by a user's own loop."""
+        self._borrowed = borrowed
         self.loader: DataLoader[Any] | None = data if isinstance(data, DataLoader) else None
         loader = self.loader
         dataset: Any = data if loader is None else loader.dataset
@@ -63,7 +66,9 @@ class Source:
             self._sampler = batches
         # A stream has no sample ids.
         self.stream: str | None = None
-        if isinstance(self.dataset, IterableDataset):
+        if data is None:
+            self.stream = "not from a DataLoader"
+        elif isinstance(self.dataset, IterableDataset):
             self.stream = "an IterableDataset"
         elif self.own_batches and batches is None:
             self.stream = "a DataLoader with batch_size=None"
@@ -106,6 +111,12 @@ class Source:
         """One epoch's ids, from the user's sampler under a private seed."""
         generator = torch.Generator().manual_seed(seed)
         sampler = self._sampler
+        if isinstance(sampler, torch_data.DistributedSampler):  # wlab shares out each batch itself
+            sampler = (
+                torch_data.DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+                if sampler.num_replicas > 1
+                else sampler
+            )
         if sampler is None or type(sampler) is torch_data.SequentialSampler:
             shuffled = sampler is None and self._shuffle
             return Order(torch.randperm(self.size, generator=generator).numpy() if shuffled else np.arange(self.size))
@@ -127,10 +138,16 @@ class Source:
 
     def load(self, ids: Ints, seed: int, *, augment: bool = False) -> Any:
         """The collated batch. Unless the source is `plain`, this reseeds the process's random streams."""
+        if not len(ids):
+            return None
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
         seed_streams(seed)
-        generators.seed(self._generators, seed)
+        with generators.kept(self._generators) if self._borrowed else nullcontext():
+            generators.seed(self._generators, seed)
+            return self._fetch(ids, augment)
+
+    def _fetch(self, ids: Ints, augment: bool) -> Any:
         dataset, indices, preparer = self.dataset, ids.tolist(), self.preparer
         # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
         one_by_one = not getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None)

@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import nn
@@ -48,6 +48,13 @@ class State:
     draws: int = 0  # edits that drew random weights, so that no two draw the same
     eval_due: bool = False  # this step's scheduled evaluation has not finished
     watching: Callable[[], list[dict[str, Any]]] = list  # the watchpoints, which only an exact restore takes back
+    rewinds: bool = True  # false in a user's own loop, whose data, schedule and random streams only go forward
+    lacks: dict[str, str] = field(default_factory=dict)  # see `abilities`
+    outbox: list[Any] | None = None  # on rank 0 of several: changes that the others lack, with None for "everything"
+
+    def tell_ranks(self, change: object = None) -> None:
+        if self.outbox is not None:
+            self.outbox.append(change)
 
     @property
     def train(self) -> Samples:
@@ -78,7 +85,7 @@ class State:
 
     def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
         device = self.network.device
-        live = self._light()
+        live, rates = self._light(), [group["lr"] for group in self.network.optimizer.param_groups]
         old = codec.decode(*codec.encode(live), device)
         tx.on_rollback(lambda: self._load_light(old))
         self.optimizers.load_layout(tx, saved.get("optimizers", []))
@@ -87,7 +94,12 @@ class State:
         for part in ("optimizer", "extra"):
             network[part] = codec.fill_opaque(network[part], self.network.state()[part])
         self.network.load_state(tx, network)
+        if not self.rewinds:
+            saved = saved | {"random": live["random"], "position": live["position"]}
+            for group, rate in zip(self.network.optimizer.param_groups, rates):
+                group["lr"] = rate
         self._load_light(saved)
+        tx.on_commit(self.tell_ranks)
 
     def _light(self) -> dict[str, Any]:
         loss = self.task.loss

@@ -1,7 +1,7 @@
 """What wlab does around one optimizer update: guard it, hold frozen rows, and take the measurements."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -10,10 +10,10 @@ from torch import nn
 from wlab import frames
 from wlab.engine import blame, guard
 from wlab.engine.feed import Batch
-from wlab.engine.guard import Fault, NonFinite
-from wlab.engine.history import History
+from wlab.engine.guard import Fault, Faulted, NonFinite
 from wlab.engine.neurons import Counter
 from wlab.engine.nodes import Modules
+from wlab.engine.ranks import Team
 from wlab.engine.recorder import Finished, Recorder
 from wlab.engine.state import State
 from wlab.engine.status import Speedometer
@@ -23,8 +23,8 @@ from wlab.surgery.isolation import BufferBackup, RandomState, private_random, un
 
 
 class Stepper:
-    def __init__(self, state: State, history: History) -> None:
-        self._state, self._history = state, history
+    def __init__(self, state: State, record: Callable[[int, int, dict[str, float]], None], team: Team | None) -> None:
+        self._state, self._record, self._team = state, record, team
         self._counter = Counter(state.network)
         self._hooks = ExitStack()
         self._batch: Batch | None = None
@@ -43,7 +43,7 @@ class Stepper:
 
     def emit(self, step: int, age: int, metrics: dict[str, float]) -> None:
         self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
-        self._history.record(step, age, metrics)
+        self._record(step, age, metrics)
 
     def note_size(self, *, always: bool = False) -> None:
         """Put the number of parameters on record if it has changed, or `always`, as at the start of a branch."""
@@ -51,16 +51,21 @@ class Stepper:
         if always or parameters != state.metrics["model-params"]:
             self.emit(state.step, state.age, {"model-params": parameters})
 
-    def begin(self) -> None:
+    def begin(self, measuring: bool | None = None) -> None:
         state, network = self._state, self._state.network
-        self.speedometer.begin()
+        if state.rewinds:  # a user's own loop has its batch already
+            self.speedometer.begin()
         self._batch = None
         self._random = RandomState.capture(network.device)
         self._buffers.save()
         network.before_update()
-        self._measuring = state.neurons.wants(state.step)
-        if self._measuring and not network.compiled:
-            self._hooks.enter_context(self._counter.attached())
+        self._measuring = state.neurons.wants(state.step) if measuring is None else measuring
+        if self._measuring and state.rewinds:
+            self._hooks.enter_context(self.measured())
+
+    def measured(self) -> AbstractContextManager[None]:
+        """Around a forward pass of the step. A user's own loop may copy its model at any other time."""
+        return self._counter.attached() if self._measuring and not self._state.network.compiled else nullcontext()
 
     def next_batch(self) -> Batch:
         state = self._state
@@ -70,37 +75,47 @@ class Stepper:
         self.speedometer.loaded()
         return self._batch
 
-    def before_update(self, batch: Batch, result: Forward) -> None:
+    def before_update(self, batch: Batch, result: Forward | None) -> None:
         """Raises if the update must not happen. All the user code that a step runs for wlab's sake runs here."""
-        state, task, network = self._state, self._state.task, self._state.network
+        state, self._batch = self._state, batch
         self._hooks.close()
-        metrics = {"train-loss": guard.checked_loss(result.loss, self._parameters)}
-        if self._measuring and network.compiled:  # hooks would break the compiled graph, or be ignored by it
-            with self._counter.attached(), undisturbed(self._stateful, network.device), torch.no_grad():
-                task.forward(batch.data)
-        if task.metrics or not task.pure_sample_loss:
-            loss = None if task.pure_sample_loss or not isinstance(task.loss, nn.Module) else task.loss
-            with private_random(None, network.device) if loss is None else undisturbed(loss, network.device):
-                metrics |= {f"train-{k}": v for k, v in task.user_metrics(result.output, result.target).items()}
-                result = result._replace(losses=task.sample_losses(result))
-        self._finished = Finished.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, result)
+        self._finished = result and self._judged(batch, result)
+        self._counts = self._counter.take(batch.size) if self._measuring else {}
+        if self._team:
+            self._finished, self._counts = self._team.agree(self._finished, self._counts)
         self.updating = True
         for _ in range(batch.epoch - state.feed.epoch):  # an epoch whose end only this batch has shown
             state.schedule.advance("epoch")
         state.schedule.scale_groups()
 
+    def _judged(self, batch: Batch, result: Forward) -> Finished:
+        state, task, network = self._state, self._state.task, self._state.network
+        metrics = {"train-loss": guard.checked_loss(result.loss, self._parameters)}
+        if self._measuring and network.compiled:  # hooks would break the compiled graph, or be ignored by it
+            with self._counter.attached(), undisturbed(self._stateful, network.device), torch.no_grad():
+                for part in batch.parts or [batch]:
+                    task.forward(part.data)
+        if task.metrics or not task.pure_sample_loss:
+            loss = None if task.pure_sample_loss or not isinstance(task.loss, nn.Module) else task.loss
+            with private_random(None, network.device) if loss is None else undisturbed(loss, network.device):
+                metrics |= {f"train-{k}": v for k, v in task.user_metrics(result.output, result.target).items()}
+                result = result._replace(losses=task.sample_losses(result))
+        return Finished.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, result)
+
     def after_update(self, batch: Batch) -> None:
-        state = self._state
+        state, finished = self._state, self._finished
         state.network.after_update()
         state.schedule.unscale_groups()
-        state.step, state.age = self._finished.step, self._finished.age
+        state.step += 1
         state.schedule.follow(state.step)
         state.feed.consume(batch)
-        if self._measuring:
-            state.neurons.add_training(self._counter.take(batch.size))
-        state.neurons.after_step(state.step, state.schedule.rate)
-        self.recorder.add(self._finished)
-        self.speedometer.end(batch.size)
+        if finished:  # otherwise rank 0 keeps the records
+            state.age = finished.age
+            if self._measuring:
+                state.neurons.add_training(self._counts)
+            state.neurons.after_step(state.step, state.schedule.rate)
+            self.recorder.add(finished)
+            self.speedometer.end(finished.size)
         self.updating = False
 
     @contextmanager
@@ -120,6 +135,11 @@ class Stepper:
         state.schedule.unscale_groups()
         self._buffers.restore()
         self._random.restore(state.network.device)
+        fault = error.fault if isinstance(error, Faulted) else self._fault(error)
+        return self._team.cancel(fault) if self._team else fault
+
+    def _fault(self, error: BaseException) -> Fault:
+        state = self._state
         fault = Fault.of(state.step + 1, f"Step {state.step + 1:,}", error)
         if isinstance(error, NonFinite) and self._batch is not None:
             try:

@@ -53,7 +53,15 @@ def scores_of(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) else None
 
 
+def target_of(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return next((data[key] for key in _TARGET_KEYS if key in data), None)
+    return data[-1] if isinstance(data, tuple | list) and len(data) > 1 else None
+
+
 class Task:
+    repeatable = True  # whether `forward` gives the loss that the step had
+
     def __init__(self, file: ModelFile, device: torch.device) -> None:
         self.model = file.model
         self.loss = file.loss
@@ -189,6 +197,11 @@ class Task:
         self.has_sample_losses = losses is not None and len(losses) == size
         if not self.has_sample_losses:
             self._sample_loss = None
+
+    @property
+    def sums(self) -> bool:
+        """Whether the loss of a batch is the sum of its samples', and not their mean."""
+        return "sum" in (getattr(self.loss, "reduction", None), getattr(self.loss, "keywords", {}).get("reduction"))
 
     @property
     def pure_sample_loss(self) -> bool:

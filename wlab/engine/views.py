@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from wlab.engine import abilities
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
@@ -85,6 +86,7 @@ def layer_view(state: State, layer: Layer) -> LayerView:
 
 
 def layers(state: State) -> list[LayerView]:
+    abilities.require(state.lacks, "layers")
     return [layer_view(state, layer) for layer in state.network.layers]
 
 

@@ -63,7 +63,14 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
     flag = "" if host.address == f"{DEFAULT_HOST}:{DEFAULT_PORT}" else f" --server {host.address}"
     rows["serving"] = " with ".join(filter(None, [host.address, " and ".join(host.protection)]))
     rows["try"] = f"`wlab status{flag}` in another terminal. Ctrl-C here saves and exits."
-    return rows
+    if run.team:
+        rows["settings"] += f", on {run.team.wires.size} ranks"
+    if state.rewinds:
+        return rows
+    rows["model"] = f"{type(file.model).__name__}, {size if network.layers else 'with no layers in reach'}"
+    rows["optimizer"] = f"{type(file.optimizer).__name__}, lr {state.schedule.rate:.4g}"
+    rows["try"] = f"`wlab status{flag}` in another terminal, which also says what this run does not offer."
+    return {label: text for label, text in rows.items() if label not in ("eval", "loss", "settings")}
 
 
 def progress(now: Status) -> str:
@@ -81,7 +88,9 @@ class Display:
         self._run, self._json = launched.run, json_out
         self._address = host.address
         self._rows = describe(launched, host)
-        self._notes = [*launched.remarks, *self._run.notes, *remarks]
+        self._guest = not self._run.state.rewinds  # the terminal is that of the user's own loop
+        notes = [note for note in self._run.notes if not (self._guest and "does not offer" in note)]
+        self._notes = [*launched.remarks, *notes, *remarks]
         self._cursor = launched.first_event - 1
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._terminal = sys.stderr.isatty() and not self._console.is_dumb_terminal and json_out is None
@@ -103,7 +112,7 @@ class Display:
                 self._line(f"{label:<10} {text}", label=len(label))
             for note in self._notes:
                 self._line(note, "yellow")
-            if self._terminal:
+            if self._terminal and not self._guest:
                 with Live(console=self._console, auto_refresh=False, transient=True) as live:
                     self._follow(live)
             else:
@@ -118,6 +127,8 @@ class Display:
                 for event in events:
                     self._event(event)
             now = self._run.status
+            if self._guest:
+                continue
             if self._run.stopping and not ended and not warned and now.state != "stopped":
                 warned = True
                 self._line("Saving after this step. Another Ctrl-C quits without saving.", "yellow")
@@ -131,7 +142,7 @@ class Display:
     def _event(self, event: Event) -> None:
         if self._json:
             self._emit({name: value for name, value in event._asdict().items() if name != "age"})
-        else:
+        elif not (self._guest and event.kind in ("eval", "checkpoint")):
             self._line(event_line(event.time, event.step, event.kind, event.message), _STYLES.get(event.kind, ""))
 
     def _emit(self, document: dict[str, object]) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,6 +148,10 @@ def _parameters_at_risk(model: nn.Module) -> list[nn.Parameter]:
     return list({id(p): p for module in suspects for p in module.parameters()}.values())
 
 
+def _unsynchronised(norm: nn.SyncBatchNorm, values: torch.Tensor) -> torch.Tensor:
+    return nn.modules.batchnorm._BatchNorm.forward(norm, values)
+
+
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     """Put back the random streams, the weights, the buffers and each module's attributes, its mode among them.
@@ -160,6 +165,8 @@ def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     values = (vars(module)[name] for module in model.modules() for name in own_attributes(module))
     containers: list[Any] = [(value, value.copy()) for value in values if type(value) in (dict, list)]
     weights = [(p, p.data, p.data.clone()) for p in _parameters_at_risk(model)]
+    for norm in (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
+        vars(norm)["forward"] = partial(_unsynchronised, norm)  # the other ranks are not in this pass
     try:
         with private_random(device=device), torch.compiler.set_stance("force_eager"):
             yield

@@ -211,14 +211,14 @@ def plain_name(name: str) -> str:
     return ".".join(word for word in name.split(".") if word != "_orig_mod")
 
 
-def unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module, *, checked: bool = True) -> nn.Module:
     """The model inside torch.compile, DataParallel and DistributedDataParallel."""
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if checked and any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise Refused("The model is TorchScript, whose layers wlab cannot see. Serve it without torch.jit.")
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif (inner := model._modules.get("_orig_mod")) is not None:
+        elif (inner := dict(model._modules.items()).get("_orig_mod")) is not None:
             model = inner
         else:
             return model

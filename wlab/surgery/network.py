@@ -154,6 +154,13 @@ class Network:
     def retrace(self) -> Graph:
         return trace(self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried)[0]
 
+    def follow_new_calls(self) -> None:
+        """`forward` now runs more of the model than it did."""
+        self.graph, followers = trace(
+            self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried
+        )
+        followers.annotate(self.model, self.graph)
+
     def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
         """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
         tx.set_attribute(self, "rates", self.rates | rates)

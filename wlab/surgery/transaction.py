@@ -24,6 +24,10 @@ def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
 class Transaction:
     """Records how to take back each change made through it. An exception in its `with` block takes back all."""
 
+    resizes = (
+        0  # in this process. Each, even if it is taken back, costs a parameter the hooks of DistributedDataParallel
+    )
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._at_commit: list[Callable[[], object]] = []
@@ -94,6 +98,7 @@ class Transaction:
             tensor.grad = grad
 
         self.on_rollback(undo)
+        Transaction.resizes += 1
         tensor.grad = None
         with torch.no_grad():
             tensor.set_(laid_out_like(old, values))  # type: ignore[call-overload]

@@ -1,0 +1,149 @@
+"""`wlab.attach`, and the handle that it returns."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import IO, Any, SupportsFloat
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from wlab.engine.run import Run
+from wlab.engine.status import summary
+from wlab.errors import Refused, UsageError
+from wlab.integrations.discovery import Discovery, plain_loader
+from wlab.integrations.observer import Observer
+from wlab.integrations.opening import Venue
+from wlab.integrations.options import Place
+from wlab.integrations.patches import Patches
+from wlab.integrations.tags import Tagger
+
+MAX_METRICS = 1000
+MAX_METRIC_NAME = 200
+_RESERVED = ("train-loss", "train-acc", "model-params")
+
+
+def attach(
+    model: nn.Module, optimizer: Optimizer, loader: DataLoader[Any] | None = None, **options: Any
+) -> "Attachment":
+    """Serve the training loop that follows. The model, the optimizer and the loader stay as they are.
+
+        run = wlab.attach(model, optimizer, loader)
+        for x, y in loader:
+            ...
+        run.log(accuracy=0.93)
+
+    The options are those of `wlab run`: host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure.
+    """
+    for value, kind in ((model, nn.Module), (optimizer, Optimizer), (plain_loader(loader), DataLoader)):
+        if not isinstance(value, kind) and not (value is None and kind is DataLoader):
+            raise UsageError(f"attach(model, optimizer, loader) got a {type(value).__name__} for its {kind.__name__}.")
+    attachment = Attachment(Place(**options))
+    try:
+        attachment._observer.follow(model, optimizer, loader)
+    except BaseException:
+        attachment.detach()
+        raise
+    return attachment
+
+
+class Attachment:
+    """A served loop. `address` is its server's, and None on a rank other than 0.
+
+    It detaches at the end of a `with` block, or of the process.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        discovery: Discovery | None = None,
+        stop: Callable[[], object] = sys.exit,
+        json_out: IO[str] | None = None,
+    ) -> None:
+        self._pid, self._stop, self._attached = os.getpid(), stop, True
+        self._waiting: dict[str, float] = {}  # logged ahead of the first step
+        self._names: set[str] = set()
+        Patches.require_free()
+        self._venue = Venue(place, json_out)
+        self.address = self._venue.address
+        self._observer = Observer(self._venue, discovery, self._stopped, self._record)
+        self._patches = Patches(self._observer)
+        # Ahead of Python's wait for other threads, which an open stream would hold up.
+        threading._register_atexit(self.detach)  # type: ignore[attr-defined]
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, _exit)
+
+    @property
+    def started(self) -> bool:
+        """Whether training has begun. The server answers from then on."""
+        return self._observer.escort is not None
+
+    def log(self, metrics: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat) -> None:
+        """Record numbers at the present step. Names that begin with `train-` and `eval-` share a chart."""
+        values = {}
+        for name, value in (dict(metrics or {}) | named).items():
+            if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not name.isprintable():
+                raise UsageError(f"A metric's name is 1 to {MAX_METRIC_NAME} printable characters, not {name!r:.80}.")
+            try:
+                number = float(value.detach() if hasattr(value, "detach") else value)
+            except (TypeError, ValueError, RuntimeError, OverflowError):
+                raise UsageError(f"The metric {name} must be one number, not {value!r:.80}.") from None
+            values[name.replace("-", "-user-", 1) if name in _RESERVED else name] = number
+        if len(self._names | values.keys()) > MAX_METRICS:
+            raise UsageError(f"A run has at most {MAX_METRICS:,} metrics. Keep the step out of their names.")
+        self._names |= values.keys()
+        self._record(values)
+
+    def _record(self, metrics: dict[str, float], own: bool = False) -> None:
+        """What wlab has read off an evaluation itself gives way to what the user logs."""
+        metrics = self._waiting | {name: v for name, v in metrics.items() if not (own and name in self._names)}
+        escort = self._observer.escort
+        self._waiting = metrics if escort is None else {}
+        if metrics and self._attached and escort and isinstance(run := escort.run, Run):
+            run.record(metrics)
+            if own:
+                run.keeper.log("eval", summary(metrics))
+
+    def detach(self) -> None:
+        """Save, close the server, and leave torch as it was. Freezes, rates and denials end; shapes stay."""
+        if not self._attached or os.getpid() != self._pid:
+            return
+        observer = self._observer
+        try:
+            self._patches.close()
+            if observer.evaluations:
+                observer.evaluations.fetches(None)
+            self._attached = False
+            if escort := observer.escort:
+                escort.close()
+        finally:
+            self._attached = False
+            Tagger.every.clear()
+            self._venue.close()
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is _exit and threading.current_thread() is threading.main_thread():
+                    signal.signal(number, signal.SIG_DFL)
+
+    def _stopped(self) -> None:
+        escort = self._observer.escort
+        lost = getattr(escort and escort.run.team, "lost", None)
+        self.detach()
+        if lost:
+            raise Refused(f"{lost} The run is saved, and can be resumed.")
+        self._stop()
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.detach()
+
+
+def _exit(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)

@@ -1,0 +1,173 @@
+"""Makes a run of a user's own objects, and serves it."""
+
+import hashlib
+import sys
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from wlab.engine import abilities, identity
+from wlab.engine.assemble import DEFAULT_CHECKPOINT_EVERY, check_optimizer
+from wlab.engine.feed import Batch, Feed
+from wlab.engine.folder import Folder
+from wlab.engine.follower import Follower
+from wlab.engine.keeper import Keeper
+from wlab.engine.launch import Launched
+from wlab.engine.model_file import ModelFile
+from wlab.engine.neurons import NeuronStats
+from wlab.engine.optimizers import Optimizers
+from wlab.engine.preparation import Preparation
+from wlab.engine.regimen import Regimen
+from wlab.engine.run import Run
+from wlab.engine.run_edits import MAX_NAME
+from wlab.engine.samples import Samples
+from wlab.engine.schedule import Schedule
+from wlab.engine.source import Source
+from wlab.engine.state import Settings, State
+from wlab.engine.store import Store
+from wlab.engine.wires import Wires, launched_ranks
+from wlab.errors import Refused
+from wlab.integrations.calls import LoopTask
+from wlab.integrations.options import Place
+from wlab.integrations.tags import Tagger
+from wlab.integrations.wrappers import is_sharded
+from wlab.server.console import Display
+from wlab.server.host import Host
+from wlab.server.mirror import Mirror, require_tensorboard
+from wlab.surgery.layers import Mask, unwrap
+from wlab.surgery.network import Network
+
+
+class _Passing(Feed):
+    """The position of a loop that fetches its own batches."""
+
+    def next(self, batch_size: int, denied: Mask) -> Batch:
+        raise Refused("Your own loop has not fetched its next batch yet. `wlab step` records the tensors of a step.")
+
+    def consume(self, batch: Batch) -> None:
+        pass
+
+    def has_batches(self, batch_size: int, denied: Mask) -> bool:
+        return not denied.size or not denied.all()
+
+
+class Venue:
+    """The port and the run folder. They are taken at once, so that a clash shows before the script does any work."""
+
+    def __init__(self, place: Place, json_out: IO[str] | None) -> None:
+        self._place, self._script = place, Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "run")
+        self.address: str | None = None
+        self._json = json_out
+        with ExitStack() as stack:
+            if launched_ranks()[0] == 0:
+                require_tensorboard() if place.tensorboard else None
+                self._folder = Folder(Path(place.run_dir or Path("wlab-runs") / self._script.stem))
+                stack.callback(self._folder.close, tidy=True)
+                if place.resume and not self._folder.has_run:
+                    raise Refused(f"There is no run to resume in {self._folder.path}. Start without resuming.")
+                self._stores = stack.enter_context(ExitStack())
+                self._host = Host(place.access)
+                stack.callback(self._host.stop)
+                self.address = self._host.address
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def open(self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int) -> Run | Follower:
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        wires = Wires() if grouped and launched_ranks()[1] > 1 else None
+        name = self._folder.path.name.encode(errors="replace").decode()[:MAX_NAME] if self.address else "run"
+        state = _state(task, optimizer, tagger, name, size * (wires.size if wires else 1))
+        state.lacks |= {key: why for key, why in abilities.RANKS.items() if wires and key not in state.lacks}
+        if wires and wires.rank:
+            return Follower(wires, state)
+        if self.address is None:
+            raise Refused("RANK is set, but there is no process group. Call init_process_group ahead of training.")
+        launched = self._launch(state, optimizer, wires)
+        self._host.start(launched.run)
+        if self._place.tensorboard:
+            self._stack.callback((mirror := Mirror(launched.run)).stop)
+            launched.remarks.append(f"`tensorboard --logdir {mirror.folder}` shows this run.")
+        display = Display(launched, self._host, self._json)
+        display.start()
+        self._stack.callback(display.stop)
+        return launched.run
+
+    def _launch(self, state: State, optimizer: Optimizer, wires: Wires | None) -> Launched:
+        folder, place, remarks = self._folder, self._place, []
+        source = self._script.read_bytes() if self._script.is_file() else b""
+        fingerprint = identity.fingerprint(hashlib.sha256(source).hexdigest(), state)
+        if folder.has_run and not place.resume:
+            remarks.append(f"The earlier run is now in {folder.move_aside()}.")
+        self._stores.callback((store := Store(folder)).close)
+        if place.resume:
+            abilities.require(state.lacks, "restore")
+            if not store.last_id("checkpoints"):
+                raise Refused(f"There is no run to resume in {folder.path}. Start without resuming.")
+            identity.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
+        keeper = Keeper(state, store, exact=False)
+        keeper.checkpoints.remove_leftovers()
+        first_event = keeper.history.last_event + 1
+        stream = state.train.source.stream
+        notes = [f"The samples have no ids: the training data is {stream}."] * bool(stream)
+        notes += ["There are no per-sample records: the collate_fn reorders or mixes the samples of a batch."] * (
+            not state.train.in_order
+        )
+        run = Run(keeper, notes, paused=place.paused, wires=wires)
+        if place.resume:
+            route, saved = keeper.recover(), state.step
+            for entry in route.stops:
+                keeper.replay(entry)
+            state.step = route.step
+            keeper.log("run", f"Resuming with the weights of step {saved:,}, and every edit.")
+            run.stepper.refresh()
+        else:
+            ranks, script = wires.size if wires else 1, str(self._script.resolve())
+            environment = identity.environment(state.network.device, ranks)
+            store.set_meta(id=uuid.uuid4().hex, fingerprint=fingerprint, flags={}, environment=environment)
+            store.set_meta(file=script, no_replay=state.lacks["replay"])
+            keeper.history.record(0, 0, state.metrics)
+            keeper.log("run", f"Attached to {self._script.name}.")
+        keeper.save("periodic" if place.resume else "start")
+        file = ModelFile(state.task.model, optimizer=optimizer)
+        return Launched(run, file, place.resume, first_event, remarks)
+
+
+def _state(task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, name: str, batch_size: int) -> State:
+    check_optimizer(optimizer, task.model)
+    loader: DataLoader[Any] | None = tagger.loader if tagger else None
+    source = Source(loader, "loader", shuffle=False, borrowed=True)
+    if tagger and not tagger.has_ids and not source.stream:
+        source.stream, source.size = "a DataLoader whose batches come out of order, or without whole-number ids", 0
+    lacks = dict(abilities.OWN_LOOP)
+    if is_sharded(task.model):  # an empty model stands in for it
+        lacks |= abilities.SHARDED
+        network = Network(nn.Module(), torch.optim.SGD([nn.Parameter(torch.zeros(0))]), tuple, task.device)
+    else:
+        network = Network(task.model, optimizer, task.example, task.device, task.example_size)
+    first = tagger.last if tagger else None
+    labelled = task.labels(task.split(first)[1]) is not None
+    return State(
+        task,
+        network,
+        Schedule(SimpleNamespace(optimizer=optimizer), None, "step", external=True),  # type: ignore[arg-type]
+        _Passing(source, 0),
+        NeuronStats(network),
+        {"train": Samples("train", source, task, labelled)},
+        Settings(name, batch_size, 0, DEFAULT_CHECKPOINT_EVERY * ("checkpoint" not in lacks), None),
+        0,
+        source.class_names(),
+        {"model-params": sum(p.numel() for p in unwrap(task.model).parameters())},
+        Optimizers(network),
+        Regimen(task, network, Preparation({}, "", None)),
+        rewinds=False,
+        lacks=lacks,
+    )

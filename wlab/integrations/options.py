@@ -1,0 +1,42 @@
+"""Where a user's own loop is served, and what its parts are called. It needs no torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from wlab.errors import UsageError
+from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
+from wlab.server.port import Access
+
+File = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Place:
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT
+    run_dir: File = None
+    paused: bool = False
+    resume: bool = False
+    tensorboard: bool = False
+    tls_cert: File = None
+    tls_key: File = None
+    insecure: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.port) is not int or not 0 <= self.port <= 65535:
+            raise UsageError(f"port must be a whole number from 0 to 65535, not {self.port!r}.")
+
+    @property
+    def access(self) -> Access:
+        cert, key = (None if path is None else Path(path) for path in (self.tls_cert, self.tls_key))
+        return Access(self.host, self.port, cert, key, self.insecure)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """The names of a script's variables."""
+
+    model: str | None = None
+    optimizer: str | None = None
+    loader: str | None = None

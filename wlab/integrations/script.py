@@ -1,0 +1,83 @@
+"""`wlab run`: runs a script as `python` would, and attaches to the training that it starts."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, redirect_stdout
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from wlab import frames
+from wlab.errors import Refused, UsageError, WlabError
+from wlab.integrations.options import Hints, Place
+
+
+class _AfterTorch:
+    """Waits for the script's own import of torch, since it may set variables such as OMP_NUM_THREADS ahead of that."""
+
+    def __init__(self, then: Callable[[], object]) -> None:
+        self._then, self._finding = then, False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "torch" or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._finding = False
+        execute = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            execute(module)
+            self._then()
+
+        spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
+
+
+def run(script: str, arguments: Sequence[str], place: Place, hints: Hints, *, as_json: bool = False) -> int:
+    """Returns the exit status."""
+    path, json_out, attached = os.path.abspath(script), sys.stdout if as_json else None, []
+    if not os.path.isfile(path):
+        raise UsageError(f"There is no script {script}. Write `wlab run [OPTIONS] train.py [ITS OWN ARGUMENTS]`.")
+    # It stays the main module to the end, so that its classes can be pickled, and imported by spawned workers.
+    main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+    sys.modules["__main__"], sys.argv = main, [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+
+    def attach() -> None:
+        from wlab.integrations.attachment import Attachment
+        from wlab.integrations.discovery import Discovery
+
+        attached.append(stack.enter_context(Attachment(place, Discovery(hints), json_out=json_out)))
+
+    with ExitStack() as stack:
+        if as_json:
+            stack.enter_context(redirect_stdout(sys.stderr))  # the script's own prints
+        attach() if "torch" in sys.modules else sys.meta_path.insert(0, _AfterTorch(attach))
+        try:
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+        except WlabError:
+            raise
+        except Exception as error:  # the script's own
+            _print(error)
+            return 1
+        if not (attached and attached[0].started):
+            raise Refused(
+                f"{script} ended, and wlab saw no training in it: no backward pass of a model that has a torch "
+                "optimizer, on the main thread. For a script that starts processes, use torchrun or wlab.attach."
+            )
+    return 0
+
+
+def _print(error: Exception) -> None:
+    """As Python would, without wlab's own frames."""
+    told = traceback.TracebackException.from_exception(error)
+    told.stack[:] = [frame for frame in told.stack if not frame.filename.startswith(frames.PACKAGE)]
+    print("".join(told.format()), end="", file=sys.stderr)
