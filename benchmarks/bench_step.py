@@ -3,23 +3,27 @@
 `python bench_step.py cnn mlp` measures only the lines whose names hold one of those words.
 """
 
+import gc
 import itertools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import models
 import torch
 from pairs import compare
-from serving import dashboard, served, steps
+from serving import served, steps
+from terminal import dashboard
 from torch.utils.data import DataLoader
 
 from wlab.engine.commands import Watch
 from wlab.integrations.attachment import Attachment, attach
 from wlab.integrations.discovery import Discovery
 from wlab.integrations.options import Hints, Place
+from wlab.integrations.patches import Patches
 
 # A block is a multiple of the steps between two that measure trigger rates, or there are enough of them.
 SIZES = {"cnn": (16, 80), "resnet18": (4, 48), "transformer": (16, 40), "mlp": (128, 60), "mlp_tensors": (128, 60)}
@@ -56,9 +60,18 @@ def serve(title: str, name: str, target: float, *, gathering: bool = False, watc
         compare(title, lambda: steps(run, block), bare, pairs, target, per=block, around_theirs=suspended)
 
 
+@contextmanager
+def unpatched(run: Attachment, suspended: AbstractContextManager[None]) -> Iterator[None]:
+    run._patches.close()
+    with suspended:
+        yield
+    run._patches = Patches(run._observer)
+
+
 def own_loop(title: str, name: str, target: float, *, found: bool = False) -> None:
     """`found`: as under `wlab run`. The patches are taken out while the bare loop runs."""
     block, pairs = SIZES[name]
+    gc.collect()  # the optimizers of earlier lines
     ours, parts = loop(name, block)
     with tempfile.TemporaryDirectory() as folder:
         place = {"port": 0, "run_dir": Path(folder) / "run"}
@@ -67,7 +80,7 @@ def own_loop(title: str, name: str, target: float, *, found: bool = False) -> No
                 ours()
             bare = loop(name, block)[0]
             with dashboard(run.address) as suspended:
-                compare(title, ours, bare, pairs, target, per=block, around_theirs=lambda: suspended(run._patches))
+                compare(title, ours, bare, pairs, target, per=block, around_theirs=lambda: unpatched(run, suspended()))
 
 
 LINES: dict[str, Callable[[str], None]] = {

@@ -1,21 +1,17 @@
 """The dashboard in a real terminal: the time to draw a key, its memory, and its cost to training. Linux only."""
 
-import fcntl
 import os
 import signal
-import struct
-import subprocess
 import sys
-import termios
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import numpy as np
 from pairs import compare
 from serving import served, steps
+from terminal import Terminal
 
 from wlab.engine import loop
 from wlab.engine.commands import Control, Read
@@ -24,13 +20,6 @@ from wlab.engine.state import State
 
 UP, DOWN, RIGHT, LEFT, PAGE_DOWN, PAGE_UP = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[6~", "\x1b[5~"
 CLICK_LOSS = "\x1b[<0;31;4M\x1b[<0;31;4m"  # on that column's title
-# The command itself, but deaf to SIGCONT: Textual takes that for a return from Ctrl-Z, and sets itself up again.
-ENTRY = """
-from textual.drivers.linux_driver import LinuxDriver
-LinuxDriver._sigcont_application = lambda *_: None
-from wlab.cli.main import main
-main()
-"""
 # The keys that lead there, then the two that are timed in turn.
 SCENES = {
     "charts, cursor": ("1" + LEFT * 3, LEFT, RIGHT),
@@ -42,54 +31,6 @@ SCENES = {
     "data, page": ("", PAGE_DOWN, PAGE_UP),
     "data, sort": ("", CLICK_LOSS, CLICK_LOSS),
 }
-
-
-class Terminal:
-    """`wlab tui` on a pseudo-terminal of 160x48."""
-
-    def __init__(self, address: str) -> None:
-        self.fd, other = os.openpty()
-        fcntl.ioctl(other, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
-        line = [sys.executable, "-c", ENTRY, "tui", "--server", address]
-        self.process = subprocess.Popen(
-            line, stdin=other, stdout=other, stderr=other, env=os.environ | {"TERM": "xterm-256color"}
-        )
-        os.close(other)
-        self.writes: list[float] = []
-        threading.Thread(target=self._drain, daemon=True).start()
-        while not self.writes:
-            time.sleep(0.05)
-
-    def _drain(self) -> None:
-        with suppress(OSError):
-            while os.read(self.fd, 2**16):
-                self.writes.append(time.perf_counter())
-
-    def press(self, key: str, quiet: float = 0.4) -> tuple[float, float]:
-        """The seconds to the first output, and to the last before the screen is quiet."""
-        self.writes, start = [], time.perf_counter()
-        os.write(self.fd, key.encode())
-        while time.perf_counter() - (self.writes or [start])[-1] < (quiet if self.writes else 2):
-            time.sleep(0.01)
-        return (self.writes[0] - start, self.writes[-1] - start) if self.writes else (np.nan, np.nan)
-
-    def usage(self) -> tuple[float, float]:
-        """Seconds of CPU, and MiB resident."""
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().split()
-        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK"), int(fields[23]) * os.sysconf(
-            "SC_PAGE_SIZE"
-        ) / 2**20
-
-    def await_rest(self) -> None:
-        """Until it has taken in all that the server has to send."""
-        before = -1.0
-        while (now := self.usage()[0]) - before > 0.04:
-            before = now
-            time.sleep(2)
-
-    def close(self) -> None:
-        os.write(self.fd, b"q")
-        assert self.process.wait(30) == 0
 
 
 @contextmanager

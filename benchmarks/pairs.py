@@ -3,19 +3,26 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 
 def compare(
-    name: str, ours: Callable[[], object], theirs: Callable[[], object], pairs: int, target: float, per: int = 1
+    name: str,
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    pairs: int,
+    target: float,
+    per: int = 1,
+    around_theirs: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> None:
     """Print the median ratio of `ours` to `theirs` with its quartiles. `per` is how many units one call does."""
     times: dict[object, list[float]] = {ours: [], theirs: []}
     for pair in range(-2, pairs):  # two rounds to warm up
         for side in (ours, theirs) if pair % 2 else (theirs, ours):
-            start = time.perf_counter()
-            side()
-            if pair >= 0:
-                times[side].append(time.perf_counter() - start)
+            with around_theirs() if side is theirs else nullcontext():
+                start = time.perf_counter()
+                side()
+                times[side] += [time.perf_counter() - start] * (pair >= 0)
     low, median, high = statistics.quantiles([a / b for a, b in zip(times[ours], times[theirs])], n=4)
     print(
         f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f}, all time summed "

@@ -22,9 +22,10 @@ from wlab.engine.state import Settings, State
 from wlab.engine.task import Task
 from wlab.errors import Refused
 from wlab.recipe.config import Recipe
-from wlab.surgery.isolation import private_random, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
 DEFAULT_BATCH_SIZE = 64

@@ -17,8 +17,9 @@ from wlab.engine.recorder import accuracy
 from wlab.engine.state import State
 from wlab.engine.task import Forward, Verdict
 from wlab.errors import Refused
-from wlab.surgery.isolation import derive_seed, seed_streams, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import Ints
+from wlab.surgery.streams import derive_seed, seed_streams
 
 _MOST_KEPT = 2**26  # elements of output. Up to here a user's metric sees the whole pass, as F1 must; then batch means
 

@@ -19,8 +19,9 @@ from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.frames import headline, user_line
 from wlab.surgery import portable, probe
-from wlab.surgery.isolation import seed_streams, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.network import Network
+from wlab.surgery.streams import seed_streams
 from wlab.surgery.trace import tensors_in
 
 _LABELS = ("labels", "label", "targets", "target", "y")

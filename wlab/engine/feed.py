@@ -13,8 +13,8 @@ from wlab.engine.loading import Loader, Ticket
 from wlab.engine.rows import rows_of
 from wlab.engine.source import Order, Source
 from wlab.errors import Refused
-from wlab.surgery.isolation import derive_seed, seed_streams
 from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.streams import derive_seed, seed_streams
 
 _EMPTY_EPOCHS = 100  # a random sampler may draw only denied samples now and then, but not so often
 

@@ -14,7 +14,7 @@ from wlab.engine.stepper import Stepper
 from wlab.engine.task import Forward
 from wlab.engine.wires import RankLost, Wires
 from wlab.errors import Refused
-from wlab.surgery.isolation import derive_seed, seed_streams
+from wlab.surgery.streams import derive_seed, seed_streams
 from wlab.surgery.transaction import Transaction
 
 

@@ -50,8 +50,9 @@ class Faulted(WlabError):
 def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
     """The loss as a number, if it and every gradient are finite. One device sync for all of them."""
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
+    sizes: Iterable[float]
     if loss.is_cpu:  # nothing to wait for, and sums cost less than norms
-        value, sizes = loss.item(), [abs(g.sum().item()) for g in gradients]
+        value, sizes = loss.item(), map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
     else:
         value, *sizes = torch.stack([loss.detach(), *torch._foreach_norm(gradients or [loss.detach()])]).tolist()
     if not math.isfinite(value):

@@ -34,8 +34,8 @@ from wlab.engine.state import State
 from wlab.engine.store import Store
 from wlab.engine.wires import Wires
 from wlab.errors import Refused, UsageError
-from wlab.surgery.isolation import seed_streams
 from wlab.surgery.network import Network
+from wlab.surgery.streams import seed_streams
 from wlab.surgery.transaction import Transaction
 
 # A flag, and the field of SettingsEdit that it sets.

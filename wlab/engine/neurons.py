@@ -20,9 +20,9 @@ from wlab.surgery.transaction import ABSENT, Transaction
 
 DEAD_AFTER = 1000  # samples measured; also the length of each of the two buckets that make up the recent window
 DEAD_BELOW = 0.001
-MEASURE_EVERY = 16  # steps, once every neuron has been measured on DEAD_AFTER samples
+MEASURE_EVERY = 32  # steps, once every neuron has been measured on DEAD_AFTER samples
 DIFFERENCE_WINDOW = 50  # steps
-DIFFERENCE_COLUMNS = 1024  # a wider row is sampled, so that the reference is no second copy of a large model
+DIFFERENCE_COLUMNS = 256  # a wider row is sampled, so that the reference is no second copy of a large model
 
 # The last axis of a count.
 POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
@@ -152,26 +152,31 @@ class NeuronStats:
             self._arrays[layer]["eval_trigger_rate"] = count[:, POSITIVE] / count[:, OUTPUTS]
 
     def after_step(self, step: int, lr: float) -> None:
-        if _ends_window(step):
-            self._close_window()
+        closing, looking = _ends_window(step), _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0)
+        looking |= not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
+        if not (closing or looking or self._before_step):
+            return
+        now = {layer.id: _sampled(layer) for layer in self._network.layers}
+        if closing:
+            self._close_window(now)
         if self._before_step:
-            self._measure_updates(step, lr)
-        if _ends_window(step + 1) or not self.updates_lr / 2 <= lr <= self.updates_lr * 2:
-            self._before_step = {layer.id: _sampled(layer) for layer in self._network.layers}
+            self._measure_updates(now, step, lr)
+        if looking:
+            self._before_step = dict(now)
 
-    def _measure_updates(self, step: int, lr: float) -> None:
+    def _measure_updates(self, now: dict[int, dict[str, Tensor]], step: int, lr: float) -> None:
         before, self._before_step, self.updates_lr = self._before_step, {}, lr
         for layer, sampled in before.items():
             if (old := sampled.get("weight_difference")) is not None:
-                change = (_sampled(self._network.layers[layer])["weight_difference"] - old).abs()
+                change = (now[layer]["weight_difference"] - old).abs()
                 moved = change.any(dim=1) | ~change.any()  # a frozen or dead neuron says nothing about the rate
                 self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
         if moving := [ratio for ratio in self.updates.values() if ratio]:
             self.peak_update = max(self.peak_update, (median_low(moving), lr, step))
 
-    def _close_window(self) -> None:
+    def _close_window(self, sampled: dict[int, dict[str, Tensor]]) -> None:
         for layer in self._network.layers:
-            now = _sampled(layer)
+            now = sampled[layer.id]
             for name, new in now.items():
                 old = self._references[layer.id][name]
                 scale = torch.maximum(old.norm(dim=1), new.norm(dim=1)).clamp(min=1e-30)

@@ -14,7 +14,7 @@ from wlab.recipe.config import Recipe
 from wlab.recipe.preparing import Preparer
 from wlab.recipe.steps import NEED_BOXES
 from wlab.recipe.survey import Survey, holder_in, survey
-from wlab.surgery.isolation import private_random
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
 _SURVEYED = 16  # samples

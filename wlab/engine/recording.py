@@ -12,8 +12,9 @@ from wlab.engine.nodes import INPUT, Modules, parameters_of
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
-from wlab.surgery.isolation import private_random, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import plain_name
+from wlab.surgery.streams import private_random
 from wlab.surgery.trace import tensors_in
 from wlab.text import count, suggest
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from wlab.engine.source import LoadFailure, Source
 from wlab.engine.task import Task, Verdict
 from wlab.errors import Refused
-from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
 MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by

@@ -16,8 +16,8 @@ from wlab.engine import generators
 from wlab.engine.datasets import ImageFiles
 from wlab.errors import Refused
 from wlab.recipe.preparing import Preparer
-from wlab.surgery.isolation import private_random, seed_streams
 from wlab.surgery.layers import Ints
+from wlab.surgery.streams import private_random, seed_streams
 from wlab.surgery.trace import tensors_in
 from wlab.surgery.transaction import Transaction
 

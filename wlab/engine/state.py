@@ -15,8 +15,8 @@ from wlab.engine.samples import Samples
 from wlab.engine.schedule import Schedule
 from wlab.engine.task import Task
 from wlab.errors import Refused
-from wlab.surgery.isolation import RandomState
 from wlab.surgery.network import Network
+from wlab.surgery.streams import RandomState
 from wlab.surgery.transaction import Transaction
 
 

@@ -19,7 +19,8 @@ from wlab.engine.state import State
 from wlab.engine.status import Speedometer
 from wlab.engine.task import Forward
 from wlab.surgery.combined import trained_by
-from wlab.surgery.isolation import BufferBackup, RandomState, private_random, undisturbed
+from wlab.surgery.isolation import BufferBackup, undisturbed
+from wlab.surgery.streams import RandomState, private_random
 
 
 class Stepper:

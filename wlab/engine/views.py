@@ -13,9 +13,9 @@ from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.surgery import plan, values
-from wlab.surgery.isolation import derive_seed, private_random
 from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.rates import Floats, Rates
+from wlab.surgery.streams import derive_seed, private_random
 from wlab.surgery.trace import tensors_in
 
 MAX_WEIGHTS = 2**25  # in one reply

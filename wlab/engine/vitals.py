@@ -14,9 +14,10 @@ from wlab.engine.nodes import statistics_of
 from wlab.engine.source import LoadFailure
 from wlab.engine.state import State
 from wlab.errors import Refused
-from wlab.surgery.isolation import derive_seed, private_random, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import Layer
 from wlab.surgery.plan import why_fixed
+from wlab.surgery.streams import derive_seed, private_random
 from wlab.surgery.trace import OUTPUT
 
 _DEEP = 3  # times the root mean square of the live neurons' outputs

@@ -10,9 +10,9 @@ from wlab.engine.commands import LayerChange, Operation, Reply, WeightEdit
 from wlab.engine.state import State
 from wlab.errors import Refused
 from wlab.surgery import plan, values
-from wlab.surgery.isolation import derive_seed
 from wlab.surgery.layers import Ints, Layer, Mask, Role
 from wlab.surgery.rates import NEW, Rates
+from wlab.surgery.streams import derive_seed
 from wlab.surgery.transaction import Transaction
 from wlab.text import count, ranges, suggest
 

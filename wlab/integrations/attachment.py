@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import IO, Any, SupportsFloat
@@ -70,10 +71,10 @@ class Attachment:
         Patches.require_free()
         self._venue = Venue(place, json_out)
         self.address = self._venue.address
-        self._observer = Observer(self._venue, discovery, self._stopped, self._record)
+        self._observer = Observer(self._venue, discovery, self._stopped, self._record, self.detach)
         self._patches = Patches(self._observer)
         # Ahead of Python's wait for other threads, which an open stream would hold up.
-        threading._register_atexit(self.detach)  # type: ignore[attr-defined]
+        threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is signal.SIG_DFL:
@@ -143,6 +144,11 @@ class Attachment:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.detach()
+
+
+def _at_exit(attachment: "weakref.ref[Attachment]") -> None:
+    if alive := attachment():
+        alive.detach()
 
 
 def _exit(number: int, frame: object) -> None:

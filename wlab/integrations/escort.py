@@ -27,7 +27,7 @@ from wlab.integrations.supply import Supply
 from wlab.integrations.tags import Handed, alike
 from wlab.integrations.wrappers import is_sharded
 from wlab.surgery.combined import trained_by
-from wlab.surgery.isolation import private_random
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
 MOST_SKIPS = 20  # updates in a row that a GradScaler may leave out
@@ -168,9 +168,7 @@ class Escort:
         batch, result = self._joined(parts)
         try:
             if not all(part.trusted for part in parts):
-                self._warn(
-                    f"Step {self._state.step + 1:,} makes no update: the loop held a batch with a denied sample."
-                )
+                self.warn(f"Step {self._state.step + 1:,} makes no update: the loop held a batch with a denied sample.")
                 raise Interrupted
             self.run.before_update(batch, result)
             self._batch = batch
@@ -233,6 +231,6 @@ class Escort:
             self._lead.debugger.abandon()
             self._lead.close(save=not self.run.stepper.updating)  # otherwise some weights may have moved
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if self._lead:
             self._lead.keeper.log("warning", message)

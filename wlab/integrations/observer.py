@@ -31,9 +31,15 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")  # its loop goes by len(
 
 class Observer:
     def __init__(
-        self, venue: Venue, discovery: Discovery | None, stop: Callable[[], object], log: Callable[..., None]
+        self,
+        venue: Venue,
+        discovery: Discovery | None,
+        stop: Callable[[], object],
+        log: Callable[..., None],
+        detach: Callable[[], None],
     ) -> None:
         self._venue, self._discovery, self._stop, self._log = venue, discovery, stop, log
+        self._detach = detach
         self._model: nn.Module | None = None
         self._members: set[nn.Module] = set()
         self._optimizer: Optimizer | None = None
@@ -142,6 +148,15 @@ class Observer:
     def after_update(self, optimizer: Optimizer) -> None:
         if self.escort and optimizer is self.escort.optimizer:
             self.escort.after_update()
+        elif (escort := self.escort) and plain_optimizer(optimizer) is optimizer:
+            if not set(trained_by(optimizer)).isdisjoint(trained_by(escort.optimizer)):
+                escort.warn(
+                    f"The loop has gone on with another optimizer ({type(optimizer).__name__}), so wlab detaches."
+                )
+                self._detach()
+            elif not escort.begun:  # the script is training something else, and commands need their turn
+                escort.due = True
+                escort.boundary()
 
     def scaler_updated(self) -> None:
         if self.escort:

@@ -23,6 +23,7 @@ from wlab.integrations.losses import OPS, Loss
 from wlab.integrations.tags import Tagger, Tap
 
 F = TypeVar("F", bound=Callable[..., Any])
+_compile_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
 
 
 class Listener(Protocol):
@@ -51,7 +52,7 @@ class Patches:
         self._thread: int | None = threading.get_ident()  # None while wlab itself is at work
         self._inside = False  # a forward pass of the model
         self._scaled: tuple[object, Any] = (None, None)
-        self._tell = torch.compiler.disable(lambda method, *args: self._muted_call(method, *args))
+        self._uncompiled = torch.compiler.disable(lambda method, *args: method(*args))
         self._undo = ExitStack()
         self._patch_modules()
         self._patch_losses()
@@ -76,6 +77,15 @@ class Patches:
     @property
     def ours(self) -> bool:
         return self._thread == threading.get_ident()
+
+    @_eager
+    def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Between two graphs of a compiled function, torch.compile would trace wlab's code as well."""
+        before, self._thread = self._thread, None
+        try:
+            return self._uncompiled(method, *args) if _compile_callback() else method(*args)
+        finally:
+            self._thread = before if Patches._active is self else None
 
     @_eager
     def _muted_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,8 @@ from torch import Tensor
 from wlab.engine.state import State
 from wlab.integrations.calls import Call
 from wlab.integrations.tags import Handed, Tagger, Tap, alike, ids_of
-from wlab.surgery.isolation import derive_seed, private_random
 from wlab.surgery.layers import Mask
+from wlab.surgery.streams import derive_seed, private_random
 from wlab.surgery.trace import tensors_in
 
 

@@ -1,93 +1,17 @@
 """Running user code without disturbing training: random streams, buffers and modes."""
 
-import ctypes
-import hashlib
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-CPU = torch.device("cpu")
+from wlab.surgery.streams import CPU, private_random
+
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied
-
-
-class _NumpyStream:
-    """NumPy's global state. Reading it costs a twentieth of a small step, and few models draw on it, so the last
-    reading is reused for as long as the generator's memory is unchanged."""
-
-    _MT19937_BYTES = 625 * 4
-
-    def __init__(self) -> None:
-        self._last: tuple[bytes, Any] = (b"", None)
-
-    def get(self) -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(generator) is not np.random.MT19937:
-            return np.random.get_state(legacy=False)
-        memory = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
-        seen, state = self._last
-        if memory != seen or state["has_gauss"]:  # a spare normal deviate is used up without touching that memory
-            state = np.random.get_state(legacy=False)
-            state["state"]["key"] = state["state"]["key"].tolist()  # NumPy takes a list back several times faster
-            self._last = memory, state
-        return state
-
-    def set(self, state: Any) -> None:
-        if state["has_gauss"]:
-            self._last = b"", None
-        np.random.set_state(state)
-
-
-_numpy = _NumpyStream()
-
-
-class RandomState(NamedTuple):
-    torch_cpu: torch.Tensor
-    numpy: Any
-    python: tuple[Any, ...]
-    accelerator: torch.Tensor | None
-
-    @classmethod
-    def capture(cls, device: torch.device = CPU) -> "RandomState":
-        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.default_generator.get_state(), _numpy.get(), random.getstate(), accelerator)
-
-    def restore(self, device: torch.device = CPU) -> None:
-        torch.default_generator.set_state(self.torch_cpu)
-        _numpy.set(self.numpy)
-        random.setstate(self.python)
-        if self.accelerator is not None and device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(self.accelerator, device)
-
-
-def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed that depends on nothing but the key."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
-
-
-def seed_streams(seed: int) -> None:
-    """Seed torch's CPU generator, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
-@contextmanager
-def private_random(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
-    """Whatever is drawn inside is not missed outside."""
-    state = RandomState.capture(device)
-    try:
-        if seed is not None:
-            seed_streams(seed)
-        yield
-    finally:
-        state.restore(device)
 
 
 def is_users(module: nn.Module) -> bool:

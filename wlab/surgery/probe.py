@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wlab.surgery.isolation import seed_streams, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.network import Network
 from wlab.surgery.rules.along import REDUCTIONS
+from wlab.surgery.streams import seed_streams
 from wlab.surgery.trace import tensors_in
 
 _FINE = 1e-6  # the precision of float32, or better

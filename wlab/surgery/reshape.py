@@ -15,13 +15,13 @@ from wlab.frames import user_line
 from wlab.surgery import carried, sizes, verify
 from wlab.surgery.averages import RESTART
 from wlab.surgery.graph import Graph
-from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
 from wlab.surgery.network import Network
 from wlab.surgery.plan import Move, Plan
 from wlab.surgery.rates import NEW
 from wlab.surgery.sizes import Setting
 from wlab.surgery.slots import initial_value, require_sliceable, state_along
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction, laid_out_like
 
 

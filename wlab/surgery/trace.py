@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves
 from wlab.surgery import carried
 from wlab.surgery.followers import Followers
 from wlab.surgery.graph import Graph
-from wlab.surgery.isolation import seed_streams, undisturbed
+from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import Layer, is_norm, norm_axis
 from wlab.surgery.planes import Plane
 from wlab.surgery.rules import products, recurrent, rule_for
 from wlab.surgery.rules.call import Call, Known, Rule, unknown
+from wlab.surgery.streams import seed_streams
 
 OUTPUT = "they are outputs of the model"
 _FACTORIES = frozenset(

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from wlab.errors import Refused
 from wlab.surgery.averages import RESTART
-from wlab.surgery.isolation import private_random
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.slots import initial_value, state_along
+from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
 

@@ -1,0 +1,67 @@
+"""Two gloo ranks on loopback, against plain DistributedDataParallel on the same global batch of 64."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+import models
+import torch
+from bench_step import unpatched
+from pairs import compare
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import wlab
+from wlab.engine import loop
+from wlab.engine.launch import Options, join, launch
+from wlab.engine.wires import Wires
+
+BLOCK, PAIRS = 16, 60
+
+
+def plain() -> tuple[Callable[[], None], list[object]]:
+    parts = models.cnn()
+    model, optimizer, data = DistributedDataParallel(parts["model"]), parts["optimizer"], parts["train_data"]
+    loader = DataLoader(data, 32, sampler=DistributedSampler(data))
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def steps() -> None:
+        for x, y in itertools.islice(batches, BLOCK):
+            optimizer.zero_grad()
+            parts["loss"](model(x), y).backward()
+            optimizer.step()
+
+    return steps, [model, optimizer, loader]
+
+
+def measure(folder: Path) -> None:
+    wires = Wires.launched(torch.device("cpu"))
+    options, bare = Options(f"{models.__file__}:cnn", folder / "served", device="cpu"), plain()[0]
+    run = join(options, wires) if wires.rank else launch(options, wires).run
+
+    def served() -> None:
+        for _ in range(BLOCK):
+            run.before_step()
+            loop.take_step(run)
+
+    with redirect_stdout(None) if wires.rank else nullcontext():
+        compare("serve cnn, two ranks", served, bare, PAIRS, 1.10, BLOCK)
+        ours, parts = plain()
+        with wlab.attach(*parts, port=0, run_dir=folder / "attached") as attached:
+            ours()
+            compare("attach cnn, two ranks", ours, bare, PAIRS, 1.10, BLOCK, lambda: unpatched(attached, nullcontext()))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__" and "RANK" in os.environ:
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(Path(scratch))
+elif __name__ == "__main__":
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    line = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting, __file__]
+    sys.exit(subprocess.run(line, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}).returncode)

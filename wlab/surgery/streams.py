@@ -1,0 +1,114 @@
+"""The process's random streams: torch's, NumPy's and `random`'s."""
+
+import ctypes
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+class _NumpyStream:
+    """NumPy's global state. Reading it costs a twentieth of a small step, and few models draw on it, so the last
+    reading is reused for as long as the generator's memory is unchanged."""
+
+    _MT19937_BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = (b"", None)
+        self._generator: Any = None
+        self._memory: Any = None
+
+    def get(self) -> Any:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        if generator is not self._generator:
+            self._generator, self._memory = generator, _window(generator.ctypes.state_address, self._MT19937_BYTES)
+        memory = self._memory.raw
+        seen, state = self._last
+        if memory != seen or state["has_gauss"]:  # a spare normal deviate is used up without touching that memory
+            state = np.random.get_state(legacy=False)
+            state["state"]["key"] = state["state"]["key"].tolist()  # NumPy takes a list back several times faster
+            self._last = memory, state
+        return state
+
+    def set(self, state: Any) -> None:
+        if state["has_gauss"]:
+            self._last = b"", None
+        np.random.set_state(state)
+
+
+class _PythonStream:
+    """The same for `random`, whose generator lies within its object."""
+
+    def __init__(self) -> None:
+        self._object: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        self._last: tuple[object, tuple[Any, ...]] = (None, ())
+        start, end = object.__basicsize__, random.Random.__bases__[0].__basicsize__
+        known = sys.implementation.name == "cpython" and end - start >= 625 * 4
+        self._memory = _window(id(self._object) + start, end - start) if known else None
+
+    def get(self) -> tuple[Any, ...]:
+        if self._memory is None:
+            return random.getstate()
+        if (now := (self._memory.raw, self._object.gauss_next)) != self._last[0]:
+            self._last = now, random.getstate()
+        return self._last[1]
+
+
+def _window(address: int, size: int) -> Any:
+    """On memory that is only ever read."""
+    return (ctypes.c_char * size).from_address(address)
+
+
+_numpy, _python = _NumpyStream(), _PythonStream()
+
+
+class RandomState(NamedTuple):
+    torch_cpu: torch.Tensor
+    numpy: Any
+    python: tuple[Any, ...]
+    accelerator: torch.Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device = CPU) -> "RandomState":
+        accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return cls(torch.default_generator.get_state(), _numpy.get(), _python.get(), accelerator)
+
+    def restore(self, device: torch.device = CPU) -> None:
+        torch.default_generator.set_state(self.torch_cpu)
+        _numpy.set(self.numpy)
+        random.setstate(self.python)
+        if self.accelerator is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 63-bit seed that depends on nothing but the key."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_streams(seed: int) -> None:
+    """Seed torch's CPU generator, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def private_random(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
+    """Whatever is drawn inside is not missed outside."""
+    state = RandomState.capture(device)
+    try:
+        if seed is not None:
+            seed_streams(seed)
+        yield
+    finally:
+        state.restore(device)
