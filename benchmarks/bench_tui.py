@@ -3,18 +3,14 @@
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 from pairs import compare
-from serving import served, steps
+from serving import served, steps, watched
 from terminal import Terminal
 
-from wlab.engine import loop
-from wlab.engine.commands import Control, Read
+from wlab.engine.commands import Read
 from wlab.engine.run import Run
 from wlab.engine.state import State
 
@@ -33,26 +29,12 @@ SCENES = {
 }
 
 
-@contextmanager
-def watched(target: str, count: int) -> Iterator[tuple[Run, str]]:
-    """A run that has taken some steps and is paused, answering on a thread."""
-    with served(target) as (run, address):
-        steps(run, count)
-        run.submit(Control("pause"))
-        thread = threading.Thread(target=loop.train, args=(run,))
-        thread.start()
-        try:
-            yield run, address
-        finally:
-            run.request_stop()
-            thread.join()
-
-
 def add_points(run: Run, count: int) -> None:
     def add(state: State) -> None:
         for loss, accuracy in np.random.default_rng(0).random((count // 2, 2)).tolist():
             state.step += 1
             run.history.record(state.step, 0, {"train-loss": loss, "train-acc": 100 * accuracy})
+            run.history.save(state.step, 0) if state.step % 2000 == 0 else None
         chance, records = np.random.default_rng(1), state.train
         records.loss[:], records.margin[:] = chance.random(len(records.loss)), chance.normal(size=len(records.loss))
         records.prediction[:] = chance.integers(10, size=len(records.loss))

@@ -73,6 +73,19 @@ def huge() -> dict[str, object]:
     return _parts(nn.Flatten(), nn.Linear(784, 4096), *(nn.Linear(4096, 4096) for _ in range(6)), nn.Linear(4096, 10))
 
 
+def _samples(size: int) -> dict[str, object]:
+    layers = nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 10)
+    return {"model": nn.Sequential(*layers), "train_data": (torch.rand(size, 16), torch.randint(10, (size,)))}
+
+
+def samples_1e5() -> dict[str, object]:
+    return _samples(10**5)
+
+
+def samples_1e6() -> dict[str, object]:
+    return _samples(10**6)
+
+
 def large() -> dict[str, object]:
     """A layer of 16,384 neurons, and a million samples."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16_384), nn.ReLU(), nn.Linear(16_384, 10))

@@ -14,12 +14,13 @@ def compare(
     target: float,
     per: int = 1,
     around_theirs: Callable[[], AbstractContextManager[object]] = nullcontext,
+    around_ours: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> None:
     """Print the median ratio of `ours` to `theirs` with its quartiles. `per` is how many units one call does."""
     times: dict[object, list[float]] = {ours: [], theirs: []}
     for pair in range(-2, pairs):  # two rounds to warm up
         for side in (ours, theirs) if pair % 2 else (theirs, ours):
-            with around_theirs() if side is theirs else nullcontext():
+            with around_theirs() if side is theirs else around_ours():
                 start = time.perf_counter()
                 side()
                 times[side] += [time.perf_counter() - start] * (pair >= 0)

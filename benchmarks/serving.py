@@ -1,11 +1,13 @@
 """A served run whose steps the benchmark takes itself."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from wlab.engine import loop
+from wlab.engine.commands import Control
 from wlab.engine.launch import Options, launch
 from wlab.engine.run import Run
 from wlab.server.host import Access, Host
@@ -32,3 +34,18 @@ def steps(run: Run, count: int) -> None:
         run.before_step()
         loop.take_step(run)
     assert run.state.step == end
+
+
+@contextmanager
+def watched(target: str, count: int) -> Iterator[tuple[Run, str]]:
+    """A run that has taken some steps and is paused, answering on a thread."""
+    with served(target) as (run, address):
+        steps(run, count)
+        run.submit(Control("pause"))
+        thread = threading.Thread(target=loop.train, args=(run,))
+        thread.start()
+        try:
+            yield run, address
+        finally:
+            run.request_stop()
+            thread.join()

@@ -124,3 +124,20 @@ def test_ids_read_back_as_written():
     for text in ("5-2", "0-99999999999", "1.5"):
         with pytest.raises(UsageError):
             parse_ids(text)
+
+
+def test_a_page_is_the_start_of_the_whole_order():
+    chance = np.random.default_rng(0)
+    for _ in range(200):
+        size, descending = int(chance.integers(1, 60)), bool(chance.integers(2))
+        loss = chance.choice([np.nan, np.inf, -0.0, 0.0, 1.0, 2.5], size).astype(np.float32)
+        columns = {"id": np.arange(size), "loss": loss, "denied": chance.random(size) < 0.3}
+        sort, condition = chance.choice(list(columns)), chance.choice([None, "not denied"])
+        rows = [i for i in range(size) if condition is None or not columns["denied"][i]]
+        keys = np.nan_to_num(columns[sort] * (-1.0 if descending else 1.0), nan=99, posinf=90, neginf=-90)
+        rows.sort(key=lambda i: keys[i])
+        chosen = where.Selection(columns, condition, sort, descending)
+        assert all(chosen.first(number).tolist() == rows[:number] for number in (0, 1, 3, 10, size))
+        assert [chosen.place_of(i) for i in range(-1, size + 1)] == [
+            rows.index(i) if i in rows else None for i in range(-1, size + 1)
+        ]

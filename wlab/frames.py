@@ -1,6 +1,7 @@
 """Tells the user's stack frames from those of wlab, torch and Python."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -21,6 +22,12 @@ def is_users(filename: str) -> bool:
 
 def headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError."""
+    words = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory|bad_alloc", str(error))
+    return isinstance(error, MemoryError) or bool(words)
 
 
 def user_frames(error: BaseException) -> str:

@@ -87,16 +87,44 @@ def matches(condition: Condition, columns: Columns) -> NDArray[Any]:
 
 def select(columns: Columns, where: str | None, sort: str = "", descending: bool = False) -> NDArray[Any]:
     """The numbers of the rows that match, in order. Ties keep their order and unmeasured values come last."""
-    import numpy as np
+    return Selection(columns, where, sort, descending).first(len(columns["id"]))
 
-    rows = np.arange(len(columns["id"])) if where is None else np.flatnonzero(matches(parse(where, columns), columns))
-    sort = sort or "id"
-    if sort not in columns:
-        raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}")
-    if sort == "id":
-        return rows[::-1] if descending else rows
-    keys = columns[sort][rows].astype(np.float64)
-    return rows[np.argsort(-keys if descending else keys, kind="stable")]
+
+class Selection:
+    """The same, for when only the first rows are needed."""
+
+    def __init__(self, columns: Columns, where: str | None, sort: str = "", descending: bool = False) -> None:
+        import numpy as np
+
+        mask = None if where is None else matches(parse(where, columns), columns)
+        self.rows = np.arange(len(columns["id"])) if mask is None else np.flatnonzero(mask)
+        if (sort := sort or "id") not in columns:
+            raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}")
+        keys = self.rows if sort == "id" else columns[sort] if mask is None else columns[sort][self.rows]
+        keys = keys if keys.dtype.kind in "fi" else keys.astype(np.int64)
+        self._keys = -keys if descending else keys
+
+    def first(self, number: int) -> NDArray[Any]:
+        import numpy as np
+
+        keys, rows = self._keys, self.rows
+        if 0 < number < len(rows) // 2:
+            ahead, level = self._around(np.partition(keys, number - 1)[number - 1])
+            chosen = np.concatenate([ahead := np.flatnonzero(ahead), np.flatnonzero(level)[: number - len(ahead)]])
+            keys, rows = keys[chosen], rows[chosen]
+        return rows[np.argsort(keys, kind="stable")[:number]]
+
+    def place_of(self, row: int) -> int | None:
+        place = int(self.rows.searchsorted(row))
+        if self.rows[place : place + 1].tolist() != [row]:
+            return None
+        ahead, level = self._around(self._keys[place])
+        return int(ahead.sum() + level[:place].sum())
+
+    def _around(self, key: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Masks of the rows that come ahead of this key, and of those that tie with it."""
+        keys = self._keys
+        return (keys < key, keys == key) if key == key else (keys == keys, keys != keys)
 
 
 def confusion(columns: Columns) -> dict[str, list[int]]:
@@ -115,7 +143,7 @@ def _truth(condition: Condition, columns: Columns) -> tuple[NDArray[Any], NDArra
 
     if isinstance(condition, Comparison):
         left, right = (columns[s] if isinstance(s, str) else s for s in (condition.left, condition.right))
-        known = ~(np.isnan(left) | np.isnan(right))
+        known = np.logical_and.reduce([side == side for side in (left, right) if np.ndim(side)])
         with np.errstate(over="ignore"):  # a constant beyond a float32 column's range compares as infinite
             holds = _COMPARE[condition.op](left, right)
         return holds & known, ~holds & known

@@ -47,7 +47,7 @@ class Feeds:
         return Confusion(dict(zip(zip(reply.labels, reply.predictions), reply.counts)), list(reply.class_names))
 
     def metrics(self, history: str, sequence: int, seconds: float) -> Iterator[pb.MetricBatch]:
-        request = pb.MetricsRequest(history=history, sequence=sequence, follow=True, seconds=seconds)
+        request = pb.MetricsRequest(history=history, sequence=sequence, follow=True, seconds=seconds, digests=True)
         return self._stream("StreamMetrics", request, pb.MetricBatch)
 
     def branch(self, number: int) -> Iterator[pb.MetricBatch]:

@@ -4,8 +4,11 @@ import json
 import math
 import os
 import re
+import threading
 import time
 import zlib
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +46,16 @@ class Image(NamedTuple):
         return saved
 
 
+class Pending(NamedTuple):
+    """A checkpoint whose file is being written."""
+
+    number: int
+    place: tuple[int, int, int, str]  # its branch, step, journal entry and kind
+    age: int
+    metrics: dict[str, float]
+    file: Future[tuple[int, int]]  # its size and checksum
+
+
 class Damaged(Refused):
     """A checkpoint's file is missing, or is not what was written."""
 
@@ -60,9 +73,22 @@ class Checkpoints:
         return found[0]
 
     def save(self, image: Image, kind: str, entry: int) -> int:
-        """The file is whole and on disk before the index names it."""
-        number = self._store.last_id("checkpoints") + 1
-        path = self._path(number)
+        return self.finish(self.begin(image, kind, entry, here=True))
+
+    def begin(self, image: Image, kind: str, entry: int, *, here: bool = False) -> Pending:
+        """Write the file on a thread of its own, or `here`. Only one may be under way."""
+        number, file = self._store.last_id("checkpoints") + 1, Future[tuple[int, int]]()
+
+        def write() -> None:
+            try:
+                file.set_result(self._write(image, self._path(number)))
+            except Exception as error:  # the end of the thread; `finish` raises it
+                file.set_exception(error)
+
+        write() if here else threading.Thread(target=write, name="wlab-checkpoint").start()
+        return Pending(number, (self._history.branch, image.step, entry, kind), image.age, image.metrics, file)
+
+    def _write(self, image: Image, path: Path) -> tuple[int, int]:
         partial = path.with_suffix(".partial")
         try:
             self._folder.mkdir(exist_ok=True)
@@ -71,15 +97,20 @@ class Checkpoints:
             _sync(partial)
             partial.replace(path)
             _sync(self._folder)
-        except (OSError, SafetensorError) as error:
-            if partial.is_file():
+        except (OSError, SafetensorError, MemoryError) as error:
+            with suppress(OSError):  # the next start removes it
                 partial.unlink()
-            reason = getattr(error, "strerror", None) or error
+            reason = getattr(error, "strerror", None) or str(error) or "out of memory"
             raise WriteFailed(f"Cannot write the checkpoint {path}: {reason}. Older ones are intact.") from None
-        row = (number, self._history.branch, image.step, entry, kind, time.time(), size, crc, json.dumps(image.metrics))
+        return size, crc
+
+    def finish(self, pending: Pending) -> int:
+        """The file is whole and on disk before the index names it."""
+        number, (_, step, _, kind), (size, crc) = pending.number, pending.place, pending.file.result()
+        row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
         with self._history.write() as db:
             db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
-        self._history.log(image.step, image.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
+        self._history.log(step, pending.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
         return number
 
     def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
@@ -90,7 +121,7 @@ class Checkpoints:
     def trim(self, every: float = 0) -> None:
         """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
         `every` seconds."""
-        store, entries = self._store, records.journal(self._store)
+        store = self._store
         listed, current = records.checkpoints(store), self._history.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
         keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
@@ -100,12 +131,13 @@ class Checkpoints:
                 keep.add(checkpoint.id)
                 due = checkpoint.time + every
         # A head may be all that is left of hours of training. It is of another kind if it was saved already.
-        heads = dict.fromkeys(e.checkpoint or 0 for e in reversed(entries) if e.kind in ("restore", "undo"))
+        leaving = records.journal(store, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
+        heads = dict.fromkeys(entry.checkpoint or 0 for entry in leaving)
         keep |= set(list(heads)[:KEEP_AUTOMATIC])
-        keep |= {c.id for c in records.checkpoints_on(store, current)[-1:]}
-        edits = [entry for entry in entries if entry.undoable][-KEEP_EDITS:]
-        recent = {(entry.id, entry.branch) for entry in edits + records.edits_on(entries, current)[-KEEP_EDITS:]}
-        paths = {branch: records.checkpoints_on(store, store.path_to(branch)) for branch in {b for _, b in recent}}
+        keep |= {c.id for c in records.on(listed, current)[-1:]}
+        edits = records.last_edits(store, KEEP_EDITS) + records.last_edits(store, KEEP_EDITS, current)
+        recent = {(entry.id, entry.branch) for entry in edits}
+        paths = {branch: records.on(listed, store.path_to(branch)) for branch in {b for _, b in recent}}
         for entry, branch in recent:
             keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
             keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left

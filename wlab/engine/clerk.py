@@ -107,7 +107,8 @@ class Clerk:
         except WlabError as error:
             outcome = error
         except Exception as error:  # user code, or a lack of memory. Any edit is rolled back, and training goes on
-            outcome = Refused(f"The request failed, and nothing was changed:\n{frames.describe(error)}")
+            what = "There is not enough memory for that" if frames.out_of_memory(error) else "The request failed"
+            outcome = Refused(f"{what}, and nothing was changed:\n{frames.describe(error)}")
             self._keeper.log("warning", str(outcome))
         return self._parts.mailbox.answer(future, outcome)
 
@@ -182,6 +183,17 @@ class Clerk:
         notes = [note for reply in replies for note in reply.notes]
         return Reply(" ".join(reply.message for reply in replies), any(reply.changed for reply in replies), notes)
 
+    def _checkpoint(self, future: Future[Any]) -> None:
+        stamped = self._keeper.stamp(Reply(""))
+
+        def answer(number: int | Refused) -> None:
+            saved = isinstance(number, int) and replace(
+                stamped, message=f"Saved checkpoint {number}.", checkpoint=number
+            )
+            self._parts.mailbox.answer(future, saved or number)
+
+        self._keeper.save_meanwhile("manual", answer)
+
     def _control(self, command: Control, future: Future[Any]) -> Reply | None:
         controls, evaluator = self._controls, self._parts.evaluator
         match command.action:
@@ -209,8 +221,7 @@ class Clerk:
                 skipped.notes.clear()
                 return replace(skipped, message=f"{skipped.message} {controls.resume().message}".strip())
             case "checkpoint":
-                number = self._keeper.save("manual")
-                return Reply(f"Saved checkpoint {number}.", checkpoint=number)
+                self._checkpoint(future)
             case "step":
                 if self._debugger.seeking:
                     raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.")

@@ -36,6 +36,8 @@ class Fault:
             what = f"sample {ranges(error.samples)}" if error.samples else "a batch"
             return cls(step, f"{doing}: loading {what} raised {error.message}", None, error.samples, error.user_frames)
         text = str(error) if isinstance(error, WlabError) else frames.headline(error)
+        if frames.out_of_memory(error):
+            text = f"there is not enough memory. Try `wlab set batch-size=N` or `wlab undo`. ({text})"
         return cls(step, f"{doing}: {text}", frames=frames.user_frames(error))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from wlab.engine import digests
 from wlab.engine.store import Path, Reader, Store, WriteFailed
 
 PAGE = 20_000
@@ -83,6 +84,7 @@ class Past:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self._points, self._events = _Log(reader, "metrics"), _Log(reader, "events")
+        self._page: tuple[object, list[Point]] = (None, [])
         self.switch(reader.last_id("branches"))
 
     def switch(self, branch: int) -> None:
@@ -99,8 +101,12 @@ class Past:
 
     def points_after(self, cursor: int, **only: int | str) -> list[Point]:
         """The next page of points, of all branches, or those with these fields. SQLite stores NaN as NULL."""
-        rows = self._points.after(cursor, **only)
-        return [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in rows]
+        key, (last_key, points) = (cursor, self._points.last, only), self._page  # many streams ask for the same
+        if key != last_key:
+            rows = self._points.after(cursor, **only)
+            points = [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in rows]
+            self._page = (key, points) if len(points) < 1000 else self._page
+        return points
 
     def curve(self, name: str) -> dict[int, float]:
         """A metric by step, along the current branch."""
@@ -122,13 +128,19 @@ class History(Past):
         self._store = store
         self._due = 0.0
         self._failing = False
+        self._digested = digests.end(store)
         self.muted = False  # while retraining steps that are on record already
         self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # takes the points in place of the record
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
         with self._store.write() as db:
-            db.execute("DELETE FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
+            gone = ("FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
+            (first,) = db.execute(f"SELECT min(id) {gone[0]}", gone[1]).fetchone()
+            if first is not None:
+                db.execute(f"DELETE {gone[0]} AND id >= ?", (*gone[1], first))
+                db.execute("DELETE FROM digests WHERE since >= ?", (first - first % digests.BLOCK,))
+        self._digested, self._page = digests.end(self._store), (None, [])
 
     def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
         if self.aside is not None:
@@ -164,6 +176,8 @@ class History(Past):
         with self._store.write(durable=durable) as db:
             self._points.insert(db)
             self._events.insert(db)
+            digested = digests.extend(db, self._digested, self._points.last)
             yield db
+        self._digested = digested
         self._points.committed()
         self._events.committed()

@@ -98,8 +98,9 @@ class Journal:
 def since(reader: Reader, entry: int, path: Path) -> list[Entry]:
     """The entries on a path after this one."""
     sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
-    return [
-        Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
-        for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,))
-        if branch in path and number <= path[branch].entry
-    ]
+    with reader.decoding("journal"):
+        return [
+            Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
+            for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,))
+            if branch in path and number <= path[branch].entry
+        ]

@@ -1,13 +1,15 @@
 """Makes a run's changes last: it applies and journals edits, saves checkpoints, restores and recovers."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from wlab import frames
 from wlab.engine import checkpoints, journal, recipe_edits, records, run_edits, weight_edits
-from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image
+from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image, Pending
 from wlab.engine.commands import (
     Edit,
     OptimizerEdit,
@@ -49,6 +51,8 @@ class Keeper:
         state.watching = self.watchpoints.lasting
         self._saved: list[int] = []  # checkpoints that hold the present state
         self._restored: int | None = None  # one that holds it but for the denials and settings carried over
+        self._pending: tuple[Pending, Callable[[int | Refused], object]] | None = None
+        self.wake: Callable[[], object] = lambda: None  # the training thread, when there is something to settle
         self._remembered: dict[int, Image] = {}  # by journal entry
         self._state_bytes = sum(p.nbytes for p in state.network.model.parameters()) * 3  # as of the last copy
 
@@ -75,11 +79,42 @@ class Keeper:
 
     def save(self, kind: str) -> int:
         """Save a checkpoint. Only the user gets a second one of the same state."""
+        self.settle()
         if kind == "manual" or not self._saved:
-            self._saved.append(self.checkpoints.save(Image.of(self.state), kind, self.journal.last))
+            self._saved.append(self.checkpoints.save(self.image(), kind, self.journal.last))
             if kind != "head":  # the checkpoint about to be restored must stay
                 self._trim()
         return self._saved[-1]
+
+    def save_meanwhile(self, kind: str, then: Callable[[int | Refused], object]) -> None:
+        """Copy the state, and let training go on while it is written. `settle` calls `then`."""
+        self.settle()
+        if kind == "manual" or not self._saved:
+            self._pending = self.checkpoints.begin(self.image(), kind, self.journal.last), then
+            self._saved.append(self._pending[0].number)
+            self._pending[0].file.add_done_callback(lambda _: self.wake())
+
+    def settle(self, *, wait: bool = True) -> None:
+        """Put the checkpoint that is being written on record. Call it before anything that relies on checkpoints."""
+        if self._pending is None or not (wait or self._pending[0].file.done()):
+            return
+        (pending, then), self._pending = self._pending, None
+        try:
+            number = self.checkpoints.finish(pending)
+        except Refused as error:
+            self._saved = [saved for saved in self._saved if saved != pending.number]
+            then(error)
+        else:
+            self._trim()
+            then(number)
+
+    def image(self) -> Image:
+        try:
+            return Image.of(self.state)
+        except (MemoryError, RuntimeError) as error:
+            raise Refused(
+                f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}."
+            ) from error
 
     def _trim(self) -> None:
         try:
@@ -107,8 +142,9 @@ class Keeper:
         if isinstance(edit.change, Restore):
             return self._restore(edit, edit.change)
         state, change = self.state, self.resolve(edit)
+        self.settle(wait=self._needs_snapshot(change))
         worth_a_copy = self._needs_snapshot(change) or (state.rewinds and self._state_bytes <= _REMEMBERED_BYTES)
-        before = Image.of(state) if worth_a_copy and not edit.dry_run and not self._saved else None
+        before = self.image() if worth_a_copy and not edit.dry_run and not self._saved else None
         with Transaction() as tx:
             reply = self.stamp(journal.apply(state, tx, change))
             if isinstance(change, RecipeChange) and reply.changed:
@@ -170,6 +206,7 @@ class Keeper:
         return run_edits.resolve_skip(self.state)
 
     def _restore(self, edit: Edit, restore: Restore) -> Reply:
+        self.settle()
         state, target = self.state, self.checkpoints.find(restore.checkpoint)
         if target.id in self._saved or (target.id == self._restored and not restore.exact):
             message = f"The run already stands at checkpoint {target.id}. Nothing changed."
@@ -228,6 +265,7 @@ class Keeper:
         if earlier := self._admit(edit):
             return earlier, None
         assert isinstance(edit.change, Undo)
+        self.settle()
         state, (last, fork) = self.state, self._last_edit(edit.change.entry)
         path, step = self.store.path_to(fork.branch) | {fork.branch: fork}, int(fork.step)
         image, rewound = self._remembered.get(last.id), state.step - step
@@ -265,17 +303,16 @@ class Keeper:
 
     def _last_edit(self, expected: int | None) -> tuple[records.Logged, Stretch]:
         """The edit that an undo takes back, and the point just before it."""
-        entries = records.journal(self.store)
-        if not (edits := records.edits_on(entries, self.history.lineage.path)):
+        if not (edits := records.last_edits(self.store, 1, self.history.lineage.path)):
             raise Refused("There is no edit to undo on this branch. `wlab history` shows the others.")
         last = edits[-1]
         if expected not in (None, last.id):
             raise Refused(f"The last edit is now another one: {last.message} Look again, and repeat the undo.")
-        earlier = records.checkpoints(self.store, "entry < ?", last.id)
+        earlier = records.checkpoints(self.store, "id = (SELECT max(id) FROM checkpoints WHERE entry < ?)", last.id)
         branch, step = last.branch, last.step
         if last.kind == "restore":  # it is on record where it led. It left the branch of the entry before it
-            branch = entries[last.id - 2].branch if last.id > 1 else 1
-            head = next(c for c in earlier if c.id == last.checkpoint)
+            branch = records.journal(self.store, "WHERE id = ?", last.id - 1)[0].branch if last.id > 1 else 1
+            (head,) = records.checkpoints(self.store, "id = ?", last.checkpoint or 0)
             step, last = head.step, last._replace(metrics=head.metrics)
         return last, Stretch(branch, earlier[-1].id, step, last.id - 1)
 
@@ -299,6 +336,7 @@ class Keeper:
 
     def recover(self, step: int | None = None) -> Route:
         """Load the newest good checkpoint. The way from there leads to the last edit, or on to `step`."""
+        self.settle()
         path = self.history.lineage.path
         with Transaction() as tx:
             checkpoint = self._load_newest(tx, path)

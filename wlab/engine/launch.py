@@ -103,7 +103,10 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
         store = None
         if folder.has_run and not options.fresh:
             undo.callback((store := Store(folder)).close)
-        earlier = store.meta() if store and store.last_id("checkpoints") else {}
+        earlier = {}
+        if store and store.last_id("checkpoints"):
+            store.verify()
+            earlier = store.meta()
         if options.resume and not earlier:
             raise Refused(f"There is no run to resume in {folder.path}. Leave out --resume to start one.")
         seed = earlier["fingerprint"]["seed"] if options.resume else options.seed

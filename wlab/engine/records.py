@@ -46,23 +46,29 @@ class Branch(NamedTuple):
 def checkpoints(reader: Reader, where: str = "gone IS NULL", *values: int) -> list[Checkpoint]:
     """Oldest first; by default those that can be restored."""
     rows = reader.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
-    return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
+    with reader.decoding("checkpoints"):
+        return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
 
 
 def checkpoints_on(reader: Reader, path: Path) -> list[Checkpoint]:
-    return [c for c in checkpoints(reader) if c.branch in path and c.id <= path[c.branch].checkpoint]
+    return on(checkpoints(reader), path)
 
 
-def journal(reader: Reader) -> list[Logged]:
+def on(listed: list[Checkpoint], path: Path) -> list[Checkpoint]:
+    return [c for c in listed if c.branch in path and c.id <= path[c.branch].checkpoint]
+
+
+def journal(reader: Reader, which: str = "ORDER BY id", *values: int) -> list[Logged]:
     # A change may list a million ids, and only a change of settings needs a look inside.
     sql = "SELECT id, branch, step, eval_due, kind, time, reply, CASE kind WHEN 'settings' THEN change ELSE '{}' END"
-    return [
-        Logged._make(
-            (*row[:6], reply["message"], reply.get("metrics", {}), reply["checkpoint"], _undoable(row[4], row[7]))
-        )
-        for row in reader.read(f"{sql} FROM journal ORDER BY id")
-        for reply in [json.loads(row[6])]
-    ]
+    with reader.decoding("journal"):
+        return [
+            Logged._make(
+                (*row[:6], reply["message"], reply.get("metrics", {}), reply["checkpoint"], _undoable(row[4], row[7]))
+            )
+            for row in reader.read(f"{sql} FROM journal {which}", values)
+            for reply in [json.loads(row[6])]
+        ]
 
 
 def _undoable(kind: str, text: str) -> bool:
@@ -75,6 +81,15 @@ def _undoable(kind: str, text: str) -> bool:
 
 def edits_on(entries: list[Logged], path: Path) -> list[Logged]:
     return [e for e in entries if e.undoable and e.branch in path and e.id <= path[e.branch].entry]
+
+
+def last_edits(reader: Reader, number: int, path: Path | None = None) -> list[Logged]:
+    """Newest first. It reads no more of the journal than it must."""
+    found, before = list[Logged](), reader.last_id("journal") + 1
+    while len(found) < number and (page := journal(reader, "WHERE id < ? ORDER BY id DESC LIMIT 50", before)):
+        found += [entry for entry in page if entry.undoable] if path is None else edits_on(page, path)
+        before = page[-1].id
+    return found[:number]
 
 
 def branches(reader: Reader, entries: list[Logged]) -> list[Branch]:

@@ -47,6 +47,7 @@ class Run:
         self._between = False  # only then do the other ranks listen
         self._unattended, self._closed = unattended, False
         self._mailbox = Mailbox()
+        keeper.wake = self._mailbox.wake
         self._controls = Controls(keeper, self._mailbox, paused=paused)
         self.stepper = Stepper(self.state, self.history.record, self.team)
         self._evaluator = Evaluator(self.state)
@@ -98,6 +99,7 @@ class Run:
         """The first half of `before_step`, for a loop that runs code of its own ahead of the forward pass."""
         self._between = True
         while True:
+            self.keeper.settle(wait=False)
             self._answer(wait=False)
             stepping = not self._controls.stopping and self._next_is_a_step()
             self._publish()
@@ -183,6 +185,7 @@ class Run:
         outcome: Reply | WlabError = closed_error()
         try:
             self.stepper.recorder.flush()
+            self.keeper.settle()
             errand = self._controls.errand
             number = self.keeper.save("exit") if save and (errand is None or errand.abort()) else None
             kept = (
@@ -252,6 +255,7 @@ class Run:
             if state.step < controls.stepping.end:
                 return True
             self.stepper.recorder.flush()
+            self.keeper.settle()
             self.history.save(state.step, state.age)  # ahead of the reply, since `wlab history` reads the database
             controls.finish_steps(controls.stepping)
         elif controls.at_limit and not controls.paused:
@@ -275,10 +279,15 @@ class Run:
     def _checkpoint(self) -> None:
         self._controls.checkpoint_due = False
         self.stepper.recorder.flush()
+
+        def warn(outcome: int | Refused) -> None:
+            if isinstance(outcome, Refused):
+                self.keeper.log("warning", f"{outcome} Training goes on.")
+
         try:
-            self.keeper.save("periodic")
+            self.keeper.save_meanwhile("periodic", warn)
         except Refused as error:
-            self.keeper.log("warning", f"{error} Training goes on.")
+            warn(error)
 
     def _advance_schedule(self, interval: str, *measure: float) -> None:
         try:

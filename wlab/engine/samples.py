@@ -1,6 +1,7 @@
 """What is known of each sample of one split: 39 bytes a sample, in arrays."""
 
 import time
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,11 @@ class Samples:
     def state(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
         return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
 
+    def lent(self, copied: Collection[str]) -> dict[str, NDArray[Any]]:
+        """As `state`, but training goes on writing to the arrays that are not `copied`."""
+        self.require_ids()
+        return {name: getattr(self, name).copy() if name in copied else getattr(self, name) for name in _ARRAYS}
+
     def saved(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_ARRAYS, *_EVIDENCE, "relabels", "_gathered")}
 
@@ -152,7 +158,9 @@ class Samples:
         self._gathered = state.get("_gathered", 0.0)
 
 
-def columns_of(state: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+def columns_of(state: dict[str, NDArray[Any]], needed: Collection[str] = _ARRAYS) -> dict[str, NDArray[Any]]:
     """A table for `wlab.where`, from `Samples.state()`. Any thread may do this."""
-    classes = {name: np.where(state[name] < 0, np.nan, state[name]) for name in ("label", "prediction")}
-    return {"id": np.arange(len(state["label"]))} | state | classes
+    classes = {name: state[name].astype(np.float64) for name in ("label", "prediction") if name in needed}
+    for column in classes.values():
+        column[column < 0] = np.nan
+    return {"id": np.arange(len(state["label"]), dtype=np.int32)} | state | classes

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from wlab.engine.folder import DATABASE, Folder
@@ -32,6 +33,11 @@ CREATE TABLE checkpoints (
 CREATE TABLE metrics (
     id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, age INTEGER NOT NULL,
     name TEXT NOT NULL, value REAL
+);
+CREATE TABLE digests (
+    since INTEGER PRIMARY KEY, until INTEGER NOT NULL, branch INTEGER NOT NULL, name TEXT NOT NULL,
+    first INTEGER NOT NULL, last INTEGER NOT NULL, low REAL, high REAL, total REAL NOT NULL, finite INTEGER NOT NULL,
+    others INTEGER NOT NULL
 );
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, age INTEGER NOT NULL,
@@ -97,23 +103,41 @@ class Reader:
             with self._read_lock:
                 return self._reader.execute(sql, values).fetchall()
         except sqlite3.Error as error:
-            raise Refused(
-                f"Cannot read {self.path / DATABASE}: {error}. Put back a copy, or move the run aside with --fresh."
-            ) from None
+            raise self.damaged(error) from None
+
+    def damaged(self, cause: object) -> Refused:
+        return Refused(
+            f"Cannot read {self.path / DATABASE}: {cause}. Put back a copy, or move the run aside with --fresh."
+        )
+
+    @contextmanager
+    def decoding(self, table: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError):
+            raise self.damaged(f"its table {table} is damaged") from None
+
+    def verify(self) -> None:
+        """Ahead of going on with a run, since SQLite notices damage only where it reads."""
+        if (found := self.read("PRAGMA quick_check(1)")[0][0]) != "ok":
+            raise self.damaged(found.splitlines()[-1])
+        with self.decoding("meta"):
+            itemgetter("id", "fingerprint", "flags", "environment")(self.meta())
 
     def last_id(self, table: str) -> int:
         return int(self.read(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0])
 
     def meta(self) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
+        with self.decoding("meta"):
+            return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
 
     def path_to(self, branch: int) -> Path:
         """The branch, and each ancestor up to the point at which the way leaves it."""
         rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
         path = {branch: Stretch(branch)}
-        while rows[branch][0] is not None:
-            path[rows[branch][0]] = Stretch(*rows[branch])
-            branch = rows[branch][0]
+        with self.decoding("branches"):
+            while (parent := rows.pop(branch))[0] is not None:
+                path[parent[0]], branch = Stretch(*parent), parent[0]
         return path
 
     def close(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from wlab import frames
 from wlab.engine import journal
-from wlab.engine.checkpoints import Image
 from wlab.engine.commands import Reply, Restore, Try, Undo
 from wlab.engine.errands import Errand, Parts
 from wlab.engine.guard import Fault
@@ -53,11 +52,12 @@ class Trial(Errand):
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.")
         if request.steps and (stream := state.train.source.stream):
             raise Refused(f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.")
+        keeper.settle()
         preview = keeper.edit(replace(edit, dry_run=True))
         if not preview.changed:
             raise Refused(f"There is nothing to try. {preview.message}")
         self._request, self._future = request, future
-        self._change, self._start = keeper.resolve(edit), Image.of(state)
+        self._change, self._start = keeper.resolve(edit), keeper.image()
         self._before = (parts.controls.fault, parts.controls.checkpoint_due, keeper.standing)
         self._layout_version = keeper.journal.layout_version
         self._fault: Fault | None = None

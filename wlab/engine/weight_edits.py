@@ -183,6 +183,8 @@ def _apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
         what = f"the weights from incoming neuron {change.incoming} to {what}"
     act = _write if change.operation in DESTROYING else _set_rates
     reply = act(state, tx, change, [(layer, ids, mask) for (layer, ids), mask in zip(targets, links)], what)
+    if act is _write:  # the weights that it has made young must not age while they are frozen
+        state.network.set_rates(tx, {})
     reply.layers[:0] = [_same_shape(layer, ids) for layer, ids in listed]
     return reply
 

@@ -112,6 +112,7 @@ class Venue:
             abilities.require(state.lacks, "restore")
             if not store.last_id("checkpoints"):
                 raise Refused(f"There is no run to resume in {folder.path}. Start without resuming.")
+            store.verify()
             identity.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
         keeper = Keeper(state, store, exact=False)
         keeper.checkpoints.remove_leftovers()

@@ -967,28 +967,32 @@ class ExportChunk(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., data: _Optional[bytes] = ..., size: _Optional[int] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
-    __slots__ = ("history", "sequence", "follow", "seconds", "branch")
+    __slots__ = ("history", "sequence", "follow", "seconds", "branch", "digests")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FOLLOW_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     BRANCH_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     history: str
     sequence: int
     follow: bool
     seconds: float
     branch: int
-    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ..., seconds: _Optional[float] = ..., branch: _Optional[int] = ...) -> None: ...
+    digests: bool
+    def __init__(self, history: _Optional[str] = ..., sequence: _Optional[int] = ..., follow: bool = ..., seconds: _Optional[float] = ..., branch: _Optional[int] = ..., digests: bool = ...) -> None: ...
 
 class Series(_message.Message):
-    __slots__ = ("name", "steps", "values")
+    __slots__ = ("name", "steps", "values", "digests")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     steps: _containers.RepeatedScalarFieldContainer[int]
     values: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+    digests: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., steps: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., digests: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class MetricBatch(_message.Message):
     __slots__ = ("history", "sequence", "reset", "series", "branches")

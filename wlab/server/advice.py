@@ -45,7 +45,7 @@ class Advice:
         return pb.Findings(findings=listed, notes=notes)
 
     def Try(self, request: pb.TryRequest, context: Context) -> Iterator[pb.TryUpdate]:
-        polls = self._desk.polls(context)
+        polls = self._desk.polls(context, ticking=True)
         next(polls)
         try:
             trial = commands.Try(translation.edit(request.edit), request.steps, request.keep)

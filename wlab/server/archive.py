@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from wlab.engine import records
+from wlab.engine import digests, records
 from wlab.engine.history import PAGE, Past, Point
 from wlab.engine.store import Reader
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -47,13 +47,17 @@ class Archive:
                 lineage = past.lineage
                 reset = lineage.name != name
                 name, cursor = lineage.name, 0 if reset else max(0, cursor)
+                old: dict[str, list[float]] = {}
+                if reset and request.digests and not only:
+                    old, cursor = digests.read(past.reader, lineage.path)
                 points = past.points_after(cursor, **only)
                 more = len(points) >= PAGE
                 # Points of a branch begun just now belong to the next history.
                 points = list(takewhile(lambda point: point.branch <= max(lineage.path), points))  # noqa: B023
                 if points or reset:
                     cursor = points[-1].id if points else cursor
-                    series = _series(points if only else list(filter(lineage.holds, points)))
+                    series = [pb.Series(name=metric, digests=numbers) for metric, numbers in old.items()]
+                    series += _series(points if only else list(filter(lineage.holds, points)))
                     way = {b: -1 if math.isinf(s.step) else int(s.step) for b, s in lineage.path.items() if reset}
                     yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=series, branches=way)
 

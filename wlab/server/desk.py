@@ -29,6 +29,8 @@ class Desk:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.closing = threading.Event()
+        self._news, self._round = threading.Condition(), 0
+        threading.Thread(target=self._announce, name="wlab-news", daemon=True).start()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
     def ask(self, command: Command, context: Context) -> Any:
@@ -76,16 +78,43 @@ class Desk:
 
         return columns_of(self.read(copy, context)) | ({} if rows is None else {"id": rows})
 
-    def polls(self, context: Context, *, follow: bool = True, seconds: float = 0) -> Iterator[None]:
-        """Yields at once, then ten times a second, and a last time when the run has ended."""
+    def _mark(self) -> object:
+        history = self.run.history
+        return history.last_point, history.last_event, history.lineage.name, self.closing.is_set()
+
+    def _announce(self) -> None:
+        """One thread looks for news, so that the streams' threads sleep while there is none."""
+        seen, ended = self._mark(), False
+        while not ended:
+            ended = self.closing.wait(POLL_SECONDS)
+            if seen != (seen := self._mark()):
+                self._wake()
+
+    def _wake(self) -> None:
+        with self._news:
+            self._round += 1
+            self._news.notify_all()
+
+    def polls(
+        self, context: Context, *, follow: bool = True, seconds: float = 0, ticking: bool = False
+    ) -> Iterator[None]:
+        """Yields at once, up to ten times a second on news or if `ticking`, and a last time when the run has ended."""
         if not self._streams.acquire(blocking=False):  # each stream holds a thread, and commands need the rest
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open already. Close one.")
         try:
             context.send_initial_metadata(())  # lets a client know that it will miss nothing from here on
+            context.add_callback(self._wake)
+            seen = self._round
             yield
             ended = not follow
             while not ended and context.is_active():
-                ended = self.closing.wait(min(seconds, 10) if seconds > POLL_SECONDS else POLL_SECONDS)
+                self.closing.wait(min(seconds, 10) - POLL_SECONDS) if seconds > POLL_SECONDS else None
+                self.closing.wait(POLL_SECONDS) if ticking else None
+                with self._news:
+                    while not ticking and seen == self._round and not self.closing.is_set():
+                        self._news.wait()
+                    seen = self._round
+                ended = self.closing.is_set()
                 yield
         finally:
             self._streams.release()

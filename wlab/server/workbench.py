@@ -117,9 +117,10 @@ class Workbench(Archive, Advice, Debugging):
             return _table(desk.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
         fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
         notes = desk.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
-        columns = desk.sample_columns(origin, context)
-        rows, sizes = _page(columns, query)
-        page = {name: values[rows] for name, values in columns.items()}
+        needed = fields | {query.sort}
+        arrays = desk.read(lambda state: state.split(origin).lent(needed), context)
+        rows, sizes = _page(columns_of(arrays, needed), query)
+        page = columns_of({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
         if not notes and np.isnan(page["label"]).any():
             notes = desk.read_labels(origin, rows, context)
             page["label"] = desk.sample_columns(origin, context, rows)["label"]
@@ -182,10 +183,12 @@ class Workbench(Archive, Advice, Debugging):
 def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
         raise Refused(f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.")
-    rows = where.select(columns, translation.optional(query, "where"), query.sort, query.descending)
-    found = np.flatnonzero(rows == query.find).tolist() if query.HasField("find") else []
-    sizes = {"total": len(columns["id"]), "matched": len(rows), "found": found[0] if found else None}
-    return rows[query.offset :][: min(query.limit or MAX_ROWS, MAX_ROWS)], sizes
+    chosen = where.Selection(columns, translation.optional(query, "where"), query.sort, query.descending)
+    found = chosen.place_of(query.find) if query.HasField("find") else None
+    sizes = {"total": len(columns["id"]), "matched": len(chosen.rows), "found": found}
+    return chosen.first(min(len(chosen.rows), query.offset + min(query.limit or MAX_ROWS, MAX_ROWS)))[
+        query.offset :
+    ], sizes
 
 
 def _table(columns: Columns, **sizes: Any) -> pb.Table:

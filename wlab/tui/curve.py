@@ -32,9 +32,10 @@ def merge(table: Table, starts: NDArray[np.intp]) -> Table:
 class Curve:
     """Up to CAPACITY points are kept exactly. Beyond that the older ones are merged, and the newest stay exact."""
 
-    def __init__(self) -> None:
-        self._table: Table = np.empty((7, 256))
-        self._size = 0
+    def __init__(self, merged: ArrayLike = ()) -> None:
+        """`merged` has seven numbers for each entry to begin with."""
+        self._table: Table = _compacted(np.array(merged, dtype=np.float64).reshape(-1, 7).T.copy())
+        self._size = self._table.shape[1]
 
     @property
     def table(self) -> Table:

@@ -26,6 +26,8 @@ class Record:
         if batch.reset:
             self.curves, self._branches, self._marks = {}, dict(batch.branches), None
         for series in batch.series:
+            if series.digests:
+                self.curves[series.name] = Curve(list(series.digests))
             self.curves.setdefault(series.name, Curve()).extend(list(series.steps), list(series.values))
         self.history, self.sequence, self.heard = batch.history, batch.sequence, time.monotonic()
         self.version += 1
