@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-zoo lint proto proto-check benchmarks zoo
+.PHONY: demo test test-zoo lint proto proto-check reference benchmarks zoo soak
 
 demo: .venv/installed
 	$(BIN)/wlab demo $(ARGS)
@@ -26,6 +26,14 @@ proto: .venv-proto/installed
 
 proto-check: .venv-proto/installed
 	.venv-proto/bin/python scripts/generate_protocol.py --check
+
+reference: .venv/installed
+	$(BIN)/python scripts/generate_reference.py
+
+# The long forms of the tests of crashes and of fuzzing, and 20 minutes of edits.
+soak: .venv/dev-installed
+	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/test_crashes.py tests/test_fuzz.py
+	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed
 	$(BIN)/pip install -q cleanlab

@@ -117,8 +117,8 @@ def parameters() -> None:
             run._controls.checkpoint_due = True
             stall = seconds(run.between_steps)
             slowed.append(seconds(lambda: steps(run, 2)) / plain)
-            run.keeper._pending and run.keeper._pending[0].file.result()
-            ratios.append((stall + seconds(run.keeper.settle)) / copy)
+            run.keeper.saver._pending and run.keeper.saver._pending[0].file.result()
+            ratios.append((stall + seconds(run.keeper.saver.settle)) / copy)
         print(f"a checkpoint of {network.count_parameters():,} parameters stalls training for ", end="")
         print(f"{statistics.median(ratios):.2f}x a copy ({copy:.2f} s); target 2x.", end=" ")
         print(f"Steps beside the write take {statistics.median(slowed):.2f}x")

@@ -192,7 +192,7 @@ class Clerk:
             )
             self._parts.mailbox.answer(future, saved or number)
 
-        self._keeper.save_meanwhile("manual", answer)
+        self._keeper.saver.save_meanwhile("manual", answer)
 
     def _control(self, command: Control, future: Future[Any]) -> Reply | None:
         controls, evaluator = self._controls, self._parts.evaluator

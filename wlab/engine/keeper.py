@@ -1,15 +1,13 @@
 """Makes a run's changes last: it applies and journals edits, saves checkpoints, restores and recovers."""
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wlab import frames
 from wlab.engine import checkpoints, journal, recipe_edits, records, run_edits, weight_edits
-from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image, Pending
+from wlab.engine.checkpoints import KEEP_EDITS, Checkpoints, Damaged, Image
 from wlab.engine.commands import (
     Edit,
     OptimizerEdit,
@@ -28,8 +26,9 @@ from wlab.engine.journal import Change, Entry, Journal
 from wlab.engine.recipe_edits import OptimizerChange, RecipeChange
 from wlab.engine.records import Checkpoint
 from wlab.engine.run_edits import RestoreChange, UndoChange
+from wlab.engine.saver import Saver
 from wlab.engine.state import State
-from wlab.engine.store import Path, Store, Stretch, WriteFailed
+from wlab.engine.store import Path, Store, Stretch
 from wlab.engine.watchpoints import Watchpoint, Watchpoints
 from wlab.engine.weight_edits import DESTROYING, RESHAPING, WeightChange
 from wlab.errors import Refused
@@ -49,25 +48,9 @@ class Keeper:
         self.checkpoints = Checkpoints(store, self.history)
         self.watchpoints = Watchpoints(store)
         state.watching = self.watchpoints.lasting
-        self._saved: list[int] = []  # checkpoints that hold the present state
-        self._restored: int | None = None  # one that holds it but for the denials and settings carried over
-        self._pending: tuple[Pending, Callable[[int | Refused], object]] | None = None
-        self.wake: Callable[[], object] = lambda: None  # the training thread, when there is something to settle
+        self.saver = Saver(state, self.checkpoints, self.journal, self.log)
         self._remembered: dict[int, Image] = {}  # by journal entry
         self._state_bytes = sum(p.nbytes for p in state.network.model.parameters()) * 3  # as of the last copy
-
-    @property
-    def standing(self) -> tuple[list[int], int | None]:
-        """Which checkpoints hold the present state."""
-        return list(self._saved), self._restored
-
-    @standing.setter
-    def standing(self, value: tuple[list[int], int | None]) -> None:
-        self._saved, self._restored = value
-
-    def moved_on(self) -> None:
-        """The state is no longer that of any checkpoint."""
-        self._saved, self._restored = [], None
 
     def log(self, kind: str, message: str) -> None:
         self.history.log(self.state.step, self.state.age, kind, message)
@@ -76,51 +59,6 @@ class Keeper:
         reply.run, reply.step = self.state.settings.name, self.state.step
         reply.layout_version = reply.layout_version or self.journal.layout_version
         return reply
-
-    def save(self, kind: str) -> int:
-        """Save a checkpoint. Only the user gets a second one of the same state."""
-        self.settle()
-        if kind == "manual" or not self._saved:
-            self._saved.append(self.checkpoints.save(self.image(), kind, self.journal.last))
-            if kind != "head":  # the checkpoint about to be restored must stay
-                self._trim()
-        return self._saved[-1]
-
-    def save_meanwhile(self, kind: str, then: Callable[[int | Refused], object]) -> None:
-        """Copy the state, and let training go on while it is written. `settle` calls `then`."""
-        self.settle()
-        if kind == "manual" or not self._saved:
-            self._pending = self.checkpoints.begin(self.image(), kind, self.journal.last), then
-            self._saved.append(self._pending[0].number)
-            self._pending[0].file.add_done_callback(lambda _: self.wake())
-
-    def settle(self, *, wait: bool = True) -> None:
-        """Put the checkpoint that is being written on record. Call it before anything that relies on checkpoints."""
-        if self._pending is None or not (wait or self._pending[0].file.done()):
-            return
-        (pending, then), self._pending = self._pending, None
-        try:
-            number = self.checkpoints.finish(pending)
-        except Refused as error:
-            self._saved = [saved for saved in self._saved if saved != pending.number]
-            then(error)
-        else:
-            self._trim()
-            then(number)
-
-    def image(self) -> Image:
-        try:
-            return Image.of(self.state)
-        except (MemoryError, RuntimeError) as error:
-            raise Refused(
-                f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}."
-            ) from error
-
-    def _trim(self) -> None:
-        try:
-            self.checkpoints.trim(self.state.regimen.keep_seconds)
-        except (WriteFailed, OSError) as error:
-            self.log("warning", f"Old checkpoints could not be removed: {error}")
 
     def _admit(self, edit: Edit) -> Reply | None:
         """Check the safeguards. Returns the first reply if this request has come before."""
@@ -142,9 +80,9 @@ class Keeper:
         if isinstance(edit.change, Restore):
             return self._restore(edit, edit.change)
         state, change = self.state, self.resolve(edit)
-        self.settle(wait=self._needs_snapshot(change))
+        self.saver.settle(wait=self._needs_snapshot(change))
         worth_a_copy = self._needs_snapshot(change) or (state.rewinds and self._state_bytes <= _REMEMBERED_BYTES)
-        before = self.image() if worth_a_copy and not edit.dry_run and not self._saved else None
+        before = self.saver.image() if worth_a_copy and not edit.dry_run and not self.saver.holding else None
         with Transaction() as tx:
             reply = self.stamp(journal.apply(state, tx, change))
             if isinstance(change, RecipeChange) and reply.changed:
@@ -159,7 +97,7 @@ class Keeper:
     def keep(self, before: Image, eval_due: bool, change: Change, reply: Reply, request_id: str) -> None:
         """Put a trial's edit on record at the step where it was made, and then the trial's metrics."""
         points, self.history.aside = self.history.aside or [], None
-        self.moved_on()
+        self.saver.moved_on()
         self._commit(before, eval_due, change, reply, request_id)
         for point in points:
             self.history.record(*point)
@@ -172,17 +110,17 @@ class Keeper:
         """`before` is the state that the edit found, unless a checkpoint holds that or it is too large to copy."""
         snapshot = self._needs_snapshot(change)
         if snapshot and before:
-            self._saved.append(self.checkpoints.save(before, "snapshot", self.journal.last))
-        reply.checkpoint = self._saved[-1] if snapshot else None
+            self.saver.holding.append(self.checkpoints.save(before, "snapshot", self.journal.last))
+        reply.checkpoint = self.saver.holding[-1] if snapshot else None
         if reply.checkpoint and not self.state.rewinds:
             reply.notes.append(f"`wlab restore {reply.checkpoint}` brings back the weights from just before this.")
         reshapes = isinstance(change, WeightChange) and change.operation in RESHAPING
         reply.layout_version = self.journal.layout_version + reshapes
         self.journal.append(change, reply, request_id, eval_due, (before or self.state).metrics)
-        self.moved_on()
+        self.saver.moved_on()
         self.history.log(reply.step, (before or self.state).age, "edit", reply.message)
         if before and snapshot:
-            self._trim()
+            self.saver.trim()
         elif before:
             self._state_bytes = sum(tensor.nbytes for tensor in before.tensors.values())
             self._remembered[self.journal.last] = before
@@ -206,9 +144,9 @@ class Keeper:
         return run_edits.resolve_skip(self.state)
 
     def _restore(self, edit: Edit, restore: Restore) -> Reply:
-        self.settle()
+        self.saver.settle()
         state, target = self.state, self.checkpoints.find(restore.checkpoint)
-        if target.id in self._saved or (target.id == self._restored and not restore.exact):
+        if target.id in self.saver.holding or (target.id == self.saver.restored and not restore.exact):
             message = f"The run already stands at checkpoint {target.id}. Nothing changed."
             return self.stamp(Reply(message, changed=False, dry_run=edit.dry_run))
         saved = checkpoints.read(self.store.path, target, state.network.device)
@@ -240,7 +178,7 @@ class Keeper:
             reply.dry_run = True
             return self.stamp(reply)
         # A head that was only just restored is the same checkpoint again, and what it carried over goes along.
-        reply.checkpoint = self._restored if self._restored and not restore.exact else self.save("head")
+        reply.checkpoint = self.saver.restored if self.saver.restored and not restore.exact else self.saver.save("head")
         with Transaction() as tx:
             state.load(tx, saved)
             journal.apply(state, tx, change)
@@ -251,9 +189,9 @@ class Keeper:
                 self.watchpoints.replace([Watchpoint(**fields) for fields in saved.get("watchpoints", [])] + listeners)
             fork = Stretch(target.branch, target.id, target.step, target.entry)
             self.journal.append(change, self.stamp(reply), edit.request_id, state.eval_due, state.metrics, fork)
-        self._saved, self._restored = [target.id] if identical else [], target.id
+        self.saver.holding, self.saver.restored = [target.id] if identical else [], target.id
         self.log("edit", reply.message)
-        self._trim()
+        self.saver.trim()
         return reply
 
     def _kept_settings(self) -> dict[str, Any]:
@@ -265,7 +203,7 @@ class Keeper:
         if earlier := self._admit(edit):
             return earlier, None
         assert isinstance(edit.change, Undo)
-        self.settle()
+        self.saver.settle()
         state, (last, fork) = self.state, self._last_edit(edit.change.entry)
         path, step = self.store.path_to(fork.branch) | {fork.branch: fork}, int(fork.step)
         image, rewound = self._remembered.get(last.id), state.step - step
@@ -287,7 +225,7 @@ class Keeper:
             raise Refused(f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.")
 
         change = UndoChange(last.id, self._kept_settings())
-        reply.checkpoint = self.save("head")
+        reply.checkpoint = self.saver.save("head")
         with Transaction() as tx:
             if image:
                 state.load(tx, image.state(state.network.device))
@@ -295,10 +233,10 @@ class Keeper:
             reply.run, reply.step, reply.layout_version = change.settings["name"], step, self.journal.layout_version + 1
             eval_due = last.eval_due or last.kind == "restore"
             self.journal.append(change, reply, edit.request_id, eval_due, last.metrics, fork)
-        self.moved_on()
+        self.saver.moved_on()
         self._remembered.pop(last.id, None)
         self.history.log(step, state.age, "edit", reply.message)
-        self._trim()
+        self.saver.trim()
         return reply, Route(deque(journal.since(self.store, entry, self.history.lineage.path)), step, self.replay)
 
     def _last_edit(self, expected: int | None) -> tuple[records.Logged, Stretch]:
@@ -336,7 +274,7 @@ class Keeper:
 
     def recover(self, step: int | None = None) -> Route:
         """Load the newest good checkpoint. The way from there leads to the last edit, or on to `step`."""
-        self.settle()
+        self.saver.settle()
         path = self.history.lineage.path
         with Transaction() as tx:
             checkpoint = self._load_newest(tx, path)
@@ -344,11 +282,11 @@ class Keeper:
         if step is None:
             step = entries[-1].step if entries else checkpoint.step
             self.history.forget_after(step)
-        self._saved, self._restored = [checkpoint.id], None
+        self.saver.holding, self.saver.restored = [checkpoint.id], None
         return Route(entries, step, self.replay)
 
     def replay(self, entry: Entry) -> None:
         with Transaction() as tx:
             journal.apply(self.state, tx, entry.change)
         self.state.metrics = self.state.metrics | {"model-params": self.state.network.count_parameters()}
-        self.moved_on()
+        self.saver.moved_on()

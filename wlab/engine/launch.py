@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,14 +15,12 @@ from wlab.engine import (
     datasets,
     generators,
     identity,
-    journal,
     model_file,
-    recipe_edits,
     run_edits,
     starting_recipe,
 )
 from wlab.engine.assemble import assemble
-from wlab.engine.commands import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
+from wlab.engine.flags import FLAGS, apply_flags, flag_edits, resume
 from wlab.engine.folder import Folder
 from wlab.engine.follower import Follower
 from wlab.engine.keeper import Keeper
@@ -37,16 +34,6 @@ from wlab.errors import Refused, UsageError
 from wlab.surgery.network import Network
 from wlab.surgery.streams import seed_streams
 from wlab.surgery.transaction import Transaction
-
-# A flag, and the field of SettingsEdit that it sets.
-_FLAGS = {
-    "lr": "peak_lr",
-    "batch_size": "batch_size",
-    "eval_every": "eval_every",
-    "checkpoint_every": "checkpoint_every",
-}
-_FLAGS["steps"] = "total_steps"
-FlagEdit = RecipeEdit | OptimizerEdit | SettingsEdit
 
 
 @dataclass(frozen=True)
@@ -118,20 +105,20 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             wires.send((seed, start, earlier.get("environment", {}).get("threads")))
         file, state = _build(options, target, seed, device, start, fine_tune, wires)
         fingerprint = identity.fingerprint(target.digest, state)
-        flags = {flag: getattr(options, flag) for flag in _FLAGS} | {"recipe": asdict(start)}
+        flags = {flag: getattr(options, flag) for flag in FLAGS} | {"recipe": asdict(start)}
         if earlier:
             identity.require_match(earlier["fingerprint"], fingerprint, folder, state, resume=options.resume)
             remarks += identity.environment_changes(earlier["environment"], device, ranks)
             if seed != options.seed and options.seed:
                 remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
         flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
-        edits = _flag_edits(flags, before or {"file": flags["file"]})
+        edits = flag_edits(flags, before or {"file": flags["file"]})
         if earlier and earlier["fingerprint"]["file"] != fingerprint["file"]:
             remarks.append(
                 "The file's rate and batch size are taken over. Other optimizer and scheduler settings stay the run's."
             )
         with Transaction() as tx:
-            notes = _apply(state, tx, edits)  # a bad flag is refused here
+            notes = apply_flags(state, tx, edits)  # a bad flag is refused here
             if earlier:
                 tx.rollback()
             else:
@@ -147,7 +134,7 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
         first_event = keeper.history.last_event + 1
         run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit, wires=wires)
         if earlier:
-            _resume(run, edits, flags, fingerprint)
+            resume(run, edits, flags, fingerprint)
         else:
             store.set_meta(
                 id=uuid.uuid4().hex,
@@ -166,7 +153,7 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             )
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Started {target.path.name} with seed {seed}.")
-            keeper.save("start")
+            keeper.saver.save("start")
         if wires:
             store.set_meta(no_replay=state.lacks["replay"])
         undo.pop_all()
@@ -181,57 +168,6 @@ def join(options: Options, wires: Wires) -> Follower | None:
     torch.set_num_threads(threads or torch.get_num_threads())
     target, device = Target.parse(options.file), pick_device(options.device)
     return Follower(wires, _build(options, target, seed, device, start, None, wires)[1])
-
-
-def _apply(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[str]:
-    """Returns what is worth telling about the recipe and the optimizer."""
-    notes: list[str] = []
-    for edit in edits:
-        if isinstance(edit, SettingsEdit):
-            journal.apply(state, tx, run_edits.resolve_settings(state, edit))
-        elif isinstance(edit, OptimizerEdit):
-            journal.apply(state, tx, change := recipe_edits.resolve_optimizer(state, edit))
-            notes += change.notes
-        else:
-            journal.apply(state, tx, recipe_edits.resolve_recipe(state, edit))
-            notes += state.regimen.notes()
-    return notes
-
-
-def _resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
-    keeper = run.keeper
-    recovery = keeper.recover()
-    keeper.store.set_meta(fingerprint=fingerprint)
-    keeper.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
-    run.recover(recovery)
-
-    def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
-        if error := done.exception():
-            keeper.log("warning", f"The changed flags were not applied. {error}")
-        elif all(future.done() and not future.exception() for future in futures):
-            keeper.store.set_meta(flags=flags)
-
-    futures = [run.submit(Edit(edit)) for edit in edits]
-    for future in futures:
-        future.add_done_callback(remember)
-
-
-def _flag_edits(flags: dict[str, Any], before: dict[str, Any]) -> list[FlagEdit]:
-    """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
-    start = starting_recipe.stored(flags)
-    edits, recipe, changed = start.edits(starting_recipe.stored(before)), start.recipe, dict[str, Any]()
-    overridden = {
-        "lr": start.optimizer or (recipe and recipe.optimizer),
-        "batch_size": recipe and "batch_size" in recipe.fields,
-    }
-    for flag, setting in _FLAGS.items():
-        if flags[flag] is not None and (edits or flags[flag] != before.get(flag)):  # flags override a new recipe too
-            changed[setting] = flags[flag]
-        elif flags[flag] is None and not overridden.get(flag) and flags["file"].get(flag) != before["file"].get(flag):
-            changed[setting] = flags["file"][flag]  # edited in the file
-    if flags["steps"] is None and before.get("steps") is not None:
-        changed |= {"total_steps": recipe["num_steps"]} if recipe and recipe["num_steps"] else {"steps_left": -1}
-    return [*edits, SettingsEdit(**changed)]
 
 
 def pick_device(name: str) -> torch.device:

@@ -47,7 +47,7 @@ class Run:
         self._between = False  # only then do the other ranks listen
         self._unattended, self._closed = unattended, False
         self._mailbox = Mailbox()
-        keeper.wake = self._mailbox.wake
+        keeper.saver.wake = self._mailbox.wake
         self._controls = Controls(keeper, self._mailbox, paused=paused)
         self.stepper = Stepper(self.state, self.history.record, self.team)
         self._evaluator = Evaluator(self.state)
@@ -99,7 +99,7 @@ class Run:
         """The first half of `before_step`, for a loop that runs code of its own ahead of the forward pass."""
         self._between = True
         while True:
-            self.keeper.settle(wait=False)
+            self.keeper.saver.settle(wait=False)
             self._answer(wait=False)
             stepping = not self._controls.stopping and self._next_is_a_step()
             self._publish()
@@ -148,7 +148,7 @@ class Run:
     def after_step(self, batch: Batch) -> None:
         state, every = self.state, self.state.settings
         self.stepper.after_update(batch)
-        self.keeper.moved_on()
+        self.keeper.saver.moved_on()
         self._evaluator.current = False
         state.eval_due = bool(every.eval_every) and state.step % every.eval_every == 0
         self._controls.checkpoint_due = bool(every.checkpoint_every) and state.step % every.checkpoint_every == 0
@@ -185,9 +185,9 @@ class Run:
         outcome: Reply | WlabError = closed_error()
         try:
             self.stepper.recorder.flush()
-            self.keeper.settle()
+            self.keeper.saver.settle()
             errand = self._controls.errand
-            number = self.keeper.save("exit") if save and (errand is None or errand.abort()) else None
+            number = self.keeper.saver.save("exit") if save and (errand is None or errand.abort()) else None
             kept = (
                 f"Checkpoint {number} holds it."
                 if number
@@ -255,7 +255,7 @@ class Run:
             if state.step < controls.stepping.end:
                 return True
             self.stepper.recorder.flush()
-            self.keeper.settle()
+            self.keeper.saver.settle()
             self.history.save(state.step, state.age)  # ahead of the reply, since `wlab history` reads the database
             controls.finish_steps(controls.stepping)
         elif controls.at_limit and not controls.paused:
@@ -285,7 +285,7 @@ class Run:
                 self.keeper.log("warning", f"{outcome} Training goes on.")
 
         try:
-            self.keeper.save_meanwhile("periodic", warn)
+            self.keeper.saver.save_meanwhile("periodic", warn)
         except Refused as error:
             warn(error)
 
@@ -329,7 +329,7 @@ class Run:
                 self.keeper.log("eval", summary(metrics))
             if state.eval_due:  # only this kind feeds the scheduler, or asking for an evaluation would change the run
                 state.eval_due = False
-                self.keeper.moved_on()
+                self.keeper.saver.moved_on()
                 if state.schedule.interval == "evaluation":
                     self._advance_schedule("evaluation", state.schedule.plateau_measure(metrics))
                     state.tell_ranks()

@@ -4,16 +4,15 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from wlab.engine.losses import default_loss, is_torchs, name_of, threshold_of, unreduced
 from wlab.engine.model_file import ModelFile
 from wlab.errors import Refused
 from wlab.surgery.graph import scrambled
@@ -21,8 +20,6 @@ from wlab.surgery.isolation import undisturbed
 from wlab.surgery.layers import Ints, unwrap
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-_BINARY_LOGITS = (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)
-_BINARY_PROBABILITIES = (nn.BCELoss, F.binary_cross_entropy)
 
 
 class Forward(NamedTuple):
@@ -68,7 +65,7 @@ class Task:
         self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in file.metrics.items()}
         self.device = device
         self.flatten = False  # whether images are flattened for a model that takes vectors
-        self.loss_name = "step()" if file.step else _name(file.loss)
+        self.loss_name = "step()" if file.step else name_of(file.loss)
         self.has_sample_losses = False
         self.classes: int | None = None
         self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
@@ -136,7 +133,7 @@ class Task:
             return self._step(self.model, data)
         inputs, target = self.split(data)
         output = self.call(inputs)
-        if self.loss is not None and not _is_torchs(self.loss) and self.model.training:
+        if self.loss is not None and not is_torchs(self.loss) and self.model.training:
             with undisturbed(self.loss, self.device) if isinstance(self.loss, nn.Module) else nullcontext():
                 self.loss(output, target)
         return output
@@ -157,7 +154,7 @@ class Task:
         else:
             assert self.loss is not None
             output = self.call(inputs)
-            loss = self.loss(scores_of(output) if _is_torchs(self.loss) else output, target)
+            loss = self.loss(scores_of(output) if is_torchs(self.loss) else output, target)
         if not isinstance(loss, Tensor):
             raise Refused(f"{self.loss_name} returned {type(loss).__name__}. It must return a tensor of losses.")
         if loss.ndim == 0:
@@ -174,25 +171,18 @@ class Task:
                     "For anything else, define `step(model, batch)` in the model file."
                 )
             if self.loss is None:
-                self.loss, self.loss_name = _default_loss(scores_of(self.call(inputs)), target)
+                self.loss, self.loss_name = default_loss(scores_of(self.call(inputs)), target)
         result = self.forward(data)
         if not result.loss.requires_grad:
             raise Refused(f"The result of {self.loss_name} has no gradient, so it cannot train the model.")
         scores, target = scores_of(result.output), result.target
-        kind = getattr(self.loss, "func", self.loss)
-        kind = type(kind) if isinstance(kind, nn.Module) else kind
         if scores is not None and isinstance(target, Tensor) and target.numel() == size:
-            if scores.numel() == size and kind in (
-                *_BINARY_LOGITS,
-                *_BINARY_PROBABILITIES,
-                _binary_loss,
-                _probability_loss,
-            ):
-                self.classes, self._threshold = 2, 0.5 if kind in (*_BINARY_PROBABILITIES, _probability_loss) else 0.0
+            if scores.numel() == size and (threshold := threshold_of(self.loss)) is not None:
+                self.classes, self._threshold = 2, threshold
             elif scores.ndim == 2 and len(scores) == size and scores.shape[1] > 1 and not target.is_floating_point():
                 self.classes = scores.shape[1]
         if result.losses is None and not self._step:
-            self._sample_loss = _unreduced(self.loss)
+            self._sample_loss = unreduced(self.loss)
         losses = self.sample_losses(result)
         self.has_sample_losses = losses is not None and len(losses) == size
         if not self.has_sample_losses:
@@ -206,14 +196,14 @@ class Task:
     @property
     def pure_sample_loss(self) -> bool:
         """Whether per-sample losses can be worked out later, for many batches at once, with no user code."""
-        return self._sample_loss is None or _is_torchs(self.loss)
+        return self._sample_loss is None or is_torchs(self.loss)
 
     @torch.no_grad()
     def sample_losses(self, result: Forward) -> Tensor | None:
         """Apart from the loss itself: under class weights, that is not the mean of these."""
         if result.losses is not None or self._sample_loss is None:
             return result.losses
-        losses = self._sample_loss(scores_of(result.output) if _is_torchs(self.loss) else result.output, result.target)
+        losses = self._sample_loss(scores_of(result.output) if is_torchs(self.loss) else result.output, result.target)
         return _per_sample(losses) if losses.ndim else None
 
     def labels(self, target: Any) -> NDArray[np.int32] | None:
@@ -266,63 +256,3 @@ def _floats(tensor: Tensor) -> NDArray[np.float32]:
 
 def _per_sample(losses: Tensor) -> Tensor:
     return losses.flatten(1).mean(1) if losses.ndim > 1 else losses
-
-
-def _name(loss: Any) -> str:
-    loss = getattr(loss, "func", loss)
-    return str(getattr(loss, "__name__", type(loss).__name__))
-
-
-def _is_torchs(loss: Any) -> bool:
-    module = getattr(getattr(loss, "func", loss), "__module__", None) or ""
-    return module.startswith("torch.nn.") or module == __name__
-
-
-def _unreduced(loss: Any) -> Callable[..., Tensor] | None:
-    if isinstance(loss, nn.Module):
-        if not isinstance(getattr(loss, "reduction", None), str):
-            return None
-        twin = copy.copy(loss)
-        twin.reduction = "none"  # type: ignore[assignment]
-        return twin
-    try:
-        return partial(loss, reduction="none") if "reduction" in inspect.signature(loss).parameters else None
-    except ValueError:  # a built-in without a signature
-        return None
-
-
-def _binary_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return F.binary_cross_entropy_with_logits(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
-
-
-def _probability_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return F.binary_cross_entropy(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
-
-
-def _ends_in_sigmoid(scores: Tensor) -> bool:
-    node: Any = scores.grad_fn
-    while node is not None and node.name().startswith(("Squeeze", "View", "Select")):
-        node = node.next_functions[0][0]
-    return node is not None and bool(node.name().startswith("Sigmoid"))
-
-
-def _squared_error(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return F.mse_loss(scores, target.to(scores.dtype).view_as(scores), reduction=reduction)
-
-
-def _class_loss(scores: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return F.cross_entropy(scores, target.long(), reduction=reduction)
-
-
-def _default_loss(scores: Tensor | None, target: Any) -> tuple[Callable[..., Tensor], str]:
-    if scores is not None and isinstance(target, Tensor):
-        if scores.numel() == target.numel():
-            if _ends_in_sigmoid(scores) and ((target == 0) | (target == 1)).all():
-                return _probability_loss, "binary cross-entropy (default)"
-            if target.is_floating_point() or target.max() > 1 or target.min() < 0:
-                return _squared_error, "mean squared error (default)"
-            return _binary_loss, "binary cross-entropy (default)"
-        if not target.is_floating_point() and scores.shape[:1] + scores.shape[2:] == target.shape:
-            return _class_loss, "cross-entropy (default)"
-    shapes = [f"{t.dtype} {list(t.shape)}" if isinstance(t, Tensor) else type(t).__name__ for t in (scores, target)]
-    raise Refused(f"No default loss fits outputs of {shapes[0]} and targets of {shapes[1]}. Define `loss` in the file.")

@@ -52,13 +52,13 @@ class Trial(Errand):
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.")
         if request.steps and (stream := state.train.source.stream):
             raise Refused(f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.")
-        keeper.settle()
+        keeper.saver.settle()
         preview = keeper.edit(replace(edit, dry_run=True))
         if not preview.changed:
             raise Refused(f"There is nothing to try. {preview.message}")
         self._request, self._future = request, future
-        self._change, self._start = keeper.resolve(edit), keeper.image()
-        self._before = (parts.controls.fault, parts.controls.checkpoint_due, keeper.standing)
+        self._change, self._start = keeper.resolve(edit), keeper.saver.image()
+        self._before = (parts.controls.fault, parts.controls.checkpoint_due, keeper.saver.standing)
         self._layout_version = keeper.journal.layout_version
         self._fault: Fault | None = None
         self._work = self._both_arms()
@@ -101,7 +101,7 @@ class Trial(Errand):
         keeper, controls = self._parts.keeper, self._parts.controls
         if not (isinstance(outcome, Outcome) and outcome.kept):
             self._go_back()
-            controls.fault, controls.checkpoint_due, keeper.standing = self._before
+            controls.fault, controls.checkpoint_due, keeper.saver.standing = self._before
             keeper.journal.layout_version = self._layout_version
         controls.errand, keeper.history.aside = None, None
         keeper.log("run", outcome.message if isinstance(outcome, Outcome) else str(outcome))

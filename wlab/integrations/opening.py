@@ -137,7 +137,7 @@ class Venue:
             store.set_meta(file=script, no_replay=state.lacks["replay"])
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Attached to {self._script.name}.")
-        keeper.save("periodic" if place.resume else "start")
+        keeper.saver.save("periodic" if place.resume else "start")
         file = ModelFile(state.task.model, optimizer=optimizer)
         return Launched(run, file, place.resume, first_event, remarks)
 
