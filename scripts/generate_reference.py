@@ -1,6 +1,7 @@
 """Writes docs/commands.md from the commands' own help."""
 
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +15,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "commands.md"
 SHARED = ("--server", "--tls-ca", "--json")
 HEAD = """# Commands
 
-`make reference` writes this page from the commands' help. The exit status is 0 for done, 1 for refused, 2 for bad usage and 3
-for no server. Every command takes `--json`, and those that talk to a server take `--server HOST:PORT` and `--tls-ca FILE`.
+`make reference` writes this page from the commands' help. The exit status is 0 for done, 1 for refused, 2 for bad
+usage and 3 for no server. Every command takes `--json`, and those that talk to a server take `--server HOST:PORT` and
+`--tls-ca FILE`.
 """
 
 
@@ -38,6 +40,7 @@ def row(parameter: Any) -> str:
         value = ", ".join(parameter.opts) + f" {value}" * (not parameter.is_flag)
     default = f"Default: {parameter.default}." if parameter.default not in (None, False, "") else ""
     meaning = " ".join(filter(None, [parameter.help, "Required." * parameter.required, default]))
+    meaning = re.sub(r"[<*]", r"\\\g<0>", meaning)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (f"`{value}`", meaning)) + " |"
 
 

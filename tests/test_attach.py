@@ -340,3 +340,66 @@ def test_bad_arguments():
         wlab.attach(optimizer, model, loader)
     with pytest.raises(wlab.UsageError, match="TensorDataset for its DataLoader"):
         wlab.attach(model, optimizer, loader.dataset)
+
+
+def test_a_loop_that_reorders_its_batches_has_no_records(attached):
+    def loop(model, optimizer, loader, epochs):
+        batches = ((x[order], y[order]) for _ in epochs for x, y in loader for order in [x[:, 5].argsort()])
+        plain(model, optimizer, batches, [0])
+
+    with attached(loop, *parts()) as run:
+        assert run.step(12).values["train-acc"] >= 0
+        assert {(row.loss, row.prediction, row.encounters) for row in run.samples()} == {(None, None, 1)}
+        assert any("the loop reorders" in note for note in run.status().notes)
+
+
+def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
+    criterion, losses = nn.CrossEntropyLoss(torch.tensor([9.0, 1, 3]), ignore_index=1), []
+
+    def loop(model, optimizer, loader, epochs):
+        for _ in epochs:
+            for i, (x, y) in enumerate(loader):
+                optimizer.zero_grad()
+                F.cross_entropy(model.train().forward(x), y).backward()
+                optimizer.step()
+                with torch.no_grad():
+                    others = DataLoader(held_out, 16) if i == 11 else ()
+                    losses.extend(float(criterion(model.eval().forward(x), y)) for x, y in others)
+                    [model(x) for x, _ in loader] if i == 3 else None  # which is no new epoch
+
+    inner, optimizer, loader = parts()
+    held_out = data(32)
+    with attached(loop, Net(*inner), optimizer, loader) as run:
+        run.step(2)
+        run.prune(1, [0])
+        run.step(12)
+        assert run.metrics()["eval-loss"] == {12: pytest.approx(sum(losses) / 2)} and run.status().epoch == 1
+        assert 0 <= run.metrics()["eval-acc"][12] <= 100
+    assert not hasattr(Net.forward, "__wrapped__")
+
+
+def test_a_copy_of_the_model_holds_its_shapes(attached):
+    model, optimizer, loader = parts()
+    average = torch.optim.swa_utils.AveragedModel(model)
+    with attached(plain, model, optimizer, loader) as run:
+        run.freeze(0, [1])
+        with pytest.raises(wlab.Refused, match="does not offer `prune`: the script has a copy"):
+            run.prune(0, [1])
+    average.update_parameters(model)
+
+
+@pytest.mark.parametrize("same_model", [True, False])
+def test_wlab_leaves_a_loop_that_goes_on_with_something_else(same_model, tmp_path):
+    model, optimizer, loader = parts()
+    run = wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path)
+    plain(model, optimizer, loader, [0])
+    model = model if same_model else parts()[0]
+    plain(model, torch.optim.SGD(model.parameters()), loader, [0, 1])
+    with pytest.raises(wlab.NoServer):
+        wlab.connect(run.address).status()
+    *_, warning, _, _ = wlab.Client(FolderChannel(tmp_path)).events()
+    assert f"another {'optimizer' if same_model else 'model'}" in warning.message

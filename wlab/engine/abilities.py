@@ -21,7 +21,6 @@ SHARDED: Lacks = dict.fromkeys(
     "under FSDP no rank has the whole model",
 )
 _EDITS = {
-    c.WeightEdit: WEIGHT_EDITS,
     c.Undo: "undo",
     c.Restore: "restore",
     c.OptimizerEdit: "optimizer set",
@@ -60,6 +59,8 @@ def _needs(command: c.Command) -> Iterator[str]:
         case c.Edit(change=c.SettingsEdit() as settings):
             yield from ["set batch-size"] * (settings.batch_size is not None)
             yield from ["set eval-every"] * bool(settings.eval_every)
+        case c.Edit(change=c.WeightEdit(operation=operation)):
+            yield from (WEIGHT_EDITS, operation)
         case c.Edit():
             yield _EDITS.get(type(command.change), "")
         case c.Control():

@@ -91,7 +91,7 @@ class _Inference(nn.Module):
         with spy, undisturbed(model, network.device):
             network.forward()
         if not calls:
-            raise Refused("step() never calls the model itself, so its inputs are unknown. Export .safetensors.")
+            raise Refused("Training never calls the model as a whole, so its inputs are unknown. Export .safetensors.")
         args, kwargs = calls[0]
         try:
             parameters = list(signature(model.forward).parameters.values())

@@ -26,6 +26,7 @@ from wlab.engine.follower import Follower
 from wlab.engine.keeper import Keeper
 from wlab.engine.model_file import ModelFile, Target
 from wlab.engine.run import Run
+from wlab.engine.samples import REORDERED
 from wlab.engine.starting_recipe import StartingRecipe
 from wlab.engine.state import State
 from wlab.engine.store import Store
@@ -259,7 +260,7 @@ def _limits(state: State) -> list[str]:
     if not state.task.has_sample_losses:
         notes.append(f"There is no per-sample loss: {state.task.loss_name} does not give one value for each sample.")
     if not all(samples.in_order for samples in state.samples.values()):
-        notes.append("There are no per-sample records: the collate_fn reorders or mixes the samples of a batch.")
+        notes.append(REORDERED.format("collate_fn"))
     if "eval" not in state.samples:
         plateau = state.schedule.interval == "evaluation"
         notes.append(f"There is no evaluation data{', so the plateau scheduler never steps' if plateau else ''}.")

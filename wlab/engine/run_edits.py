@@ -101,12 +101,14 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
     samples, classes, text = state.train, state.task.classes, edit.label.strip()
     ids = samples.checked([edit.sample])
     samples.read_labels(ids, math.inf)
+    if classes is None and not state.rewinds and not state.age:
+        raise Refused("wlab learns the classes from your loop's first step. Take one with `wlab step`.")
     if classes is None or samples.label[edit.sample] < 0:
         raise Refused(
             f"Sample {edit.sample} has no class label, so it cannot be relabelled. `wlab deny` leaves it out."
         )
     if not samples.in_order:
-        raise Refused("Samples cannot be relabelled: the collate_fn reorders or mixes those of a batch.")
+        raise Refused("Samples cannot be relabelled: the collate_fn or the loop reorders or mixes those of a batch.")
     names = {name.strip().lower(): i for i, name in enumerate((state.class_names or [])[:classes])}
     if text.isascii() and text.removeprefix("-").isdigit():
         if len(text) > 9 or not 0 <= int(text) < classes:

@@ -14,6 +14,7 @@ from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
 
+REORDERED = "There are no per-sample records: the {} reorders or mixes the samples of a batch."
 MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
 _UNREAD = -2  # a label; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")

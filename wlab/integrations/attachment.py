@@ -73,6 +73,7 @@ class Attachment:
         self.address = self._venue.address
         self._observer = Observer(self._venue, discovery, self._stopped, self._record, self.detach)
         self._patches = Patches(self._observer)
+        self._observer.watch_forward = self._patches.watch_forward
         # Ahead of Python's wait for other threads, which an open stream would hold up.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():

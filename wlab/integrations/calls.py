@@ -66,6 +66,8 @@ class LoopTask(Task):
             except Exception as error:  # the user's model
                 failure = error
             else:
+                if call.module is self.model and self.model not in self.examples:  # what showed were its own calls
+                    self.examples = {}
                 self.examples[call.module], self.example_size = example, samples
                 return
         raise Refused(f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failure)}")

@@ -19,6 +19,7 @@ from wlab.engine.feed import Batch
 from wlab.engine.follower import Follower
 from wlab.engine.guard import Fault, Faulted
 from wlab.engine.run import Run
+from wlab.engine.samples import REORDERED
 from wlab.engine.task import Forward, scores_of
 from wlab.engine.wires import RankLost
 from wlab.integrations.calls import Call, LoopTask
@@ -28,6 +29,7 @@ from wlab.integrations.tags import Handed, alike
 from wlab.integrations.wrappers import is_sharded
 from wlab.surgery.combined import trained_by
 from wlab.surgery.streams import private_random
+from wlab.surgery.trace import tensors_in
 from wlab.surgery.transaction import Transaction
 
 MOST_SKIPS = 20  # updates in a row that a GradScaler may leave out
@@ -53,7 +55,8 @@ class Escort:
         self.blind = False  # the model's call is hidden in compiled code
         self._new_calls = self._accumulates = self._traced = False
         self.closed = False
-        self._lessons = 8  # batches that may still show the task to be one of classes
+        self._lessons = 8  # batches that may still show that the task has classes, or that the loop reorders them
+        self._pass: object = None
         self._skips = 0
         self._parts: list[_Part] = []
         self._batch: Batch | None = None  # set while the update is being made
@@ -142,10 +145,12 @@ class Escort:
             self._parts.pop()
         size = handed.size if handed else len(scores) if scores is not None and scores.ndim else call.size
         by_sample = loss.by_sample(size) if loss else None
-        labels = target if loss else handed.target if handed else None
-        if self.task.classes is None and self._lessons:
+        labels = target if loss else handed.target if handed and self._state.train.in_order else None
+        if handed and handed.token is not self._pass:
+            self._state.feed.epoch, self._pass = self._state.feed.epoch + (self._pass is not None), handed.token
+        if self._lessons:
             self._lessons -= 1
-            self._learn_classes(scores, labels, loss, handed)
+            self._learn(scores, labels, loss, handed, call)
         if self.task.classes is None or scores is None or labels is None or scores.shape[:1] != (size,):
             scores = labels = None
         batch = Batch((call.args, call.kwargs, target), handed.ids if handed else None, size)
@@ -154,9 +159,13 @@ class Escort:
         mean = result.detach() if loss and result is not None and loss.reduction == MEAN and not again else None
         self._parts.append(_Part(batch, forward, mean, handed, trusted))
 
-    def _learn_classes(self, scores: Any, labels: Any, loss: Loss | None, handed: Handed | None) -> None:
+    def _learn(self, scores: Any, labels: Any, loss: Loss | None, handed: Handed | None, call: Call) -> None:
+        samples = self._state.train
+        if handed and samples.in_order and handed.reordered_in(tensors_in((call.args, call.kwargs, loss and labels))):
+            samples.in_order = False
+            self._lead.notes.append(REORDERED.format("loop")) if self._lead else None
         own = handed is None or (handed.target is not None and labels is not None and alike(handed.target, labels))
-        if scores is not None and labels is not None and own:
+        if self.task.classes is None and scores is not None and labels is not None and (own or not samples.in_order):
             self.task.classify(scores, labels, loss)
 
     def before_update(self) -> None:

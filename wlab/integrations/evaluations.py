@@ -4,26 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from wlab.engine.recorder import accuracy
 from wlab.engine.task import Forward, scores_of
 from wlab.integrations.calls import LoopTask
-from wlab.integrations.losses import Loss
+from wlab.integrations.losses import SUM, Loss
 from wlab.integrations.tags import Tagger
 
 
 class Evaluations:
     """It follows the first other dataset on which the model runs without gradients."""
 
-    def __init__(self, task: LoopTask, emit: Callable[[dict[str, float]], None]) -> None:
-        self._task, self._emit = task, emit
+    def __init__(self, task: LoopTask, emit: Callable[[dict[str, float]], None], in_order: Callable[[], bool]) -> None:
+        self._task, self._emit, self._in_order = task, emit, in_order
         self._data: object = None
         self._tagger: Tagger | None = None  # that was last fetched from
         self._scores: Tensor | None = None
         self._target: Tensor | None = None
-        self._losses: list[Tensor | None] = []
+        self._size = 1
+        self._losses: list[Tensor] = []  # each a mean over the batch
+        self._own_loss: Tensor | None = None  # that came with the model's output
         self._sums = np.zeros(4)  # losses and their number, right answers and their number
 
     def fetches(self, tagger: Tagger | None) -> None:
@@ -36,22 +37,27 @@ class Evaluations:
         self._tagger = tagger
 
     def left(self, output: Any) -> None:
-        if (tagger := self._tagger) and tagger.held and self._data in (None, id(tagger.dataset)):
-            self._data, self._scores = id(tagger.dataset), scores_of(output)
-            self._target = tagger.held.popleft().target
+        if (tagger := self._tagger) is None or self._data not in (None, id(tagger.dataset)):
+            return
+        if self._scores is None and tagger.held:
+            handed = tagger.held.popleft()
+            self._data, self._target, self._size = id(tagger.dataset), handed.target, handed.size
+        elif self._scores is None:
+            return
+        self._scores, self._own_loss = scores_of(output), getattr(output, "loss", None)  # of the batch's last call
 
-    def loss(self, loss: Loss) -> None:
-        if self._tagger and loss.reduction is not None and loss.args[0].ndim and len(self._losses) < 2:
-            self._losses.append(loss.by_sample(len(loss.args[0])))
+    def loss(self, loss: Loss, result: Tensor) -> None:
+        if self._tagger and loss.reduction is not None and len(self._losses) < 2:
+            self._losses.append(result / self._size if loss.reduction == SUM else result.mean())
 
     def _add(self) -> None:
         scores, target, losses = self._scores, self._target, self._losses
         self._scores, self._target, self._losses = None, None, []
         if scores is None:
             return
-        if len(losses) == 1 and losses[0] is not None:
-            self._sums[:2] += float(losses[0].sum(dtype=torch.float32)), len(losses[0])
+        if len(losses := [self._own_loss] if isinstance(self._own_loss, Tensor) else losses) == 1:
+            self._sums[:2] += float(losses[0].mean()) * self._size, self._size
         width = 1 if self._task.classes == 2 and scores.shape[1:] != (2,) else self._task.classes
-        if target is not None and width and scores.numel() == width * target.numel():
+        if target is not None and self._in_order() and width and scores.numel() == width * target.numel():
             verdict = self._task.judge(Forward(scores, scores.reshape(-1, width), target.reshape(-1), None))
             self._sums[2:] += accuracy(verdict)

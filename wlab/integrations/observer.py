@@ -1,6 +1,8 @@
 """Hears what the patches see. It opens the run when training starts, and from then on tells the escort."""
 
+import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from wlab.engine import abilities
 from wlab.engine.run import Run
 from wlab.errors import Refused
 from wlab.integrations import wrappers
@@ -20,9 +21,9 @@ from wlab.integrations.escort import Escort
 from wlab.integrations.evaluations import Evaluations
 from wlab.integrations.losses import Loss
 from wlab.integrations.opening import Venue
+from wlab.integrations.others import Others
 from wlab.integrations.supply import Supply, hand_out
 from wlab.integrations.tags import Tagger, Tap
-from wlab.surgery.combined import trained_by
 from wlab.surgery.layers import unwrap
 from wlab.surgery.trace import tensors_in
 
@@ -46,7 +47,7 @@ class Observer:
         self._tagger: Tagger | None = None
         self._early: list[Any] = []  # a forward pass and its losses, while it is unsure whether training has begun
         self._training = False  # of the forward pass at hand
-        self._pass = -1  # the step at which the latest pass over the training data began
+        self.watch_forward: Callable[[type], object] = lambda owner: None
         self.escort: Escort | None = None
         self.evaluations: Evaluations | None = None
 
@@ -75,9 +76,6 @@ class Observer:
                 raise
         if tap.fresh:
             escort.new_pass()
-            state = escort.run.state
-            state.feed.epoch += state.step != self._pass
-            self._pass = state.step
         data = hand_out(tap, original, escort.supply)
         escort.run.stepper.speedometer.loaded()
         escort.begin() if escort.blind else None
@@ -108,7 +106,16 @@ class Observer:
                 return nullcontext()
         assert self.escort
         self._training = inner in self._members
+        if self._training and inner is not self._model and inner not in self.escort.task.examples:
+            self._look_for_forward()
         return self.escort.enters(call) if self._training else nullcontext()
+
+    def _look_for_forward(self) -> None:
+        """A loop may call `model.forward(x)`, and then it is the model's parts that show."""
+        owner = next(kind for kind in type(self._model).__mro__ if "forward" in vars(kind))
+        code = getattr(inspect.unwrap(vars(owner)["forward"]), "__code__", None)
+        if any(frame.f_code is code for frame, _ in traceback.walk_stack(None)):
+            self.watch_forward(owner)
 
     def left(self, output: Any) -> None:
         if self.escort is None:
@@ -124,7 +131,7 @@ class Observer:
         elif result.requires_grad:
             self.escort.loss(loss, result)
         elif self.evaluations:
-            self.evaluations.loss(loss)
+            self.evaluations.loss(loss, result)
 
     def backward(self, loss: Tensor) -> None:
         if self.escort is None:
@@ -147,12 +154,11 @@ class Observer:
 
     def after_update(self, optimizer: Optimizer) -> None:
         if self.escort and optimizer is self.escort.optimizer:
+            self._others.stepped(None)
             self.escort.after_update()
         elif (escort := self.escort) and plain_optimizer(optimizer) is optimizer:
-            if not set(trained_by(optimizer)).isdisjoint(trained_by(escort.optimizer)):
-                escort.warn(
-                    f"The loop has gone on with another optimizer ({type(optimizer).__name__}), so wlab detaches."
-                )
+            if what := self._others.stepped(optimizer):
+                escort.warn(f"The loop has gone on with {what}, so wlab detaches.")
                 self._detach()
             elif not escort.begun:  # the script is training something else, and commands need their turn
                 escort.due = True
@@ -185,33 +191,23 @@ class Observer:
         size = tagger.held[0].size if tagger and tagger.held else call.size
         if not wrappers.is_sharded(self._model):
             task.learn(call, size)
-        run = self._venue.open(task, self._optimizer, tagger, size)
+        self._others = Others(self._model, self._optimizer)
+        run = self._venue.open(task, self._optimizer, tagger, size, self._others.lacks)
         state = run.state
         state.network.compiled |= blind or (
             called is not None and any("_orig_mod" in m._modules for m in called.modules())
         )
-        self._pass = state.step - 1
-        self._refuse_shared(run)
         if run.team:
             around = [ddp for ddp in alive(DistributedDataParallel) if self._members & set(ddp.modules())]
             run.team.after_resize = lambda: wrappers.rebuild(around)
         counts = run.team is not None or any(name in sys.modules for name in _LIGHTNING) or _accelerated(tagger)
         self.escort = Escort(run, task, self._optimizer, Supply(state, tagger, keeps_count=counts), self._stop)
         self.escort.blind = blind
-        self.evaluations = Evaluations(task, lambda metrics: self._log(metrics, own=True))
+        self.evaluations = Evaluations(task, lambda metrics: self._log(metrics, own=True), lambda: state.train.in_order)
         self._log({})
+        if call.module is not self._model:
+            self._look_for_forward()
         return True
-
-    def _refuse_shared(self, run: Any) -> None:
-        assert self._model is not None
-        own = set(self._model.parameters())
-        others = [o for o in map(plain_optimizer, alive(Optimizer)) if o is not self._optimizer]
-        rest = own - set(trained_by(self._optimizer))  # type: ignore[arg-type]
-        if other := next((o for o in others if hasattr(o, "param_groups") and rest & set(trained_by(o))), None):
-            reason = f"a second optimizer ({type(other).__name__}) trains part of the model"
-            lacks = dict.fromkeys((abilities.WEIGHT_EDITS, "restore"), reason)
-            run.state.lacks |= lacks
-            run.notes.extend(abilities.notes(lacks)) if isinstance(run, Run) else None
 
 
 def _device(module: nn.Module) -> torch.device:

@@ -27,7 +27,7 @@ from wlab.engine.preparation import Preparation
 from wlab.engine.regimen import Regimen
 from wlab.engine.run import Run
 from wlab.engine.run_edits import MAX_NAME
-from wlab.engine.samples import Samples
+from wlab.engine.samples import REORDERED, Samples
 from wlab.engine.schedule import Schedule
 from wlab.engine.source import Source
 from wlab.engine.state import Settings, State
@@ -64,7 +64,7 @@ class Venue:
     def __init__(self, place: Place, json_out: IO[str] | None) -> None:
         self._place, self._script = place, Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "run")
         self.address: str | None = None
-        self._json = json_out
+        self._json, self._ranks = json_out, launched_ranks()[1]
         with ExitStack() as stack:
             if launched_ranks()[0] == 0:
                 require_tensorboard() if place.tensorboard else None
@@ -81,12 +81,20 @@ class Venue:
     def close(self) -> None:
         self._stack.close()
 
-    def open(self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int) -> Run | Follower:
+    def open(
+        self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int, lacks: abilities.Lacks
+    ) -> Run | Follower:
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if grouped and launched_ranks()[1] > self._ranks:
+            raise Refused(
+                "The script has started other ranks by itself, and they have no wlab. Start it with `torchrun -m wlab "
+                "run`, use the Lightning callback, or call wlab.attach on each rank after init_process_group."
+            )
         wires = Wires() if grouped and launched_ranks()[1] > 1 else None
         name = self._folder.path.name.encode(errors="replace").decode()[:MAX_NAME] if self.address else "run"
         state = _state(task, optimizer, tagger, name, size * (wires.size if wires else 1))
         state.lacks |= {key: why for key, why in abilities.RANKS.items() if wires and key not in state.lacks}
+        state.lacks |= lacks
         if wires and wires.rank:
             return Follower(wires, state)
         if self.address is None:
@@ -119,9 +127,7 @@ class Venue:
         first_event = keeper.history.last_event + 1
         stream = state.train.source.stream
         notes = [f"The samples have no ids: the training data is {stream}."] * bool(stream)
-        notes += ["There are no per-sample records: the collate_fn reorders or mixes the samples of a batch."] * (
-            not state.train.in_order
-        )
+        notes += [REORDERED.format("collate_fn")] * (not state.train.in_order)
         run = Run(keeper, notes, paused=place.paused, wires=wires)
         if place.resume:
             route, saved = keeper.recover(), state.step

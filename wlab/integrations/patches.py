@@ -54,7 +54,8 @@ class Patches:
         self._scaled: tuple[object, Any] = (None, None)
         self._uncompiled = torch.compiler.disable(lambda method, *args: method(*args))
         self._undo = ExitStack()
-        self._patch_modules()
+        self._forwards: set[type] = set()
+        self._replace(nn.Module, "__call__", self._watched(nn.Module.__call__))
         self._patch_losses()
         self._patch_loaders()
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
@@ -101,8 +102,13 @@ class Patches:
         setattr(owner, name, new)
         self._undo.callback(lambda: setattr(owner, name, old) if vars(owner)[name] is new else None)
 
-    def _patch_modules(self) -> None:
-        original, listener, tell = nn.Module.__call__, self._listener, self._tell
+    def watch_forward(self, owner: Any) -> None:
+        if owner not in self._forwards:
+            self._forwards.add(owner)
+            self._replace(owner, "forward", wraps(owner.forward)(self._watched(owner.forward)))
+
+    def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        listener, tell = self._listener, self._tell
 
         @_eager
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +125,7 @@ class Patches:
             tell(listener.left, output)
             return output
 
-        self._replace(nn.Module, "__call__", __call__)
+        return __call__
 
     def _patch_losses(self) -> None:
         listener, tell = self._listener, self._tell

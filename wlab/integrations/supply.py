@@ -35,7 +35,7 @@ def hand_out(tap: Tap, fetch: Callable[[], Any], supply: "Supply | None" = None)
             ids, data = supply.screened(tap, ids, data)
             if ids is None:
                 continue
-        tagger.held.append(Handed(ids, data))
+        tagger.held.append(Handed(ids, data, tap.token))
         tagger.last = data
         return data
 

@@ -27,10 +27,17 @@ def alike(a: Tensor, b: Tensor) -> bool:
     return a is b or torch.equal(a.detach().reshape(-1).to(b), b.detach().reshape(-1))
 
 
+def _has_rows(tensor: Tensor, size: int) -> bool:
+    return (
+        tensor.layout == torch.strided and not tensor.is_nested and tensor.shape[:1] == (size,) and tensor.numel() > 0
+    )
+
+
 class Handed:
     """A batch that the loop has been given. Only its target is kept alive."""
 
-    def __init__(self, ids: Ints | None, data: Any) -> None:
+    def __init__(self, ids: Ints | None, data: Any, token: object) -> None:
+        self.token = token  # of its pass over the data
         flat = type(data) in (list, tuple) and all(isinstance(item, Tensor) for item in data)
         tensors = data if flat else tensors_in(dict(data) if hasattr(data, "keys") else data)
         target = target_of(data)
@@ -47,6 +54,18 @@ class Handed:
         if by_value:
             return any(alike(own, other) for own in self.tensors for other in tensors if own.numel() > 1)
         return any(own is other or own is other._base for own in self.tensors for other in tensors)
+
+    def reordered_in(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of these holds the rows of one of the batch's tensors, in another order."""
+        sums = [
+            [
+                t.detach().reshape(self.size, -1).sum(1, dtype=torch.float32).cpu()
+                for t in side
+                if _has_rows(t, self.size)
+            ]
+            for side in (self.tensors, tensors)
+        ]
+        return any(a.sort()[0].equal(b.sort()[0]) and not any(map(b.equal, sums[0])) for a in sums[0] for b in sums[1])
 
     def rewrite(self, denied: Mask) -> None:
         """Overwrite its denied rows with others of its rows, where all its tensors are still in reach."""
@@ -110,6 +129,7 @@ class Tap:
     def __init__(self, tagger: Tagger, sampler: Any) -> None:
         self.tagger, self._sampler = tagger, sampler
         self.drawn: deque[Any] = deque()  # the ids of the batches that are being loaded
+        self.token = object()  # of the pass
         self.fresh = True  # no batch of this pass has been handed out
         self._spare: list[Any] = []  # the latest allowed ids
 
@@ -120,7 +140,7 @@ class Tap:
         return getattr(vars(self).get("_sampler"), name)
 
     def __iter__(self) -> Iterator[Any]:
-        self.drawn, self.fresh = deque(), True
+        self.drawn, self.fresh, self.token = deque(), True, object()
         source = iter(self._sampler)  # now, since a sampler may draw its seed here
         return self._batches(source, self.drawn) if self.tagger.has_ids else source
 

@@ -92,7 +92,7 @@ class Display:
         notes = [note for note in self._run.notes if not (self._guest and "does not offer" in note)]
         self._notes = [*launched.remarks, *notes, *remarks]
         self._cursor = launched.first_event - 1
-        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)
         self._terminal = sys.stderr.isatty() and not self._console.is_dumb_terminal and json_out is None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._show, name="wlab-display", daemon=True)
@@ -155,4 +155,4 @@ class Display:
             styled.stylize("bold", 0, label)
             self._console.print(styled)
         else:
-            print(text, file=sys.stderr, flush=True)
+            print(text, file=self._console.file, flush=True)  # an export redirects sys.stderr for a while
