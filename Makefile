@@ -11,9 +11,9 @@ demo: .venv/installed
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
-# Surgery again, on a second torch and with torchvision and Transformers. That environment takes about 6 GB.
+# Surgery and `attach` again, on a second torch and with torchvision. That environment takes about 6 GB.
 test-zoo: .venv-zoo/installed
-	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures survival))
+	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures survival attach))
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
