@@ -113,7 +113,8 @@ def parameters() -> None:
         network, ratios, slowed = run.state.network, [], []
         state = [*network.model.parameters(), *(t for own in network.optimizer.state.values() for t in own.values())]
         for _ in range(7):
-            copy, plain = seconds(lambda: [t.detach().clone() for t in state]), seconds(lambda: steps(run, 2))
+            plain = seconds(lambda: steps(run, 2))
+            copy = min(seconds(lambda: [t.detach().clone() for t in state]) for _ in range(2))
             run._controls.checkpoint_due = True
             stall = seconds(run.between_steps)
             slowed.append(seconds(lambda: steps(run, 2)) / plain)
@@ -162,7 +163,7 @@ def streams() -> None:
         def train() -> None:
             client.step(96)
 
-        compare("cnn step under 50 streams", train, lambda: train(), 20, 1.05, 96, around_ours=streaming)
+        compare("cnn step under 50 streams", train, lambda: train(), 24, 1.05, 96, around_ours=streaming)
         quiet = edits()
         with streaming():
             busy = edits()

@@ -18,6 +18,7 @@ from wlab.surgery.layers import Ints
 
 MAX_STREAMS = 64
 POLL_SECONDS = 0.1
+_WAKES_A_SECOND = 40  # of all the streams together, so that many cost training no more than a few
 _LABEL_SECONDS = 15.0  # for one request; the next one goes on from there
 _LABEL_SLICE = 0.05  # between two steps
 
@@ -29,6 +30,7 @@ class Desk:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.closing = threading.Event()
+        self._following: set[object] = set()
         self._news, self._round = threading.Condition(), 0
         threading.Thread(target=self._announce, name="wlab-news", daemon=True).start()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
@@ -86,13 +88,13 @@ class Desk:
         """One thread looks for news, so that the streams' threads sleep while there is none."""
         seen, ended = self._mark(), False
         while not ended:
-            ended = self.closing.wait(POLL_SECONDS)
+            ended = self.closing.wait(max(POLL_SECONDS, len(self._following) / _WAKES_A_SECOND))
             if seen != (seen := self._mark()):
-                self._wake()
+                self._round += 1
+                self._rouse()
 
-    def _wake(self) -> None:
+    def _rouse(self) -> None:
         with self._news:
-            self._round += 1
             self._news.notify_all()
 
     def polls(
@@ -103,18 +105,20 @@ class Desk:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open already. Close one.")
         try:
             context.send_initial_metadata(())  # lets a client know that it will miss nothing from here on
-            context.add_callback(self._wake)
+            context.add_callback(self._rouse)
+            self._following.add(context)
             seen = self._round
             yield
             ended = not follow
             while not ended and context.is_active():
-                self.closing.wait(min(seconds, 10) - POLL_SECONDS) if seconds > POLL_SECONDS else None
-                self.closing.wait(POLL_SECONDS) if ticking else None
+                if ticking or seconds > POLL_SECONDS:
+                    self.closing.wait(max(POLL_SECONDS, min(seconds, 10)))
                 with self._news:
-                    while not ticking and seen == self._round and not self.closing.is_set():
+                    while not ticking and seen == self._round and context.is_active() and not self.closing.is_set():
                         self._news.wait()
                     seen = self._round
                 ended = self.closing.is_set()
                 yield
         finally:
+            self._following.discard(context)
             self._streams.release()
