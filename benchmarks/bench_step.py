@@ -25,8 +25,8 @@ from wlab.integrations.discovery import Discovery
 from wlab.integrations.options import Hints, Place
 from wlab.integrations.patches import Patches
 
-# A block is a multiple of the steps between two that measure trigger rates, or there are enough of them.
-SIZES = {"cnn": (16, 80), "resnet18": (4, 48), "transformer": (16, 40), "mlp": (128, 60), "mlp_tensors": (128, 60)}
+# Steps in a block, and pairs. A block lasts about a second, so that each has its share of the periodic work.
+SIZES = {"cnn": (64, 24), "resnet18": (8, 20), "transformer": (32, 24), "mlp": (400, 16), "mlp_tensors": (400, 16)}
 
 
 def loop(name: str, block: int, *, gathering: bool = False) -> tuple[Callable[[], None], list[Any]]:

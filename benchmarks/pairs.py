@@ -1,9 +1,15 @@
 """Timing by interleaved pairs, so that a machine's drift falls on both sides alike."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+
+# Left alone, glibc hands freed tensors back to the system, and the page faults that follow depend on the heap's layout
+# by more than what is measured here. These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+for option, size in ((-1, 2**30), (-3, 2**25)):
+    ctypes.CDLL(None).mallopt(option, size)
 
 
 def compare(
