@@ -36,13 +36,15 @@ class Terminal:
         )
         os.close(other)
         self.writes: list[float] = []
+        self._shown = b""
         threading.Thread(target=self._drain, daemon=True).start()
         while not self.writes:
             time.sleep(0.05)
 
     def _drain(self) -> None:
         with suppress(OSError):
-            while os.read(self.fd, 2**16):
+            while chunk := os.read(self.fd, 2**16):
+                self._shown = (self._shown + chunk)[-8000:]
                 self.writes.append(time.perf_counter())
 
     def press(self, key: str, quiet: float = 0.4) -> tuple[float, float]:
@@ -69,7 +71,7 @@ class Terminal:
 
     def close(self) -> None:
         os.write(self.fd, b"q")
-        assert self.process.wait(30) == 0
+        assert self.process.wait(30) == 0, (self.process.returncode, self._shown.decode(errors="replace"))
 
 
 @contextmanager

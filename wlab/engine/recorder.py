@@ -18,7 +18,7 @@ from wlab.engine.task import Forward, Task, Verdict, scores_of
 from wlab.surgery.layers import Ints
 
 _MOST_ELEMENTS = 2**18
-_MOST_SECONDS = 0.4
+_MOST_SECONDS = 0.7
 
 
 class Finished(NamedTuple):
