@@ -123,9 +123,11 @@ class Run:
 
     def answer_reads(self) -> None:
         """For a user's own loop that is busy with something else than steps. Other commands go on waiting."""
+        self.keeper.saver.settle(wait=False)
         self._clerk.reads_only = True
         try:
             self._answer(wait=False)
+            self._mailbox.send_answers()
         finally:
             self._clerk.reads_only = False
 
@@ -338,6 +340,7 @@ class Run:
             self._mailbox.answer(self._evaluator.waiters.pop(), outcome)
 
     def _wait_in_step(self) -> bool:
+        self.keeper.saver.settle(wait=False)
         self.stepper.recorder.flush()
         self._publish()
         if not (self._clerk.needs_boundary or self._controls.stopping):
