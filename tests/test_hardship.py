@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import grpc
 import pytest
 from forks import Forked
 from harness import CNN, MLP, command, wait_for, write_model
@@ -133,6 +134,8 @@ def test_too_little_memory_for_more_neurons_or_a_larger_batch(tmp_path):
             with pytest.raises(Exception, match=r"limit|at most|to [\d,]+|deep") as refusal:
                 request()
             assert "memory" not in str(refusal.value)
+        with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError, match="larger than max"):
+            channel.unary_unary("/wlab.v1.Workbench/Edit")(bytes(2**28 + 1))
         assert run.step(1).step == 5
 
 
