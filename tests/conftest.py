@@ -8,7 +8,7 @@ for variable in ("WLAB_SERVER", "WLAB_TOKEN", "PYTHONDONTWRITEBYTECODE"):  # hun
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("loops")
+pytest.register_assert_rewrite("harness", "loops")
 from harness import Process, Served, write_model  # noqa: E402
 
 

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import wlab
 from wlab.engine import loop
@@ -20,7 +23,10 @@ from wlab.engine.commands import Read
 from wlab.engine.launch import Options, launch
 from wlab.server.host import Access, Host
 
+ROOT = Path(__file__).resolve().parent.parent
 WLAB = [sys.executable, "-m", "wlab"]
+# The codes of an exception that wlab did not foresee, and caught at a boundary.
+UNEXPECTED = ("request_failed", "internal_error")
 PRELUDE = """
 import os, random, time
 import numpy as np
@@ -153,6 +159,21 @@ def bits(model, optimizer=None):
     for i, state in ({} if optimizer is None else optimizer.state_dict()["state"]).items():
         tensors |= {f"{i}.{key}": value for key, value in state.items() if isinstance(value, torch.Tensor)}
     return {name: (tuple(t.shape), t.detach().to_dense().numpy().tobytes()) for name, t in tensors.items()}
+
+
+def bits_of_file(path):
+    """The tensors of a safetensors file, to compare with ==."""
+    return {name: (array.shape, array.tobytes()) for name, array in load_file(path).items()}
+
+
+@contextmanager
+def refused(code, *mentions, kind=wlab.Refused):
+    """The block must raise an error of this kind and code. `mentions` are patterns for values that it must name."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.code == code, f"{caught.value.code}: {caught.value}"
+    for pattern in mentions:
+        assert re.search(pattern, str(caught.value)), f"{pattern!r} is not in {str(caught.value)!r}"
 
 
 def command(*arguments, env=None, **options):

@@ -2,9 +2,8 @@
 
 import threading
 
-import pytest
 import torch
-from harness import wait_for
+from harness import refused, wait_for
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -95,5 +94,5 @@ def steer(run, seen, hidden, size):
     assert {row.id for row in records if row.encounters} == {i for batch in seen() for i in batch}
     assert all(row.loss is not None and row.prediction is not None for row in records if row.encounters)
     assert run.status().metrics["train-acc"] >= 0 and run.neurons(hidden)[0].trigger_rate is not None
-    with pytest.raises(wlab.Refused, match="cannot rewind your own loop"):
+    with refused("unsupported_by_run"):
         run.undo()

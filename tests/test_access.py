@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from harness import MLP, command
+from harness import MLP, command, refused
 
 import wlab
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -31,9 +31,9 @@ def certificate(folder, stem):
 
 
 def test_another_host_needs_a_token_and_tls_before_anything_is_bound():
-    with pytest.raises(wlab.UsageError, match="WLAB_TOKEN"):
+    with refused("token_required", "WLAB_TOKEN", kind=wlab.UsageError):
         Host(Access("0.0.0.0", 0, insecure=True))
-    with pytest.raises(wlab.UsageError, match="--tls-cert"):
+    with refused("insecure_connection", "--tls-cert", kind=wlab.UsageError):
         Host(Access("0.0.0.0", 0), token="secret")
 
 
@@ -42,7 +42,7 @@ def test_a_token_guards_every_service(serve):
     for token in (None, "secre"):
         with wlab.connect(run.address, token=token) as stranger:
             for call in (stranger.status, stranger.metrics, lambda: stranger.zero(0)):
-                with pytest.raises(wlab.Refused, match="WLAB_TOKEN"):
+                with refused("unauthenticated", "WLAB_TOKEN"):
                     call()
     with grpc.insecure_channel(run.address) as channel, pytest.raises(grpc.RpcError) as error:
         channel.unary_unary("/ExperimentService/ExperimentCommand")(b"")
@@ -52,7 +52,7 @@ def test_a_token_guards_every_service(serve):
 
 def test_tls(serve, tmp_path):
     (cert, key), (other, other_key) = certificate(tmp_path, "run"), certificate(tmp_path, "other")
-    with pytest.raises(wlab.UsageError, match="not the unencrypted key"):
+    with refused("invalid_credentials", kind=wlab.UsageError):
         Host(Access(port=0, tls_cert=cert, tls_key=other_key))
     run = serve(MLP, access=Access(port=0, tls_cert=cert, tls_key=key))
     assert command("step", "--server", run.address, "--tls-ca", cert).returncode == 0
@@ -83,7 +83,7 @@ def test_streams_are_capped_and_leave_room_for_commands(serve):
         unread = [open_stream(b"") for _ in range(MAX_STREAMS)]
         for stream in unread:
             stream.initial_metadata()
-        with pytest.raises(wlab.Refused, match="streams are open"):
+        with refused("limit_exceeded"):
             run.metrics()
         assert run.step(20).step == 20
 

@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from harness import MLP, command
+from harness import MLP, command, refused
 
 from wlab import Refused
 from wlab.tui.doctor_pane import remedy
@@ -113,7 +113,7 @@ def test_the_doctor_changes_no_bits(serve):
 
 def test_suspects_are_the_flipped_labels_even_once_they_are_learnt_by_heart(serve):
     run = serve(DIGITS, FLIPPED, "model = mlp(256, 256); class_names = list('abcdefghij')")
-    with pytest.raises(Refused, match="trained on"):
+    with refused("not_enough_data"):
         run.suspects()
     run.step(230)
     found, truth = run.suspects(), run.module.labels[~run.module.held_out]
@@ -140,7 +140,7 @@ def test_suspects_after_a_slow_start_and_with_two_classes(serve):
     assert sum(s.id < 140 for s in run.suspects(top=140)) > 110
     run = serve(DIGITS, FLIPPED, lr=0)
     run.step(250)
-    with pytest.raises(Refused, match="cannot yet tell"):
+    with refused("not_enough_data"):
         run.suspects()
     run.set(lr=0.003)
     run.step(500)
@@ -150,5 +150,5 @@ def test_suspects_after_a_slow_start_and_with_two_classes(serve):
 def test_suspects_need_classes(serve):
     run = serve(MLP, "train_data = TensorDataset(X, torch.rand(100, 3)); eval_data = None")
     run.step(2)
-    with pytest.raises(Refused, match="--sort loss"):
+    with refused("no_class_labels", "--sort loss"):
         run.suspects()

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from harness import refused
 from torch import nn
 from zoo import everything, grow, remove, shuffle
 
-from wlab.errors import Refused
 from wlab.surgery import plan, values
 from wlab.surgery.transaction import Transaction
 
@@ -128,14 +128,14 @@ def test_a_scale_that_follows_the_width_is_refused(norm, operation):
     network, x = built(lambda: nn.Sequential(nn.Flatten(), nn.Linear(72, 8), norm(8), SizedScale(), nn.Linear(8, 3)))
     zoo.train(network, x, 1)
     before = everything(network)
-    with pytest.raises(Refused, match="outputs would change"):
+    with refused("reshape_check_failed"):
         EDITS[operation](network, 0)
     assert everything(network) == before
 
 
 def test_a_slice_allows_what_leaves_its_neurons_alone():
     network, x = built(lambda: zoo.mlp(lambda h: torch.cat([h[:, :3].relu(), h[:, 3:].tanh()], 1)))
-    with pytest.raises(Refused, match=r"`slice` at test_architectures\.py:\d+"):
+    with refused("reshape_check_failed", r"`slice`.*test_architectures\.py:\d+"):
         remove(network, 0, [1])
     original = copy.deepcopy(network.model)
     remove(network, 0, [4])
@@ -150,7 +150,7 @@ def test_a_bias_for_each_head_that_is_no_weight_fixes_the_heads():
 
     network, _ = built(lambda: zoo.Custom(forward, a=nn.Linear(6, 12), b=nn.Linear(12, 3)))
     for edit in EDITS.values():
-        with pytest.raises(Refused, match=r"test_architectures\.py:\d+ ties it"):
+        with refused("cannot_reshape", r"test_architectures\.py:\d+"):
             edit(network, 0)
 
 
@@ -221,7 +221,7 @@ def test_neither_noise_nor_autocast_hides_a_wrong_edit(noise):
 
         return built(lambda: zoo.Custom(forward, a=nn.Linear(72, 20), b=nn.Linear(20, 3)), torch.float32)[0]
 
-    with pytest.raises(Refused, match="outputs would change"):
+    with refused("reshape_check_failed"):
         grow(build(SizedScale()), 0, 2)
     assert grow(build(nn.Identity()), 0, 2).layers
 
@@ -256,5 +256,5 @@ def test_two_towers_can_be_sorted_and_say_why_not_pruned():
     original = copy.deepcopy(network.model)
     shuffle(network, 0)
     assert oracle.error(original, network.model, x, "sort") < oracle.TOLERANCE
-    with pytest.raises(Refused, match="`mm` at"):
+    with refused("cannot_reshape", "`mm`"):
         remove(network, 0, [1])

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import bits, wait_for
+from harness import bits, refused, wait_for
 from loops import Background, data, ids_in, parts, steer
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -192,7 +192,7 @@ def test_copies_and_files_hold_nothing_of_wlab_and_detaching_leaves_no_trace(tmp
     model, optimizer, loader = parts()
     before, file = torchs(), io.BytesIO()
     with wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path) as run:
-        with pytest.raises(wlab.Refused, match="attached already"):
+        with refused("already_attached"):
             wlab.attach(model, optimizer, loader)
         run.log({"before": 1})
         for x, y in loader:
@@ -204,7 +204,7 @@ def test_copies_and_files_hold_nothing_of_wlab_and_detaching_leaves_no_trace(tmp
             run.log({"eval-f1": torch.tensor(0.5), "train-loss": 7}, size=len(x))
         assert torch.jit.script(loss)(x, x) == 0
         for bad in ({"a": "text"}, {"a": torch.zeros(2)}, {"": 1}, {"\x1b[2J": 1}):
-            with pytest.raises(wlab.UsageError, match="metric"):
+            with refused("invalid_value", kind=wlab.UsageError):
                 run.log(bad)
         with wlab.connect(run.address) as client:
             assert client.status().samples_seen == 96
@@ -267,7 +267,7 @@ def test_what_an_own_loop_lacks_is_refused_and_shown(attached, tmp_path):
             "optimizer set": lambda: run.set_optimizer("sgd"),
             "replay": lambda: wlab.replay(tmp_path / "run"),
         }.items():
-            with pytest.raises(wlab.Refused, match=f"does not offer `{name}`: .*your own loop"):
+            with refused("unsupported_by_run", f"does not offer `{name}`: .*your own loop"):
                 call()
             assert f"`{name}`" in notes
 
@@ -312,9 +312,9 @@ def test_a_model_that_is_called_in_parts_without_a_loader_or_a_torch_loss(attach
         run.prune("decoder.0", [0])
         run.grow("encoder.0", 1)
         run.step(2)
-        with pytest.raises(wlab.Refused, match="output"):
+        with refused("cannot_reshape"):
             run.prune("encoder.2", [0])
-        with pytest.raises(wlab.Refused, match="not from a DataLoader"):
+        with refused("no_sample_ids"):
             run.deny([1])
         assert any("no per-sample loss" in note for note in run.status().notes)
 
@@ -328,17 +328,17 @@ def test_a_stream_and_a_second_optimizer(attached):
     first, second = (torch.optim.SGD(half.parameters(), 0.1, 0.9) for half in (model[:2], model[2:]))
     with attached(plain, model, first, DataLoader(Stream(), 8)) as run:
         assert run.step(20).values["train-acc"] >= 0 and second
-        with pytest.raises(wlab.Refused, match="second optimizer"):
+        with refused("unsupported_by_run"):
             run.prune(1, [0])
-        with pytest.raises(wlab.Refused, match="IterableDataset"):
+        with refused("no_sample_ids", "IterableDataset"):
             run.deny([1])
 
 
 def test_bad_arguments():
     model, optimizer, loader = parts()
-    with pytest.raises(wlab.UsageError, match="got a AdamW for its Module"):
+    with refused("invalid_value", "AdamW.*Module", kind=wlab.UsageError):
         wlab.attach(optimizer, model, loader)
-    with pytest.raises(wlab.UsageError, match="TensorDataset for its DataLoader"):
+    with refused("invalid_value", "TensorDataset.*DataLoader", kind=wlab.UsageError):
         wlab.attach(model, optimizer, loader.dataset)
 
 
@@ -387,7 +387,7 @@ def test_a_copy_of_the_model_holds_its_shapes(attached):
     average = torch.optim.swa_utils.AveragedModel(model)
     with attached(plain, model, optimizer, loader) as run:
         run.freeze(0, [1])
-        with pytest.raises(wlab.Refused, match="does not offer `prune`: the script has a copy"):
+        with refused("unsupported_by_run", "`prune`"):
             run.prune(0, [1])
     average.update_parameters(model)
 
@@ -399,7 +399,7 @@ def test_wlab_leaves_a_loop_that_goes_on_with_something_else(same_model, tmp_pat
     plain(model, optimizer, loader, [0])
     model = model if same_model else parts()[0]
     plain(model, torch.optim.SGD(model.parameters()), loader, [0, 1])
-    with pytest.raises(wlab.NoServer):
+    with refused("no_server", kind=wlab.NoServer):
         wlab.connect(run.address).status()
     *_, warning, _, _ = wlab.Client(FolderChannel(tmp_path)).events()
     assert f"another {'optimizer' if same_model else 'model'}" in warning.message

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
+from harness import refused
 
-from wlab import Refused
 from wlab.protocol import preprocessor_pb2
 from wlab.recipe import colour, geometry
 from wlab.recipe.config import recipe_of
@@ -61,7 +61,7 @@ def test_all_steps_up_to_27_and_those_of_the_sample_files_exist():
     known = {*colour.STEPS, *geometry.STEPS, "scale_boxes_to_pixel_coordinates"}
     assert [field.number for field in fields if field.name in known] == [*range(1, 28), 29, 37, 38]
     for field in (field for field in fields if field.name not in known):
-        with pytest.raises(Refused, match=field.name):
+        with refused("invalid_recipe", field.name):
             steps_of(f"{field.name} {{}}")
 
 
@@ -180,21 +180,21 @@ def test_merging_padding_and_unpadding():
         assert targets["num_boxes"].tolist() == [2, 0] and len(targets["boxes"][1]) == 4 * padded
         assert targets["boxes"][0].tolist() == [b, a] + [[0] * 4] * 2 * padded
         assert targets["labels"][0].tolist() == [[1, 0, 1], [0, 1, 0]] + [[0] * 3] * 2 * padded
-    with pytest.raises(Refused, match="3 boxes, and max_number_of_boxes is 2"):
+    with refused("invalid_data", "3 .*max_number_of_boxes.* 2"):
         Preparer(survey(samples), most_boxes=2)(samples[0], False)
 
 
 @pytest.mark.parametrize(
-    ("sample", "step", "words"),
+    ("sample", "step", "code", "mention"),
     [
-        ((torch.rand(8), 0), "rgb_to_gray {}", "hold none"),
-        ((torch.rand(3, 8, 8), torch.zeros(8, 8)), "random_horizontal_flip {}", "leave item 1"),
-        ((torch.rand(3, 8, 8), {"boxes": [], "masks": []}), "ssd_random_crop {}", "leave 'masks'"),
-        ((torch.linspace(-0.4, 2.8, 64).view(1, 8, 8), 0), "random_adjust_contrast {}", "run from -0.4 to 2.8"),
-        ((torch.rand(3, 8, 8), {"boxes": [[1, 1, 5, 5]]}), "random_vertical_flip {}", "box_format"),
-        ((torch.rand(3, 8, 8), 0), "subtract_channel_mean { means: 1 }", "1 means for 3 channels"),
+        ((torch.rand(8), 0), "rgb_to_gray {}", "invalid_recipe", ""),
+        ((torch.rand(3, 8, 8), torch.zeros(8, 8)), "random_horizontal_flip {}", "invalid_recipe", "item 1"),
+        ((torch.rand(3, 8, 8), {"boxes": [], "masks": []}), "ssd_random_crop {}", "invalid_recipe", "'masks'"),
+        ((torch.linspace(-0.4, 2.8, 64).view(1, 8, 8), 0), "random_adjust_contrast {}", "invalid_recipe", "-0.4.*2.8"),
+        ((torch.rand(3, 8, 8), {"boxes": [[1, 1, 5, 5]]}), "random_vertical_flip {}", "invalid_data", "box_format"),
+        ((torch.rand(3, 8, 8), 0), "subtract_channel_mean { means: 1 }", "invalid_recipe", "subtract_channel_mean"),
     ],
 )
-def test_what_cannot_be_augmented_is_refused(sample, step, words):
-    with pytest.raises(Refused, match=words):
+def test_what_cannot_be_augmented_is_refused(sample, step, code, mention):
+    with refused(code, mention):
         applied(sample, step)

@@ -6,9 +6,7 @@ import signal
 import threading
 
 import pytest
-from harness import CNN, MLP, NOISY, SPY, wait_for
-
-from wlab import Refused
+from harness import CNN, MLP, NOISY, SPY, refused, wait_for
 
 WORKERS = "train_data = DataLoader(train_data, 8, shuffle=True, num_workers=2, prefetch_factor=4)"
 GATE = """
@@ -55,7 +53,7 @@ def test_an_edit_in_the_middle_of_an_evaluation_starts_it_again(serve):
 def test_the_step_limit(serve):
     run = serve(MLP, paused=False, steps=7, eval_every=5)
     assert (run.until("paused").step, list(run.metrics()["eval-loss"])) == (7, [5, 7])
-    with pytest.raises(Refused, match="steps-left"):
+    with refused("at_step_limit", "steps-left"):
         run.resume()
     run.set(steps_left=3)
     run.resume()
@@ -89,7 +87,7 @@ def test_a_set_rate_is_the_one_in_use_and_lasts(serve):
 def test_a_rate_set_during_warm_up_warns(serve):
     warm_up = "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, n / 10))"
     run = serve(MLP, "optimizer = torch.optim.SGD(model.parameters(), 0.1)", warm_up)
-    with pytest.raises(Refused, match="lr-scale"):
+    with refused("zero_learning_rate", "lr-scale"):
         run.set(lr=0.01)
     run.step(2)
     assert "about 0.05" in run.set(lr=0.01).notes[0]
@@ -118,7 +116,7 @@ def test_a_prefetched_sample_is_not_trained_on_after_its_denial(serve):
     run.deny([1])
     run.step(14)
     assert {i for batch in run.seen_ids()[1:] for i in batch} == set(range(3, 80, 2))
-    with pytest.raises(Refused, match="every training sample"):
+    with refused("no_batches"):
         run.deny(where="not denied")
     run.allow([4])
     run.step(11)
@@ -142,7 +140,7 @@ def test_a_dead_worker_is_a_fault_that_resuming_clears(serve):
     run = serve(MLP, NOISY, WORKERS)
     run.step(1)
     os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
-    with pytest.raises(Refused, match="worker"):
+    with refused("fault"):
         run.step(50)
     assert run.step(50).changed
 
@@ -172,7 +170,7 @@ def test_a_nan_in_one_sample(serve):
     after = clean.bits()
 
     run = serve(CNN, "X[37, 0, 2, 2] = float('nan')\ntrain_data = DataLoader(train_data, 16)", folder="b")
-    with pytest.raises(Refused, match="After 2 of 5 steps"):
+    with refused("fault", "2 of 5"):
         run.step(5)
     fault = run.status().fault
     assert (fault.step, fault.module, fault.samples) == (3, "0", [37])  # though BatchNorm spreads it to all

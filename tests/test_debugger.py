@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from harness import ATTENTION, CNN, MLP, NOISY, OnlyExperimentService, command
+from harness import ATTENTION, CNN, MLP, NOISY, OnlyExperimentService, command, refused
 
 import wlab
 from wlab import Refused, UsageError, arrays
@@ -31,8 +31,8 @@ FAULTS = {
 }
 
 
-def refused(run):
-    with pytest.raises(Refused, match="no neuron"):
+def refused_edit(run):
+    with refused("no_such_neuron"):
         run.prune(0, [999])
 
 
@@ -216,7 +216,7 @@ def test_a_run_stepped_node_by_node_has_the_same_bits(serve, model):
         lambda: run.deny([1], dry_run=True),
         lambda: run.try_edit(lambda run: run.set(lr=0.5), 1),
         lambda: run.export(run.run_dir / "model.safetensors"),
-        lambda: refused(run),
+        lambda: refused_edit(run),
     ]
     while len(visited) < 3 or visited[-1][0] < 4:
         run.step_node()
@@ -293,21 +293,21 @@ def test_the_graph_follows_skip_connections(serve):
 
 def test_bad_requests_are_refused_by_name(serve):
     run = serve(CNN, "model[0].unused = nn.Linear(50, 2); model[2].unused = nn.Tanh()")
-    for call, words in (
-        (lambda: run.watch("nann"), "'nan'"),
-        (lambda: run.watch("max"), "in quotes"),
-        (lambda: run.watch("nan > 3"), "alone"),
-        (lambda: run.watch("nan", "nothing"), "no module"),
-        (lambda: run.watch("nan", "3", on="weights"), "no parameters"),
-        (lambda: run.watch("nan", on="biases"), "cannot be watched"),
-        (lambda: run.unwatch([4]), "no watchpoint 4"),
-        (lambda: run.step_node("2.unused"), "not called"),
-        (lambda: run.tensor("8.wieght"), "'8.weight'"),
-        (lambda: run.tensor("8.weight", previous=True), "wlab step"),
-        (lambda: run.tensor("8", slot=1), "1 output"),
-        (lambda: run.tensor("8", slice="0,0,0"), "does not fit"),
+    for call, code, mention in (
+        (lambda: run.watch("nann"), "invalid_condition", "'nan'"),
+        (lambda: run.watch("max"), "invalid_condition", "max > 100"),
+        (lambda: run.watch("nan > 3"), "invalid_condition", "nan > 3"),
+        (lambda: run.watch("nan", "nothing"), "no_such_module", "'nothing'"),
+        (lambda: run.watch("nan", "3", on="weights"), "invalid_value", "3"),
+        (lambda: run.watch("nan", on="biases"), "invalid_value", "'biases'"),
+        (lambda: run.unwatch([4]), "no_such_watchpoint", "4"),
+        (lambda: run.step_node("2.unused"), "module_not_called", "2.unused"),
+        (lambda: run.tensor("8.wieght"), "no_such_module", "'8.weight'"),
+        (lambda: run.tensor("8.weight", previous=True), "tensor_unavailable", "wlab step"),
+        (lambda: run.tensor("8", slot=1), "tensor_unavailable", "1"),
+        (lambda: run.tensor("8", slice="0,0,0"), "invalid_value", "0,0,0"),
     ):
-        with pytest.raises(Refused, match=words):
+        with refused(code, mention):
             call()
     assert (run.watchpoints(), run.status().state) == ([], "paused")
     with OnlyExperimentService(run.address) as older, wlab.connect(older.address) as client:
@@ -318,7 +318,7 @@ def test_bad_requests_are_refused_by_name(serve):
             lambda: client.tensor("0"),
             lambda: client.watch("nan"),
         ):
-            with pytest.raises(Refused, match="ExperimentService"):
+            with refused("unsupported_by_server"):
                 call()
 
 

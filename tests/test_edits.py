@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import CNN, MLP
+from harness import CNN, MLP, UNEXPECTED, refused
 
 from wlab import Refused, UsageError
 
@@ -156,7 +156,7 @@ def test_a_bad_request_is_refused_whole(serve, edit):
     before = run.bits(), run.status(), run.neurons(0), run.checkpoints()
     with pytest.raises(Refused) as refusal:
         edit(run)
-    assert "failed" not in str(refusal.value)
+    assert refusal.value.code not in UNEXPECTED
     assert (run.bits(), run.status(), run.neurons(0), run.checkpoints()) == before
 
 
@@ -165,9 +165,9 @@ def test_an_empty_selection_is_not_the_whole_layer(serve):
     before = run.bits()
     replies = [run.zero(0, []), run.zero(0, ""), run.prune(0, where="dead"), run.reinit(0, where="trigger_rate < 1")]
     assert not any(reply.changed for reply in [*replies, run.deny([]), run.deny(where="loss < 9 or not loss < 9")])
-    with pytest.raises(UsageError):
+    with refused("invalid_condition", kind=UsageError):
         run.zero(0, where="")
-    with pytest.raises(UsageError, match="mask"):
+    with refused("invalid_value", kind=UsageError):
         run.zero(0, torch.ones(10, dtype=torch.bool))
     assert run.bits() == before
 
@@ -288,7 +288,7 @@ def test_safeguards(serve):
 
     first = run.prune(0, [1], request_id="once", layout_version=version)
     assert first.layers == preview.layers
-    with pytest.raises(Refused, match="layout has changed"):
+    with refused("layout_changed"):
         run.prune(0, [1], layout_version=version)
     run = serve()
     assert run.prune(0, [1], request_id="once", layout_version=version) == first
@@ -308,8 +308,8 @@ def test_computed_weights_are_refused_by_name_and_left_alone(serve):
     run.step(2)
     before = run.bits()
     assert len(run.neurons(1)) == len(run.layers()) + 5
-    with pytest.raises(Refused, match="parametrisation"):
+    with refused("unsupported_layer"):
         run.freeze(1)
-    with pytest.raises(Refused):
+    with refused("cannot_reshape"):
         run.prune(0, [0])
     assert run.bits() == before

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from harness import CNN, MLP, NOISY, SPY, bits, wait_for, write_model
+from harness import CNN, MLP, NOISY, SPY, UNEXPECTED, bits, refused, wait_for, write_model
 from safetensors.torch import load_file
 
 from wlab import Refused
@@ -86,7 +86,7 @@ def test_lbfgs_trains_as_in_a_plain_loop(serve, tmp_path):
     run = serve(MLP, NOISY, SPY, "optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)")
     run.step(5)
     served, seen = run.bits(), run.module.seen
-    with pytest.raises(Refused, match="LBFGS"):
+    with refused("cannot_reshape", "LBFGS"):
         run.prune(0, [1])
     run.close()
     assert served == plain_loop(tmp_path / "a" / "model.py", seen[::3])
@@ -242,7 +242,7 @@ def test_any_sequence_of_edits_is_recovered_from_step_0(serve, seed):
         try:
             random_edit(run, chance)
         except Refused as refusal:
-            assert "failed" not in str(refusal)
+            assert refusal.code not in UNEXPECTED, refusal
             assert run.bits() == before
         if chance.random() < 0.6:
             frozen = [(i, [n.id for n in run.neurons(i, where="frozen")]) for i in range(4)]

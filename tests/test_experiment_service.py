@@ -188,11 +188,14 @@ def test_refusals_are_replies_and_change_nothing(pb, serve):
         web.command(load_checkpoint_operation={}),
         web.command(get_single_layer_info_id=-1),
     ]
-    assert [(reply.success, "failed" in reply.message or not reply.message) for reply in refused] == [
-        (False, False)
-    ] * 16
-    assert "no neuron 6" in web.weights(0, 6).error_message
-    assert "no train sample 80" in web.stub.GetSample(pb.SampleRequest(sample_id=80, origin="train")).error_message
+    assert [(reply.success, bool(reply.message)) for reply in refused] == [(False, True)] * 16
+    assert not any(event.kind == "warning" for event in run.events())  # which an unforeseen exception would leave
+    for method, request, code in (
+        (web.stub.GetWeights, pb.WeigthsRequest(neuron_id={"layer_id": 0, "neuron_id": 6}), "no_such_neuron"),
+        (web.stub.GetSample, pb.SampleRequest(sample_id=80, origin="train"), "no_such_sample"),
+    ):
+        reply, call = method.with_call(request)
+        assert reply.error_message and dict(call.trailing_metadata())["wlab-code"] == code
     assert (run.bits(), run.status()) == before
 
 

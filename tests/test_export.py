@@ -8,12 +8,12 @@ import architectures
 import pytest
 import torch
 import zoo
-from harness import ATTENTION, CNN, MLP, command, outputs_without_wlab
+from harness import ATTENTION, CNN, MLP, command, outputs_without_wlab, refused
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import wlab
-from wlab import Refused, UsageError
+from wlab import UsageError
 from wlab.surgery import portable
 
 
@@ -107,7 +107,7 @@ def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_told(serve, t
     assert "x.size(0)" in warning
     assert (tmp_path / "model.pt2").stat().st_mode & 0o777 == 0o600
     (tmp_path / "loop.pt2").symlink_to("loop.pt2")
-    with pytest.raises(Refused, match="other than a file"):
+    with refused("file_unwritable"):
         run.export(tmp_path / "loop.pt2")
 
 
@@ -123,11 +123,11 @@ def test_a_failed_export_leaves_the_old_file(serve, tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()
     (folder / "model.pt2").write_text("older")
-    with pytest.raises(Refused, match=r"model\.py:\d+.*safetensors"):
+    with refused("export_failed", r"model\.py:\d+.*safetensors"):
         run.export(folder / "model.pt2")
-    with pytest.raises(UsageError, match=r"\.pt2 or \.safetensors"):
+    with refused("invalid_value", r"\.pt2.*\.safetensors", kind=UsageError):
         run.export(folder / "model.pth")
-    with pytest.raises(Refused, match=r"Cannot write .*No such file"):
+    with refused("file_unwritable", "No such file"):
         run.export(folder / "missing" / "model.safetensors")
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("model.pt2", "older")]
 
@@ -140,17 +140,17 @@ def test_a_file_that_does_not_fit_leaves_the_model_alone(serve, tmp_path):
     other[11] = nn.Conv1d(12, 3, 1)
     before = {name: tensor.clone() for name, tensor in other.state_dict().items()}
     (tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-9])
-    for file, words in (
-        (path, r"11\.weight is \[3, 12, 1\] in the model"),
-        (tmp_path / "cut.safetensors", "Cannot read"),
-        (tmp_path / "none.safetensors", "no file"),
-        (tmp_path / "model.pt2", "torch.export.load"),
-        (run.run_dir / "checkpoints" / "000001.safetensors", "checkpoint"),
+    for file, code, mention in (
+        (path, "weights_mismatch", r"11\.weight.*\[3, 12, 1\]"),
+        (tmp_path / "cut.safetensors", "file_unreadable", "cut.safetensors"),
+        (tmp_path / "none.safetensors", "no_such_file", "none.safetensors"),
+        (tmp_path / "model.pt2", "file_unreadable", "torch.export.load"),
+        (run.run_dir / "checkpoints" / "000001.safetensors", "file_unreadable", "wlab export"),
     ):
-        with pytest.raises(Refused, match=words):
+        with refused(code, mention):
             wlab.load_into(other, file)
     torch.testing.assert_close(other.state_dict(), before, rtol=0, atol=0)
-    with pytest.raises(Refused, match=r"the model has no 0\.bias"):
+    with refused("weights_mismatch", r"0\.bias"):
         wlab.load_into(nn.Linear(2, 2), path)
 
 

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from forks import Forked
 from google.protobuf.message_factory import GetMessageClass
-from harness import CNN, write_model
+from harness import CNN, UNEXPECTED, write_model
 from test_hardship import cap_memory
 
 import wlab
@@ -103,10 +103,11 @@ def send(address, seed):
             call = channel.unary_stream(path, type(request).SerializeToString, answer.FromString)
             endless = method.name in ("StreamStatus", "StreamMetrics", "StreamEvents")
             try:
-                for reply in call(request, timeout=0.02 if endless else 0.4):
-                    text = " ".join(str(getattr(reply, name, "")) for name in ("refusal", "error_message", "message"))
-                    assert "failed in the server" not in text and "request failed" not in text, (request, text)
+                for reply in (replies := call(request, timeout=0.02 if endless else 0.4)):
+                    assert getattr(reply, "code", "") not in UNEXPECTED, (request, reply)
+                    assert bool(getattr(reply, "code", "")) == bool(getattr(reply, "refusal", "")), (request, reply)
                     outcomes["changed"] += getattr(reply, "changed", False)
+                assert dict(replies.trailing_metadata()).get("wlab-code") not in UNEXPECTED, request
             except grpc.RpcError as error:
                 assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED, (method.name, request, error)
             outcomes[method.name] += 1

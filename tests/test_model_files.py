@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import MLP, NOISY, SPY, Served, write_model
+from harness import MLP, NOISY, SPY, Served, refused, write_model
 from PIL import Image
 
 import wlab
-from wlab import Refused, UsageError
+from wlab import UsageError
 from wlab.cli.start import PLANTED
 from wlab.engine import datasets
 
@@ -117,28 +117,36 @@ def test_which_name_wins(serve):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "mention"),
     [
-        ("a, b = nn.Linear(1, 1), nn.Linear(1, 1)", "several candidates for `model`: a, b"),
-        ("class A(nn.Module): pass\nclass B(nn.Module): pass", "A, B but builds no model"),
-        ("model = 'resnet'", "`model` must be"),
-        (MLP + "del eval_data\nval_set, val_ds = (X, Y), (X[:5], Y[:5])", "several candidates for `eval_data`"),
-        (MLP + "del train_data", "--data"),
-        (MLP + "train_data = []", "empty"),
-        (MLP + "train_data = X", "step"),
-        (MLP + "batch_size = 0", "`batch_size` must be"),
-        (MLP + "scheduler_interval = 'daily'", "daily"),
-        (MLP + "optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())", "none of the model's parameters"),
-        (MLP + "loss = lambda o, t: 1.0", "must return a tensor"),
-        ("model = nn.Linear(5, 3)", "mat1 and mat2"),
-        (MLP + "import warnings\nwarnings.simplefilter('ignore')\nmodel = torch.jit.script(model)", "TorchScript"),
-        (MLP + "train_data = TensorDataset(X, Y, Y)", "Define `step"),
-        ("def f(:", "SyntaxError"),
-        ("raise SystemExit(4)", r"exit\(4\)"),
+        ("a, b = nn.Linear(1, 1), nn.Linear(1, 1)", "invalid_model_file", "`model`.*a, b"),
+        ("class A(nn.Module): pass\nclass B(nn.Module): pass", "invalid_model_file", "A, B"),
+        ("model = 'resnet'", "invalid_model_file", "`model`.*'resnet'"),
+        (MLP + "del eval_data\nval_set, val_ds = (X, Y), (X[:5], Y[:5])", "invalid_model_file", "`eval_data`.*val_"),
+        (MLP + "del train_data", "invalid_model_file", "--data"),
+        (MLP + "train_data = []", "invalid_data", ""),
+        (MLP + "train_data = X", "invalid_model_file", "step"),
+        (MLP + "batch_size = 0", "invalid_model_file", "`batch_size`"),
+        (MLP + "scheduler_interval = 'daily'", "invalid_model_file", "daily"),
+        (
+            MLP + "optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())",
+            "invalid_optimizer",
+            r"model\.parameters\(\)",
+        ),
+        (MLP + "loss = lambda o, t: 1.0", "invalid_model_file", "float"),
+        ("model = nn.Linear(5, 3)", "user_code_failed", "mat1 and mat2"),
+        (
+            MLP + "import warnings\nwarnings.simplefilter('ignore')\nmodel = torch.jit.script(model)",
+            "unsupported_layer",
+            "TorchScript",
+        ),
+        (MLP + "train_data = TensorDataset(X, Y, Y)", "user_code_failed", "`step"),
+        ("def f(:", "user_code_failed", "SyntaxError"),
+        ("raise SystemExit(4)", "user_code_failed", r"exit\(4\)"),
     ],
 )
-def test_a_bad_file_is_refused_with_the_cause(serve, text, message):
-    with pytest.raises(Refused, match=message):
+def test_a_bad_file_is_refused_with_the_cause(serve, text, code, mention):
+    with refused(code, mention):
         serve(text)
 
 
@@ -156,7 +164,7 @@ def test_a_build_function_a_sibling_module_and_a_main_block(tmp_path):
             raise SystemExit
     """
     path = write_model(tmp_path, text)
-    with pytest.raises(UsageError, match="'build'"):
+    with refused("invalid_model_file", "'build'", kind=UsageError):
         Served(Path(f"{path}:biuld"))
     run = Served(Path(f"{path}:build"))
     assert (run.layers()[0].neurons, run.status().batch_size) == (7, 64)
@@ -191,7 +199,7 @@ def test_a_loaders_sampler_and_collate_are_honoured(serve):
     )
     assert all((batch[..., 5] == 7).all() for batch in run.module.seen)
     for request in (lambda: run.deny("10-27"), lambda: run.set(batch_size=23)):
-        with pytest.raises(Refused, match="drop_last"):
+        with refused("no_batches", "drop_last"):
             request()
 
 
@@ -200,7 +208,7 @@ def test_a_batch_sampler_keeps_its_batches(serve):
     run.deny([7])
     run.step(3)
     assert run.seen_ids() == [[9, 8, 6, 5], [0, 1, 2, 3], [9, 8, 6, 5]]
-    with pytest.raises(Refused, match="batch_sampler"):
+    with refused("batch_size_fixed", "batch_sampler"):
         run.set(batch_size=2)
 
 
@@ -214,9 +222,11 @@ def test_an_iterable_dataset_trains_and_says_what_it_cannot_do(serve, wrap):
     run.prune(0, [1])
     now = run.status()
     assert (now.epoch, now.samples_seen, now.exact, "eval-acc" in run.evaluate().values) == (2, 96, False, True)
-    for request in (run.samples, lambda: run.deny([1]), lambda: run.sample(0), serve):
-        with pytest.raises(Refused, match="IterableDataset"):
+    for request in (run.samples, lambda: run.deny([1]), lambda: run.sample(0)):
+        with refused("no_sample_ids", "IterableDataset"):
             request()
+    with refused("run_changed", "IterableDataset"):
+        serve()
     assert serve(resume=True).step(1).step == 8
 
 
@@ -259,29 +269,29 @@ def test_each_data_source_gives_the_same_samples(serve, tmp_path, pictures, kind
 
 
 def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
-    def refused(path, message):
-        with pytest.raises(wlab.WlabError, match=message):
+    def check(path, code, mention):
+        with refused(code, mention, kind=wlab.WlabError):
             datasets.load(str(path))
 
-    refused(tmp_path / "nothing", "does not exist")
-    refused(tmp_path, "neither IDX files nor class folders")
+    check(tmp_path / "nothing", "no_such_file", "")
+    check(tmp_path, "invalid_data", "cats/1.png")
     images, labels = tmp_path / "train-images-idx3-ubyte", tmp_path / "train-labels-idx1-ubyte"
     images.write_bytes(idx(pictures[0]))
-    refused(tmp_path, "no IDX file of train labels")
-    for data, message in [
-        (idx(pictures[1][:5]), "do not pair"),
-        (idx(pictures[1])[:-1], "cut short"),
-        (gzip.compress(idx(pictures[1]))[:-12], "damaged"),
-        (b"<html>", "not an IDX file"),
-        (b"\0\0\x08\x02" + b"\xff" * 8, "at most 16"),
+    check(tmp_path, "invalid_data", "train labels")
+    for data, code, mention in [
+        (idx(pictures[1][:5]), "invalid_data", "shape"),
+        (idx(pictures[1])[:-1], "invalid_data", "bytes"),
+        (gzip.compress(idx(pictures[1]))[:-12], "invalid_data", ""),
+        (b"<html>", "invalid_data", "IDX"),
+        (b"\0\0\x08\x02" + b"\xff" * 8, "limit_exceeded", "16"),
     ]:
         labels.write_bytes(data)
-        refused(tmp_path, message)
-    refused(images, "not an .npz")
+        check(tmp_path, code, mention)
+    check(images, "invalid_data", "numpy.savez")
     np.savez(tmp_path / "a.npz", a=pictures[0])
-    refused(tmp_path / "a.npz", "has the arrays a")
+    check(tmp_path / "a.npz", "invalid_data", "x_train")
     np.savez(tmp_path / "a.npz", x=np.array([{}]), y=[1])
-    refused(tmp_path / "a.npz", "no Python objects")
+    check(tmp_path / "a.npz", "invalid_data", "Python objects")
 
 
 def test_the_demo_learns_and_its_faults_can_be_found(tmp_path):

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import CNN, MLP, OnlyExperimentService, bits, command
+from harness import CNN, MLP, OnlyExperimentService, bits, command, refused
 from test_optim import LEARNING
 
 import wlab
-from wlab import Refused
 
 EXAMPLES = Path(wlab.__file__).parent / "examples"
 SPARSE = """
@@ -181,7 +180,7 @@ def test_dynamic_rates_are_steered_by_their_tags(serve, tmp_path):
     assert [p.equal(old) for p, old in zip(run.model.parameters(), first)] == [True] * 4 + [False] * 2
     run.undo()
     assert [g.lr for g in run.optimizers()] == [0.001, 0.2, 0.2]
-    with pytest.raises(Refused, match="The tags are 1"):
+    with refused("no_such_tag"):
         run.set(tags={0: 0.1})
 
 
@@ -201,19 +200,19 @@ def test_refusals_change_nothing(serve):
     run = serve(MLP)
     run.step(1)
     before = now(run)
-    for arguments, words in (
-        ({"optimizer": "adam", "match": "weight"}, r"\.\*weight would match 1.weight"),
-        ({"optimizer": "adam", "match": ""}, "empty"),
-        ({"optimizer": "frequency_estimator"}, "width 1"),
-        ({"optimizer": "mdl_adagrad_light"}, "not public"),
-        ({"optimizer": "ftrl", "settings": {"l1": "nan"}}, "finite"),
+    for arguments, code, mention in (
+        ({"optimizer": "adam", "match": "weight"}, "no_match", r"\.\*weight.*1.weight"),
+        ({"optimizer": "adam", "match": ""}, "invalid_value", ""),
+        ({"optimizer": "frequency_estimator"}, "invalid_optimizer", "--match"),
+        ({"optimizer": "mdl_adagrad_light"}, "invalid_optimizer", "mdl_adagrad_light"),
+        ({"optimizer": "ftrl", "settings": {"l1": "nan"}}, "invalid_optimizer", "nan"),
     ):
-        with pytest.raises(Refused, match=words):
+        with refused(code, mention):
             run.set_optimizer(**arguments)
     assert now(run) == before and not run.history().edits
     with OnlyExperimentService(run.address) as old, wlab.connect(old.address) as client:
         for call in (client.optimizers, lambda: client.set_optimizer("sgd"), lambda: client.set(tags={0: 1})):
-            with pytest.raises(Refused, match="cannot"):
+            with refused("unsupported_by_server"):
                 call()
 
 

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from harness import UNEXPECTED
 
 from wlab import Refused
 from wlab.surgery.layers import index_on
@@ -147,7 +148,7 @@ def test_any_sequence_on_any_model(serve, seed):
             act(run, chance, name)
             applied.add(name)
         except Refused as refusal:
-            assert "The request failed" not in str(refusal)
+            assert refusal.code not in UNEXPECTED, refusal
             assert whole(run) == before, refusal
         if name not in ("freeze", "unfreeze", "restore"):
             after = run.read(frozen_keys)

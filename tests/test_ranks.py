@@ -9,10 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import MLP, wait_for, write_model
+from harness import MLP, refused, wait_for, write_model
 from loops import steer
-
-import wlab
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "--", "wlab"]
@@ -107,12 +105,12 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
     ):
         assert read(two) == pytest.approx(read(one), abs=1e-4)
     assert two.metrics()["train-loss"] == pytest.approx(one.metrics()["train-loss"], abs=1e-5)
-    with pytest.raises(wlab.Refused, match="one rank cannot stop"):
+    with refused("unsupported_by_run"):
         two.watch("nan")
 
     time.sleep(3.5)
     (tmp_path / "spoil").touch()
-    with pytest.raises(wlab.Refused, match=r"On rank 1: .*is nan"):
+    with refused("fault", "rank 1.*nan"):
         two.step(2)
     (tmp_path / "spoil").unlink()
     for run in (one, two):
@@ -166,7 +164,7 @@ def test_under_fsdp_the_rest_is_refused_by_name(torchrun, tmp_path):
     assert run.step(30).values["train-loss"] < 2 and run.status().lr == 0.001
     assert min(i for own in settled(run, tmp_path) for line in own for i in line[1:]) == 10
     for call in (lambda: run.freeze(0), run.checkpoint, run.layers, lambda: run.export(tmp_path / "a.pt2")):
-        with pytest.raises(wlab.Refused, match="under FSDP"):
+        with refused("unsupported_by_run", "FSDP"):
             call()
     run.stop()
     assert run.end() == 0, run.err

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2, json_format, text_format
 from grpc_tools import protoc
-from harness import command
+from harness import command, refused
 
 from wlab import Refused, UsageError
 from wlab.protocol import optimization_parameters_pb2, train_pb2
@@ -62,51 +62,57 @@ def step(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "code", "mention"),
     [
         (
             CLEAN.replace("batch_size", "bach_size"),
-            "line 2: TrainConfig has no field 'bach_size'. Did you mean 'batch_size'",
+            "invalid_recipe",
+            "line 2: .*'bach_size'.*'batch_size'",
         ),
-        (CLEAN.replace("new_width", "new_with"), "line 6: .*Did you mean 'new_width'"),
-        (as_json().replace("newWidth", "newWith"), "line 10: .*'newWith'. Did you mean 'new_width'"),
-        (CLEAN.replace("train_config", "trian_config"), "line 1: .*Did you mean 'train_config'"),
-        (CLEAN.replace("batch_size", "Batch_Size"), "line 2: Write Batch_Size as batch_size"),
-        (CLEAN + "num_steps: 5", "line 8: .*Move it into train_config"),
-        ("model {}", "needs one train_config"),
-        (CLEAN.replace(": 8", ": 8.5"), "line 2: .*8.5"),
-        (as_json().replace(": 8", ': "x"'), "line 2: batchSize"),
-        (as_json().replace(": 8,", ": 8"), "line 3: It is not valid JSON"),
-        (CLEAN.replace(": 8", ": 8 batch_size: 9"), "line 2: batch_size is given twice"),
-        (CLEAN.replace(": 8", ": 0"), "batch_size must be from 1"),
-        (CLEAN[:-2], "line 1: This { is never closed"),
-        (CLEAN.replace('"', "\u201c"), "line 3: .*typographic"),
-        ("# nothing", "empty"),
-        ("\0\1", "not text"),
-        ("optimizer {}", "needs a rms_prop_optimizer"),
-        ("optimizer { adam_optimizer {} }", "needs a learning_rate"),
-        ("optimizer { adam_optimizer { learning_rate { manual_step_learning_rate {} } } }", "at least one step"),
-        ("gradient_clipping_by_norm: nan", "finite"),
-        ('freeze_variables: "*.bias"', "not a regular expression"),
-        ('freeze_variables: "(.*)*x"', "very long"),
-        (step("autoaugment_image {}"), "does not have the augmentation autoaugment_image"),
-        (step("random_horizontal_flip {} rgb_to_gray {}"), "its own data_augmentation_options"),
-        (step("random_horizontal_flip { probability: 2 }"), "probability must be from 0 to 1, not 2"),
-        (step("resize_image { new_height: 99999 new_width: 1 }"), "new_height must be"),
-        (step("random_pad_image { min_image_height: 5 }"), "set together"),
-        (step("random_distort_color { color_ordering: 2 }"), "0 or 1"),
+        (CLEAN.replace("new_width", "new_with"), "invalid_recipe", "line 6: .*'new_width'"),
+        (as_json().replace("newWidth", "newWith"), "invalid_recipe", "line 10: .*'newWith'.*'new_width'"),
+        (CLEAN.replace("train_config", "trian_config"), "invalid_recipe", "line 1: .*'train_config'"),
+        (CLEAN.replace("batch_size", "Batch_Size"), "invalid_recipe", "line 2: .*Batch_Size.*batch_size"),
+        (CLEAN + "num_steps: 5", "invalid_recipe", "line 8: .*train_config"),
+        ("model {}", "invalid_recipe", "train_config"),
+        (CLEAN.replace(": 8", ": 8.5"), "invalid_recipe", "line 2: .*8.5"),
+        (as_json().replace(": 8", ': "x"'), "invalid_recipe", "line 2: batchSize"),
+        (as_json().replace(": 8,", ": 8"), "invalid_recipe", "line 3: .*JSON"),
+        (CLEAN.replace(": 8", ": 8 batch_size: 9"), "invalid_recipe", "line 2: batch_size"),
+        (CLEAN.replace(": 8", ": 0"), "invalid_recipe", "batch_size.* 0"),
+        (CLEAN[:-2], "invalid_recipe", "line 1: .*{"),
+        (CLEAN.replace('"', "\u201c"), "invalid_recipe", "line 3: "),
+        ("# nothing", "invalid_recipe", ""),
+        ("\0\1", "invalid_recipe", ""),
+        ("optimizer {}", "invalid_optimizer", "rms_prop_optimizer"),
+        ("optimizer { adam_optimizer {} }", "invalid_optimizer", "constant_learning_rate"),
+        (
+            "optimizer { adam_optimizer { learning_rate { manual_step_learning_rate {} } } }",
+            "invalid_optimizer",
+            "manual_step_learning_rate",
+        ),
+        ("gradient_clipping_by_norm: nan", "invalid_recipe", "nan"),
+        ('freeze_variables: "*.bias"', "invalid_value", r"\*\.bias"),
+        ('freeze_variables: "(.*)*x"', "limit_exceeded", r"\(\.\*\)\*x"),
+        (step("autoaugment_image {}"), "invalid_recipe", "autoaugment_image"),
+        (step("random_horizontal_flip {} rgb_to_gray {}"), "invalid_recipe", "data_augmentation_options"),
+        (step("random_horizontal_flip { probability: 2 }"), "invalid_recipe", "probability.* 2"),
+        (step("resize_image { new_height: 99999 new_width: 1 }"), "invalid_recipe", "new_height"),
+        (step("random_pad_image { min_image_height: 5 }"), "invalid_recipe", "min_image_height"),
+        (step("random_distort_color { color_ordering: 2 }"), "invalid_recipe", "color_ordering"),
         (
             "adam {} learning_rate { constant: 0.1 }",
-            "epsilon of adam must be above 0, not 0. A number that is left out",
+            "invalid_optimizer",
+            "epsilon.*adam",
         ),
-        ("adagrad {}", "no learning rate"),
-        ("mdl_adagrad_light { l2: 1 mdl_regularize: true }", "formula is not public"),
-        ('user_defined_program { program { name: "x" computations {} } }', "XLA program.*UserDefined"),
-        ("user_defined_program {}", "XLA program"),
+        ("adagrad {}", "invalid_optimizer", "learning_rate"),
+        ("mdl_adagrad_light { l2: 1 mdl_regularize: true }", "invalid_optimizer", "mdl_adagrad_light"),
+        ('user_defined_program { program { name: "x" computations {} } }', "invalid_recipe", "XLA.*UserDefined"),
+        ("user_defined_program {}", "invalid_optimizer", "XLA"),
     ],
 )
-def test_what_is_wrong_is_named(text, words):
-    with pytest.raises(Refused, match=words):
+def test_what_is_wrong_is_named(text, code, mention):
+    with refused(code, mention):
         explain(text, "r")
 
 
@@ -122,9 +128,9 @@ def test_what_is_wrong_is_named(text, words):
 )
 def test_limits(tmp_path, text, words):
     (tmp_path / "r").write_text(text)
-    with pytest.raises(Refused, match=words):
+    with refused("limit_exceeded", words):
         explain(files.read(tmp_path / "r"), "r")
-    with pytest.raises(Refused, match=words):
+    with refused("limit_exceeded", words):
         parse(text, "r")
 
 
@@ -202,7 +208,7 @@ def test_the_message_is_taken_literally_and_a_name_gets_defaults():
     group = choices.by_name("Adam", {"LR": "0.5", "clipping-limits": "-1,none", "velocities": "2"}).group
     assert (group["lr"], group["beta1"], group["bias_correction"]) == (0.5, 0.9, True)
     assert (group["clipping_limits"], group["initial_slots"]["velocities"]) == ((-1, None), 2)
-    with pytest.raises(UsageError, match="Did you mean 'ftrl'"):
+    with refused("no_such_optimizer", "'ftrl'", kind=UsageError):
         typed.optimizer("ftlr", {})
 
 

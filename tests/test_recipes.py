@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CNN, MLP, NOISY, SPY, bits, command
+from harness import CNN, MLP, NOISY, SPY, bits, command, refused
 from safetensors.torch import save_file
 from torch import nn
 
 import wlab
-from wlab import Refused
 from wlab.recipe import explain, files
 
 EXAMPLES = Path(wlab.__file__).parent / "examples"
@@ -162,9 +161,9 @@ def test_flags_override_the_recipe_and_the_recipe_the_model_file(cook):
     shown = run.config()
     assert shown.fields["batch_size"] == 4 and "# adagrad trains" in shown.text
     assert explain.explain(command("config", "show", "--server", run.address).stdout, "shown").fields["num_steps"] == 9
-    with pytest.raises(Refused, match="no optimizer"):
+    with refused("invalid_recipe"):
         cook("batch_size: 4", MLP, folder="c")
-    with pytest.raises(Refused, match="freezes every parameter"):
+    with refused("invalid_recipe"):
         cook(optimizer() + "update_trainable_variables: '1' freeze_variables: '1'", MLP, folder="c")
 
 
@@ -197,7 +196,7 @@ def test_a_recipe_changes_live_or_at_a_restart_and_all_of_it_replays(cook, serve
     before, frozen = everything(run), run.model[0].weight.detach().clone()
     path = tmp_path / "second"
     path.write_text(first + " data_augmentation_options { resize_image { new_height: 9 new_width: 9 } }")
-    with pytest.raises(Refused, match="next batch fails"):
+    with refused("user_code_failed"):
         run.set_config(path)
     path.write_text(optimizer(rate=cosine) + "batch_size: 8 sync_replicas: true replicas_to_aggregate: 2")
     assert "freeze_variables" in run.set_config(path).message and run.status().lr == 0.01
@@ -262,7 +261,7 @@ def test_a_checkpoint_that_is_of_no_use_is_refused(cook, tmp_path):
         ("other", "No tensor"),
         ("tf", "TensorFlow's"),
     ):
-        with pytest.raises(Refused, match=f"{words}.*--fine-tune none"):
+        with refused("fine_tune_failed", f"{words}.*--fine-tune none"):
             cook(optimizer(), BACKBONE, fine_tune=str(tmp_path / name))
 
 

@@ -11,9 +11,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from harness import CNN, MLP, Served
+from harness import CNN, MLP, Served, refused
 
-from wlab import Refused
 from wlab.engine import codec
 
 
@@ -85,7 +84,7 @@ def test_retention_is_bounded_and_spares_what_matters(serve):
     kept = [c.id for c in run.checkpoints()]
     assert kept[:3] == [1, manual, snapshot]
     assert len(kept) == 13 == len(list((run.run_dir / "checkpoints").iterdir()))
-    with pytest.raises(Refused, match="removed"):
+    with refused("checkpoint_gone"):
         run.restore(2)
     for i in range(20):
         run.deny([i])
@@ -111,7 +110,7 @@ def test_a_damaged_checkpoint_is_reported_and_an_older_one_loads(serve, damage):
     path.write_bytes(damage(path.read_bytes()))
     run.step(1)
     live = run.bits()
-    with pytest.raises(Refused, match="damaged"):
+    with refused("checkpoint_damaged"):
         run.restore(3)
     assert run.bits() == live
     run.close(save=False)
@@ -126,7 +125,7 @@ def test_a_failed_write_leaves_the_run_untouched(serve):
     before, obstacle = run.bits(), run.run_dir / "checkpoints" / "000002.partial"
     obstacle.mkdir()
     for request in (run.checkpoint, lambda: run.prune(0, [1]), lambda: run.restore(1)):
-        with pytest.raises(Refused, match="Cannot write"):
+        with refused("write_failed"):
             request()
     assert run.bits() == before
     run.step(4)
@@ -142,7 +141,7 @@ def test_an_edit_that_cannot_be_journalled_is_taken_back(serve):
     before = run.bits(), run.status(), run.neurons(1)
     run.read(lambda _: run.run.keeper.store._writer.execute("PRAGMA query_only = ON"))
     for edit in (lambda: run.prune(1, [0]), lambda: run.freeze(1), lambda: run.deny([3]), lambda: run.restore(1)):
-        with pytest.raises(Refused, match="Cannot write"):
+        with refused("write_failed"):
             edit()
         assert (run.bits(), run.status(), run.neurons(1)) == before
     run.step(3)
@@ -179,22 +178,22 @@ def test_a_kill_during_a_save_loses_only_that_save(serve, spawn, tmp_path):
 def test_a_second_server_on_the_folder_is_refused(serve, tmp_path):
     run = serve(MLP)
     for options in ({}, {"fresh": True}):
-        with pytest.raises(Refused, match="Another wlab server"):
+        with refused("run_folder_in_use"):
             Served(tmp_path / "a" / "model.py", **options)
     assert run.step(1).step == 1
 
 
 def test_a_changed_file_needs_resume_or_fresh(serve, tmp_path):
     serve(MLP).step(3)
-    with pytest.raises(Refused, match=r"file has changed.*--fresh.*--resume"):
+    with refused("run_changed", "--fresh.*--resume"):
         serve(MLP, "# a comment")
     assert serve(resume=True).status().step == 3
-    with pytest.raises(Refused, match="seed was 0, and is now 5"):
+    with refused("run_changed", "seed.* 0.* 5"):
         serve(seed=5)
-    with pytest.raises(Refused, match=r"1\.weight was \[10, 36\]") as refusal:
+    with refused("run_incompatible", r"1\.weight.*\[10, 36\]") as refusal:
         serve(CNN, resume=True)
     assert "--resume" not in str(refusal.value)
-    with pytest.raises(Refused, match="ZeroDivisionError"):
+    with refused("user_code_failed", "ZeroDivisionError"):
         serve("1 / 0", fresh=True)
     assert not (tmp_path / "a" / "run.1").exists()
 
@@ -219,10 +218,10 @@ def test_a_newer_or_damaged_database_is_refused(serve):
     run.close()
     with closing(sqlite3.connect(run.run_dir / "run.db")) as db:
         db.execute("PRAGMA user_version = 99")
-    with pytest.raises(Refused, match="format 99"):
+    with refused("newer_format", "99"):
         serve()
     (run.run_dir / "run.db").write_bytes(b"not a database" * 99)
-    with pytest.raises(Refused, match="not a database"):
+    with refused("database_damaged"):
         serve()
 
 

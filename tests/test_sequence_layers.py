@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from harness import ATTENTION, MLP, OnlyExperimentService, command
+from harness import ATTENTION, MLP, OnlyExperimentService, command, refused
 
 import wlab
-from wlab import Refused, UsageError
+from wlab import UsageError
 
 ADAMW = "optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)"
 
@@ -53,19 +53,19 @@ def test_zeroing_and_reinitialising_a_head(serve):
 
 def test_bad_heads_are_refused(serve):
     run = serve(ATTENTION)
-    with pytest.raises(Refused, match=r"no head 3 in layer 1 .* 3 heads"):
+    with refused("no_such_head", "head 3.*layer 1"):
         run.prune(1, heads=[0, 3])
-    with pytest.raises(Refused, match=r"no attention heads in layer 2 .* layer 1 \(attention\)"):
+    with refused("no_such_head", r"layer 2.*layer 1 \(attention\)"):
         run.freeze(2, heads=[0])
-    with pytest.raises(Refused, match="Keep at least one"):
+    with refused("cannot_reshape"):
         run.prune(1, heads="0-2")
-    with pytest.raises(UsageError):
+    with refused("conflicting_options", kind=UsageError):
         run.freeze(1, [0], heads=[0])
     assert not run.freeze(1, heads=[]).changed
     with OnlyExperimentService(run.address) as older, wlab.connect(older.address) as client:
-        with pytest.raises(Refused, match="heads"):
+        with refused("unsupported_by_server"):
             client.zero(1, heads=[0])
-        with pytest.raises(Refused, match="export"):
+        with refused("unsupported_by_server"):
             client.export(run.run_dir / "model.pt2")
 
 

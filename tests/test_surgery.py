@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from harness import refused
 from torch import nn
 from zoo import everything, grow, remove, shuffle
-
-from wlab.errors import Refused
 
 
 def hidden(table):
@@ -99,7 +98,7 @@ def test_what_cannot_be_followed_is_refused_by_name(name, edit):
     network = zoo.network_of(model, x)
     zoo.train(network, x, 1)
     before = everything(network)
-    with pytest.raises(Refused, match=word):
+    with refused("cannot_reshape", word) if word else refused("reshape_check_failed"):
         edit(network)
     assert everything(network) == before
 
@@ -112,25 +111,25 @@ def test_a_literal_width_is_refused_with_its_line():
     zoo.train(network, x, 1)
     before = everything(network)
     for ids in ([0], [0, 1]):  # with half the channels gone, the view itself still succeeds
-        with pytest.raises(Refused, match=r"test_surgery\.py:\d+"):
+        with refused("reshape_check_failed", r"test_surgery\.py:\d+"):
             remove(network, 0, ids)
     assert everything(network) == before
 
 
 def test_output_neurons_and_unseen_readers_are_refused():
     network = zoo.network_of(*zoo.randomised(zoo.EDITABLE["mlp_norm"]))
-    with pytest.raises(Refused, match="outputs of the model"):
+    with refused("cannot_reshape"):
         grow(network, 1, 1)
     model, x = zoo.randomised(lambda: zoo.mlp(torch.relu))
     model.rarely = nn.Linear(6, 3)
-    with pytest.raises(Refused, match="rarely"):
+    with refused("cannot_reshape"):
         remove(zoo.network_of(model, x), 0, [0])
 
 
 def test_an_unseen_reader_behind_a_flatten_is_refused():
     model, x = zoo.randomised(zoo.EDITABLE["concat"])
     model.rarely = nn.Linear(99, 3)
-    with pytest.raises(Refused, match="rarely"):
+    with refused("cannot_reshape"):
         remove(zoo.network_of(model, x), 0, [0])
 
 

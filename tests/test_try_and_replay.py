@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import CNN, MLP, NOISY, WLAB, command, wait_for
+from harness import CNN, MLP, NOISY, WLAB, command, refused, wait_for
 from test_undo import EDITS, SCHEDULED
 
 import wlab
@@ -79,7 +79,7 @@ def test_a_fault_is_a_result_and_is_never_kept(serve):
 
 def test_a_remedy_can_be_tried_at_a_fault(serve):
     run = serve(MLP, "X[7] = float('nan')")
-    with pytest.raises(Refused):
+    with refused("fault"):
         run.step(10)
     trial = run.try_edit(lambda run: run.deny([7]), 10)
     assert ("sample 7" in trial.baseline.fault, trial.edited.fault, run.status().state) == (True, None, "fault")
@@ -89,14 +89,14 @@ def test_a_remedy_can_be_tried_at_a_fault(serve):
 
 def test_what_cannot_be_tried_is_refused(serve):
     run = serve(MLP)
-    for edit, error, words in (
-        (lambda run: run.prune(2, [0]), Refused, "outputs of the model"),
-        (lambda run: run.prune(0, where="dead"), Refused, "nothing to try"),
-        (lambda run: run.restore(1), Refused, "Only edits"),
-        (lambda run: run.step(), UsageError, "Only an edit"),
-        (lambda run: (run.freeze(0), run.freeze(1)), UsageError, "one edit"),
+    for edit, kind, code in (
+        (lambda run: run.prune(2, [0]), Refused, "cannot_reshape"),
+        (lambda run: run.prune(0, where="dead"), Refused, "nothing_to_try"),
+        (lambda run: run.restore(1), Refused, "cannot_try"),
+        (lambda run: run.step(), UsageError, "cannot_try"),
+        (lambda run: (run.freeze(0), run.freeze(1)), UsageError, "cannot_try"),
     ):
-        with pytest.raises(error, match=words):
+        with refused(code, kind=kind):
             run.try_edit(edit, 5)
     assert (run.status().step, run.history().edits) == (0, [])
     for words in (["stop"], ["prune"], ["prune", "--layer", "0", "-n", "1", "--dry-run"]):
@@ -113,9 +113,9 @@ def test_an_interrupted_trial_goes_back(serve, way):
         assert "without the edit: step" in process.stderr.readline()
         wait_for(lambda: run.status().step > 5)
         assert run.status().state == "trying"
-        with pytest.raises(Refused, match="under way"):
+        with refused("busy"):
             run.freeze(0)
-        with pytest.raises(Refused, match="is trying"):
+        with refused("busy"):
             run.export(run.run_dir / "model.safetensors")
         process.send_signal(signal.SIGINT) if way == "ctrl-c" else getattr(run, way)()
         assert process.wait(60) == (130 if way == "ctrl-c" else 1)

@@ -6,10 +6,9 @@ import random
 
 import pytest
 import torch
-from harness import CNN, MLP, NOISY, OnlyExperimentService, command
+from harness import CNN, MLP, NOISY, OnlyExperimentService, command, refused
 
 import wlab
-from wlab import Refused
 from wlab.client import tree
 from wlab.engine import keeper
 
@@ -75,7 +74,7 @@ def test_undo_after_undo_goes_back_through_every_edit(serve, way_back, seed):
     while stack:
         run.undo()
         assert (run.status().step, run.bits()) == stack.pop()
-    with pytest.raises(Refused, match="no edit to undo"):
+    with refused("nothing_to_undo"):
         run.undo()
 
 
@@ -112,7 +111,7 @@ def test_a_long_rewind_needs_a_yes(serve):
     run.step(1)
     result = command("undo", "--server", run.address)
     assert (result.returncode, "101 steps" in result.stderr, run.status().step) == (1, True, 101)
-    with pytest.raises(Refused, match="another one"):
+    with refused("history_changed"):
         run.undo(yes=True, entry=7)
     assert command("undo", "--yes", "--server", run.address).returncode == 0
     assert run.status().step == 0
@@ -123,7 +122,7 @@ def test_undo_clears_the_fault_that_an_edit_caused(serve):
     run.step(3)
     before = run.bits()
     run.set(lr=1e30)
-    with pytest.raises(Refused, match="fault"):
+    with refused("fault"):
         run.step(20)
     run.undo()
     assert (run.status().state, run.bits()) == ("paused", before)
@@ -209,17 +208,17 @@ def test_a_relabelled_run_is_the_run_with_that_label(serve, data):
 
 def test_bad_relabels_are_refused(serve):
     run = serve(MLP, "class_names = ['ant', 'bee', 'cow']")
-    for sample, label, words in (
-        (80, 1, "no train sample 80"),
-        (1, 3, "0 to 2"),
-        (1, -1, "0 to 2"),
-        (1, "be", "'bee'"),
+    for sample, label, code, mention in (
+        (80, 1, "no_such_sample", "80"),
+        (1, 3, "no_such_class", "0 to 2"),
+        (1, -1, "no_such_class", "0 to 2"),
+        (1, "be", "no_such_class", "'bee'"),
     ):
-        with pytest.raises(Refused, match=words):
+        with refused(code, mention):
             run.relabel(sample, label)
     assert not run.relabel(1, int(run.module.Y[1])).changed
     run = serve(MLP, "train_data = TensorDataset(X, torch.rand(100, 3)); eval_data = None", folder="regression")
-    with pytest.raises(Refused, match="no class label"):
+    with refused("no_class_labels"):
         run.relabel(1, 0)
 
 
@@ -227,8 +226,8 @@ def test_an_older_server_says_what_it_lacks(serve):
     run = serve(MLP)
     with OnlyExperimentService(run.address) as older, wlab.connect(older.address) as client:
         for call in (client.undo, client.history, client.suspects, client.doctor, lambda: client.relabel(1, 1)):
-            with pytest.raises(Refused, match="ExperimentService"):
+            with refused("unsupported_by_server"):
                 call()
-        with pytest.raises(Refused, match="ExperimentService"):
+        with refused("unsupported_by_server"):
             client.try_edit(lambda run: run.freeze(0))
         assert not older.requests

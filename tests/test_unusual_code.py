@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from harness import MLP, NOISY, wait_for
+from harness import MLP, NOISY, refused, wait_for
 
 from wlab import Refused
 
@@ -86,7 +86,7 @@ def test_a_model_with_its_own_generator_is_not_called_exact(serve):
 
 def test_a_nan_does_not_linger_in_an_attribute(serve):
     run = serve(MLP, STATEFUL, "X[40] = float('nan')\ntrain_data = DataLoader(train_data, 16)")
-    with pytest.raises(Refused, match="sample 40"):
+    with refused("fault", "sample 40"):
         run.step(5)
     run.deny([40])
     assert run.step(5).step == 7
@@ -113,7 +113,7 @@ def test_a_loss_that_reads_hidden_neurons_fixes_them(serve):
     """
     run = serve(MLP, centred)
     for edit in (lambda: run.prune(1, [0]), lambda: run.sort(1, "weight_norm")):
-        with pytest.raises(Refused, match=r"model\.py"):
+        with refused("cannot_reshape", r"model\.py"):
             edit()
     run.prune(0, [0])
     assert run.step(2).changed

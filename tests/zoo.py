@@ -112,14 +112,14 @@ NORMALISED = {
     "group_norm": lambda: nn.Sequential(conv(2, 8), nn.GroupNorm(2, 8), nn.ReLU(), *head(8)),
 }
 
-# What stands between two layers, and a word that the refusal must contain.
+# What stands between two layers, and the op that the refusal must name, if it can be known.
 OBSTACLES = {
     "roll": (lambda h: h.roll(1, 1), "roll"),
     "cumsum": (lambda h: h.cumsum(1), "cumsum"),
     "position": (lambda h: h[:, [5, 4, 3, 2, 1, 0]], "index"),
     "unflatten": (lambda h: h.view(len(h), 1, 6).softmax(2).flatten(1).flip(1), "flip"),
     "constant": (lambda h: h * torch.arange(6), "mul"),
-    "numpy": (lambda h: torch.from_numpy(h.detach().numpy().cumsum(1)), "Nothing was changed|nothing was changed"),
+    "numpy": (lambda h: torch.from_numpy(h.detach().numpy().cumsum(1)), None),
 }
 
 

@@ -20,9 +20,11 @@ def parse_slice(text: str) -> tuple[Any, ...]:
         if parts == ["..."] and ... not in items:
             items.append(...)
         elif len(parts) > 3 or parts == [""] or not all(re.fullmatch(r"(-?[0-9]{1,18})?", part) for part in parts):
-            raise UsageError(f"{word.strip()[:40]!r} is not an index or a range. Write a slice like 0,2:5,:.")
+            raise UsageError(
+                f"{word.strip()[:40]!r} is not an index or a range. Write a slice like 0,2:5,:.", code="invalid_value"
+            )
         elif len(parts) == 3 and parts[2] and not int(parts[2]):
-            raise UsageError(f"The range {word.strip()} has a step of 0.")
+            raise UsageError(f"The range {word.strip()} has a step of 0.", code="invalid_value")
         else:
             items.append(int(parts[0]) if len(parts) == 1 else slice(*(int(part) if part else None for part in parts)))
     return tuple(items)
@@ -32,7 +34,9 @@ def sliced(array: NDArray[Any], text: str) -> NDArray[Any]:
     try:
         return np.asarray(array[parse_slice(text)])
     except IndexError as error:
-        raise Refused(f"The slice {text} does not fit the shape {list(array.shape)}: {error}.") from None
+        raise Refused(
+            f"The slice {text} does not fit the shape {list(array.shape)}: {error}.", code="invalid_value"
+        ) from None
 
 
 def summary(array: NDArray[Any]) -> dict[str, Any]:

@@ -4,6 +4,21 @@ import time
 from collections.abc import Iterable
 
 
+class Note(str):
+    """A remark for the user that code needs to recognise. Code looks at `code`, and never at the words."""
+
+    code: str
+
+    def __new__(cls, text: str, code: str = "") -> "Note":
+        note = super().__new__(cls, text)
+        note.code = code
+        return note
+
+
+def code_of(note: str) -> str:
+    return note.code if isinstance(note, Note) else ""
+
+
 def printable(text: str, *, lines: bool = False) -> str:
     """Spell out control characters, so that a name cannot move the cursor or recolour a terminal."""
     if text.isprintable():

@@ -70,7 +70,9 @@ Condition = Comparison | Logic
 
 def parse(text: str, fields: Collection[str]) -> Condition:
     if len(text) > MAX_LENGTH:
-        raise UsageError(f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
+        raise UsageError(
+            f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}.", code="limit_exceeded"
+        )
     return _Parser(text, fields).whole()
 
 
@@ -99,7 +101,7 @@ class Selection:
         mask = None if where is None else matches(parse(where, columns), columns)
         self.rows = np.arange(len(columns["id"])) if mask is None else np.flatnonzero(mask)
         if (sort := sort or "id") not in columns:
-            raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}")
+            raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}", code="no_such_column")
         keys = self.rows if sort == "id" else columns[sort] if mask is None else columns[sort][self.rows]
         keys = keys if keys.dtype.kind in "fi" else keys.astype(np.int64)
         self._keys = -keys if descending else keys
@@ -179,7 +181,7 @@ class _Parser:
 
     def _single(self, depth: int) -> Condition:
         if depth > MAX_DEPTH:
-            raise UsageError(f"The condition is nested more than {MAX_DEPTH} deep. Flatten it.")
+            raise UsageError(f"The condition is nested more than {MAX_DEPTH} deep. Flatten it.", code="limit_exceeded")
         if self._take("not"):
             return Logic("not", (self._single(depth + 1),))
         if self._take("("):
@@ -192,7 +194,10 @@ class _Parser:
         while self._tokens and self._tokens[-1] in _COMPARE:  # `1 < loss < 2` chains, as in Python
             op, right = self._tokens.pop(), self._value()
             if not isinstance(left, str) and not isinstance(right, str):
-                raise UsageError(f"The condition {self._text!r} compares two numbers. One side must be a field.")
+                raise UsageError(
+                    f"The condition {self._text!r} compares two numbers. One side must be a field.",
+                    code="invalid_condition",
+                )
             links.append(Comparison(left, op, right))
             left = right
         if links:
@@ -209,7 +214,10 @@ class _Parser:
             raise self._expected("a field or a number")
         self._tokens.pop()
         if token not in self._fields and token not in _CONSTANTS:
-            raise UsageError(f"The condition names an unknown field, {token!r}. {suggest(token, self._fields)}")
+            raise UsageError(
+                f"The condition names an unknown field, {token!r}. {suggest(token, self._fields)}",
+                code="no_such_column",
+            )
         return _CONSTANTS.get(token, token)
 
     def _take(self, token: str) -> bool:
@@ -217,4 +225,6 @@ class _Parser:
 
     def _expected(self, what: str) -> UsageError:
         found = repr(self._tokens[-1]) if self._tokens else "the end"
-        return UsageError(f"Cannot read the condition {self._text!r}: expected {what}, found {found}.")
+        return UsageError(
+            f"Cannot read the condition {self._text!r}: expected {what}, found {found}.", code="invalid_condition"
+        )

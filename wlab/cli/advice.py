@@ -122,7 +122,10 @@ def try_(
     with reporting(as_json):
         words = command[1:] if command[0] == "wlab" else command
         if not words or words[0] not in _TRIED + _TRIED_TOO:
-            raise UsageError(f"{' '.join(words[:1])!r} cannot be tried. Choose from: {', '.join(_TRIED + _TRIED_TOO)}.")
+            raise UsageError(
+                f"{' '.join(words[:1])!r} cannot be tried. Choose from: {', '.join(_TRIED + _TRIED_TOO)}.",
+                code="cannot_try",
+            )
         function, arguments, shared = parsed(words)
     as_json |= shared["as_json"]
     with reporting(as_json), connect(server or shared["server"], tls_ca=tls_ca or shared["tls_ca"]) as client:

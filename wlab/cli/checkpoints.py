@@ -20,7 +20,7 @@ def checkpoint(session: Session) -> None:
     Example:
       wlab checkpoint
     """
-    session.reply(session.client.checkpoint())
+    session.reply(session.client.checkpoint(), way_back=False)
 
 
 @folder_command
@@ -77,7 +77,7 @@ def export(
     """
     asking = os.path.isfile(out) and not yes and sys.stdin.isatty() and sys.stderr.isatty()
     if asking and not typer.confirm("That file exists. Replace it?", err=True):
-        raise WlabError("Nothing was written.")
+        raise WlabError("Nothing was written.", code="cancelled")
     file = session.client.export(out)
     path = repr(file.path)
     use = f"torch.export.load({path}).module()" if file.format == "pt2" else f"wlab.load_into(model, {path})"

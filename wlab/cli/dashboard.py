@@ -33,10 +33,13 @@ def tui(
       wlab tui --readonly
     """
     if session.json:
-        raise UsageError("The dashboard has no JSON form. Use `wlab status --json` or `wlab logs --follow --json`.")
+        raise UsageError(
+            "The dashboard has no JSON form. Use `wlab status --json` or `wlab logs --follow --json`.",
+            code="conflicting_options",
+        )
     session.client.status()  # a wrong address or token is better said here than on an empty screen
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        raise UsageError("The dashboard needs a terminal. Over SSH, connect with `ssh -t`.")
+        raise UsageError("The dashboard needs a terminal. Over SSH, connect with `ssh -t`.", code="no_terminal")
     _open(session.client, readonly=readonly)
 
 
@@ -67,7 +70,10 @@ def demo_with_dashboard(flags: dict[str, Any]) -> None:
             if "address" not in first:
                 log.seek(0)
                 kind = UsageError if first.get("exit_status") == UsageError.exit_status else Refused
-                raise kind(first.get("error") or f"The demo did not start:\n{log.read()}")
+                raise kind(
+                    first.get("error") or f"The demo did not start:\n{log.read()}",
+                    code=first.get("code", "internal_error"),
+                )
             threading.Thread(target=deque, args=(server.stdout, 0), daemon=True).start()  # or its pipe would fill up
             with connect(first["address"]) as client:
                 folder = client.status().run_dir

@@ -68,11 +68,13 @@ def sample(
     found = session.client.sample(id, origin)
     if save:
         if not found.png:
-            raise Refused(f"Sample {id} is not an image, so there is nothing to save. It is {found.input}")
+            raise Refused(
+                f"Sample {id} is not an image, so there is nothing to save. It is {found.input}", code="not_an_image"
+            )
         try:
             save.write_bytes(found.png)
         except OSError as error:
-            raise Refused(f"Cannot write {save}: {error.strerror}.") from None
+            raise Refused(f"Cannot write {save}: {error.strerror}.", code="file_unwritable") from None
     fields = {name: value for name, value in found._asdict().items() if name != "record"}
     document = (
         found.record._asdict() | {"origin": origin} | fields | {"png": base64.b64encode(found.png).decode() or None}

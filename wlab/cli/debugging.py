@@ -81,7 +81,7 @@ def remove(
       wlab watch remove 1,3
     """
     if bool(ids) == every:
-        raise UsageError("Give the ids to remove, or --all: one of the two.")
+        raise UsageError("Give the ids to remove, or --all: one of the two.", code="missing_argument")
     session.reply(session.client.unwatch(" ".join(ids) if ids else None))
 
 

@@ -48,7 +48,7 @@ def converse(access: Access, *, as_json: bool) -> int:
             except WlabError as error:
                 failures += not terminal
                 say(f"wlab: {error}", err=True)
-                print_json({"kind": "error", "error": str(error)}) if as_json else None
+                print_json({"kind": "error", "error": str(error), "code": error.code}) if as_json else None
             except KeyboardInterrupt:
                 if not terminal:
                     raise
@@ -98,7 +98,7 @@ def _pausable() -> Iterator[list[bool]]:
 
 def _number(word: str) -> int:
     if not (word.isascii() and word.isdigit() and 0 < len(word) < 10):
-        raise UsageError(f"{word[:40]!r} is not a whole number below a billion.")
+        raise UsageError(f"{word[:40]!r} is not a whole number below a billion.", code="invalid_value")
     return int(word)
 
 
@@ -111,12 +111,14 @@ class Commands:
 
     def run(self, name: str, words: list[str], *, patient: bool) -> Answer:
         if name not in self._methods:
-            raise UsageError(f"There is no command {name[:40]!r}. {suggest(name, [*self._methods, 'quit'])}")
+            raise UsageError(
+                f"There is no command {name[:40]!r}. {suggest(name, [*self._methods, 'quit'])}", code="no_such_command"
+            )
         method = self._methods[name]
         try:
             inspect.signature(method).bind(*words)
         except TypeError:
-            raise UsageError(f"Write: {method.__doc__.partition(':')[0]}") from None
+            raise UsageError(f"Write: {method.__doc__.partition(':')[0]}", code="invalid_value") from None
         if name not in ("help", "info", "delete"):
             if self._listener.trainer.stop is None and patient:
                 say("Waiting for a trainer. Ctrl-C stops waiting.", err=True)
@@ -154,14 +156,16 @@ class Commands:
         for names in (lambda n: (n.full_name,), lambda n: (n.scope, _dotted(n.scope)), lambda n: (n.name,)):
             found = [node.full_name for node in graph.node if word in names(node)]
             if len(found) > 1:
-                raise Refused(f"{word} could be {found[0]} or {found[1]}. Give the full name.")
+                raise Refused(f"{word} could be {found[0]} or {found[1]}. Give the full name.", code="ambiguous_name")
             if found:
                 return found[0], False
         for parameter in (p.name for p in graph.parameters if p.name == word.rpartition("/")[2]):
             users = (node.scope for node in graph.node if any(source.name == parameter for source in node.input))
             return f"{next(users, 'Default')}/{parameter}", True
         known = [*(_dotted(node.scope) for node in graph.node), *(p.name for p in graph.parameters)]
-        raise Refused(f"There is no node or parameter {word[:200]!r}. {suggest(word, known)} See `graph`.")
+        raise Refused(
+            f"There is no node or parameter {word[:200]!r}. {suggest(word, known)} See `graph`.", code="no_such_module"
+        )
 
     def _steps(self, number: int | None) -> Answer:
         """One at a time, since an original trainer does not count."""
@@ -183,7 +187,7 @@ class Commands:
         """next [NODE]: stop after the next node, or after that one"""
         name, parameter = self._find(node) if node else ("", False)
         if parameter:
-            raise Refused(f"{node} is a parameter, and does not run. Name a node.")
+            raise Refused(f"{node} is a parameter, and does not run. Name a node.", code="no_such_module")
         return self._place(self._listener.run(run_level="node", node_name=name))
 
     def do_where(self) -> Answer:
@@ -193,7 +197,9 @@ class Commands:
     def do_watch(self, condition: str, *names: str) -> Answer:
         """watch nan|inf [NAME ...]: watch nodes, parameters or scopes; with no name, all"""
         if condition.lower() not in pb.WatchCondition.Condition.keys():  # noqa: SIM118
-            raise UsageError(f"The protocol knows the conditions nan and inf, and not {condition[:40]!r}.")
+            raise UsageError(
+                f"The protocol knows the conditions nan and inf, and not {condition[:40]!r}.", code="invalid_condition"
+            )
         nodes = []
         for name in names or ["*"]:
             prefixes = (node.scope[: len(s)] for node in self._graph().node for s in _as_scopes(name, node.scope))
@@ -207,7 +213,7 @@ class Commands:
     def do_delete(self, number: str) -> Answer:
         """delete ID: remove a watchpoint"""
         if self._listener.watchpoints.pop(_number(number), None) is None:
-            raise Refused(f"There is no watchpoint {number}. See `info`.")
+            raise Refused(f"There is no watchpoint {number}. See `info`.", code="no_such_watchpoint")
         return f"Deleted watchpoint {number}.", {"id": int(number)}
 
     def do_info(self, *_: str) -> Answer:
@@ -237,7 +243,10 @@ class Commands:
 
     def _view(self, word: str, when: str) -> tuple[str, Any]:
         if when not in ("", "prev"):
-            raise UsageError(f"After the name comes `prev` or nothing, and not {when[:40]!r}. A slice has no spaces.")
+            raise UsageError(
+                f"After the name comes `prev` or nothing, and not {when[:40]!r}. A slice has no spaces.",
+                code="invalid_value",
+            )
         word, _, part = word.removesuffix("]").partition("[")
         word, _, slot = word.partition(":")
         (name, parameter), _ = self._find(word), arrays.parse_slice(part)

@@ -129,7 +129,9 @@ def step(
     if node:
         return session.reply(session.client.step_node(goal))
     if goal and not (goal.isascii() and goal.isdigit() and len(goal) < 17 and int(goal)):
-        raise UsageError(f"{goal[:40]!r} is not a number of steps, 1 or more. For a module, give --node.")
+        raise UsageError(
+            f"{goal[:40]!r} is not a number of steps, 1 or more. For a module, give --node.", code="invalid_value"
+        )
     reply = session.client.step(int(goal or 1))
     latest = ", ".join(f"{name} {value:.4g}" for name, value in reply.values.items() if name.startswith("train-"))
     session.reply(reply if session.json or not latest else reply._replace(notes=[*reply.notes, printable(latest)]))
@@ -189,4 +191,4 @@ def stop(session: Session) -> None:
     Example:
       wlab stop
     """
-    session.reply(session.client.stop())
+    session.reply(session.client.stop(), way_back=False)

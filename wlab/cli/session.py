@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.errors import UsageError, WlabError
-from wlab.text import printable
+from wlab.text import code_of, printable
 
 if TYPE_CHECKING:
     from wlab.client.api import Client
@@ -61,7 +61,7 @@ def reporting(as_json: bool) -> Iterator[None]:
     except WlabError as error:
         say(f"wlab: {error}", err=True)
         if as_json:
-            print_json({"error": str(error), "exit_status": error.exit_status})
+            print_json({"error": str(error), "code": error.code, "exit_status": error.exit_status})
         raise typer.Exit(error.exit_status) from None
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
@@ -77,8 +77,8 @@ class Session:
     def tell(self, text: str) -> None:
         say(text, err=True)
 
-    def reply(self, reply: "Reply") -> None:
-        self.show(reply, lambda: say(describe(reply)))
+    def reply(self, reply: "Reply", *, way_back: bool = True) -> None:
+        self.show(reply, lambda: say(describe(reply, way_back=way_back)))
 
     def confirm(self, edit: Callable[..., "Reply"], *, dry_run: bool, ask: bool) -> None:
         """Apply an edit. On a terminal, if `ask`, first show what it would do.
@@ -92,16 +92,17 @@ class Session:
             return self.reply(preview._replace(dry_run=False))
         say(describe(preview), err=True)
         if not typer.confirm("Go ahead?", err=True):
-            raise WlabError("Nothing was changed.")
+            raise WlabError("Nothing was changed.", code="cancelled")
         return self.reply(edit(preview, layout_version=preview.layout_version))
 
 
-def describe(reply: "Reply") -> str:
+def describe(reply: "Reply", *, way_back: bool = True) -> str:
+    """With `way_back`, a reply that saved a checkpoint first also says how to return to it."""
     from wlab.client.wording import reply_lines
 
     lines = reply_lines(reply)
-    told = any(note.startswith("`wlab restore") for note in reply.notes)
-    if reply.checkpoint and not told and not reply.message.startswith(("Saved", "Stopped")):
+    told = any(code_of(note) == "restore_to_go_back" for note in reply.notes)
+    if way_back and reply.checkpoint and not told:
         undone = f"`wlab restore {reply.checkpoint}` brings back the state that you left."
         lines.append(undone if "steps_rewound" in reply.values else "`wlab undo` goes back to just before this.")
     return "\n  ".join(lines)
@@ -158,7 +159,7 @@ def _client(server: str | None, tls_ca: str | None, run_dir: str | None = None) 
     if run_dir is None:
         return connect(server, tls_ca=tls_ca)
     if server is not None:
-        raise UsageError("Give --server or --run-dir, not both.")
+        raise UsageError("Give --server or --run-dir, not both.", code="conflicting_options")
     from pathlib import Path
 
     from wlab.server.archive import FolderChannel

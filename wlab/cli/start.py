@@ -178,7 +178,7 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
     as_json = flags.pop("as_json")
     with reporting(as_json):
         if not 0 <= (flags["lr"] or 0) < float("inf"):
-            raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.")
+            raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.", code="invalid_value")
         from wlab.engine.launch import Options
         from wlab.server import process
         from wlab.server.dialler import Dial
@@ -186,7 +186,9 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
 
         address, chunks, ca = (flags.pop(name, None) for name in ("debugger", "debugger_chunks", "debugger_ca"))
         if address is None and (chunks or ca):
-            raise UsageError("--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.")
+            raise UsageError(
+                "--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.", code="conflicting_options"
+            )
         dial = None if address is None else Dial(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
         mirrored = flags.pop("tensorboard", False)

@@ -197,17 +197,19 @@ class Client(WeightOperations, Debugging, Recipes):
         """
         edit(noting := _Noting(self._channel))
         if len(noting.noted) != 1 or noting.noted[0].dry_run:
-            raise UsageError(f"A trial takes one edit, and no dry run. This makes {len(noting.noted)}.")
+            raise UsageError(
+                f"A trial takes one edit, and no dry run. This makes {len(noting.noted)}.", code="cannot_try"
+            )
         request = build(pb.TryRequest, edit=noting.noted[0], steps=steps, keep=keep)
         with closing(self._stream("Try", request, pb.TryUpdate)) as updates:
             for update in updates:
                 if update.refusal:
-                    raise Refused(update.refusal)
+                    raise Refused(update.refusal, code=update.code)
                 if update.HasField("trial"):
                     return results.read(results.Trial, update.trial)
                 if progress:
                     progress(update.done, update.total)
-        raise NoServer("The server went away during the trial.")
+        raise NoServer("The server went away during the trial.", code="server_gone")
 
     def relabel(self, id: int, label: int | str, **safeguards: Unpack[Safeguards]) -> Reply:
         """Give a training sample another class, by number or name, for this run. The dataset is not touched."""
@@ -222,7 +224,7 @@ class Client(WeightOperations, Debugging, Recipes):
 
     def _edit_samples(self, deny: bool, ids: Ids | None, where: str | None, safeguards: Safeguards) -> Reply:
         if (ids is None) == (where is None):
-            raise UsageError("Choose samples by id or by a condition: one of the two.")
+            raise UsageError("Choose samples by id or by a condition: one of the two.", code="conflicting_options")
         edit = build(pb.SampleEdit, deny=deny, samples=id_list(ids), where=checked(where, neurons=False))
         return self._edit(safeguards, samples=edit)
 
@@ -239,9 +241,9 @@ class _Noting(Client):
         return results.read(Reply, pb.Reply())
 
     def _control(self, action: str, steps: int = 0) -> Reply:
-        raise UsageError(f"Only an edit can be tried, and {action.lower()} is none.")
+        raise UsageError(f"Only an edit can be tried, and {action.lower()} is none.", code="cannot_try")
 
     def _call(self, method: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
         if not method.startswith("Get"):
-            raise UsageError("Only an edit can be tried, and stepping or watching is none.")
+            raise UsageError("Only an edit can be tried, and stepping or watching is none.", code="cannot_try")
         return super()._call(method, request, answer, timeout)

@@ -63,7 +63,7 @@ class Calls:
         except Unimplemented:
             reply = self._older().call(method, request)
         if reply.refusal:
-            raise Refused(reply.refusal)
+            raise Refused(reply.refusal, code=reply.code)
         return reply  # type: ignore[no-any-return]
 
     def _stream(self, method: str, request: Any, answer: type[Message]) -> Generator[Message, None, None]:
@@ -82,7 +82,7 @@ def build(kind: type[Message], **fields: Any) -> Message:
     try:
         return kind(**fields)
     except (ValueError, TypeError) as error:
-        raise UsageError(f"That does not fit the request: {error}") from None
+        raise UsageError(f"That does not fit the request: {error}", code="invalid_value") from None
 
 
 def id_list(ids: Ids | None) -> pb.Ids | None:
@@ -94,7 +94,9 @@ def id_list(ids: Ids | None) -> pb.Ids | None:
         return None
     listed = flattened(ids)
     if any(isinstance(i, bool) or not hasattr(i, "__index__") for i in listed):
-        raise UsageError("Ids must be whole numbers. For a mask, give the positions at which it is true.")
+        raise UsageError(
+            "Ids must be whole numbers. For a mask, give the positions at which it is true.", code="invalid_value"
+        )
     return build(pb.Ids, ids=list(map(operator.index, listed)))
 
 
@@ -121,5 +123,5 @@ def query_of(paging: Paging, *, neurons: bool) -> pb.Query:
     fields = where.NEURON_FIELDS if neurons else where.SAMPLE_FIELDS
     sort = (paging.get("sort") or "id").strip().lower().replace("-", "_")
     if sort not in fields:
-        raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, fields)}")
+        raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, fields)}", code="no_such_column")
     return build(pb.Query, **{**paging, "sort": sort, "where": checked(paging.get("where"), neurons=neurons)})

@@ -16,6 +16,8 @@ Answer = TypeVar("Answer")
 class Unimplemented(NoServer):
     """Something answers, but it does not have this service."""
 
+    code = "unsupported_by_server"
+
 
 class Channel:
     def __init__(self, server: str | None, token: str | None, tls_ca: str | os.PathLike[str] | None) -> None:
@@ -40,7 +42,10 @@ class Channel:
     def call(self, path: str, request: Any, answer: type[Answer], timeout: float | None = None) -> Answer:
         data = request.SerializeToString()
         if len(data) > MAX_REQUEST_BYTES:
-            raise UsageError(f"The request is {len(data) / 2**20:,.0f} MiB, and the limit is 256. Send it in parts.")
+            raise UsageError(
+                f"The request is {len(data) / 2**20:,.0f} MiB, and the limit is 256. Send it in parts.",
+                code="limit_exceeded",
+            )
         method: Any = self._channel.unary_unary(path, None, answer.FromString)  # type: ignore[attr-defined]
         try:
             result: Answer = method(data, timeout=timeout, metadata=self._metadata)
@@ -70,21 +75,34 @@ class Channel:
             return Unimplemented(f"The server at {address} does not offer that. Is it a wlab server?")
         if code == grpc.StatusCode.UNAUTHENTICATED:
             problem = "rejects this token" if self._metadata else "needs a token"
-            return Refused(f"The server at {address} {problem}. Set WLAB_TOKEN to the one that it was started with.")
+            return Refused(
+                f"The server at {address} {problem}. Set WLAB_TOKEN to the one that it was started with.",
+                code="unauthenticated",
+            )
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return NoServer(f"The server at {address} does not answer. It may be starting up, or suspended.")
+            return NoServer(
+                f"The server at {address} does not answer. It may be starting up, or suspended.",
+                code="server_not_answering",
+            )
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Refused(f"The server at {address} answered {code.name}: {details}", code="limit_exceeded")
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return Refused(f"The server at {address} answered {code.name}: {details}")
+            return Refused(f"The server at {address} answered {code.name}: {details}", code="rpc_failed")
         if "Connection refused" in details:
             return NoServer(
-                f"No server at {address}. Start one with `wlab serve model.py`, or give --server HOST:PORT."
+                f"No server at {address}. Start one with `wlab serve model.py`, or give --server HOST:PORT.",
+                code="no_server",
             )
         if "resol" in details.lower():
-            return NoServer(f"No server at {address}: the host name is not known. Check --server or WLAB_SERVER.")
+            return NoServer(
+                f"No server at {address}: the host name is not known. Check --server or WLAB_SERVER.",
+                code="unknown_host",
+            )
         if self._reached or "failed to connect" not in details:
-            return NoServer(f"The server at {address} went away before it answered.")
+            return NoServer(f"The server at {address} went away before it answered.", code="server_gone")
         hint = "Check that it uses TLS, with a certificate for this name that --tls-ca signed"
         cause = details.split("last error: ")[-1][:200]
         return NoServer(
-            f"Cannot talk to {address}. {hint if self._tls else 'If it uses TLS, give --tls-ca'}. ({cause})"
+            f"Cannot talk to {address}. {hint if self._tls else 'If it uses TLS, give --tls-ca'}. ({cause})",
+            code="connection_failed",
         )

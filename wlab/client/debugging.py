@@ -15,7 +15,7 @@ class Debugging(Calls):
     ) -> Reply:
         """Suspend the run when `condition` holds in a module or any inside it. `values["id"]` is the watchpoint's."""
         if module is not None and layer is not None:
-            raise UsageError("Name a module or a layer, not both.")
+            raise UsageError("Name a module or a layer, not both.", code="conflicting_options")
         return self._watch(condition=condition, module=module, target=on, layer=None if layer is None else str(layer))
 
     def unwatch(self, ids: Ids | None = None) -> Reply:
@@ -58,8 +58,10 @@ class Debugging(Calls):
         arrays.parse_slice(slice)
         fields = {"name": name, "gradient": gradient, "previous": previous, "slot": slot, "slice": slice, "data": data}
         chunks = list(self._stream("GetTensor", build(pb.TensorRequest, **fields), pb.TensorChunk))
-        if not chunks or chunks[0].refusal:
-            raise Refused(chunks[0].refusal) if chunks else NoServer("The server went away before it answered.")
+        if not chunks:
+            raise NoServer("The server went away before it answered.", code="server_gone")
+        if chunks[0].refusal:
+            raise Refused(chunks[0].refusal, code=chunks[0].code)
         found, array = chunks[0].tensor, None
         if data:
             import numpy as np

@@ -35,7 +35,7 @@ _LACKING = {
 
 
 def _missing(what: str) -> Refused:
-    return Refused(f"{_ONLY}, which cannot {what}.")
+    return Refused(f"{_ONLY}, which cannot {what}.", code="unsupported_by_server")
 
 
 class Fallback:
@@ -48,7 +48,7 @@ class Fallback:
         try:
             return getattr(self, method)(request)
         except ValueError as error:  # protobuf's, for a number out of range
-            raise Refused(f"{_ONLY}, whose numbers have 32 bits: {error}") from None
+            raise Refused(f"{_ONLY}, whose numbers have 32 bits: {error}", code="limit_exceeded") from None
 
     def _call(self, method: str, request: Any, answer: Any) -> Any:
         try:
@@ -56,11 +56,14 @@ class Fallback:
         except Unimplemented:
             if method == "ExperimentCommand":
                 raise
-            raise Refused(f"{_ONLY}, and does not implement its {method}.") from None
+            raise Refused(f"{_ONLY}, and does not implement its {method}.", code="unsupported_by_server") from None
         # Some servers leave `success` unset when they answer a question.
         answered = answer is old.CommandResponse and any(f.name != "message" for f, _ in reply.ListFields())
         if not getattr(reply, "success", True) and not answered:
-            raise Refused(getattr(reply, "message", "") or getattr(reply, "error_message", "") or "The server refused.")
+            raise Refused(
+                getattr(reply, "message", "") or getattr(reply, "error_message", "") or "The server refused.",
+                code="refused",
+            )
         return reply
 
     def _command(self, **fields: Any) -> old.CommandResponse:
@@ -88,7 +91,7 @@ class Fallback:
         found = [x for x in layers if (x.layer_id == int(key) if by_id else x.layer_name == key.removeprefix("name:"))]
         if len(found) != 1:
             problem = f"Several layers are named {key!r}" if found else f"There is no layer {key}"
-            raise Refused(f"{problem}. {suggest('', (str(layer.layer_id) for layer in layers))}")
+            raise Refused(f"{problem}. {suggest('', (str(layer.layer_id) for layer in layers))}", code="no_such_layer")
         return found[0]
 
     def _neurons(self, layer: old.LayerRepresentation) -> dict[str, list[float]]:
@@ -101,7 +104,7 @@ class Fallback:
     def _samples(self, origin: str) -> dict[str, list[float]]:
         reply = self._command(get_data_records=origin or "train")
         if not reply.HasField("sample_statistics"):
-            raise Refused(reply.message or f"The server has no {origin} samples.")
+            raise Refused(reply.message or f"The server has no {origin} samples.", code="no_eval_data")
         records = reply.sample_statistics
         ids = sorted(records.sample_label)
         maps: dict[str, Any] = {
@@ -160,10 +163,10 @@ class Fallback:
         asked = old.SampleRequest(sample_id=request.id, origin=request.origin or "train")
         reply = self._call("GetSample", asked, old.SampleRequestResponse)
         if reply.error_message and not reply.HasField("label"):
-            raise Refused(reply.error_message)
+            raise Refused(reply.error_message, code="no_such_sample")
         record = _table(self._samples(request.origin), where.SAMPLE_FIELDS, pb.Query(where=f"id == {request.id}"))
         if not record.matched:
-            raise Refused(f"There is no sample {request.id}.")
+            raise Refused(f"There is no sample {request.id}.", code="no_such_sample")
         return pb.Sample(record=record, png=reply.data, input=reply.error_message)
 
     def GetWeights(self, request: pb.WeightsRequest) -> pb.Weights:
@@ -201,14 +204,20 @@ class Fallback:
             number, said = request.restore.checkpoint, _UNCHECKED
             if not request.dry_run:
                 said = self._command(load_checkpoint_operation={"checkpoint_id": number}).message
-            return self._reply(f"Restored checkpoint {number}.", said, dry_run=request.dry_run)
+            return self._reply(
+                f"{'Would restore' if request.dry_run else 'Restored'} checkpoint {number}.",
+                said,
+                dry_run=request.dry_run,
+            )
         if request.dry_run:
             raise _missing("try settings without applying them")
         given = {field.name: value for field, value in request.settings.ListFields()}
         if "lr_scale" in given:
             raise _missing("set lr-scale. Set lr")
         if not 0 <= given.get("lr", 0) < 1e30:
-            raise Refused(f"The learning rate must be a finite number, 0 or more, not {given['lr']:g}.")
+            raise Refused(
+                f"The learning rate must be a finite number, 0 or more, not {given['lr']:g}.", code="invalid_value"
+            )
         said = self._change(**{SETTINGS[name]: value for name, value in given.items()}).message
         return self._reply(
             f"Set {', '.join(f'{k}={v}'.replace('_', '-', k.count('_')) for k, v in given.items())}.", said
@@ -224,7 +233,7 @@ class Fallback:
             ids = _matching(columns, where.NEURON_FIELDS, edit.where)
         elif not edit.HasField("neurons") and name not in ("grow", "sort"):
             if name == "prune":
-                raise Refused(f"Say which neurons to remove from layer {layer.layer_id}.")
+                raise Refused(f"Say which neurons to remove from layer {layer.layer_id}.", code="missing_argument")
             ids = list(range(layer.neurons_count))
         _require_ids(ids, layer)
         if name == "freeze":
@@ -269,13 +278,14 @@ class Fallback:
         columns = self._samples("train")
         ids = set(_matching(columns, where.SAMPLE_FIELDS, edit.where) if edit.HasField("where") else edit.samples.ids)
         if unknown := ids.difference(columns["id"]):
-            raise Refused(f"There is no train sample {min(unknown)}.")
+            raise Refused(f"There is no train sample {min(unknown)}.", code="no_such_sample")
         denied = {int(i) for i, is_denied in zip(columns["id"], columns["denied"]) if is_denied}
         if not (new := sorted(ids - denied)):
             return self._reply("No sample is left to deny, so nothing changed.", changed=False, dry_run=dry_run)
         if not dry_run:
             self._command(deny_samples_operation={"sample_ids": sorted(ids | denied)})
-        return self._reply(f"Denied {count(len(new), 'sample')} ({ranges(new)}).", samples=new, dry_run=dry_run)
+        verb = "Would deny" if dry_run else "Denied"
+        return self._reply(f"{verb} {count(len(new), 'sample')} ({ranges(new)}).", samples=new, dry_run=dry_run)
 
     def Control(self, request: pb.ControlRequest) -> pb.Reply:
         action = pb.ControlRequest.Action.Name(request.action).lower()
@@ -289,7 +299,7 @@ class Fallback:
                 )
             )
         if request.steps < 1:
-            raise Refused(f"Cannot take {request.steps} steps. Give 1 or more.")
+            raise Refused(f"Cannot take {request.steps} steps. Give 1 or more.", code="invalid_value")
         self._change(is_training=False)
         limit, left, moved = self._settings().get("steps_left", -1), request.steps, time.monotonic()
         try:
@@ -300,7 +310,8 @@ class Fallback:
                     left, moved = now, time.monotonic()
                 elif time.monotonic() - moved > _STALL_SECONDS:
                     raise Refused(
-                        f"The run took no step for {_STALL_SECONDS} seconds, with {left:,} to go. It is paused."
+                        f"The run took no step for {_STALL_SECONDS} seconds, with {left:,} to go. It is paused.",
+                        code="interrupted",
                     )
         finally:
             self._change(is_training=False)
@@ -339,7 +350,8 @@ class Fallback:
 def _require_ids(ids: Any, layer: old.LayerRepresentation) -> None:
     if bad := [i for i in ids if not 0 <= i < layer.neurons_count]:
         raise Refused(
-            f"There is no neuron {bad[0]} in layer {layer.layer_id}: the ids are 0 to {layer.neurons_count - 1}."
+            f"There is no neuron {bad[0]} in layer {layer.layer_id}: the ids are 0 to {layer.neurons_count - 1}.",
+            code="no_such_neuron",
         )
 
 

@@ -28,7 +28,9 @@ class WeightOperations(Calls):
     ) -> Reply:
         """Hold neurons bit-identical: all of each, or only its `bias`, its `weights`, or those from `incoming`."""
         if bias and (weights or incoming is not None):
-            raise UsageError("Freeze the bias, or weights, or with neither option the whole neuron.")
+            raise UsageError(
+                "Freeze the bias, or weights, or with neither option the whole neuron.", code="conflicting_options"
+            )
         operation = "FREEZE_BIAS" if bias else "FREEZE_INCOMING" if weights or incoming is not None else "FREEZE"
         return self._operate(operation, layer, neurons, where, safeguards, heads, incoming=incoming)
 
@@ -92,7 +94,7 @@ class WeightOperations(Calls):
     ) -> Reply:
         """Write a row of `weights`, or one of `biases`, for each neuron in the order given. Nesting is flattened."""
         if (weights is None) == (biases is None):
-            raise UsageError("Give either weights or biases.")
+            raise UsageError("Give either weights or biases.", code="conflicting_options")
         operation, values = ("OVERRIDE_BIASES", biases) if weights is None else ("OVERRIDE_WEIGHTS", weights)
         return self._operate(operation, layer, neurons, None, safeguards, values=flattened(values))
 
@@ -127,9 +129,9 @@ class WeightOperations(Calls):
         **more: Any,
     ) -> Reply:
         if neurons is not None and where is not None:
-            raise UsageError("Choose neurons by id or by a condition, not both.")
+            raise UsageError("Choose neurons by id or by a condition, not both.", code="conflicting_options")
         if heads is not None and (neurons is not None or where is not None):
-            raise UsageError("Choose heads or neurons, not both.")
+            raise UsageError("Choose heads or neurons, not both.", code="conflicting_options")
         where, more["heads"] = checked(where, neurons=True), id_list(heads)
         edit = build(
             pb.WeightEdit, operation=operation, layer=str(layer), neurons=id_list(neurons), where=where, **more

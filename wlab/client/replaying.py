@@ -20,7 +20,9 @@ def replay(run_dir: str | os.PathLike[str], *, file: str | os.PathLike[str] | No
     try:
         document = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise Refused(f"The replay ended with status {done.returncode}:\n{done.stderr[-2000:]}") from None
+        raise Refused(
+            f"The replay ended with status {done.returncode}:\n{done.stderr[-2000:]}", code="replay_failed"
+        ) from None
     if "error" in document:
-        raise Refused(document["error"])
+        raise Refused(document["error"], code=document["code"])
     return Replay(**document)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.text import Note
 
 Row = TypeVar("Row")
 
@@ -386,6 +387,8 @@ def _field(message: Any, name: str) -> Any:
         return value
     if hasattr(value, "items"):
         return dict(sorted(value.items()))
+    if name == "notes" and getattr(message, "note_codes", None):
+        return list(map(Note, value, message.note_codes))
     if field.has_presence:
         return read(nested, value) if nested else value
     return [read(nested, item) for item in value] if nested else list(value)

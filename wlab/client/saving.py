@@ -15,7 +15,9 @@ from wlab.protocol import wlab_v1_pb2 as pb
 
 def format_of(path: Path) -> str:
     if (kind := path.suffix.lower()[1:]) not in ("pt2", "safetensors"):
-        raise UsageError(f"Cannot tell a format from {str(path)!r}. End the name in .pt2 or .safetensors.")
+        raise UsageError(
+            f"Cannot tell a format from {str(path)!r}. End the name in .pt2 or .safetensors.", code="invalid_value"
+        )
     return kind
 
 
@@ -24,7 +26,9 @@ def replacing(path: Path) -> Iterator[Path]:
     """A place to write to. The file appears at `path` whole, or not at all."""
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
-        raise Refused(f"Cannot write {path}: something other than a file is there. Give another path.")
+        raise Refused(
+            f"Cannot write {path}: something other than a file is there. Give another path.", code="file_unwritable"
+        )
     try:
         with tempfile.TemporaryDirectory(prefix=".wlab-", dir=target.parent) as folder:
             yield (partial := Path(folder) / "partial")
@@ -34,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.copymode(target, partial)
             partial.replace(target)
     except OSError as error:
-        raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+        raise Refused(f"Cannot write {path}: {error.strerror}. Give another path.", code="file_unwritable") from None
 
 
 def save_array(path: Path, array: Any) -> None:
@@ -50,9 +54,9 @@ def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
     with replacing(path) as partial, partial.open("wb") as file:
         for chunk in chunks:
             if chunk.refusal:
-                raise Refused(chunk.refusal)
+                raise Refused(chunk.refusal, code=chunk.code)
             first = chunk if chunk.size else first
             file.write(chunk.data)
         if file.tell() != first.size:
-            raise NoServer("The server went away during the export. Nothing was written.")
+            raise NoServer("The server went away during the export. Nothing was written.", code="server_gone")
     return Export(first.run, first.step, str(path), format_of(path), first.size, list(first.notes))

@@ -17,12 +17,12 @@ def parse_ids(text: str) -> list[int]:
     for item in re.sub(r"(?<=\d)(?:\s*-\s+|-)(?=\d)", "-", text.strip("[] \r\n\t\ufeff")).replace(",", " ").split():
         match = re.fullmatch(r"(-?[0-9]{1,18})|([0-9]{1,18})-([0-9]{1,18})", item)
         if not match:
-            raise UsageError(f"{item[:40]!r} is not an id or a range. Write ids like 1,2,8-15.")
+            raise UsageError(f"{item[:40]!r} is not an id or a range. Write ids like 1,2,8-15.", code="invalid_value")
         first, last = int(match[1] or match[2]), int(match[1] or match[3])
         if last < first:
-            raise UsageError(f"The range {item} runs backwards. Write {last}-{first}.")
+            raise UsageError(f"The range {item} runs backwards. Write {last}-{first}.", code="invalid_value")
         if len(ids) + last - first >= MAX_IDS:
-            raise UsageError(f"{item} makes more than {MAX_IDS:,} ids. Use --where for so many.")
+            raise UsageError(f"{item} makes more than {MAX_IDS:,} ids. Use --where for so many.", code="limit_exceeded")
         ids.extend(range(first, last + 1))
     return ids
 
@@ -36,7 +36,9 @@ def parse_values(text: str) -> list[float]:
         try:
             values.append(float(item))
         except ValueError:
-            raise UsageError(f"{item[:40]!r} is not a number. Give numbers like 0.5,-1, or a .npy file.") from None
+            raise UsageError(
+                f"{item[:40]!r} is not a number. Give numbers like 0.5,-1, or a .npy file.", code="invalid_value"
+            ) from None
     return values
 
 
@@ -48,13 +50,14 @@ def _read_npy(path: str) -> list[float]:
     try:
         array = np.lib.format.open_memmap(path, mode="r")  # mapped, so that its size is known before it is read
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", code="file_unreadable") from None
     except (ValueError, EOFError) as error:
-        raise UsageError(f"{path} is not a .npy file of numbers: {error}") from None
+        raise UsageError(f"{path} is not a .npy file of numbers: {error}", code="invalid_value") from None
     if array.dtype.kind not in "biuf" or array.size * 8 >= MAX_REQUEST_BYTES:
         limit = MAX_REQUEST_BYTES // 8
         raise UsageError(
-            f"{path} holds {array.size:,} values of type {array.dtype}. Give under {limit:,} real numbers."
+            f"{path} holds {array.size:,} values of type {array.dtype}. Give under {limit:,} real numbers.",
+            code="limit_exceeded",
         )
     values: list[float] = array.astype(np.float64).ravel().tolist()
     return values
@@ -69,15 +72,17 @@ def parse_settings(pairs: list[str]) -> dict[str, Any]:
         key = _SETTING_ALIASES.get(key, key)
         if tag := re.fullmatch(r"lr\.([0-9]{1,9})", key):
             if int(tag[1]) in settings.setdefault("tags", {}):
-                raise UsageError(f"{key} is given twice. Give it once.")
+                raise UsageError(f"{key} is given twice. Give it once.", code="conflicting_options")
             settings["tags"][int(tag[1])] = _setting(key, text)
             continue
         if key not in SETTINGS:
-            raise UsageError(f"There is no setting {key!r}. {suggest(key, SETTINGS)}")
+            raise UsageError(f"There is no setting {key!r}. {suggest(key, SETTINGS)}", code="no_such_setting")
         if not equals:
-            raise UsageError(f"{key} needs a value, with no spaces around the '=': {key}=VALUE.")
+            raise UsageError(
+                f"{key} needs a value, with no spaces around the '=': {key}=VALUE.", code="missing_argument"
+            )
         if key.replace("-", "_") in settings:
-            raise UsageError(f"{key} is given twice. Give it once.")
+            raise UsageError(f"{key} is given twice. Give it once.", code="conflicting_options")
         settings[key.replace("-", "_")] = _setting(key, text)
     return settings
 
@@ -90,9 +95,9 @@ def _setting(key: str, text: str) -> str | float:
     try:
         number = float(text)
     except ValueError:
-        raise UsageError(f"{key} must be a number, not {text!r}.") from None
+        raise UsageError(f"{key} must be a number, not {text!r}.", code="invalid_value") from None
     if key.startswith("lr"):
         return number
     if not number.is_integer() or abs(number) > 2**53:
-        raise UsageError(f"{key} must be a whole number below 2**53, not {text!r}.")
+        raise UsageError(f"{key} must be a whole number below 2**53, not {text!r}.", code="invalid_value")
     return int(number)

@@ -24,8 +24,12 @@ class Line(NamedTuple):
     drawing: str
 
 
-def _told(entry: JournalEntry) -> str:
-    return entry.message.partition(":")[0].lower() if entry.kind == "undo" else f"edit {entry.id}: {entry.message}"
+def _describe(entry: JournalEntry, history: History) -> str:
+    if entry.kind != "undo":
+        return f"edit {entry.id}: {entry.message}"
+    # An undo starts a branch that shares its parent's entries up to the one before the undone edit.
+    branch = next(branch for branch in history.branches if branch.id == entry.branch)
+    return f"undid edit {branch.entry + 1}"
 
 
 def lines(history: History) -> list[Line]:
@@ -34,7 +38,10 @@ def lines(history: History) -> list[Line]:
         for c in history.checkpoints
         for text in [f"checkpoint {c.id} ({KINDS.get(c.kind, c.kind)})"]
     ]
-    placed += [((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, _told(e), e.metrics)) for e in history.edits]
+    placed += [
+        ((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, _describe(e, history), e.metrics))
+        for e in history.edits
+    ]
     head = history.branches[-1]
     step = max([head.step, *(node.step for _, node in placed if node.branch == head.id)])
     placed.append(((step + 1, 0, 0), Node("now", 0, head.id, step, "now", head.metrics)))

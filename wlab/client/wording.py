@@ -5,18 +5,6 @@ from typing import Any
 from wlab.client.results import LayerChange, Reply, Suspects, Trial
 from wlab.text import count, printable, ranges
 
-_VERBS = dict(
-    pair.split(":")
-    for pair in "Removed:remove Added:add Sorted:sort Froze:freeze Unfroze:unfreeze Set:set Zeroed:zero Wrote:write "
-    "Reinitialised:reinitialise Denied:deny Allowed:allow Relabelled:relabel Restored:restore Undid:undo".split()
-)
-
-
-def conditional(message: str) -> str:
-    """What an edit did, as what it would do."""
-    verb, _, rest = message.partition(" ")
-    return f"Would {_VERBS[verb]} {rest}" if verb in _VERBS else message
-
 
 def cell(value: Any) -> str:
     if value is None:
@@ -63,7 +51,7 @@ def trial_notes(trial: Trial) -> list[str]:
 
 def reply_lines(reply: Reply) -> list[str]:
     place = printable(reply.run) if reply.step is None else f"{printable(reply.run)}, step {reply.step:,}"
-    lines = [f"{place}: {f'[dry run] {conditional(reply.message)}' if reply.dry_run else reply.message}"]
+    lines = [f"{place}: {f'[dry run] {reply.message}' if reply.dry_run else reply.message}"]
     for layer in reply.layers if "parameters_before" in reply.values or any(map(_changes, reply.layers)) else ():
         lines.append(f"layer {layer.layer} ({layer.name}): {_changes(layer) or _reordered(layer)}")
     for key, title in (("parameters", "parameters"), ("flops", "FLOPs for a sample")):

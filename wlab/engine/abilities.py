@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from wlab.engine import commands as c
 from wlab.errors import Refused
+from wlab.text import Note
 
 Lacks = dict[str, str]  # from the name of a command or a setting to the reason
 
@@ -31,7 +32,7 @@ _ACTIONS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint
 
 def require(lacks: Lacks, name: str) -> None:
     if name in lacks:
-        raise Refused(_sentence([name], lacks[name]))
+        raise Refused(_sentence([name], lacks[name]), code="unsupported_by_run")
 
 
 def check(lacks: Lacks, command: c.Command) -> None:
@@ -43,7 +44,7 @@ def notes(lacks: Lacks) -> list[str]:
     by_reason = defaultdict(list)
     for name, reason in lacks.items():
         by_reason[reason].append(name)
-    return [_sentence(names, reason) for reason, names in by_reason.items()]
+    return [Note(_sentence(names, reason), "unsupported_by_run") for reason, names in by_reason.items()]
 
 
 def _sentence(names: list[str], reason: str) -> str:

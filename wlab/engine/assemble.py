@@ -45,7 +45,9 @@ def assemble(
 ) -> State:
     """Only the data follows the `recipe` yet, since the model may need that. `initialise` may write to the weights."""
     if file.train_data is None:
-        raise Refused("The model file has no training data. Define `train_data` in it, or give --data.")
+        raise Refused(
+            "The model file has no training data. Define `train_data` in it, or give --data.", code="invalid_model_file"
+        )
     with user_code("Reading the datasets"):
         sources = {"train": Source(file.train_data, "train_data", shuffle=True)}
         if file.eval_data is not None:
@@ -98,9 +100,15 @@ def assemble(
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
     if not trained & set(map(id, model.parameters())):
-        raise Refused("The optimizer has none of the model's parameters. Build it from `model.parameters()`.")
+        raise Refused(
+            "The optimizer has none of the model's parameters. Build it from `model.parameters()`.",
+            code="invalid_optimizer",
+        )
     if "lr" not in optimizer.param_groups[0] or optimizer.param_groups[0]["lr"] is None:
-        raise Refused(f"{type(optimizer).__name__} has no learning rate. wlab needs an `lr` in its parameter groups.")
+        raise Refused(
+            f"{type(optimizer).__name__} has no learning rate. wlab needs an `lr` in its parameter groups.",
+            code="invalid_optimizer",
+        )
     for parameter, state in optimizer.state.items():  # Adagrad makes its state before the model reaches the device
         state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
 
@@ -111,7 +119,7 @@ def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
         with private_random(0):
             data = next(source.batches(batch_size, 0), None)
         if data is None:
-            raise Refused("`train_data` yields no batch.")
+            raise Refused("`train_data` yields no batch.", code="no_batches")
         size = size_of(data)
         yield (
             tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data),
@@ -142,7 +150,7 @@ def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tu
     with user_code("Loading a first batch"):
         for data, size in _candidates(source, batch_size):
             if isinstance(data, LoadFailure):
-                failures.append(Refused(f"Loading a first batch failed:\n{data}"))
+                failures.append(Refused(f"Loading a first batch failed:\n{data}", code="user_code_failed"))
                 continue
             for flatten in (False, True) if may_flatten and _takes_vectors(task, data) else (False,):
                 task.flatten = flatten
@@ -155,7 +163,8 @@ def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tu
         raise failures[0]
     raise Refused(
         f"{failures[0]}\nwlab takes a sample's last item, or its label, as the target, and the rest as the model's "
-        "input. Define `step(model, batch)` to do otherwise."
+        "input. Define `step(model, batch)` to do otherwise.",
+        code=failures[0].code,
     ) from failures[0]
 
 

@@ -121,7 +121,7 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
     if not state.rewinds and not (state.task.repeatable and any(_spoils(state, p.data) for p in (*earlier, guilty))):
         rows = [i for part in (*earlier, guilty) for i in sample_ids(state, part, bad_rows(part.data, part.size) or [])]
         cause = f"The data of sample{'s' * (len(rows) > 1)} {ranges(rows)} is itself not finite." if rows else _UNTRACED
-        return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows)
+        return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows, non_finite=True)
     with undisturbed(state.stateful(), state.network.device) if earlier else nullcontext():
         for part in earlier:
             if _spoils(state, part.data):
@@ -179,7 +179,13 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
     elif samples := sample_ids(state, batch, rows):
         which = f"sample{'s' * (len(samples) > 1)} {ranges(samples)}"
         message += f" The data of {which} is itself not finite." if own_fault else f" It comes from {which}."
-    return Fault(state.step + 1, message, modules.names[origin.module] if origin and origin.module else None, samples)
+    return Fault(
+        state.step + 1,
+        message,
+        modules.names[origin.module] if origin and origin.module else None,
+        samples,
+        non_finite=True,
+    )
 
 
 def _search(state: State, batch: Batch) -> list[int]:

@@ -59,6 +59,12 @@ class Pending(NamedTuple):
 class Damaged(Refused):
     """A checkpoint's file is missing, or is not what was written."""
 
+    code = "checkpoint_damaged"
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} Use another.")
+        self.problem = problem
+
 
 class Checkpoints:
     def __init__(self, store: Store, history: History) -> None:
@@ -69,7 +75,8 @@ class Checkpoints:
         found = records.checkpoints(self._store, "id = ?", number)
         if not found or found[0].gone:
             problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
-            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.")
+            code = "checkpoint_gone" if found else "no_such_checkpoint"
+            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
         return found[0]
 
     def save(self, image: Image, kind: str, entry: int) -> int:
@@ -167,12 +174,12 @@ def read(folder: Path, checkpoint: Checkpoint, device: torch.device) -> dict[str
     path = _path(folder, checkpoint.id)
     try:
         if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
-            raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered. Use another.")
+            raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered.")
         with safe_open(path, "pt") as file:
             tree = json.loads(file.metadata()["wlab.state"])
             state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
     except OSError as error:
-        raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}. Use another.") from None
+        raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}.") from None
     return state
 
 

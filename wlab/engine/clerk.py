@@ -92,9 +92,12 @@ class Clerk:
         try:
             self._parts.stepper.recorder.flush()
             if isinstance(self._controls.errand, Trial) and not urgent:
-                raise Refused("A `wlab try` is under way. Wait for it, or end it with `wlab pause`.")
+                raise Refused("A `wlab try` is under way. Wait for it, or end it with `wlab pause`.", code="busy")
             if self._controls.errand and not urgent and command != Control("resume"):
-                raise Refused("The run hit a fault while recovering. Try `wlab resume`, or start again with --fresh.")
+                raise Refused(
+                    "The run hit a fault while recovering. Try `wlab resume`, or start again with --fresh.",
+                    code="fault",
+                )
             if isinstance(command, Read):
                 with (
                     self._parts.stepper.as_at_start() if command.runs_model and self._debugger.inside else nullcontext()
@@ -107,8 +110,10 @@ class Clerk:
         except WlabError as error:
             outcome = error
         except Exception as error:  # user code, or a lack of memory. Any edit is rolled back, and training goes on
-            what = "There is not enough memory for that" if frames.out_of_memory(error) else "The request failed"
-            outcome = Refused(f"{what}, and nothing was changed:\n{frames.describe(error)}")
+            what, code = "The request failed", "request_failed"
+            if frames.out_of_memory(error):
+                what, code = "There is not enough memory for that", "out_of_memory"
+            outcome = Refused(f"{what}, and nothing was changed:\n{frames.describe(error)}", code=code)
             self._keeper.log("warning", str(outcome))
         return self._parts.mailbox.answer(future, outcome)
 
@@ -214,7 +219,9 @@ class Clerk:
                 self._debugger.seek(command.node, future, strict=command.strict)
             case "skip":
                 if controls.fault is None and not self._debugger.returning and not self._debugger.released:
-                    raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.")
+                    raise Refused(
+                        "There is no fault, so there is no batch to skip. Use `wlab resume`.", code="no_fault"
+                    )
                 if not self._keeper.state.rewinds:  # that loop has gone past the batch already
                     return replace(controls.resume(), message="Skipped the batch. Resumed.")
                 skipped = self._edit(Edit(SkipBatch())) if not controls.fault or controls.fault.skippable else Reply("")
@@ -224,7 +231,7 @@ class Clerk:
                 self._checkpoint(future)
             case "step":
                 if self._debugger.seeking:
-                    raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.")
+                    raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
                 controls.start_steps(command.steps, future)
                 self._debugger.go_on()
             case "evaluate":

@@ -52,7 +52,8 @@ class Controls:
         if self.at_limit and self.fault is None:
             raise Refused(
                 f"The run is at its limit of {count(self._state.settings.limit or 0, 'step')}. "
-                "Lift it with `wlab set steps-left=none`, or set a number, and then resume."
+                "Lift it with `wlab set steps-left=none`, or set a number, and then resume.",
+                code="at_step_limit",
             )
         if not self.paused and self.fault is None:
             return Reply("Already training.", changed=False)
@@ -64,7 +65,7 @@ class Controls:
     def fail(self, fault: Fault) -> None:
         self.fault = fault
         self._keeper.log("fault", fault.in_full)
-        self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}")
+        self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def leave_head(self, why: str) -> None:
         """The run has gone to another point. A run that stood at a fault stays put there."""
@@ -74,9 +75,9 @@ class Controls:
 
     def start_steps(self, steps: int, future: Future[Any]) -> None:
         if steps < 1:
-            raise Refused(f"Cannot take {steps} steps. Give 1 or more.")
+            raise Refused(f"Cannot take {steps} steps. Give 1 or more.", code="invalid_value")
         if self.stepping:
-            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.")
+            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         self.paused, self.fault = True, None
         self.stepping = Stepping(future, self._state.step, self._state.step + steps)
 
@@ -91,8 +92,8 @@ class Controls:
         if stepping:
             self._mailbox.answer(stepping.future, reply)
 
-    def interrupt_steps(self, why: str) -> None:
+    def interrupt_steps(self, why: str, code: str = "interrupted") -> None:
         stepping, self.stepping = self.stepping, None
         if stepping:
             done = f"{self._state.step - stepping.start:,} of {count(stepping.end - stepping.start, 'step')}"
-            self._mailbox.answer(stepping.future, Refused(f"After {done}, {why}"))
+            self._mailbox.answer(stepping.future, Refused(f"After {done}, {why}", code=code))

@@ -41,9 +41,12 @@ def load(source: str) -> Splits:
         if path.is_file():
             return npz(path)
     except OSError as error:
-        raise Refused(f"Cannot read {error.filename or source}: {error.strerror or error}.") from None
+        raise Refused(
+            f"Cannot read {error.filename or source}: {error.strerror or error}.", code="file_unreadable"
+        ) from None
     raise UsageError(
-        f"--data {source} does not exist. Give `digits`, a folder of class folders, a folder of IDX files, or an .npz."
+        f"--data {source} does not exist. Give `digits`, a folder of class folders, a folder of IDX files, or an .npz.",
+        code="no_such_file",
     )
 
 
@@ -76,14 +79,20 @@ def idx_folder(folder: Path) -> Splits:
         if role := _idx_role(path):
             first = files.setdefault(role, path)  # sorted, so an unpacked file comes ahead of its .gz
             if path.name.lower().removesuffix(".gz") != first.name.lower().removesuffix(".gz"):
-                raise Refused(f"Both {first.name} and {path.name} could be the {' '.join(role)}. Keep one in {folder}.")
+                raise Refused(
+                    f"Both {first.name} and {path.name} could be the {' '.join(role)}. Keep one in {folder}.",
+                    code="invalid_data",
+                )
     splits: list[TensorDataset] = []
     for split in ("train", "eval"):
         missing = [kind for kind in ("images", "labels") if (split, kind) not in files]
         if len(missing) == 2 and splits:
             break
         if missing:
-            raise Refused(f"{folder} has no IDX file of {split} {missing[0]}, such as train-images-idx3-ubyte.gz.")
+            raise Refused(
+                f"{folder} has no IDX file of {split} {missing[0]}, such as train-images-idx3-ubyte.gz.",
+                code="invalid_data",
+            )
         splits.append(_pairs(read_idx(files[split, "images"]), read_idx(files[split, "labels"]), folder))
     return Splits(splits[0], splits[1] if len(splits) > 1 else None)
 
@@ -95,7 +104,7 @@ def read_idx(path: Path) -> NDArray[Any]:
         with gzip.open(path) if zipped else path.open("rb") as file:
             magic = file.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 0 < magic[3] <= 8:
-                raise Refused(f"{path} is not an IDX file: it begins with {magic!r}.")
+                raise Refused(f"{path} is not an IDX file: it begins with {magic!r}.", code="invalid_data")
             shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
             dtype = np.dtype(_IDX_TYPES[magic[2]])
             size = math.prod(shape) * dtype.itemsize
@@ -104,27 +113,36 @@ def read_idx(path: Path) -> NDArray[Any]:
             while len(data) < size and (chunk := file.read(min(2**24, size - len(data)))):
                 data += chunk
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise Refused(f"{path} is damaged ({error}). Download it again.") from None
+        raise Refused(f"{path} is damaged ({error}). Download it again.", code="invalid_data") from None
     if len(data) < size or not size:
-        raise Refused(f"{path} is cut short: its header promises {size:,} bytes, and it has {len(data):,}.")
+        raise Refused(
+            f"{path} is cut short: its header promises {size:,} bytes, and it has {len(data):,}.", code="invalid_data"
+        )
     return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _require_size(size: int, path: Path) -> None:
     if size > MAX_ARRAY_BYTES:
-        raise Refused(f"{path} holds {size / 2**30:,.0f} GiB; --data reads at most 16. Define `train_data` instead.")
+        raise Refused(
+            f"{path} holds {size / 2**30:,.0f} GiB; --data reads at most 16. Define `train_data` instead.",
+            code="limit_exceeded",
+        )
 
 
 def npz(path: Path) -> Splits:
     if not zipfile.is_zipfile(path):
-        raise Refused(f"{path} is not an .npz file. Save one with numpy.savez(path, x=inputs, y=targets).")
+        raise Refused(
+            f"{path} is not an .npz file. Save one with numpy.savez(path, x=inputs, y=targets).", code="invalid_data"
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             _require_size(sum(entry.file_size for entry in archive.infolist()), path)
         with np.load(path, allow_pickle=False) as file:
             arrays = {name.strip().lower(): file[name] for name in file.files}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Refused(f"Cannot read {path}: {error}. It must hold plain arrays, with no Python objects.") from None
+        raise Refused(
+            f"Cannot read {path}: {error}. It must hold plain arrays, with no Python objects.", code="invalid_data"
+        ) from None
 
     def named(names: Sequence[str], word: str) -> NDArray[Any] | None:
         keys = (key.strip("_") for name in names for key in (f"{name}_{word}", f"{word}_{name}"))
@@ -138,7 +156,8 @@ def npz(path: Path) -> Splits:
     if train is None:
         raise Refused(
             f"{path} has the arrays {', '.join(arrays) or '(none)'}. "
-            "wlab needs x and y, or x_train and y_train (with x_test and y_test to evaluate on)."
+            "wlab needs x and y, or x_train and y_train (with x_test and y_test to evaluate on).",
+            code="invalid_data",
         )
     pairs = [train] + ([held_out] if held_out else [])
     names = None
@@ -152,9 +171,13 @@ def npz(path: Path) -> Splits:
 def _pairs(x: NDArray[Any], y: NDArray[Any], origin: Path) -> TensorDataset:
     """Bytes become images from 0 to 1, channels first. Whole-number targets become classes."""
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
-        raise Refused(f"In {origin}, inputs of shape {x.shape} do not pair with targets of shape {y.shape}.")
+        raise Refused(
+            f"In {origin}, inputs of shape {x.shape} do not pair with targets of shape {y.shape}.", code="invalid_data"
+        )
     if x.dtype.kind not in "buif" or y.dtype.kind not in "buif":
-        raise Refused(f"In {origin}, inputs and targets must be numbers, not {x.dtype} and {y.dtype}.")
+        raise Refused(
+            f"In {origin}, inputs and targets must be numbers, not {x.dtype} and {y.dtype}.", code="invalid_data"
+        )
     inputs = torch.from_numpy(x.astype(np.float32))
     if x.dtype == np.uint8:
         inputs /= 255
@@ -175,10 +198,16 @@ def image_folders(root: Path) -> Splits:
         folders += [by_name[word] for word in _EVAL_WORDS if word in by_name][:1]
     found = [{c.name: files for c in _visible(folder) if c.is_dir() and (files := _images(c))} for folder in folders]
     if not found[0]:
-        raise Refused(f"{folders[0]} has neither IDX files nor class folders with images, such as cats/1.png.")
+        raise Refused(
+            f"{folders[0]} has neither IDX files nor class folders with images, such as cats/1.png.",
+            code="invalid_data",
+        )
     names = list(found[0])
     if unknown := [name for classes in found for name in classes if name not in names]:
-        raise Refused(f"The class {unknown[0]!r} is in {folders[1]} but not in {folders[0]}. Use the same names.")
+        raise Refused(
+            f"The class {unknown[0]!r} is in {folders[1]} but not in {folders[0]}. Use the same names.",
+            code="invalid_data",
+        )
     listed = [[(file, names.index(name)) for name, files in classes.items() for file in files] for classes in found]
     spread = [ImageFiles.open(file) for file, _ in listed[0][:: max(1, len(listed[0]) // 32)]]
     mode = "L" if all(image.mode in ("1", "L", "LA") or image.mode.startswith("I") for image in spread) else "RGB"
@@ -207,7 +236,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
             with Image.open(path) as image:
                 return ImageOps.exif_transpose(image)
         except (OSError, Image.DecompressionBombError) as error:
-            raise Refused(f"Cannot read the image {path}: {error}") from None
+            raise Refused(f"Cannot read the image {path}: {error}", code="invalid_data") from None
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -109,7 +109,9 @@ class Debugger:
         points = self.watchpoints
         if command.condition is None:
             if missing := set(command.remove or ()) - {point.id for point in points.all}:
-                raise Refused(f"There is no watchpoint {min(missing)}. See `wlab watch list`.")
+                raise Refused(
+                    f"There is no watchpoint {min(missing)}. See `wlab watch list`.", code="no_such_watchpoint"
+                )
             gone = [point for point in points.all if command.remove is None or point.id in command.remove]
             points.replace([point for point in points.all if point not in gone])
             what = str(gone[0]) if len(gone) == 1 else count(len(gone), "watchpoint")
@@ -128,7 +130,9 @@ class Debugger:
     def _resolve(self, command: Watch, condition: str) -> Watchpoint:
         target = command.target.strip().lower().removesuffix("s") + "s" if command.target else TARGETS[0]
         if target not in TARGETS:
-            raise Refused(f"{command.target[:40]!r} cannot be watched. {suggest(target, TARGETS)}")
+            raise Refused(
+                f"{command.target[:40]!r} cannot be watched. {suggest(target, TARGETS)}", code="invalid_value"
+            )
         parameters, name = parameters_of(self._state.network), command.module.strip()
         if command.layer is not None:
             name = self._state.network.layer(command.layer).name or ROOT
@@ -136,21 +140,29 @@ class Debugger:
             name = ROOT if name in ("", "*") else self.modules.names[self.modules.find(name)]
         new = Watchpoint(0, parse_condition(condition), target, name)
         if target != "activations" and not any(map(new.covers, parameters)):
-            raise Refused(f"{name} has no parameters, so it has no {target} to watch. Watch its activations.")
+            raise Refused(
+                f"{name} has no parameters, so it has no {target} to watch. Watch its activations.",
+                code="invalid_value",
+            )
         return new
 
     def seek(self, name: str, future: Future[Any], *, strict: bool = True) -> None:
         """Run until the named module has run, or with no name the next node."""
         if self._goal or self._controls.stepping:
-            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.")
+            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         names, goal = set(self.modules.names.values()), None
         if name and not (name not in names and (name == UPDATE or not strict)):
             goal = self.modules.find(name)
             nodes = {node.name for node in self.modules.graph()}
             if strict and not any(self.modules.names.get(inner) in nodes for inner in goal.modules()):
-                raise Refused(f"{name} is not called in the forward pass. `wlab graph` lists those that are.")
+                raise Refused(
+                    f"{name} is not called in the forward pass. `wlab graph` lists those that are.",
+                    code="module_not_called",
+                )
         if isinstance(goal, nn.ModuleList | nn.ModuleDict):
-            raise Refused(f"{name} only holds modules, and is never called. Name one of those.")
+            raise Refused(
+                f"{name} only holds modules, and is never called. Name one of those.", code="module_not_called"
+            )
         self._controls.paused, self._controls.fault = True, None
         self.go_on()
         self._goal = _Goal(goal if goal is not None else name or None, future)
@@ -160,11 +172,11 @@ class Debugger:
         was, self._suspension, self._aside = self.suspension, None, None
         return was is not None
 
-    def give_up(self, why: str, future: Future[Any] | None = None) -> None:
+    def give_up(self, why: str, future: Future[Any] | None = None, code: str = "interrupted") -> None:
         """Stop seeking; with `future`, only if that is who asked."""
         if (goal := self._goal) and future in (None, goal.future):
             self._goal = None
-            self._mailbox.answer(goal.future, Refused(f"Before that node was reached, {why}"))
+            self._mailbox.answer(goal.future, Refused(f"Before that node was reached, {why}", code=code))
 
     def taken_back(self) -> str | None:
         """After a command has changed the run: a note if a suspended step made way for it."""

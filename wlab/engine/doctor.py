@@ -48,8 +48,9 @@ def diagnose(
     """The findings, and notes on what could not be checked."""
     train, evaluated = (past.curve(name) for name in ("train-loss", "eval-loss"))
     losses = Losses([v for v in train.values() if math.isfinite(v)], {k: v for k, v in evaluated.items() if v == v})
-    non_finite = status.fault and ("not finite" in status.fault.message or "the loss is" in status.fault.message)
-    findings = list(_fault(vitals, status.fault, losses) if status.fault and non_finite else _gradients(vitals, losses))
+    findings = list(
+        _fault(vitals, status.fault, losses) if status.fault and status.fault.non_finite else _gradients(vitals, losses)
+    )
     if vitals.ruined:
         evidence = f"{vitals.ruined[0]} is not finite, so the model is wrong in eval mode. A huge sample does that."
         advice = "Watch for it, and restore a checkpoint from before."
@@ -74,8 +75,12 @@ def diagnose(
     return findings, [f"Not checked: {'; '.join(skipped)}."] * bool(skipped)
 
 
-def _set_lr(rate: float) -> str:
-    return f"wlab set lr={float(f'{rate:.1g}') or 1e-3:g}"
+def _rounded(lr: float) -> str:
+    return f"{float(f'{lr:.1g}') or 1e-3:g}"
+
+
+def _set_lr(lr: float) -> str:
+    return f"wlab set lr={_rounded(lr)}"
 
 
 def _neurons(vitals: Vitals) -> Iterator[Finding]:
@@ -196,7 +201,7 @@ def _plateau(vitals: Vitals, losses: Losses, accuracy: float) -> Iterator[Findin
             f"The training loss averaged {later.mean():.4g} over the last {count(quarter, 'step')}, and "
             f"{earlier.mean():.4g} {(back - 1) * quarter:,} steps before. It began at {losses.first:.3g}.",
             "Unless that is as good as the data allows, try another rate, or more neurons.",
-            _set_lr(rate).replace("wlab", "wlab try --steps 200 --"),
+            f"wlab try --steps 200 -- set lr={_rounded(rate)}",
         )
 
 

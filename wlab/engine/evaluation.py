@@ -94,7 +94,7 @@ class Evaluation:
 
     def _finish(self) -> None:
         if not self._size:
-            raise Refused("The evaluation data yields no batch.")
+            raise Refused("The evaluation data yields no batch.", code="no_batches")
         if self._kept:
             outputs, targets, _ = zip(*self._kept)
             self._kept = [(torch.cat(outputs), torch.cat(targets), self._size)]

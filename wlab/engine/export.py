@@ -38,7 +38,7 @@ def export(state: State, kind: str) -> Exported:
     if kind == "safetensors":
         return Exported(partial(save, *portable.contents(state.network)), [], state.step)
     if kind != "pt2":
-        raise Refused(f"There is no export format {kind!r}. Use pt2 or safetensors.")
+        raise Refused(f"There is no export format {kind!r}. Use pt2 or safetensors.", code="invalid_value")
     network, file = state.network, io.BytesIO()
     with undisturbed(network.model, network.device), torch.no_grad(), _quiet():
         network.model.eval()
@@ -52,7 +52,8 @@ def export(state: State, kind: str) -> Exported:
                 cause = "where it branches on a tensor's values (nn.Transformer does so for a mask without is_causal)"
             raise Refused(
                 f"torch.export cannot capture this model. It fails{user_line(error)} {cause}. "
-                "Export a .safetensors file instead."
+                "Export a .safetensors file instead.",
+                code="export_failed",
             ) from error
     return Exported(file.getvalue, notes, state.step)
 
@@ -91,7 +92,10 @@ class _Inference(nn.Module):
         with spy, undisturbed(model, network.device):
             network.forward()
         if not calls:
-            raise Refused("Training never calls the model as a whole, so its inputs are unknown. Export .safetensors.")
+            raise Refused(
+                "Training never calls the model as a whole, so its inputs are unknown. Export .safetensors.",
+                code="export_failed",
+            )
         args, kwargs = calls[0]
         try:
             parameters = list(signature(model.forward).parameters.values())
@@ -152,7 +156,10 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     before, after = ([t.double() for t in side] for side in (expected, found))
     drift, scale = probe.distance(before, after), probe.distance(before, [0 * t for t in before])
     if not network.graph.random and drift > probe.rounding(network.device, network.graph.precision) * scale + 1e-6:
-        raise Refused(f"The exported program's outputs are off by up to {drift:.3g}. Export .safetensors instead.")
+        raise Refused(
+            f"The exported program's outputs are off by up to {drift:.3g}. Export .safetensors instead.",
+            code="export_failed",
+        )
     takes = _inputs(program, len(args), kwargs)
     fixed = (
         "It takes only this batch size, since the forward pass fixes it. `len(x)` does that, and `x.size(0)` does not."

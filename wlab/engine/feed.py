@@ -74,7 +74,9 @@ class Feed:
         self._pending = batch_size, denied
         loaded = self._loader.next()
         if loaded is None:
-            raise Refused("The sampler yields no batch. Allow more samples, or lower the batch size.")
+            raise Refused(
+                "The sampler yields no batch. Allow more samples, or lower the batch size.", code="no_batches"
+            )
         ticket, data = loaded
         return Batch(data, ticket.ids, len(ticket.ids), ticket.epoch, ticket.end, ticket.last)
 
@@ -140,7 +142,7 @@ class StreamFeed(Feed):
                 data = next(running := self.source.batches(batch_size, seed) if batches is None else batches)
             except StopIteration:
                 if batches is None:
-                    raise Refused("The training data yields no batch.") from None
+                    raise Refused("The training data yields no batch.", code="no_batches") from None
                 epoch, position = epoch + 1, 0
             else:
                 size = size_of(data)

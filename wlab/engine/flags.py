@@ -43,7 +43,7 @@ def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[st
 def resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
     keeper = run.keeper
     recovery = keeper.recover()
-    keeper.store.set_meta(fingerprint=fingerprint)
+    keeper.store.set_meta({"fingerprint": fingerprint})
     keeper.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
     run.recover(recovery)
 
@@ -51,7 +51,7 @@ def resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: 
         if error := done.exception():
             keeper.log("warning", f"The changed flags were not applied. {error}")
         elif all(future.done() and not future.exception() for future in futures):
-            keeper.store.set_meta(flags=flags)
+            keeper.store.set_meta({"flags": flags})
 
     futures = [run.submit(Edit(edit)) for edit in edits]
     for future in futures:

@@ -23,23 +23,29 @@ class Folder:
         self._key = self.path.resolve()
         in_use = f"Another wlab server is using {path}. Stop it, or give another --run-dir."
         if self._key in _held:
-            raise Refused(in_use)
+            raise Refused(in_use, code="run_folder_in_use")
         checkpoints = self.path / CHECKPOINTS
         try:
             if not self.has_run and checkpoints.is_dir() and any(checkpoints.iterdir()):
-                raise Refused(f"{path} has a {CHECKPOINTS} folder but no {DATABASE}. Give another --run-dir.")
+                raise Refused(
+                    f"{path} has a {CHECKPOINTS} folder but no {DATABASE}. Give another --run-dir.",
+                    code="database_damaged",
+                )
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise Refused(f"Cannot write to the run folder {path}: {error.strerror}. Give another --run-dir.") from None
+            raise Refused(
+                f"Cannot write to the run folder {path}: {error.strerror}. Give another --run-dir.", code="write_failed"
+            ) from None
         try:
             # Unlike flock, this kind is not inherited by loader workers, so it ends with the server.
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             os.close(self._lock)
-            busy = isinstance(error, BlockingIOError | PermissionError)
+            if isinstance(error, BlockingIOError | PermissionError):
+                raise Refused(in_use, code="run_folder_in_use") from None
             raise Refused(
-                in_use if busy else f"Cannot lock {path}: {error.strerror}. Give another --run-dir."
+                f"Cannot lock {path}: {error.strerror}. Give another --run-dir.", code="write_failed"
             ) from None
         _held.add(self._key)
 
@@ -73,7 +79,9 @@ class Folder:
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
         except OSError as error:
-            raise Refused(f"Cannot move the old run to {aside}: {error.strerror}. Give another --run-dir.") from None
+            raise Refused(
+                f"Cannot move the old run to {aside}: {error.strerror}. Give another --run-dir.", code="write_failed"
+            ) from None
         return aside
 
     def close(self, *, tidy: bool = False) -> None:

@@ -42,7 +42,9 @@ class Follower:
             for change in update.changes:
                 journal.apply(state, tx, change)
         if resizes != Transaction.resizes and not update.resized and not state.rewinds:
-            raise Refused(f"Rank {self.team.wires.rank} has a model of other shapes than rank 0's.")
+            raise Refused(
+                f"Rank {self.team.wires.rank} has a model of other shapes than rank 0's.", code="ranks_differ"
+            )
         self.stepper.refresh()
         if update.resized:
             self.team.after_resize()
@@ -79,5 +81,7 @@ class Follower:
         if isinstance(error, RankLost):
             raise error
         if self.stepper.updating and not isinstance(error, Faulted):  # rank 0 may have made the update
-            raise Refused(Fault.of(self.state.step + 1, f"Rank {self.team.wires.rank}, updating", error).in_full)
+            raise Refused(
+                Fault.of(self.state.step + 1, f"Rank {self.team.wires.rank}, updating", error).in_full, code="fault"
+            )
         self.stepper.abandon(error)

@@ -16,6 +16,8 @@ from wlab.text import ranges
 class NonFinite(WlabError):
     """The loss or a gradient is NaN or infinite."""
 
+    code = "non_finite"
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -25,6 +27,7 @@ class Fault:
     samples: list[int] = field(default_factory=list)
     frames: str = ""
     skippable: bool = True
+    non_finite: bool = False  # the loss or a gradient was NaN or infinite
 
     @property
     def in_full(self) -> str:
@@ -38,11 +41,13 @@ class Fault:
         text = str(error) if isinstance(error, WlabError) else frames.headline(error)
         if frames.out_of_memory(error):
             text = f"there is not enough memory. Try `wlab set batch-size=N` or `wlab undo`. ({text})"
-        return cls(step, f"{doing}: {text}", frames=frames.user_frames(error))
+        return cls(step, f"{doing}: {text}", frames=frames.user_frames(error), non_finite=isinstance(error, NonFinite))
 
 
 class Faulted(WlabError):
     """A fault that is traced already."""
+
+    code = "fault"
 
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.message)

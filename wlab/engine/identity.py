@@ -19,7 +19,7 @@ _HARD = {
     "scheduler": "the scheduler was {old}, and is now {new}",
     "loop": "the training loop was {old}, and is now {new}",
 }
-SERVED = "wlab's"
+SERVED, OWN_LOOP = "wlab's", "a script's own"  # stored in fingerprints, so they cannot be reworded
 
 
 def fingerprint(digest: str, state: State) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def fingerprint(digest: str, state: State) -> dict[str, Any]:
         "eval_samples": state.samples["eval"].source.size if "eval" in state.samples else "no",
         "optimizer": f"{type(optimizer).__name__} over {groups} tensors",
         "scheduler": "none" if scheduler is None else type(scheduler).__name__,
-        "loop": SERVED if state.rewinds else "a script's own",
+        "loop": SERVED if state.rewinds else OWN_LOOP,
     }
 
 
@@ -48,10 +48,14 @@ def require_match(old: dict[str, Any], new: dict[str, Any], folder: Folder, stat
     if stream := state.train.source.stream:
         soft.append(f"the training data is {stream}, which cannot be resumed exactly")
     if hard and not state.rewinds:
-        raise Refused(f"The run in {folder.path} cannot be resumed: {'; '.join(hard)}. Start without resuming.")
+        raise Refused(
+            f"The run in {folder.path} cannot be resumed: {'; '.join(hard)}. Start without resuming.",
+            code="run_incompatible",
+        )
     if hard or (soft and not resume):
         ways = "--fresh to move it aside and start again" + ", or --resume to go on with it regardless" * (not hard)
-        raise Refused(f"{folder.path} holds an earlier run, but {'; '.join(hard + soft)}. Use {ways}.")
+        code = "run_incompatible" if hard else "run_changed"
+        raise Refused(f"{folder.path} holds an earlier run, but {'; '.join(hard + soft)}. Use {ways}.", code=code)
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:

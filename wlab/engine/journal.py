@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from wlab.engine import recipe_edits, run_edits, weight_edits
-from wlab.engine.commands import LayerChange, Reply, TensorChange
+from wlab.engine.commands import Reply
 from wlab.engine.history import History
 from wlab.engine.recipe_edits import OptimizerChange, RecipeChange
 from wlab.engine.run_edits import RelabelChange, RestoreChange, SampleChange, SettingsChange, SkipChange, UndoChange
@@ -75,8 +75,8 @@ class Journal:
         branch = self._history.branch if fork is None else self._store.last_id("branches") + 1
         row = (
             *(self.last + 1, branch, reply.step, eval_due, reply.layout_version, _KIND_OF[type(change)]),
-            *(json.dumps(vars(change)), time.time(), request_id or None),
-            json.dumps(vars(reply) | {"metrics": metrics}),
+            *(json.dumps(change.to_dict()), time.time(), request_id or None),
+            json.dumps(reply.to_dict() | {"metrics": metrics}),
         )
         with self._history.write() as db:
             if fork is not None:
@@ -88,10 +88,7 @@ class Journal:
 
     def reply_to(self, request_id: str) -> Reply | None:
         for (text,) in self._store.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
-            reply = Reply(**{name: value for name, value in json.loads(text).items() if name != "metrics"})
-            reply.layers = [LayerChange(*layer) for layer in reply.layers]
-            reply.tensors = [TensorChange(*tensor) for tensor in reply.tensors]
-            return reply
+            return Reply.from_dict(json.loads(text))
         return None
 
 
@@ -100,7 +97,7 @@ def since(reader: Reader, entry: int, path: Path) -> list[Entry]:
     sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
     with reader.decoding("journal"):
         return [
-            Entry(number, step, bool(eval_due), _KINDS[kind][0](**json.loads(change)))
+            Entry(number, step, bool(eval_due), _KINDS[kind][0].from_dict(json.loads(change)))
             for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,))
             if branch in path and number <= path[branch].entry
         ]

@@ -33,7 +33,7 @@ from wlab.engine.watchpoints import Watchpoint, Watchpoints
 from wlab.engine.weight_edits import DESTROYING, RESHAPING, WeightChange
 from wlab.errors import Refused
 from wlab.surgery.transaction import Transaction
-from wlab.text import count
+from wlab.text import Note, count
 
 MAX_REQUEST_ID = 200
 UNASKED_REWIND = 100  # steps that an undo may rewind without a confirmation
@@ -63,13 +63,17 @@ class Keeper:
     def _admit(self, edit: Edit) -> Reply | None:
         """Check the safeguards. Returns the first reply if this request has come before."""
         if len(edit.request_id) > MAX_REQUEST_ID:
-            raise Refused(f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.")
+            raise Refused(
+                f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.",
+                code="limit_exceeded",
+            )
         if edit.request_id and not edit.dry_run and (earlier := self.journal.reply_to(edit.request_id)):
             return earlier
         if edit.layout_version not in (None, self.journal.layout_version):
             raise Refused(
                 f"The model's layout has changed since this edit was chosen (version {edit.layout_version}, now "
-                f"{self.journal.layout_version}), so its ids may mean other neurons. Look again, and repeat it."
+                f"{self.journal.layout_version}), so its ids may mean other neurons. Look again, and repeat it.",
+                code="layout_changed",
             )
         return None
 
@@ -89,8 +93,7 @@ class Keeper:
                 recipe_edits.rehearse(state)
             if edit.dry_run or not reply.changed:
                 tx.rollback()
-                reply.dry_run = edit.dry_run
-                return self.stamp(reply)
+                return self.stamp(reply.as_dry_run() if edit.dry_run else reply)
             self._commit(before, state.eval_due, change, reply, edit.request_id)
         return reply
 
@@ -113,7 +116,8 @@ class Keeper:
             self.saver.holding.append(self.checkpoints.save(before, "snapshot", self.journal.last))
         reply.checkpoint = self.saver.holding[-1] if snapshot else None
         if reply.checkpoint and not self.state.rewinds:
-            reply.notes.append(f"`wlab restore {reply.checkpoint}` brings back the weights from just before this.")
+            way_back = f"`wlab restore {reply.checkpoint}` brings back the weights from just before this."
+            reply.notes.append(Note(way_back, "restore_to_go_back"))
         reshapes = isinstance(change, WeightChange) and change.operation in RESHAPING
         reply.layout_version = self.journal.layout_version + reshapes
         self.journal.append(change, reply, request_id, eval_due, (before or self.state).metrics)
@@ -157,26 +161,29 @@ class Keeper:
             relabels = saved_relabels
         if not state.feed.has_batches(saved["settings"]["batch_size"], denied):
             raise Refused(
-                f"With the current denials, checkpoint {target.id} has no full batch to train on. Use --exact."
+                f"With the current denials, checkpoint {target.id} has no full batch to train on. Use --exact.",
+                code="no_batches",
             )
         carried = [[sample, *labels] for sample, labels in relabels.items()]
         change = RestoreChange(target.id, kept, np.flatnonzero(denied).tolist(), carried)
         identical = np.array_equal(denied, saved["samples"]["train"]["denied"]) and relabels == saved_relabels
         identical &= kept.items() <= saved["settings"].items()
 
-        reply = Reply(f"Restored checkpoint {target.id}: from step {state.step:,} to step {target.step:,}.")
+        reply = Reply().describe(
+            "Restored", "restore", f"checkpoint {target.id}: from step {state.step:,} to step {target.step:,}."
+        )
         if not restore.exact:
             limit = "no step limit" if kept["limit"] is None else f"the limit of {count(kept['limit'], 'step')}"
             samples = count(len(change.denied), "denial") + f", {count(len(carried), 'relabel')}" * bool(carried)
             samples += f", {count(len(self.watchpoints.all), 'watchpoint')}" * bool(self.watchpoints.all)
-            reply.notes.append(f"Kept the current {samples} and {limit}; --exact takes the checkpoint's.")
+            reply.notes.append(f"Kept the current {samples} and {limit}.")
+            reply.notes.append(Note("--exact restores those of the checkpoint too.", "restore_exact_hint"))
         if not state.rewinds:
             reply.notes.append("Your own loop goes on from where it is: its data, scheduler and epoch are not rewound.")
         elif state.feed.source.stream:
             reply.notes.append(f"The training data is {state.feed.source.stream}, which is not rewound.")
         if edit.dry_run:
-            reply.dry_run = True
-            return self.stamp(reply)
+            return self.stamp(reply.as_dry_run())
         # A head that was only just restored is the same checkpoint again, and what it carried over goes along.
         reply.checkpoint = self.saver.restored if self.saver.restored and not restore.exact else self.saver.save("head")
         with Transaction() as tx:
@@ -186,7 +193,9 @@ class Keeper:
             if restore.exact:
                 listeners = [point for point in self.watchpoints.all if point.listener is not None]
                 tx.on_rollback(partial(self.watchpoints.replace, self.watchpoints.all))
-                self.watchpoints.replace([Watchpoint(**fields) for fields in saved.get("watchpoints", [])] + listeners)
+                self.watchpoints.replace(
+                    [Watchpoint.from_dict(fields) for fields in saved.get("watchpoints", [])] + listeners
+                )
             fork = Stretch(target.branch, target.id, target.step, target.entry)
             self.journal.append(change, self.stamp(reply), edit.request_id, state.eval_due, state.metrics, fork)
         self.saver.holding, self.saver.restored = [target.id] if identical else [], target.id
@@ -196,7 +205,7 @@ class Keeper:
 
     def _kept_settings(self) -> dict[str, Any]:
         """Those that are no edits, and stay as they are through a restore or an undo."""
-        return {name: value for name, value in vars(self.state.settings).items() if name != "batch_size"}
+        return {name: value for name, value in self.state.settings.to_dict().items() if name != "batch_size"}
 
     def undo(self, edit: Edit) -> tuple[Reply, Route | None]:
         """Start a branch at the moment before the last edit, and load a state on the way there."""
@@ -209,9 +218,12 @@ class Keeper:
         image, rewound = self._remembered.get(last.id), state.step - step
         start = step if image else max((c.step for c in records.checkpoints_on(self.store, path)), default=0)
         if start < step and not self.exact:
-            raise Refused("This run is not exact, and the snapshot before that edit is gone. Restore a checkpoint.")
+            raise Refused(
+                "This run is not exact, and the snapshot before that edit is gone. Restore a checkpoint.",
+                code="cannot_undo",
+            )
         way = f"rewinds {count(rewound, 'step')}" if rewound >= 0 else f"goes {count(-rewound, 'step')} forward"
-        reply = Reply(f"Undid edit {last.id}: {last.message} That {way}, to step {step:,}.", dry_run=edit.dry_run)
+        reply = Reply().describe("Undid", "undo", f"edit {last.id}: {last.message} That {way}, to step {step:,}.")
         reply.values = {"entry": last.id, "steps_rewound": rewound, "steps_retrained": step - start}
         if start < step:
             reply.notes.append(
@@ -220,9 +232,12 @@ class Keeper:
         if stream := state.feed.source.stream:
             reply.notes.append(f"The training data is {stream}, which is not rewound.")
         if edit.dry_run:
-            return self.stamp(reply), None
+            return self.stamp(reply.as_dry_run()), None
         if rewound > UNASKED_REWIND and not edit.change.confirmed:
-            raise Refused(f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.")
+            raise Refused(
+                f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.",
+                code="confirmation_needed",
+            )
 
         change = UndoChange(last.id, self._kept_settings())
         reply.checkpoint = self.saver.save("head")
@@ -242,10 +257,15 @@ class Keeper:
     def _last_edit(self, expected: int | None) -> tuple[records.Logged, Stretch]:
         """The edit that an undo takes back, and the point just before it."""
         if not (edits := records.last_edits(self.store, 1, self.history.lineage.path)):
-            raise Refused("There is no edit to undo on this branch. `wlab history` shows the others.")
+            raise Refused(
+                "There is no edit to undo on this branch. `wlab history` shows the others.", code="nothing_to_undo"
+            )
         last = edits[-1]
         if expected not in (None, last.id):
-            raise Refused(f"The last edit is now another one: {last.message} Look again, and repeat the undo.")
+            raise Refused(
+                f"The last edit is now another one: {last.message} Look again, and repeat the undo.",
+                code="history_changed",
+            )
         earlier = records.checkpoints(self.store, "id = (SELECT max(id) FROM checkpoints WHERE entry < ?)", last.id)
         branch, step = last.branch, last.step
         if last.kind == "restore":  # it is on record where it led. It left the branch of the entry before it
@@ -260,7 +280,7 @@ class Keeper:
             try:
                 saved = checkpoints.read(self.store.path, checkpoint, self.state.network.device)
             except Damaged as error:
-                damaged.append((checkpoint, str(error).removesuffix(" Use another.")))
+                damaged.append((checkpoint, error.problem))
                 continue
             self.state.load(tx, saved)
             self.checkpoints.mark_damaged([bad for bad, _ in damaged])
@@ -269,7 +289,8 @@ class Keeper:
             return checkpoint
         raise Refused(
             f"No checkpoint in {self.store.folder.path} can be read. "
-            f"{damaged[0][1] if damaged else ''} Put back a copy, or start again with --fresh."
+            f"{damaged[0][1] if damaged else ''} Put back a copy, or start again with --fresh.",
+            code="checkpoint_damaged",
         )
 
     def recover(self, step: int | None = None) -> Route:

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,13 @@ from wlab.engine import (
     starting_recipe,
 )
 from wlab.engine.assemble import assemble
-from wlab.engine.flags import FLAGS, apply_flags, flag_edits, resume
+from wlab.engine.flags import apply_flags, flag_edits, resume
 from wlab.engine.folder import Folder
 from wlab.engine.follower import Follower
 from wlab.engine.keeper import Keeper
 from wlab.engine.model_file import ModelFile, Target
 from wlab.engine.run import Run
-from wlab.engine.samples import REORDERED
+from wlab.engine.samples import reordered_note
 from wlab.engine.starting_recipe import StartingRecipe
 from wlab.engine.state import State
 from wlab.engine.store import Store
@@ -35,6 +35,7 @@ from wlab.errors import Refused, UsageError
 from wlab.surgery.network import Network
 from wlab.surgery.streams import seed_streams
 from wlab.surgery.transaction import Transaction
+from wlab.text import Note
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Launched:
 def launch(options: Options, wires: Wires | None = None) -> Launched:
     """Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
-        raise UsageError("Give --fresh or --resume, not both.")
+        raise UsageError("Give --fresh or --resume, not both.", code="conflicting_options")
     target, device, directory = Target.parse(options.file), pick_device(options.device), os.getcwd()
     start = (
         starting_recipe.stored({"recipe": options.recipe})
@@ -96,7 +97,9 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             store.verify()
             earlier = store.meta()
         if options.resume and not earlier:
-            raise Refused(f"There is no run to resume in {folder.path}. Leave out --resume to start one.")
+            raise Refused(
+                f"There is no run to resume in {folder.path}. Leave out --resume to start one.", code="no_such_run"
+            )
         seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
         before, remarks = earlier.get("flags", {}), list[str]()
         start = start.after(starting_recipe.stored(before))
@@ -106,7 +109,14 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             wires.send((seed, start, earlier.get("environment", {}).get("threads")))
         file, state = _build(options, target, seed, device, start, fine_tune, wires)
         fingerprint = identity.fingerprint(target.digest, state)
-        flags = {flag: getattr(options, flag) for flag in FLAGS} | {"recipe": asdict(start)}
+        flags: dict[str, Any] = {
+            "lr": options.lr,
+            "batch_size": options.batch_size,
+            "eval_every": options.eval_every,
+            "checkpoint_every": options.checkpoint_every,
+            "steps": options.steps,
+            "recipe": start.to_dict(),
+        }
         if earlier:
             identity.require_match(earlier["fingerprint"], fingerprint, folder, state, resume=options.resume)
             remarks += identity.environment_changes(earlier["environment"], device, ranks)
@@ -138,25 +148,27 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             resume(run, edits, flags, fingerprint)
         else:
             store.set_meta(
-                id=uuid.uuid4().hex,
-                fingerprint=fingerprint,
-                flags=flags,
-                environment=identity.environment(device, ranks),
-                file=str(target.path.resolve()),
-                launch={
-                    "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
-                    "digest": target.digest,
-                    "directory": directory,
+                {
+                    "id": uuid.uuid4().hex,
+                    "fingerprint": fingerprint,
                     "flags": flags,
-                    "data": options.data,
-                    "deterministic": options.deterministic,
-                },
+                    "environment": identity.environment(device, ranks),
+                    "file": str(target.path.resolve()),
+                    "launch": {
+                        "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
+                        "digest": target.digest,
+                        "directory": directory,
+                        "flags": flags,
+                        "data": options.data,
+                        "deterministic": options.deterministic,
+                    },
+                }
             )
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Started {target.path.name} with seed {seed}.")
             keeper.saver.save("start")
         if wires:
-            store.set_meta(no_replay=state.lacks["replay"])
+            store.set_meta({"no_replay": state.lacks["replay"]})
         undo.pop_all()
     return Launched(run, file, bool(earlier), first_event, remarks)
 
@@ -180,12 +192,16 @@ def pick_device(name: str) -> torch.device:
     try:
         device = torch.device(name.lower())
     except RuntimeError:
-        raise UsageError(f"--device {name} is not a device. Use auto, cpu, cuda, cuda:N or mps.") from None
+        raise UsageError(
+            f"--device {name} is not a device. Use auto, cpu, cuda, cuda:N or mps.", code="invalid_value"
+        ) from None
     if device.type == "cpu":
         return torch.device("cpu")
     if not found or device.type != found.type or (device.index or 0) >= torch.accelerator.device_count():
         have = f"{torch.accelerator.device_count()} of type {found.type}" if found else "no accelerator"
-        raise Refused(f"--device {name} is not available: torch sees {have}. Use --device auto or cpu.")
+        raise Refused(
+            f"--device {name} is not available: torch sees {have}. Use --device auto or cpu.", code="no_such_device"
+        )
     if device.index is not None:
         torch.accelerator.set_device_index(device.index)
     return device
@@ -219,7 +235,10 @@ def _build(
     name = options.run_dir.resolve().name if options.run_dir else target.path.stem
     name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
     if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
-        raise Refused("The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.")
+        raise Refused(
+            "The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.",
+            code="invalid_recipe",
+        )
     if wires:
         _require_shareable(file)
     state = assemble(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
@@ -234,10 +253,13 @@ def _require_shareable(file: ModelFile) -> None:
     if found := next((name for name in names if name.startswith(wrappers)), None):
         raise Refused(
             f"The model has a {found}, and `wlab serve` shares out the work itself. Serve the plain model, or keep "
-            "your own loop with `wlab run`."
+            "your own loop with `wlab run`.",
+            code="unsupported_on_ranks",
         )
     if isinstance(file.optimizer, torch.optim.LBFGS):
-        raise Refused("LBFGS cannot train on several ranks. Use one process, or another optimizer.")
+        raise Refused(
+            "LBFGS cannot train on several ranks. Use one process, or another optimizer.", code="unsupported_on_ranks"
+        )
 
 
 def _why_inexact(state: State, options: Options) -> list[str]:
@@ -252,15 +274,16 @@ def _why_inexact(state: State, options: Options) -> list[str]:
         reasons.append(
             "The run is not exact: the model draws on a random generator of its own, which wlab cannot rewind."
         )
-    return reasons
+    return [Note(reason, "not_exact") for reason in reasons]
 
 
 def _limits(state: State) -> list[str]:
-    notes = []
+    notes: list[str] = []
     if not state.task.has_sample_losses:
-        notes.append(f"There is no per-sample loss: {state.task.loss_name} does not give one value for each sample.")
+        why = f"{state.task.loss_name} does not give one value for each sample"
+        notes.append(Note(f"There is no per-sample loss: {why}.", "no_sample_losses"))
     if not all(samples.in_order for samples in state.samples.values()):
-        notes.append(REORDERED.format("collate_fn"))
+        notes.append(reordered_note("collate_fn"))
     if "eval" not in state.samples:
         plateau = state.schedule.interval == "evaluation"
         notes.append(f"There is no evaluation data{', so the plateau scheduler never steps' if plateau else ''}.")

@@ -78,4 +78,7 @@ def default_loss(scores: Tensor | None, target: Any) -> tuple[Callable[..., Tens
         if not target.is_floating_point() and scores.shape[:1] + scores.shape[2:] == target.shape:
             return _class_loss, "cross-entropy (default)"
     shapes = [f"{t.dtype} {list(t.shape)}" if isinstance(t, Tensor) else type(t).__name__ for t in (scores, target)]
-    raise Refused(f"No default loss fits outputs of {shapes[0]} and targets of {shapes[1]}. Define `loss` in the file.")
+    raise Refused(
+        f"No default loss fits outputs of {shapes[0]} and targets of {shapes[1]}. Define `loss` in the file.",
+        code="invalid_model_file",
+    )

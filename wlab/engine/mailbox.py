@@ -13,7 +13,7 @@ Letter = tuple[Command, Future[Any]]
 
 
 def closed_error() -> NoServer:
-    return NoServer("The run has stopped, and the request was not carried out.")
+    return NoServer("The run has stopped, and the request was not carried out.", code="run_stopped")
 
 
 class Mailbox:

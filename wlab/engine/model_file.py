@@ -73,16 +73,22 @@ class Target:
         path = Path(name).expanduser()
         if not path.is_file():
             problem = "is a folder" if path.is_dir() else "does not exist"
-            raise UsageError(f"The model file {name} {problem}. Give the path of a Python file, or try `wlab demo`.")
+            raise UsageError(
+                f"The model file {name} {problem}. Give the path of a Python file, or try `wlab demo`.",
+                code="no_such_file",
+            )
         try:
             with path.open("rb") as file:
                 source = file.read(MAX_BYTES + 1)
         except OSError as error:
-            raise UsageError(f"Cannot read the model file {name}: {error.strerror}.") from None
+            raise UsageError(f"Cannot read the model file {name}: {error.strerror}.", code="file_unreadable") from None
         if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             source = source.decode("utf-16", errors="replace").encode()
         if len(source) > MAX_BYTES or b"\0" in source or path.suffix == ".ipynb":
-            raise UsageError(f"{name} is not Python source of at most 16 MiB. Give the .py file that builds the model.")
+            raise UsageError(
+                f"{name} is not Python source of at most 16 MiB. Give the .py file of the model.",
+                code="invalid_model_file",
+            )
         return cls(path, function, source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
 
     @property
@@ -99,10 +105,11 @@ def user_code(doing: str) -> Iterator[None]:
         raise
     except SystemExit as error:
         raise Refused(
-            f"{doing} called exit({error.code!r}). Move script code under `if __name__ == '__main__':`."
+            f"{doing} called exit({error.code!r}). Move script code under `if __name__ == '__main__':`.",
+            code="user_code_failed",
         ) from error
     except Exception as error:
-        raise Refused(f"{doing} failed:\n{frames.describe(error)}") from error
+        raise Refused(f"{doing} failed:\n{frames.describe(error)}", code="user_code_failed") from error
 
 
 def load(target: Target) -> ModelFile:
@@ -112,14 +119,19 @@ def load(target: Target) -> ModelFile:
     if target.function:
         if not callable(build := names.get(target.function)):
             known = [name for name, value in names.items() if inspect.isfunction(value)]
+            hint = suggest(target.function, known) if known else ""
             raise UsageError(
-                f"{target.path} has no function {target.function!r}. {suggest(target.function, known) if known else ''}"
+                f"{target.path} has no function {target.function!r}. {hint}",
+                code="invalid_model_file",
             )
         with user_code(f"{target.function}()"):
             built = build()
         names = {"model": built} if isinstance(built, nn.Module) else built
         if not isinstance(names, Mapping):
-            raise Refused(f"{target.function}() returned {type(built).__name__}. Return a dict with a 'model' key.")
+            raise Refused(
+                f"{target.function}() returned {type(built).__name__}. Return a dict with a 'model' key.",
+                code="invalid_model_file",
+            )
     return _Finder(names, str(target.path), module.__name__).find()
 
 
@@ -180,7 +192,10 @@ class _Finder:
         if file.optimizer is None and file.scheduler is not None:
             file.optimizer = file.scheduler.optimizer
         if file.scheduler is not None and file.scheduler.optimizer is not file.optimizer:
-            raise Refused(f"In {self._file}, the scheduler belongs to another optimizer than the one that trains.")
+            raise Refused(
+                f"In {self._file}, the scheduler belongs to another optimizer than the one that trains.",
+                code="invalid_model_file",
+            )
         interval = self._named(
             "scheduler_interval", (), lambda v: str(v).strip().lower() in ("step", "epoch"), '"step" or "epoch"'
         )
@@ -214,14 +229,17 @@ class _Finder:
         )
         leftover |= name == "metrics" and isinstance(value, Mapping) and not any(map(callable, value.values()))
         if value is not None and not candidates and not leftover:
-            raise Refused(f"In {self._file}, `{name}` must be {kind}, but it is {value!r:.80}.")
+            raise Refused(
+                f"In {self._file}, `{name}` must be {kind}, but it is {value!r:.80}.", code="invalid_model_file"
+            )
         return self._only(name, {n: v for n, v in candidates.items() if v is not None})
 
     def _only(self, name: str, candidates: dict[str, Any]) -> Any:
         if len(set(map(id, candidates.values()))) > 1:
             raise Refused(
                 f"{self._file} has several candidates for `{name}`: {', '.join(candidates)}. "
-                f"Choose with a line such as `{name} = {next(iter(candidates))}`."
+                f"Choose with a line such as `{name} = {next(iter(candidates))}`.",
+                code="invalid_model_file",
             )
         for called, value in candidates.items():
             self._found[name] = called
@@ -242,11 +260,15 @@ class _Finder:
             if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == self._module
         }
         if not classes:
-            raise Refused(f"{self._file} has no model. Add a line such as `model = Net()`, outside any __main__ block.")
+            raise Refused(
+                f"{self._file} has no model. Add a line such as `model = Net()`, outside any __main__ block.",
+                code="invalid_model_file",
+            )
         if len(classes) > 1 or not _takes(next(iter(classes.values())), 0):
             raise Refused(
                 f"{self._file} defines {', '.join(classes)} but builds no model. "
-                f"Add a line such as `model = {list(classes)[-1]}(...)`, outside any __main__ block."
+                f"Add a line such as `model = {list(classes)[-1]}(...)`, outside any __main__ block.",
+                code="invalid_model_file",
             )
         ((name, build),) = classes.items()
         self._found["model"] = f"{name}()"
@@ -257,7 +279,8 @@ class _Finder:
         present = {n: v for rank in ranks for n in rank if _is_data(v := self._names.get(n))}
         if self._names.get(name) is not None and name not in present:
             raise Refused(
-                f"In {self._file}, `{name}` must be a Dataset or a DataLoader, not {self._names[name]!r:.80}."
+                f"In {self._file}, `{name}` must be a Dataset or a DataLoader, not {self._names[name]!r:.80}.",
+                code="invalid_model_file",
             )
         # A bare tensor is more likely the raw material of a dataset than the data itself.
         present = {n: v for n, v in present.items() if not isinstance(v, Tensor | np.ndarray)} or present

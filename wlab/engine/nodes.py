@@ -59,7 +59,10 @@ class Modules:
         for module, known in self.names.items():
             if name == known:
                 return module
-        raise Refused(f"There is no module {name[:200]!r}. {suggest(name, self.names.values())} See `wlab graph`.")
+        raise Refused(
+            f"There is no module {name[:200]!r}. {suggest(name, self.names.values())} See `wlab graph`.",
+            code="no_such_module",
+        )
 
     def owner(self, parameter: str) -> nn.Module:
         """The innermost named module that holds a parameter."""

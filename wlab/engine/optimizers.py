@@ -47,7 +47,10 @@ class Optimizers:
         rest = [group | {"names": [name for name in group["names"] if name not in chosen]} for group in self.groups]
         groups = [group for group in rest if group["names"]] + ([settings | {"names": names}] if settings else [])
         if isinstance(self.own, torch.optim.LBFGS) and 0 < sum(len(g["names"]) for g in groups) < len(self.named):
-            raise Refused("LBFGS treats all the parameters as one, and cannot share them. Leave out --match.")
+            raise Refused(
+                "LBFGS treats all the parameters as one, and cannot share them. Leave out --match.",
+                code="invalid_optimizer",
+            )
         states = {p: dict(self._ours.state.get(p, {})) for g in self.groups for p in g["params"]} if self._ours else {}
         carried = {self.named[name]: self._carried(self.named[name], settings) for name in names}
         self._arrange(tx, groups)
@@ -76,7 +79,7 @@ class Optimizers:
         try:
             tx.set_attribute(self, "_ours", Family(listed) if listed else None)
         except ValueError as error:
-            raise Refused(f"{error} Choose others with --match.") from None
+            raise Refused(f"{error} Choose others with --match.", code="invalid_optimizer") from None
         taken = {parameter for group in listed for parameter in group["params"]}
         for group, first in zip(self.own.param_groups, self._own_groups):
             for key, items in first.items():

@@ -50,19 +50,25 @@ class Preparation:
     def _preparer(self, origin: str, recipe: Recipe | None) -> Preparer | None:
         source, steps = self._sources[origin], recipe.steps if recipe and origin == "train" else []
         if steps and source.batched:
-            raise Refused(f"The recipe augments single samples, and the training data is {source.stream} of batches.")
+            raise Refused(
+                f"The recipe augments single samples, and the training data is {source.stream} of batches.",
+                code="invalid_recipe",
+            )
         unwanted = source.batched or (recipe is None and (source.stream or source.own_collate))
         if not steps and (unwanted or source.gathers or not self._has_boxes(origin)):
             return None
         if (found := self._survey(origin)) is None:
-            raise Refused("No training sample can be loaded, so the recipe cannot be fitted to them.")
+            raise Refused(
+                "No training sample can be loaded, so the recipe cannot be fitted to them.", code="invalid_data"
+            )
         preparer = Preparer(found, self._box_format, steps)
         if recipe is None:
             return preparer if found.ragged else None  # torch's own collation would fail
         if found.holder is not None and recipe["merge_multiple_label_boxes"]:
             if not self._class_names:
                 raise Refused(
-                    "merge_multiple_label_boxes needs the number of classes. List `class_names` in the model file."
+                    "merge_multiple_label_boxes needs the number of classes. List `class_names` in the model file.",
+                    code="invalid_recipe",
                 )
             preparer = replace(preparer, merged_classes=len(self._class_names))
         padded = not recipe["unpad_groundtruth_tensors"]

@@ -29,6 +29,13 @@ class OptimizerChange:
     names: list[str]
     notes: list[str] = field(default_factory=list)
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"group": self.group, "names": self.names, "notes": self.notes}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "OptimizerChange":
+        return cls(stored["group"], stored["names"], stored["notes"])
+
 
 @dataclass
 class RecipeChange:
@@ -36,22 +43,33 @@ class RecipeChange:
 
     text: str
     global_clip: bool
-    settings: dict[str, Any]  # fields of Settings
+    settings: dict[str, Any]  # keys of Settings.to_dict
     group: dict[str, Any] | None  # a new optimizer for the whole model
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"text": self.text, "global_clip": self.global_clip, "settings": self.settings, "group": self.group}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RecipeChange":
+        return cls(stored["text"], stored["global_clip"], stored["settings"], stored["group"])
 
 
 def resolve_optimizer(state: State, edit: OptimizerEdit) -> OptimizerChange:
     if len(edit.settings) > MAX_SETTINGS:
-        raise Refused(f"That is {len(edit.settings):,} settings, and no optimizer has over {MAX_SETTINGS}.")
+        raise Refused(
+            f"That is {len(edit.settings):,} settings, and no optimizer has over {MAX_SETTINGS}.", code="limit_exceeded"
+        )
     if edit.text is None:
         group, idle = choices.by_name(edit.name or "", edit.settings)
     else:
         group, idle = choices.from_file(parse(edit.text, "The optimizer's file"), "The optimizer's file", edit.settings)
     names = list(state.optimizers.named)
     if edit.match is not None and not edit.match.strip():
-        raise Refused("The pattern is empty. Leave it out for the whole model.")
+        raise Refused("The pattern is empty. Leave it out for the whole model.", code="invalid_value")
     if edit.match is not None and not (names := patterns.matching(edit.match, every := names)):
-        raise Refused(f"The pattern {edit.match!r} matches no parameter. {patterns.hint(edit.match, every)}")
+        raise Refused(
+            f"The pattern {edit.match!r} matches no parameter. {patterns.hint(edit.match, every)}", code="no_match"
+        )
     notes = [f"No effect: {name}, since {why}." for name, why in idle.items()]
     if group and (sharing := run_edits.tagged(state).get(group["tag"])):
         if choices.has_rate(edit.settings) and group["lr"] != sharing[0]["lr"]:
@@ -80,9 +98,8 @@ def apply_optimizer(state: State, tx: Transaction, change: OptimizerChange) -> R
     kept = optimizers.assign(tx, group, names)
     schedule.regroup(tx, state.step, whole=whole)
     rate = schedule.effective(optimizers.groups[-1] if group else optimizers.own.param_groups[0])
-    reply = Reply(
-        f"Set the optimizer of {what} to {title}, at lr={rate:.6g}.", notes=list(change.notes), values={"lr": rate}
-    )
+    reply = Reply(notes=list(change.notes), values={"lr": rate})
+    reply.describe("Set", "set", f"the optimizer of {what} to {title}, at lr={rate:.6g}.")
     if group and (choices.curve_of(group) or group["tag"] is not None):
         reply.notes.append(f"The rate is {choices.rate_in_words(group)}.")
     if schedule.scale != 1:
@@ -149,7 +166,7 @@ def apply_recipe(state: State, tx: Transaction, change: RecipeChange) -> Reply:
     notes = [line for part in parts if part.changed for line in (part.message, *part.notes)] + regimen.notes()
     if "fine_tune_checkpoint" in differing and new["fine_tune_checkpoint"]:
         notes.append(NOT_FINE_TUNED)
-    return Reply(f"Set the recipe: {listed(differing, 8) or 'its defaults'}.", notes=notes)
+    return Reply(notes=notes).describe("Set", "set", f"the recipe: {listed(differing, 8) or 'its defaults'}.")
 
 
 NOT_FINE_TUNED = "No effect: fine_tune_checkpoint, since only a new run reads it."
@@ -166,4 +183,6 @@ def rehearse(state: State) -> None:
         raise
     except Exception as error:  # the user's model or data
         what = error if isinstance(error, LoadFailure) else frames.describe(error)
-        raise Refused(f"Under that recipe the next batch fails, so nothing was changed:\n{what}") from None
+        raise Refused(
+            f"Under that recipe the next batch fails, so nothing was changed:\n{what}", code="user_code_failed"
+        ) from None

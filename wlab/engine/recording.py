@@ -100,12 +100,14 @@ class Recording:
         if name not in tensors and (kind == "gradient" or name not in (INPUT, *self._modules.names.values())):
             known = [*tensors, *(() if kind == "gradient" else self._modules.names.values())]
             what = "parameter" if kind == "gradient" else "module or parameter"
-            raise Refused(f"There is no {what} {name[:200]!r}. {suggest(name, known)} See `wlab graph`.")
+            raise Refused(
+                f"There is no {what} {name[:200]!r}. {suggest(name, known)} See `wlab graph`.", code="no_such_module"
+            )
         kind = "activation" if name not in tensors else kind or "parameter"
         step = state.step - ago + (kind != "parameter" and (inside or bool(fresh)))
         record, found = self.of_step(branch, step), list[Any]()
         if kind == "parameter" and ago and not isinstance(tensors[name], nn.Parameter):
-            raise Refused(f"{name} is a buffer, and only its present values are kept.")
+            raise Refused(f"{name} is a buffer, and only its present values are kept.", code="tensor_unavailable")
         if kind == "parameter":
             found = [self.of_step(branch, step + 1).weights.get(name) if ago else tensors[name]]
         elif kind == "gradient":
@@ -119,9 +121,15 @@ class Recording:
         if not found or found[0] is None:
             early = inside and not ago and kind != "parameter"
             way = f"It may be still to come: `wlab step --node {name if kind == 'activation' else 'update'}`."
-            raise Refused(f"There is no {kind} of {name} for step {max(0, step):,}. {way if early else _HOW}")
+            raise Refused(
+                f"There is no {kind} of {name} for step {max(0, step):,}. {way if early else _HOW}",
+                code="tensor_unavailable",
+            )
         if not 0 <= slot < len(found):
-            raise Refused(f"There is no slot {slot}: {name} has {count(len(found), 'output')}, counted from 0.")
+            raise Refused(
+                f"There is no slot {slot}: {name} has {count(len(found), 'output')}, counted from 0.",
+                code="tensor_unavailable",
+            )
         tensor = found[slot].detach().to_dense().to("cpu", copy=True)
         array = (tensor.float() if tensor.is_floating_point() and tensor.dtype not in _IN_NUMPY else tensor).numpy()
         return Found(name, kind, step, array, len(found), notes)
@@ -137,7 +145,7 @@ class Recording:
             with private_random(device=state.network.device):
                 batch = state.next_batch()
         except LoadFailure as failure:
-            raise Refused(f"Loading the next batch failed:\n{failure}") from None
+            raise Refused(f"Loading the next batch failed:\n{failure}", code="user_code_failed") from None
         if wanted is None:
             return outputs_in(batch.data)
         with undisturbed(state.stateful(), state.network.device), register_module_forward_hook(note):

@@ -40,7 +40,8 @@ class Regimen:
         frozen = recipe.frozen(list(self._learning))[0] if recipe else []
         if frozen and len(frozen) == len(self._learning):
             raise Refused(
-                "The recipe freezes every parameter. Narrow freeze_variables, or widen update_trainable_variables."
+                "The recipe freezes every parameter. Narrow freeze_variables, or widen update_trainable_variables.",
+                code="invalid_recipe",
             )
         for name in set(frozen) ^ set(self.frozen):
             tx.set_attribute(self._learning[name], "requires_grad", name not in frozen)

@@ -25,7 +25,7 @@ from wlab.engine.run import Run
 from wlab.engine.run_edits import UndoChange
 from wlab.engine.store import Reader
 from wlab.errors import Refused
-from wlab.text import count
+from wlab.text import code_of, count
 
 
 @dataclass
@@ -62,7 +62,7 @@ def replay(
     if reason := meta.get("no_replay"):
         abilities.require({"replay": reason}, "replay")
     if not saved:
-        raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.")
+        raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.", code="no_such_checkpoint")
     stops: list[Any] = [*entries, *(_Compare(c.entry, c.step, c) for c in saved)]
     stops.sort(key=lambda stop: (stop.step, stop.id, isinstance(stop, _Compare)))
     end = max([stops[-1].step, *losses])
@@ -78,7 +78,7 @@ def replay(
         if run.keeper.store.meta()["fingerprint"]["file"] != first:
             result.warnings.append(f"The model file has changed since the run began: {options.file}.")
         result.warnings += environment_changes(meta["environment"], run.state.network.device)
-        result.warnings += [note for note in run.notes if "not exact" in note]
+        result.warnings += [note for note in run.notes if code_of(note) == "not_exact"]
         for warning in result.warnings:
             warn(warning)
         _Replay(run, reader.path, losses, result, warn).follow(stops, end, progress)
@@ -89,16 +89,21 @@ def _options(meta: dict[str, Any], run_dir: Path, file: str | None, device: str 
     start = meta.get("launch", {"file": meta["file"], "flags": meta["flags"]})
     target = start["file"] if file is None else os.path.abspath(file)
     if not os.path.isfile(target) and not os.path.isfile(target.rpartition(":")[0]):
-        raise Refused(f"The run's model file is not at {target}. Say where it is with --file.")
+        raise Refused(f"The run's model file is not at {target}. Say where it is with --file.", code="no_such_file")
     if os.path.isdir(start.get("directory", "")):
         os.chdir(start["directory"])
     torch.set_num_threads(meta["environment"]["threads"])
-    flags = {name: value for name, value in start["flags"].items() if name != "file"}
+    flags = start["flags"]
     return Options(
         *(target, run_dir, meta["fingerprint"]["seed"], device or meta["environment"]["device"], start.get("data")),
         deterministic=start.get("deterministic", False),
         exit=True,
-        **flags,
+        lr=flags["lr"],
+        batch_size=flags["batch_size"],
+        eval_every=flags["eval_every"],
+        checkpoint_every=flags["checkpoint_every"],
+        steps=flags["steps"],
+        recipe=flags.get("recipe"),
     )
 
 
@@ -123,7 +128,10 @@ class _Replay:
         result.steps = run.state.step
         if result.same:
             if not result.checkpoints:
-                raise Refused("No checkpoint of this run can be read, so its weights cannot be compared.")
+                raise Refused(
+                    "No checkpoint of this run can be read, so its weights cannot be compared.",
+                    code="checkpoint_damaged",
+                )
             later = result.edits - self._edits_compared
             result.message = (
                 f"The same bits: after {count(self._compared, 'step')} and {count(self._edits_compared, 'edit')} the "
@@ -158,7 +166,7 @@ class _Replay:
         try:
             saved = checkpoints.read(self._folder, stop.checkpoint, torch.device("cpu"))["network"]
         except checkpoints.Damaged as error:
-            result.warnings.append(f"{str(error).removesuffix(' Use another.')} It is left out.")
+            result.warnings.append(f"{error.problem} It is left out.")
             self._warn(result.warnings[-1])
             return
         then, now = dict(_tensors(saved)), dict(_tensors(network.state()))

@@ -21,7 +21,8 @@ def rows_of(data: Any, rows: slice | list[int], size: int, *, lists: bool, stric
             if strict and value.ndim:
                 raise Refused(
                     f"The batch cannot be cut into parts: a tensor of the shape {list(value.shape)} has no "
-                    f"axis for its {size} samples. Use one process, without sync_replicas."
+                    f"axis for its {size} samples. Use one process, without sync_replicas.",
+                    code="cannot_split_batch",
                 )
         elif isinstance(value, Mapping):
             changed: Any = copy.copy(value)
@@ -35,7 +36,8 @@ def rows_of(data: Any, rows: slice | list[int], size: int, *, lists: bool, stric
         elif strict and not isinstance(value, str | int | float | None):
             raise Refused(
                 f"The batch holds a {type(value).__name__}, which wlab cannot cut into parts. "
-                "Use one process, without sync_replicas."
+                "Use one process, without sync_replicas.",
+                code="cannot_split_batch",
             )
         return value
 

@@ -305,7 +305,7 @@ class Run:
         if not (self._controls.errand and self._controls.errand.absorbs(fault)):
             self._controls.fail(fault)
             self.debugger.go_on()
-            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}")
+            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def _start_evaluation(self) -> None:
         self.stepper.recorder.flush()
@@ -318,7 +318,7 @@ class Run:
             metrics = self._evaluator.advance()
         except Exception as error:  # the user's data, model or metrics
             fault = replace(Fault.of(state.step, f"Evaluating at step {state.step:,}", error), samples=[])
-            outcome = Refused(fault.in_full)
+            outcome = Refused(fault.in_full, code="user_code_failed")
             if (state.eval_due or self._controls.errand) and self._controls.fault is None:
                 self._fail(fault)
             else:

@@ -1,7 +1,7 @@
 """Edits to a run's samples, settings and position: from a request to its resolved form, and from that to the run."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,19 +26,40 @@ class SampleChange:
     deny: bool
     ids: list[int]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"deny": self.deny, "ids": self.ids}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SampleChange":
+        return cls(stored["deny"], stored["ids"])
+
 
 @dataclass
 class SettingsChange:
-    settings: dict[str, Any]  # fields of Settings
+    settings: dict[str, Any]  # keys of Settings.to_dict
     ratio: list[float] | None = None  # Schedule.ratio
     base_lr: float | None = None  # for an optimizer that was given a rate of 0, which no multiplier can lift
     tags: list[tuple[int, float]] = field(default_factory=list)  # dynamic rates, ahead of the multiplier
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"settings": self.settings, "ratio": self.ratio, "base_lr": self.base_lr, "tags": self.tags}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SettingsChange":
+        return cls(stored["settings"], stored["ratio"], stored["base_lr"], stored["tags"])
 
 
 @dataclass
 class SkipChange:
     position: list[int] | None  # the epoch and position after the batch; None drops the evaluation that is due
     ids: list[int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "ids": self.ids}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SkipChange":
+        return cls(stored["position"], stored["ids"])
 
 
 @dataclass
@@ -50,6 +71,18 @@ class RestoreChange:
     denied: list[int]
     relabels: list[list[int]] = field(default_factory=list)  # each sample's id, its label, and the dataset's
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "checkpoint": self.checkpoint,
+            "settings": self.settings,
+            "denied": self.denied,
+            "relabels": self.relabels,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RestoreChange":
+        return cls(stored["checkpoint"], stored["settings"], stored["denied"], stored["relabels"])
+
 
 @dataclass
 class UndoChange:
@@ -58,12 +91,26 @@ class UndoChange:
     entry: int
     settings: dict[str, Any]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"entry": self.entry, "settings": self.settings}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "UndoChange":
+        return cls(stored["entry"], stored["settings"])
+
 
 @dataclass
 class RelabelChange:
     sample: int
     label: int
     original: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"sample": self.sample, "label": self.label, "original": self.original}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RelabelChange":
+        return cls(stored["sample"], stored["label"], stored["original"])
 
 
 def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
@@ -88,13 +135,11 @@ def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
     _require_batches(state, state.settings.batch_size, denied)
     tx.set_attribute(state.train, "denied", denied)
     total = int(denied.sum())
-    message = f"{'Denied' if change.deny else 'Allowed'} {count(len(new), 'sample')} ({ranges(new)})."
-    return Reply(
-        message,
-        notes=[f"{total:,} of {len(denied):,} training samples are denied."],
-        samples=new,
-        values={"denied": total},
+    reply = Reply(
+        notes=[f"{total:,} of {len(denied):,} training samples are denied."], samples=new, values={"denied": total}
     )
+    done, verb = ("Denied", "deny") if change.deny else ("Allowed", "allow")
+    return reply.describe(done, verb, f"{count(len(new), 'sample')} ({ranges(new)}).")
 
 
 def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
@@ -102,21 +147,27 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
     ids = samples.checked([edit.sample])
     samples.read_labels(ids, math.inf)
     if classes is None and not state.rewinds and not state.age:
-        raise Refused("wlab learns the classes from your loop's first step. Take one with `wlab step`.")
+        raise Refused(
+            "wlab learns the classes from your loop's first step. Take one with `wlab step`.", code="not_enough_data"
+        )
     if classes is None or samples.label[edit.sample] < 0:
         raise Refused(
-            f"Sample {edit.sample} has no class label, so it cannot be relabelled. `wlab deny` leaves it out."
+            f"Sample {edit.sample} has no class label, so it cannot be relabelled. `wlab deny` leaves it out.",
+            code="no_class_labels",
         )
     if not samples.in_order:
-        raise Refused("Samples cannot be relabelled: the collate_fn or the loop reorders or mixes those of a batch.")
+        raise Refused(
+            "Samples cannot be relabelled: the collate_fn or the loop reorders or mixes those of a batch.",
+            code="samples_reordered",
+        )
     names = {name.strip().lower(): i for i, name in enumerate((state.class_names or [])[:classes])}
     if text.isascii() and text.removeprefix("-").isdigit():
         if len(text) > 9 or not 0 <= int(text) < classes:
-            raise Refused(f"There is no class {text[:20]}: the labels are 0 to {classes - 1}.")
+            raise Refused(f"There is no class {text[:20]}: the labels are 0 to {classes - 1}.", code="no_such_class")
         label = int(text)
     elif (label := names.get(text.lower().removeprefix("name:"), -1)) < 0:
         hint = suggest(text, names) if names else f"The classes have no names; their labels are 0 to {classes - 1}."
-        raise Refused(f"There is no class named {text[:80]!r}. {hint}")
+        raise Refused(f"There is no class named {text[:80]!r}. {hint}", code="no_such_class")
     return RelabelChange(edit.sample, label, samples.relabels.get(edit.sample, (0, int(samples.label[edit.sample])))[1])
 
 
@@ -128,8 +179,8 @@ def apply_relabel(state: State, tx: Transaction, change: RelabelChange) -> Reply
         return Reply(f"Sample {change.sample} has the label {new} already. Nothing changed.", changed=False)
     samples.set_relabels(tx, samples.relabels | {change.sample: (change.label, change.original)})
     notes = [f"It is denied. `wlab allow {change.sample}` trains on it again."] * bool(samples.denied[change.sample])
-    message = f"Relabelled sample {change.sample} from {old} to {new}, for this run."
-    return Reply(message, notes=notes, samples=[change.sample], values={"label": change.label})
+    reply = Reply(notes=notes, samples=[change.sample], values={"label": change.label})
+    return reply.describe("Relabelled", "relabel", f"sample {change.sample} from {old} to {new}, for this run.")
 
 
 def _require_batches(state: State, batch_size: int, denied: Mask) -> None:
@@ -137,16 +188,19 @@ def _require_batches(state: State, batch_size: int, denied: Mask) -> None:
         if state.feed.source.drop_last and not denied.all():
             raise Refused(
                 f"That leaves no full batch of {batch_size:,}, and the DataLoader has drop_last=True. "
-                "Use a smaller batch size, or deny fewer samples."
+                "Use a smaller batch size, or deny fewer samples.",
+                code="no_batches",
             )
-        raise Refused("That would deny every training sample. Leave at least one to train on.")
+        raise Refused("That would deny every training sample. Leave at least one to train on.", code="no_batches")
 
 
 def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
     change = SettingsChange({})
     if edit.name is not None:
         if not 0 < len(edit.name.strip()) <= MAX_NAME:
-            raise Refused(f"A run's name has 1 to {MAX_NAME} characters, not {len(edit.name.strip()):,}.")
+            raise Refused(
+                f"A run's name has 1 to {MAX_NAME} characters, not {len(edit.name.strip()):,}.", code="invalid_value"
+            )
         change.settings["name"] = edit.name.strip()
     for name, low, high in (
         ("batch_size", 1, MAX_BATCH_SIZE),
@@ -156,7 +210,10 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
         if (value := getattr(edit, name)) is not None:
             change.settings[name] = _whole(name, value, low, high)
     if edit.batch_size is not None and state.feed.source.own_batches:
-        raise Refused("The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.")
+        raise Refused(
+            "The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.",
+            code="batch_size_fixed",
+        )
     if edit.eval_every:
         state.split("eval")
     if edit.steps_left is not None:
@@ -175,24 +232,28 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
         if wanted is None:
             continue
         if not 0 <= wanted <= MAX_RATE:
-            raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.")
+            raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.", code="invalid_value")
         if change.ratio is not None:
-            raise Refused("Set either lr or lr-scale, not both.")
+            raise Refused("Set either lr or lr-scale, not both.", code="conflicting_options")
         if reference == 0 and schedule.constant:
             change.base_lr, wanted, reference = wanted, 1.0, 1.0
         elif reference == 0 and wanted > 0:
             raise Refused(
                 f"The schedule's own rate is 0 at this step, so no multiplier gives {wanted:g}. "
-                "Take a step first, or use `wlab set lr-scale=X`."
+                "Take a step first, or use `wlab set lr-scale=X`.",
+                code="zero_learning_rate",
             )
         change.ratio = [wanted, reference or 1.0]
     known, (wanted, reference) = sorted(tagged(state)), change.ratio or schedule.ratio
     for tag, rate in sorted(edit.tags.items()):
         if tag not in known:
             hint = f"The tags are {ranges(known)}." if known else "This run has none: `wlab set lr=X` sets its rate."
-            raise Refused(f"No optimizer has a dynamic learning rate with the tag {tag}. {hint}")
+            raise Refused(f"No optimizer has a dynamic learning rate with the tag {tag}. {hint}", code="no_such_tag")
         if not 0 <= rate <= MAX_RATE or (rate and not wanted):
-            raise Refused(f"lr.{tag} must be a finite number, 0 or more, under an lr-scale above 0, not {rate:g}.")
+            raise Refused(
+                f"lr.{tag} must be a finite number, 0 or more, under an lr-scale above 0, not {rate:g}.",
+                code="invalid_value",
+            )
         change.tags.append((tag, min(MAX_RATE, rate and rate * (reference / wanted))))
     return change
 
@@ -205,12 +266,12 @@ def tagged(state: State) -> dict[int, list[dict[str, Any]]]:
 
 def _whole(name: str, value: int, low: int, high: int) -> int:
     if not low <= value <= high:
-        raise Refused(f"{name.replace('_', '-')} must be from {low} to {high:,}, not {value}.")
+        raise Refused(f"{name.replace('_', '-')} must be from {low} to {high:,}, not {value}.", code="invalid_value")
     return value
 
 
 def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
-    old, new, schedule = state.settings, replace(state.settings, **change.settings), state.schedule
+    old, new, schedule = state.settings, state.settings.updated(change.settings), state.schedule
     groups = schedule.groups
     before = (old, [schedule.effective(group) for group in groups], schedule.scale)
     if new.batch_size != old.batch_size:
@@ -247,7 +308,7 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
     reply.changed = before != (new, [schedule.effective(group) for group in groups], schedule.scale)
     if reply.changed:
         reply.notes += state.optimizers.keep_weights(tx) if change.ratio or change.tags else []
-        reply.message = f"Set {', '.join(parts)}."
+        reply.describe("Set", "set", f"{', '.join(parts)}.")
     else:
         reply.message = (
             f"Already {', '.join(parts)}. Nothing changed." if parts else "No setting was given, so nothing changed."
@@ -260,7 +321,7 @@ def resolve_skip(state: State) -> SkipChange:
         return SkipChange(None, [])
     ticket = state.feed.upcoming(state.settings.batch_size, state.train.denied)
     if ticket is None:
-        raise Refused("There is no batch to skip. Allow more samples, or lower the batch size.")
+        raise Refused("There is no batch to skip. Allow more samples, or lower the batch size.", code="no_batches")
     return SkipChange([ticket.epoch, ticket.end], ticket.ids.tolist())
 
 
@@ -279,12 +340,12 @@ def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply
     denied = np.zeros_like(state.train.denied)
     denied[change.denied] = True
     tx.set_attribute(state.train, "denied", denied)
-    tx.set_attribute(state, "settings", replace(state.settings, **change.settings))
+    tx.set_attribute(state, "settings", state.settings.updated(change.settings))
     state.train.set_relabels(tx, {sample: (label, original) for sample, label, original in change.relabels})
     return Reply(f"Restored checkpoint {change.checkpoint}.")
 
 
 def apply_undo(state: State, tx: Transaction, change: UndoChange) -> Reply:
     """The end of an undo: the run is back before the edit."""
-    tx.set_attribute(state, "settings", replace(state.settings, **change.settings))
+    tx.set_attribute(state, "settings", state.settings.updated(change.settings))
     return Reply(f"Undid edit {change.entry}.")

@@ -13,8 +13,8 @@ from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.streams import private_random
 from wlab.surgery.transaction import Transaction
+from wlab.text import Note
 
-REORDERED = "There are no per-sample records: the {} reorders or mixes the samples of a batch."
 MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
 _UNREAD = -2  # a label; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
@@ -23,6 +23,11 @@ _EVIDENCE = ("judged", "margin_sum", "decoy_sum", "rival", "votes")
 # A model learns wrong labels by heart in the end, and the sooner the surer it is. So evidence is gathered only until a
 # sample's decoy margins add up to minus this, on average: about ten epochs for a small model, and more for a slow one.
 EVIDENCE_BUDGET = 45.0
+
+
+def reordered_note(culprit: str) -> Note:
+    text = f"There are no per-sample records: the {culprit} reorders or mixes the samples of a batch."
+    return Note(text, "samples_reordered")
 
 
 class Samples:
@@ -49,14 +54,18 @@ class Samples:
         if self.source.stream:
             raise Refused(
                 f"The {self.origin} data is {self.source.stream}, so its samples have no ids. "
-                "Use a DataLoader over a Dataset with __getitem__ and __len__ to list or deny samples."
+                "Use a DataLoader over a Dataset with __getitem__ and __len__ to list or deny samples.",
+                code="no_sample_ids",
             )
 
     def checked(self, ids: Any) -> Ints:
         self.require_ids()
         array = np.asarray(ids, dtype=np.int64)
         if len(bad := array[(array < 0) | (array >= self.source.size)]):
-            raise Refused(f"There is no {self.origin} sample {bad[0]}: the ids are 0 to {self.source.size - 1}.")
+            raise Refused(
+                f"There is no {self.origin} sample {bad[0]}: the ids are 0 to {self.source.size - 1}.",
+                code="no_such_sample",
+            )
         return array
 
     def record(self, ids: Ints, verdict: Verdict) -> None:
@@ -150,13 +159,30 @@ class Samples:
         return {name: getattr(self, name).copy() if name in copied else getattr(self, name) for name in _ARRAYS}
 
     def saved(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_ARRAYS, *_EVIDENCE, "relabels", "_gathered")}
+        return {
+            "label": self.label,
+            "prediction": self.prediction,
+            "loss": self.loss,
+            "margin": self.margin,
+            "encounters": self.encounters,
+            "denied": self.denied,
+            "judged": self.judged,
+            "margin_sum": self.margin_sum,
+            "decoy_sum": self.decoy_sum,
+            "rival": self.rival,
+            "votes": self.votes,
+            "relabels": self.relabels,
+            "_gathered": self._gathered,
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        for name in (name for name in _ARRAYS + _EVIDENCE if name in state):
-            setattr(self, name, state[name].copy())
-        self.relabels, self._new_labels = state.get("relabels", {}), None
-        self._gathered = state.get("_gathered", 0.0)
+        self.label, self.prediction = state["label"].copy(), state["prediction"].copy()
+        self.loss, self.margin = state["loss"].copy(), state["margin"].copy()
+        self.encounters, self.denied = state["encounters"].copy(), state["denied"].copy()
+        self.judged, self.votes, self.rival = state["judged"].copy(), state["votes"].copy(), state["rival"].copy()
+        self.margin_sum, self.decoy_sum = state["margin_sum"].copy(), state["decoy_sum"].copy()
+        self.relabels, self._new_labels = state["relabels"], None
+        self._gathered = state["_gathered"]
 
 
 def columns_of(state: dict[str, NDArray[Any]], needed: Collection[str] = _ARRAYS) -> dict[str, NDArray[Any]]:

@@ -69,7 +69,8 @@ class Saver:
             return Image.of(self._state)
         except (MemoryError, RuntimeError) as error:
             raise Refused(
-                f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}."
+                f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
+                code="out_of_memory",
             ) from error
 
     def trim(self) -> None:

@@ -16,7 +16,7 @@ from wlab.text import count, ranges
 def prune(state: State, tx: Transaction, targets: list[tuple[Layer, Ints]], what: str) -> Reply:
     reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
     reply = _reshape(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
-    reply.message = f"Removed {what}{_along(reply, len(targets))}."
+    reply.describe("Removed", "remove", f"{what}{_along(reply, len(targets))}.")
     gone = {change.layer: change.neurons for change in reply.layers}
     for layer, ids in targets:
         if len(ids) < len(gone.get(layer.id, ())):
@@ -30,7 +30,7 @@ def grow(state: State, tx: Transaction, layer: Layer, number: int, seed: int) ->
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
     reply = _reshape(state, tx, "grow", plans, [layer], seed)
     added = reply.layers[0].neurons
-    reply.message = f"Added {count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_along(reply, 1)}."
+    reply.describe("Added", "add", f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_along(reply, 1)}.")
     if len(added) > number:
         reply.notes.insert(0, _in_groups(layer, added, reason))
     return reply
@@ -48,7 +48,7 @@ def sort(state: State, tx: Transaction, layer: Layer, order: Ints, statistic: st
     if (order == np.arange(len(order))).all():
         return Reply(f"Already in order of falling {statistic}: {layer}. Nothing changed.", False, notes)
     reply = _reshape(state, tx, "sort", plan.permutation(network, layer, order), [layer])
-    reply.message = f"Sorted {layer} by falling {statistic}."
+    reply.describe("Sorted", "sort", f"{layer} by falling {statistic}.")
     reply.notes[:0] = notes
     return reply
 

@@ -73,10 +73,12 @@ class Source:
         elif self.own_batches and batches is None:
             self.stream = "a DataLoader with batch_size=None"
         elif not hasattr(self.dataset, "__len__"):
-            raise Refused(f"`{name}` has no length. Give its class a __len__, or make it an IterableDataset.")
+            raise Refused(
+                f"`{name}` has no length. Give its class a __len__, or make it an IterableDataset.", code="invalid_data"
+            )
         self.size = 0 if self.stream else len(dataset)
         if not self.stream and not self.size:
-            raise Refused(f"`{name}` is empty. It needs at least one sample.")
+            raise Refused(f"`{name}` is empty. It needs at least one sample.", code="invalid_data")
         self._generators = generators.find(self.dataset, self._collate)
         self.own_collate = self._collate is not default_collate
         self.batched = self.own_batches and batches is None  # the dataset gives whole batches
@@ -133,7 +135,10 @@ class Source:
         except (TypeError, ValueError):
             ids = np.array([-1])
         if not len(ids) or ids.min() < 0 or ids.max() >= self.size:
-            raise Refused(f"The sampler {type(sampler).__name__} must yield indices from 0 to {self.size - 1}.")
+            raise Refused(
+                f"The sampler {type(sampler).__name__} must yield indices from 0 to {self.size - 1}.",
+                code="invalid_data",
+            )
         return Order(ids, ends)
 
     def load(self, ids: Ints, seed: int, *, augment: bool = False) -> Any:

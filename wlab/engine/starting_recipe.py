@@ -21,8 +21,20 @@ class StartingRecipe:
 
     config: str | None = None
     global_clip: bool = False
-    optimizer: dict[str, Any] | None = None  # the fields of an OptimizerEdit
+    optimizer: dict[str, Any] | None = None  # "name" or "text", and "settings"
     fine_tune: str | None = None  # an absolute path
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "config": self.config,
+            "global_clip": self.global_clip,
+            "optimizer": self.optimizer,
+            "fine_tune": self.fine_tune,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "StartingRecipe":
+        return cls(stored["config"], stored["global_clip"], stored["optimizer"], stored["fine_tune"])
 
     @classmethod
     def read(
@@ -30,7 +42,7 @@ class StartingRecipe:
     ) -> "StartingRecipe":
         """It refuses a bad file before anything else is done."""
         if config is None and (global_clip or fine_tune is not None):
-            raise UsageError("--fine-tune and --global-clip go with --config FILE.")
+            raise UsageError("--fine-tune and --global-clip go with --config FILE.", code="conflicting_options")
         text = path = chosen = None
         if config is not None:
             path = recipe_of(text := files.read(config), config)["fine_tune_checkpoint"]
@@ -56,7 +68,8 @@ class StartingRecipe:
         if self.config is not None and (self.config, self.global_clip) != (earlier.config, earlier.global_clip):
             edits.append(RecipeEdit(self.config, self.global_clip))
         if self.optimizer and (edits or self.optimizer != earlier.optimizer):  # the flag overrides the recipe
-            edits.append(OptimizerEdit(**self.optimizer))
+            chosen = self.optimizer
+            edits.append(OptimizerEdit(chosen.get("name"), chosen.get("text"), chosen.get("settings", {})))
         return edits
 
     def fine_tuned(self, network: Network) -> list[str]:
@@ -67,4 +80,4 @@ class StartingRecipe:
 
 
 def stored(flags: Mapping[str, Any]) -> StartingRecipe:
-    return StartingRecipe(**flags.get("recipe", {}))
+    return StartingRecipe.from_dict(flags["recipe"]) if "recipe" in flags else StartingRecipe()

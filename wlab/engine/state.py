@@ -1,7 +1,7 @@
 """Everything that a checkpoint holds."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -27,6 +27,24 @@ class Settings:
     eval_every: int
     checkpoint_every: int
     limit: int | None  # the step at which the run pauses
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "batch_size": self.batch_size,
+            "eval_every": self.eval_every,
+            "checkpoint_every": self.checkpoint_every,
+            "limit": self.limit,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Settings":
+        return cls(
+            stored["name"], stored["batch_size"], stored["eval_every"], stored["checkpoint_every"], stored["limit"]
+        )
+
+    def updated(self, changes: dict[str, Any]) -> "Settings":
+        return Settings.from_dict(self.to_dict() | changes)
 
 
 @dataclass
@@ -73,9 +91,9 @@ class State:
 
     def split(self, origin: str) -> Samples:
         if origin not in ("train", "eval"):
-            raise Refused(f"There is no origin {origin!r}. Use 'train' or 'eval'.")
+            raise Refused(f"There is no origin {origin!r}. Use 'train' or 'eval'.", code="invalid_value")
         if origin not in self.samples:
-            raise Refused("This run has no evaluation data. Define `eval_data` in the model file.")
+            raise Refused("This run has no evaluation data. Define `eval_data` in the model file.", code="no_eval_data")
         return self.samples[origin]
 
     def capture(self) -> dict[str, Any]:
@@ -106,19 +124,19 @@ class State:
         return {
             "counters": (self.step, self.age, self.draws, self.eval_due),
             "position": (self.feed.epoch, self.feed.position),
-            "settings": asdict(self.settings),
+            "settings": self.settings.to_dict(),
             "metrics": self.metrics,
             "schedule": self.schedule.state(),
             "neurons": self.neurons.state(),
             "samples": {origin: samples.saved() for origin, samples in self.samples.items()},
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else None,
-            "random": tuple(RandomState.capture(self.network.device)),
+            "random": RandomState.capture(self.network.device).to_tuple(),
         }
 
     def _load_light(self, saved: dict[str, Any]) -> None:
         self.step, self.age, self.draws, self.eval_due = saved["counters"]
         self.feed.move_to(*saved["position"])
-        self.settings = Settings(**saved["settings"])
+        self.settings = Settings.from_dict(saved["settings"])
         self.metrics = saved["metrics"]
         self.schedule.load_state(saved["schedule"])
         self.neurons.load_state(saved["neurons"])
@@ -129,4 +147,4 @@ class State:
             loss.load_state_dict(
                 {k: v for k, v in saved["loss"].items() if k in live and live[k].shape == v.shape}, strict=False
             )
-        RandomState(*saved["random"]).restore(self.network.device)
+        RandomState.from_tuple(saved["random"]).restore(self.network.device)

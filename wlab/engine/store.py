@@ -52,6 +52,8 @@ COMMIT;
 class WriteFailed(Refused):
     """The run folder cannot be written. What it held before is intact."""
 
+    code = "write_failed"
+
 
 class Stretch(NamedTuple):
     """The part of one branch that lies on the way to another. The bounds are inclusive."""
@@ -74,7 +76,8 @@ class Reader:
         if self.version > FORMAT:
             raise Refused(
                 f"{folder} has run-folder format {self.version}, and this wlab reads up to {FORMAT}. "
-                "Upgrade wlab, or give another --run-dir."
+                "Upgrade wlab, or give another --run-dir.",
+                code="newer_format",
             )
 
     @classmethod
@@ -91,11 +94,15 @@ class Reader:
         except (FileNotFoundError, NotADirectoryError):
             inside = sorted(found.parent.name for found in folder.glob(f"*/{DATABASE}"))
             hint = f"Did you mean {folder / inside[0]}?" if inside else "Runs are in wlab-runs/<file name>."
-            raise Refused(f"There is no run in {folder}: it has no {DATABASE}. {hint}") from None
+            raise Refused(f"There is no run in {folder}: it has no {DATABASE}. {hint}", code="no_such_run") from None
         except (OSError, sqlite3.Error) as error:
-            raise Refused(f"Cannot open {path}: {getattr(error, 'strerror', error)}.") from None
+            raise Refused(
+                f"Cannot open {path}: {getattr(error, 'strerror', error)}.", code="database_damaged"
+            ) from None
         if not reader.version:
-            raise Refused(f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.")
+            raise Refused(
+                f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.", code="no_such_run"
+            )
         return reader
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
@@ -107,7 +114,8 @@ class Reader:
 
     def damaged(self, cause: object) -> Refused:
         return Refused(
-            f"Cannot read {self.path / DATABASE}: {cause}. Put back a copy, or move the run aside with --fresh."
+            f"Cannot read {self.path / DATABASE}: {cause}. Put back a copy, or move the run aside with --fresh.",
+            code="database_damaged",
         )
 
     @contextmanager
@@ -160,7 +168,8 @@ class Store(Reader):
                 self._writer.executescript(_SCHEMA)
         except sqlite3.Error as error:
             raise Refused(
-                f"Cannot open {path}: {error}. Put back a copy of it, or move the run aside with --fresh."
+                f"Cannot open {path}: {error}. Put back a copy of it, or move the run aside with --fresh.",
+                code="database_damaged",
             ) from None
 
     @contextmanager
@@ -173,7 +182,7 @@ class Store(Reader):
         except sqlite3.Error as error:
             raise WriteFailed(f"Cannot write to {self.folder.path / DATABASE}: {error}. Free some space.") from None
 
-    def set_meta(self, **values: Any) -> None:
+    def set_meta(self, values: dict[str, Any]) -> None:
         with self.write() as db:
             db.executemany("REPLACE INTO meta VALUES (?, ?)", [(k, json.dumps(v)) for k, v in values.items()])
 

@@ -35,10 +35,14 @@ def evidence(state: State) -> dict[str, NDArray[Any]]:
     if state.task.classes is None:
         raise Refused(
             "Labels can be judged only where each sample has one class, and the model a score for each class. "
-            "`wlab samples --sort loss` shows the worst samples of any task."
+            "`wlab samples --sort loss` shows the worst samples of any task.",
+            code="no_class_labels",
         )
     if not state.train.in_order:
-        raise Refused("Labels cannot be judged: the collate_fn reorders or mixes the samples of a batch.")
+        raise Refused(
+            "Labels cannot be judged: the collate_fn reorders or mixes the samples of a batch.",
+            code="samples_reordered",
+        )
     handled = state.train.denied.copy()
     handled[list(state.train.relabels)] = True
     return state.train.state(evidence=True) | {"handled": handled}
@@ -48,12 +52,13 @@ def rank(records: dict[str, NDArray[Any]], top: int | None = None) -> Suspects:
     """As many as the estimate says, or else the `top` ones."""
     seen = np.flatnonzero(records["judged"])
     if not len(seen):
-        raise Refused("No sample has been trained on yet. Let the run go on for a few epochs.")
+        raise Refused("No sample has been trained on yet. Let the run go on for a few epochs.", code="not_enough_data")
     margins, decoys = (records[name][seen] / records["judged"][seen] for name in ("margin_sum", "decoy_sum"))
     noise = min(1.0, float((margins < np.quantile(decoys, _QUANTILE)).mean()) / _QUANTILE)
     if noise > _MOST_NOISE and top is None:
         raise Refused(
-            "The model cannot yet tell its labels from random ones. Train it further, or ask for a number with --top."
+            "The model cannot yet tell its labels from random ones. Train it further, or ask for a number with --top.",
+            code="not_enough_data",
         )
     order = np.argsort(margins, kind="stable")[: None if top else round(noise * len(seen))]
     fresh = order[~records["handled"][seen[order]]][:top]

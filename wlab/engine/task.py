@@ -94,7 +94,8 @@ class Task:
         target = self.split(data)[1]
         if target.numel() != len(labels):
             raise Refused(
-                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown."
+                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
+                code="samples_reordered",
             )
         new = torch.from_numpy(labels).to(target.device).view(target.shape)
         target = torch.where(new >= 0, new.to(target.dtype), target)
@@ -156,7 +157,10 @@ class Task:
             output = self.call(inputs)
             loss = self.loss(scores_of(output) if is_torchs(self.loss) else output, target)
         if not isinstance(loss, Tensor):
-            raise Refused(f"{self.loss_name} returned {type(loss).__name__}. It must return a tensor of losses.")
+            raise Refused(
+                f"{self.loss_name} returned {type(loss).__name__}. It must return a tensor of losses.",
+                code="invalid_model_file",
+            )
         if loss.ndim == 0:
             return Forward(loss, output, target, None)
         return Forward(loss.mean(), output, target, _per_sample(loss.detach()))
@@ -168,13 +172,17 @@ class Task:
             if target is None:
                 raise Refused(
                     f"A sample must be (input, target), or a dict with one of the keys {', '.join(_TARGET_KEYS)}. "
-                    "For anything else, define `step(model, batch)` in the model file."
+                    "For anything else, define `step(model, batch)` in the model file.",
+                    code="invalid_model_file",
                 )
             if self.loss is None:
                 self.loss, self.loss_name = default_loss(scores_of(self.call(inputs)), target)
         result = self.forward(data)
         if not result.loss.requires_grad:
-            raise Refused(f"The result of {self.loss_name} has no gradient, so it cannot train the model.")
+            raise Refused(
+                f"The result of {self.loss_name} has no gradient, so it cannot train the model.",
+                code="invalid_model_file",
+            )
         scores, target = scores_of(result.output), result.target
         if scores is not None and isinstance(target, Tensor) and target.numel() == size:
             if scores.numel() == size and (threshold := threshold_of(self.loss)) is not None:

@@ -45,17 +45,20 @@ class Trial(Errand):
         super().__init__(parts)
         keeper, state, edit = parts.keeper, self._state, request.edit
         if not 0 <= request.steps <= MAX_STEPS:
-            raise Refused(f"A trial has 0 to {MAX_STEPS:,} steps, not {request.steps:,}.")
+            raise Refused(f"A trial has 0 to {MAX_STEPS:,} steps, not {request.steps:,}.", code="invalid_value")
         if isinstance(edit.change, Restore | Undo):
-            raise Refused("Only edits of weights, samples and settings can be tried.")
+            raise Refused("Only edits of weights, samples and settings can be tried.", code="cannot_try")
         if parts.controls.stepping or parts.debugger.seeking:
-            raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.")
+            raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         if request.steps and (stream := state.train.source.stream):
-            raise Refused(f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.")
+            raise Refused(
+                f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.",
+                code="cannot_try",
+            )
         keeper.saver.settle()
         preview = keeper.edit(replace(edit, dry_run=True))
         if not preview.changed:
-            raise Refused(f"There is nothing to try. {preview.message}")
+            raise Refused(f"There is nothing to try. {preview.message}", code="nothing_to_try")
         self._request, self._future = request, future
         self._change, self._start = keeper.resolve(edit), keeper.saver.image()
         self._before = (parts.controls.fault, parts.controls.checkpoint_due, keeper.saver.standing)
@@ -78,14 +81,17 @@ class Trial(Errand):
         outcome: Outcome | WlabError
         try:
             if self.cancelled:
-                raise Refused("The trial was interrupted, and the run is back where it was.")
+                raise Refused("The trial was interrupted, and the run is back where it was.", code="interrupted")
             return next(self._work)
         except StopIteration as end:
             outcome = end.value
         except WlabError as error:
             outcome = error
         except Exception as error:  # user code, or a lack of memory
-            outcome = Refused(f"The trial failed, and the run is back where it was:\n{frames.describe(error)}")
+            outcome = Refused(
+                f"The trial failed, and the run is back where it was:\n{frames.describe(error)}",
+                code="user_code_failed",
+            )
         self._end(outcome)
         return False
 
@@ -94,7 +100,7 @@ class Trial(Errand):
         return True
 
     def abort(self) -> bool:
-        self._end(Refused("The run was stopped during the trial, and saved as it was before."))
+        self._end(Refused("The run was stopped during the trial, and saved as it was before.", code="interrupted"))
         return True
 
     def _end(self, outcome: Outcome | WlabError) -> None:

@@ -100,7 +100,8 @@ def weights(state: State, key: int | str, ids: list[int] | None, gradients: bool
     chosen, width = state.network.neuron_ids(layer, ids), values.width(layer, "weight")
     if len(chosen) * width > MAX_WEIGHTS:
         raise Refused(
-            f"That is {len(chosen) * width:,} weights, and a reply holds {MAX_WEIGHTS:,}. Ask for fewer neurons."
+            f"That is {len(chosen) * width:,} weights, and a reply holds {MAX_WEIGHTS:,}. Ask for fewer neurons.",
+            code="limit_exceeded",
         )
     rows, biases = (
         values.read(layer, role, chosen, gradients=gradients).double().numpy() for role in ("weight", "bias")
@@ -116,7 +117,7 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         with private_random():
             data = samples.source.load(ids, derive_seed(state.seed, "view", number))
     except LoadFailure as failure:
-        raise Refused(f"Loading {origin} sample {number} failed:\n{failure}") from None
+        raise Refused(f"Loading {origin} sample {number} failed:\n{failure}", code="user_code_failed") from None
     inputs, target = state.task.split(samples.relabelled(ids, data) if samples.relabels else data)
     samples.read_labels(ids, 1.0)
     # The batch has one sample, on its first axis or, in a sequence, on its second.

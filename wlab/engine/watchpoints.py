@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -43,7 +43,10 @@ def parse_condition(text: str) -> str:
     word = match[1].replace("_", "-") if match else text.strip()[:40]
     word = _ALIASES.get(word, word)
     if not match or word not in _PLAIN | _MEASURES:
-        raise Refused(f"There is no condition {word!r}. {suggest(word, [*_PLAIN, *(f'{m} > X' for m in _MEASURES)])}")
+        raise Refused(
+            f"There is no condition {word!r}. {suggest(word, [*_PLAIN, *(f'{m} > X' for m in _MEASURES)])}",
+            code="invalid_condition",
+        )
     if word in _PLAIN and not match[2]:
         return word
     try:
@@ -56,7 +59,7 @@ def parse_condition(text: str) -> str:
             if word in _PLAIN
             else f'Compare it with a finite number, in quotes: "{word} > 100"'
         )
-        raise Refused(f"{text.strip()[:40]!r} is not a whole condition. {way}.")
+        raise Refused(f"{text.strip()[:40]!r} is not a whole condition. {way}.", code="invalid_condition")
     return f"{word} {match[2]} {threshold!r}".removesuffix(".0")
 
 
@@ -85,6 +88,22 @@ class Watchpoint:
     module: str = ROOT  # it covers this one and all inside it
     only: tuple[str, ...] | None = None  # or just these modules or parameters
     listener: int | None = None  # its id for the debugger that set it. Those last as long as the connection
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "condition": self.condition,
+            "target": self.target,
+            "module": self.module,
+            "only": self.only,
+            "listener": self.listener,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Watchpoint":
+        return cls(
+            stored["id"], stored["condition"], stored["target"], stored["module"], stored["only"], stored["listener"]
+        )
 
     @property
     def of_flaws(self) -> bool:
@@ -149,23 +168,55 @@ class Hit:
     message: str
     time: float = field(default_factory=time.time)
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "watchpoint": self.watchpoint,
+            "condition": self.condition,
+            "target": self.target,
+            "step": self.step,
+            "module": self.module,
+            "tensor": self.tensor,
+            "slot": self.slot,
+            "samples": self.samples,
+            "message": self.message,
+            "time": self.time,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Hit":
+        return cls(
+            stored["watchpoint"],
+            stored["condition"],
+            stored["target"],
+            stored["step"],
+            stored["module"],
+            stored["tensor"],
+            stored["slot"],
+            stored["samples"],
+            stored["message"],
+            stored["time"],
+        )
+
 
 class Watchpoints:
     """The lists are replaced and never written to, so any thread may read them."""
 
     def __init__(self, store: Store) -> None:
         self._store, saved = store, store.meta().get("watchpoints", {})
-        self.all = [Watchpoint(**fields) for fields in saved.get("list", [])]
-        self.hits = [Hit(**fields) for fields in saved.get("hits", [])]
+        self.all = [Watchpoint.from_dict(fields) for fields in saved.get("list", [])]
+        self.hits = [Hit.from_dict(fields) for fields in saved.get("hits", [])]
         self._last: int = saved.get("last", 0)
 
     def lasting(self) -> list[dict[str, Any]]:
-        return [asdict(watchpoint) for watchpoint in self.all if watchpoint.listener is None]
+        return [watchpoint.to_dict() for watchpoint in self.all if watchpoint.listener is None]
 
     def add(self, watchpoint: Watchpoint) -> Watchpoint:
         """Gives it an id that no other has had."""
         if len(self.all) >= MAX_WATCHPOINTS:
-            raise Refused(f"There are {MAX_WATCHPOINTS} watchpoints already. Remove some, or watch a whole scope.")
+            raise Refused(
+                f"There are {MAX_WATCHPOINTS} watchpoints already. Remove some, or watch a whole scope.",
+                code="limit_exceeded",
+            )
         self._last += 1
         self.replace([*self.all, added := replace(watchpoint, id=self._last)])
         return added
@@ -185,5 +236,5 @@ class Watchpoints:
 
     def _save(self) -> None:
         self._store.set_meta(
-            watchpoints={"list": self.lasting(), "hits": [*map(asdict, self.hits)], "last": self._last}
+            {"watchpoints": {"list": self.lasting(), "hits": [hit.to_dict() for hit in self.hits], "last": self._last}}
         )

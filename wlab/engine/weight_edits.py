@@ -1,6 +1,7 @@
 """The twelve weight operations: from a request to its resolved form, and from that to the model."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from wlab.surgery.layers import Ints, Layer, Mask, Role
 from wlab.surgery.rates import NEW, Rates
 from wlab.surgery.streams import derive_seed
 from wlab.surgery.transaction import Transaction
-from wlab.text import count, ranges, suggest
+from wlab.text import Note, count, ranges, suggest
 
 MAX_GROWTH = 65_536
 MAX_FACTOR = 1e6
@@ -46,6 +47,37 @@ class WeightChange:
     seed: int = 0
     heads: list[int] | None = None  # as they were asked for; `neurons` has their neurons
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "operation": self.operation,
+            "layers": self.layers,
+            "neurons": self.neurons,
+            "features": self.features,
+            "incoming": self.incoming,
+            "values": self.values,
+            "factor": self.factor,
+            "statistic": self.statistic,
+            "count": self.count,
+            "seed": self.seed,
+            "heads": self.heads,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "WeightChange":
+        return cls(
+            stored["operation"],
+            stored["layers"],
+            stored["neurons"],
+            stored["features"],
+            stored["incoming"],
+            stored["values"],
+            stored["factor"],
+            stored["statistic"],
+            stored["count"],
+            stored["seed"],
+            stored["heads"],
+        )
+
 
 def resolve(state: State, edit: WeightEdit) -> WeightChange:
     """Check the whole request before anything changes."""
@@ -65,7 +97,9 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
         elif edit.where is not None:
             ids = where.select(state.neurons.columns(layer, state.age), edit.where).tolist()
         elif target.neurons is None and operation == "prune":
-            raise Refused(f"Say which neurons to remove from {layer}: a layer cannot be removed whole.")
+            raise Refused(
+                f"Say which neurons to remove from {layer}: a layer cannot be removed whole.", code="missing_argument"
+            )
         else:
             ids = network.neuron_ids(layer, target.neurons).tolist()
         listed.setdefault(layer, []).extend(ids)
@@ -85,7 +119,7 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
         change.factor = edit.factor
     if operation in ("grow", "sort"):
         if len(listed) > 1:
-            raise Refused(f"Can {operation} only one layer at a time.")
+            raise Refused(f"Can {operation} only one layer at a time.", code="conflicting_options")
         (layer,) = listed
         change.statistic = edit.statistic
         change.neurons = [_sorted(state, layer, edit.statistic) if operation == "sort" else []]
@@ -97,31 +131,39 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
 def _check_arguments(edit: WeightEdit) -> None:
     operation = edit.operation
     if not edit.targets:
-        raise Refused("The request names no layer and no neurons.")
+        raise Refused("The request names no layer and no neurons.", code="missing_argument")
     if edit.incoming is not None and operation not in _WITH_INCOMING:
         raise Refused(
-            f"An incoming neuron goes only with freezing inputs, unfreezing, zeroing and rates, not {operation}."
+            f"An incoming neuron goes only with freezing inputs, unfreezing, zeroing and rates, not {operation}.",
+            code="conflicting_options",
         )
     if operation in ("grow", "sort") and (edit.where is not None or any(t.neurons is not None for t in edit.targets)):
-        raise Refused(f"To {operation}, name a layer and no neurons.")
+        raise Refused(f"To {operation}, name a layer and no neurons.", code="conflicting_options")
     if edit.heads is not None and (operation in ("grow", "sort") or operation in _OVERRIDDEN):
-        raise Refused(f"Heads can be frozen, unfrozen, zeroed, reinitialised, pruned or given a rate, not {operation}.")
+        raise Refused(
+            f"Heads can be frozen, unfrozen, zeroed, reinitialised, pruned or given a rate, not {operation}.",
+            code="conflicting_options",
+        )
     if operation == "grow" and not 1 <= edit.count <= MAX_GROWTH:
-        raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.")
+        raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.", code="invalid_value")
     if operation == "rate" and (edit.factor is None or not 0 <= edit.factor <= MAX_FACTOR):
         given = "none was given" if edit.factor is None else f"not {edit.factor:g}"
-        raise Refused(f"A rate factor is a number from 0 to {MAX_FACTOR:,.0f} (1 is normal), {given}.")
+        raise Refused(
+            f"A rate factor is a number from 0 to {MAX_FACTOR:,.0f} (1 is normal), {given}.", code="invalid_value"
+        )
 
 
 def _grouped_by_layer(edit: WeightEdit, mentions: list[tuple[Layer, int]]) -> list[float]:
     """The values, which come in the order that the neurons were listed in, brought into the order of the layers."""
     if len(set(mentions)) < len(mentions):
-        raise Refused("A neuron is listed twice, so it is unclear which values it gets. List each once.")
+        raise Refused(
+            "A neuron is listed twice, so it is unclear which values it gets. List each once.", code="invalid_value"
+        )
     widths = {layer: values.width(layer, _OVERRIDDEN[edit.operation]) for layer in dict(mentions)}
     if len(edit.values) != (needed := sum(widths[layer] for layer, _ in mentions)):
         each = " and ".join(f"{width:,} for each neuron of {layer}" for layer, width in widths.items())
         given = f"{count(len(edit.values), 'value')} for {count(len(mentions), 'neuron')}"
-        raise Refused(f"Got {given}, but {needed:,} are needed: {each or 'none'}.")
+        raise Refused(f"Got {given}, but {needed:,} are needed: {each or 'none'}.", code="wrong_value_count")
     grouped: dict[Layer, list[float]] = {layer: [] for layer in widths}
     start = 0
     for layer, _ in mentions:
@@ -135,7 +177,7 @@ def _features(state: State, layer: Layer, incoming: int, source_id: int | None) 
     source = None if source_id is None else network.layer(source_id)
     if source is not None and not network.feeds(source, layer):
         if source is not layer and source.id != 0:  # 0 is also what an unset id reads as
-            raise Refused(f"Cannot use that incoming neuron: {layer} does not read {source}.")
+            raise Refused(f"Cannot use that incoming neuron: {layer} does not read {source}.", code="no_such_neuron")
         source = None
     return network.input_features(layer, incoming, source)
 
@@ -145,11 +187,13 @@ def _sorted(state: State, layer: Layer, name: str) -> list[int]:
     key = name.strip().lower().replace("-", "_")
     key = _STATISTIC_ALIASES.get(key, key)
     if key not in columns:
-        raise Refused(f"There is no statistic {name!r} to sort by. {suggest(key, columns)}")
+        raise Refused(f"There is no statistic {name!r} to sort by. {suggest(key, columns)}", code="no_such_column")
     statistic = columns[key].astype(np.float64)
     order = plan.falling_order(state.network, layer, statistic)
     if np.isnan(statistic).all():
-        raise Refused(f"{key} has not been measured for {layer}. Take a step or evaluate first.")
+        raise Refused(
+            f"{key} has not been measured for {layer}. Take a step or evaluate first.", code="not_enough_data"
+        )
     return [int(i) for i in order]
 
 
@@ -227,7 +271,12 @@ def _set_rates(state: State, tx: Transaction, change: WeightChange, selection: S
             if old.frozen_links is not None:
                 rates = rates.with_value("frozen_links", layer.links(ids, np.arange(layer.inputs)), False)
             if (old.factor[ids] == 0).any():
-                notes.append("Some of these neurons have a rate factor of 0, and still do not learn. See `wlab lr`.")
+                notes.append(
+                    Note(
+                        "Some of these neurons have a rate factor of 0, and still do not learn. See `wlab lr`.",
+                        "zero_lr_factor",
+                    )
+                )
         else:
             if operation == "freeze_bias":
                 values.width(layer, "bias")
@@ -242,11 +291,13 @@ def _set_rates(state: State, tx: Transaction, change: WeightChange, selection: S
     network.set_rates(tx, changed)
     if change.incoming is None and operation in ("freeze_bias", "freeze_incoming"):
         what = f"the {'bias' if operation == 'freeze_bias' else 'weights'} of {what}"
+    if not changed:
+        same = {"rate": f"at factor {change.factor:g}", "unfreeze": "unfrozen"}.get(operation, "frozen")
+        return Reply(f"Already {same}: {what}. Nothing changed.", changed=False, notes=notes)
     if operation == "rate":
-        done, same = f"Set the rate factor of {what} to {change.factor:g}.", f"at factor {change.factor:g}"
-    else:
-        done, same = (f"Unfroze {what}.", "unfrozen") if operation == "unfreeze" else (f"Froze {what}.", "frozen")
-    return Reply(done if changed else f"Already {same}: {what}. Nothing changed.", bool(changed), notes)
+        return Reply(notes=notes).describe("Set", "set", f"the rate factor of {what} to {change.factor:g}.")
+    done, verb = ("Unfroze", "unfreeze") if operation == "unfreeze" else ("Froze", "freeze")
+    return Reply(notes=notes).describe(done, verb, f"{what}.")
 
 
 def _write(state: State, tx: Transaction, change: WeightChange, selection: Selection, what: str) -> Reply:
@@ -260,25 +311,32 @@ def _write(state: State, tx: Transaction, change: WeightChange, selection: Selec
             role = _OVERRIDDEN[operation]
             end = start + len(ids) * values.width(layer, role)
             values.override(network, tx, layer, role, ids, change.values[start:end])
-            start, roles, reply.message = (
-                end,
-                (role,),
-                f"Wrote the {'weights' if role == 'weight' else 'bias'} of {what}.",
-            )
+            start, roles = end, (role,)
+            reply.describe("Wrote", "write", f"the {'weights' if role == 'weight' else 'bias'} of {what}.")
         elif operation == "reinit":
             values.reinitialise(network, tx, layer, ids, derive_seed(change.seed, layer.id))
             ages = np.arange(layer.neurons)
             ages[ids] = NEW
             state.neurons.follow(tx, layer, ages, state.age)
-            reply.message = f"Reinitialised {what}."
+            reply.describe("Reinitialised", "reinitialise", f"{what}.")
         elif links is None:
             values.zero(network, tx, layer, ids)
-            reply.message = f"Zeroed {what}."
-            reply.notes = ["A zeroed neuron that feeds a ReLU stays dead. `wlab reinit` revives it."]
+            reply.describe("Zeroed", "zero", f"{what}.")
+            reply.notes = [
+                Note(
+                    "A zeroed neuron that feeds a ReLU stays dead. `wlab reinit` revives it.",
+                    "zeroed_neuron_stays_dead",
+                )
+            ]
         else:
             values.zero_links(network, tx, layer, links)
-            reply.message = f"Zeroed {what}."
-            reply.notes = ["A zeroed connection regrows unless it is frozen: `wlab freeze --incoming`."]
+            reply.describe("Zeroed", "zero", f"{what}.")
+            reply.notes = [
+                Note(
+                    "A zeroed connection regrows unless it is frozen: `wlab freeze --incoming`.",
+                    "zeroed_weights_regrow",
+                )
+            ]
         if links is None:
             state.neurons.forget_triggers(tx, layer, ids)
         touched.append((layer, ids, links, roles))

@@ -21,6 +21,8 @@ _JOIN_SECONDS = 120
 class RankLost(Refused):
     """Another process of the job has gone, or does not answer."""
 
+    code = "rank_lost"
+
 
 def launched_ranks() -> tuple[int, int]:
     """This process's rank and the number of ranks, as torchrun or an initialised process group has them."""
@@ -56,7 +58,9 @@ class Wires:
         try:
             dist.init_process_group(dist.get_default_backend_for_device(device))
         except (ValueError, RuntimeError) as error:
-            raise Refused(f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun.") from None
+            raise Refused(
+                f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun.", code="rank_lost"
+            ) from None
         return cls()
 
     def send(self, message: object, *ranks: int) -> None:

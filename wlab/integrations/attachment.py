@@ -42,7 +42,10 @@ def attach(
     """
     for value, kind in ((model, nn.Module), (optimizer, Optimizer), (plain_loader(loader), DataLoader)):
         if not isinstance(value, kind) and not (value is None and kind is DataLoader):
-            raise UsageError(f"attach(model, optimizer, loader) got a {type(value).__name__} for its {kind.__name__}.")
+            raise UsageError(
+                f"attach(model, optimizer, loader) got a {type(value).__name__} for its {kind.__name__}.",
+                code="invalid_value",
+            )
     attachment = Attachment(Place(**options))
     try:
         attachment._observer.follow(model, optimizer, loader)
@@ -91,14 +94,21 @@ class Attachment:
         values = {}
         for name, value in (dict(metrics or {}) | named).items():
             if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not name.isprintable():
-                raise UsageError(f"A metric's name is 1 to {MAX_METRIC_NAME} printable characters, not {name!r:.80}.")
+                raise UsageError(
+                    f"A metric's name is 1 to {MAX_METRIC_NAME} printable characters, not {name!r:.80}.",
+                    code="invalid_value",
+                )
             try:
                 number = float(value.detach() if hasattr(value, "detach") else value)
             except (TypeError, ValueError, RuntimeError, OverflowError):
-                raise UsageError(f"The metric {name} must be one number, not {value!r:.80}.") from None
+                raise UsageError(
+                    f"The metric {name} must be one number, not {value!r:.80}.", code="invalid_value"
+                ) from None
             values[name.replace("-", "-user-", 1) if name in _RESERVED else name] = number
         if len(self._names | values.keys()) > MAX_METRICS:
-            raise UsageError(f"A run has at most {MAX_METRICS:,} metrics. Keep the step out of their names.")
+            raise UsageError(
+                f"A run has at most {MAX_METRICS:,} metrics. Keep the step out of their names.", code="limit_exceeded"
+            )
         self._names |= values.keys()
         self._record(values)
 
@@ -137,7 +147,7 @@ class Attachment:
         lost = getattr(escort and escort.run.team, "lost", None)
         self.detach()
         if lost:
-            raise Refused(f"{lost} The run is saved, and can be resumed.")
+            raise Refused(f"{lost} The run is saved, and can be resumed.", code="rank_lost")
         self._stop()
 
     def __enter__(self) -> "Attachment":

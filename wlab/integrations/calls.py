@@ -70,7 +70,10 @@ class LoopTask(Task):
                     self.examples = {}
                 self.examples[call.module], self.example_size = example, samples
                 return
-        raise Refused(f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failure)}")
+        raise Refused(
+            f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failure)}",
+            code="user_code_failed",
+        )
 
     def _run(self, call: Call) -> Any:
         args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))

@@ -50,7 +50,10 @@ def _variables() -> Iterator[tuple[str, Any]]:
 def _named(name: str, kind: type[T], flag: str) -> T:
     known: dict[str, T] = {key: value for key, value in reversed(list(_variables())) if issubclass(type(value), kind)}
     if name not in known:
-        raise UsageError(f"{flag} {name}: the script has no {kind.__name__} of that name. {suggest(name, known)}")
+        raise UsageError(
+            f"{flag} {name}: the script has no {kind.__name__} of that name. {suggest(name, known)}",
+            code="no_such_variable",
+        )
     return known[name]
 
 
@@ -60,7 +63,10 @@ def _one(found: Sequence[T], what: str, flag: str, plain: Any) -> T:
     kinds = (nn.Module, Optimizer, DataLoader)
     names = {id(plain(v)): key for key, v in _variables() if issubclass(type(v), kinds) and _has(found, plain, v)}
     seen = [f"{names.get(id(item), 'one without a name')} ({type(item).__name__})" for item in found]
-    raise UsageError(f"wlab cannot tell which {what}. It saw {', '.join(sorted(seen))}. Name one with {flag} NAME.")
+    raise UsageError(
+        f"wlab cannot tell which {what}. It saw {', '.join(sorted(seen))}. Name one with {flag} NAME.",
+        code="ambiguous_name",
+    )
 
 
 def _has(found: Iterable[Any], plain: Any, value: Any) -> bool:
@@ -101,7 +107,10 @@ class Discovery:
         inner = {child for module in modules for child in module.children()}
         found = list(dict.fromkeys(unwrap(module) for module in modules if module not in inner))
         if not found:
-            raise UsageError(f"The {type(optimizer).__name__} trains no nn.Module, so wlab has no model to follow.")
+            raise UsageError(
+                f"The {type(optimizer).__name__} trains no nn.Module, so wlab has no model to follow.",
+                code="cannot_attach",
+            )
         return _one(found, "of the modules that the optimizer trains is the model", "--model", unwrap)
 
     def tagger(self, tensors: Sequence[Tensor]) -> Tagger | None:

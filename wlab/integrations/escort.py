@@ -19,7 +19,7 @@ from wlab.engine.feed import Batch
 from wlab.engine.follower import Follower
 from wlab.engine.guard import Fault, Faulted
 from wlab.engine.run import Run
-from wlab.engine.samples import REORDERED
+from wlab.engine.samples import reordered_note
 from wlab.engine.task import Forward, scores_of
 from wlab.engine.wires import RankLost
 from wlab.integrations.calls import Call, LoopTask
@@ -31,9 +31,13 @@ from wlab.surgery.combined import trained_by
 from wlab.surgery.streams import private_random
 from wlab.surgery.trace import tensors_in
 from wlab.surgery.transaction import Transaction
+from wlab.text import Note
 
 MOST_SKIPS = 20  # updates in a row that a GradScaler may leave out
-_NO_SAMPLE_LOSS = "There is no per-sample loss: no single torch loss, with a value for each sample, was seen in a step."
+_NO_SAMPLE_LOSS = Note(
+    "There is no per-sample loss: no single torch loss, with a value for each sample, was seen in a step.",
+    "no_sample_losses",
+)
 
 
 class _Part(NamedTuple):
@@ -163,7 +167,7 @@ class Escort:
         samples = self._state.train
         if handed and samples.in_order and handed.reordered_in(tensors_in((call.args, call.kwargs, loss and labels))):
             samples.in_order = False
-            self._lead.notes.append(REORDERED.format("loop")) if self._lead else None
+            self._lead.notes.append(reordered_note("loop")) if self._lead else None
         own = handed is None or (handed.target is not None and labels is not None and alike(handed.target, labels))
         if self.task.classes is None and scores is not None and labels is not None and (own or not samples.in_order):
             self.task.classify(scores, labels, loss)

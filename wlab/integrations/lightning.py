@@ -43,7 +43,8 @@ class WlabCallback(Callback):
         if len(trainer.optimizers) != 1:
             raise Refused(
                 f"wlab follows one optimizer, and this module has {len(trainer.optimizers)}. "
-                "Use `wlab.attach` on the part of the model that one of them trains."
+                "Use `wlab.attach` on the part of the model that one of them trains.",
+                code="cannot_attach",
             )
         loader = trainer.train_dataloader
         self.run._observer.follow(module, trainer.optimizers[0], loader if isinstance(loader, DataLoader) else None)

@@ -186,7 +186,10 @@ class Observer:
         task, blind = LoopTask(self._model, _device(self._model)), call is None
         if call is None:
             if tagger is None or tagger.last is None:
-                raise Refused("wlab saw a backward pass, but no call of the model and no batch to try it on.")
+                raise Refused(
+                    "wlab saw a backward pass, but no call of the model and no batch to try it on.",
+                    code="cannot_attach",
+                )
             call = task.guess(tagger.last)
         size = tagger.held[0].size if tagger and tagger.held else call.size
         if not wrappers.is_sharded(self._model):

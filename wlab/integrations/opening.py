@@ -27,7 +27,7 @@ from wlab.engine.preparation import Preparation
 from wlab.engine.regimen import Regimen
 from wlab.engine.run import Run
 from wlab.engine.run_edits import MAX_NAME
-from wlab.engine.samples import REORDERED, Samples
+from wlab.engine.samples import Samples, reordered_note
 from wlab.engine.schedule import Schedule
 from wlab.engine.source import Source
 from wlab.engine.state import Settings, State
@@ -49,7 +49,10 @@ class _Passing(Feed):
     """The position of a loop that fetches its own batches."""
 
     def next(self, batch_size: int, denied: Mask) -> Batch:
-        raise Refused("Your own loop has not fetched its next batch yet. `wlab step` records the tensors of a step.")
+        raise Refused(
+            "Your own loop has not fetched its next batch yet. `wlab step` records the tensors of a step.",
+            code="tensor_unavailable",
+        )
 
     def consume(self, batch: Batch) -> None:
         pass
@@ -71,7 +74,9 @@ class Venue:
                 self._folder = Folder(Path(place.run_dir or Path("wlab-runs") / self._script.stem))
                 stack.callback(self._folder.close, tidy=True)
                 if place.resume and not self._folder.has_run:
-                    raise Refused(f"There is no run to resume in {self._folder.path}. Start without resuming.")
+                    raise Refused(
+                        f"There is no run to resume in {self._folder.path}. Start without resuming.", code="no_such_run"
+                    )
                 self._stores = stack.enter_context(ExitStack())
                 self._host = Host(place.access)
                 stack.callback(self._host.stop)
@@ -88,7 +93,8 @@ class Venue:
         if grouped and launched_ranks()[1] > self._ranks:
             raise Refused(
                 "The script has started other ranks by itself, and they have no wlab. Start it with `torchrun -m wlab "
-                "run`, use the Lightning callback, or call wlab.attach on each rank after init_process_group."
+                "run`, use the Lightning callback, or call wlab.attach on each rank after init_process_group.",
+                code="unsupported_on_ranks",
             )
         wires = Wires() if grouped and launched_ranks()[1] > 1 else None
         name = self._folder.path.name.encode(errors="replace").decode()[:MAX_NAME] if self.address else "run"
@@ -98,7 +104,10 @@ class Venue:
         if wires and wires.rank:
             return Follower(wires, state)
         if self.address is None:
-            raise Refused("RANK is set, but there is no process group. Call init_process_group ahead of training.")
+            raise Refused(
+                "RANK is set, but there is no process group. Call init_process_group ahead of training.",
+                code="unsupported_on_ranks",
+            )
         launched = self._launch(state, optimizer, wires)
         self._host.start(launched.run)
         if self._place.tensorboard:
@@ -119,7 +128,9 @@ class Venue:
         if place.resume:
             abilities.require(state.lacks, "restore")
             if not store.last_id("checkpoints"):
-                raise Refused(f"There is no run to resume in {folder.path}. Start without resuming.")
+                raise Refused(
+                    f"There is no run to resume in {folder.path}. Start without resuming.", code="no_such_run"
+                )
             store.verify()
             identity.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
         keeper = Keeper(state, store, exact=False)
@@ -127,7 +138,7 @@ class Venue:
         first_event = keeper.history.last_event + 1
         stream = state.train.source.stream
         notes = [f"The samples have no ids: the training data is {stream}."] * bool(stream)
-        notes += [REORDERED.format("collate_fn")] * (not state.train.in_order)
+        notes += [reordered_note("collate_fn")] * (not state.train.in_order)
         run = Run(keeper, notes, paused=place.paused, wires=wires)
         if place.resume:
             route, saved = keeper.recover(), state.step
@@ -139,8 +150,10 @@ class Venue:
         else:
             ranks, script = wires.size if wires else 1, str(self._script.resolve())
             environment = identity.environment(state.network.device, ranks)
-            store.set_meta(id=uuid.uuid4().hex, fingerprint=fingerprint, flags={}, environment=environment)
-            store.set_meta(file=script, no_replay=state.lacks["replay"])
+            store.set_meta(
+                {"id": uuid.uuid4().hex, "fingerprint": fingerprint, "flags": {}, "environment": environment}
+            )
+            store.set_meta({"file": script, "no_replay": state.lacks["replay"]})
             keeper.history.record(0, 0, state.metrics)
             keeper.log("run", f"Attached to {self._script.name}.")
         keeper.saver.save("periodic" if place.resume else "start")

@@ -25,7 +25,7 @@ class Place:
 
     def __post_init__(self) -> None:
         if type(self.port) is not int or not 0 <= self.port <= 65535:
-            raise UsageError(f"port must be a whole number from 0 to 65535, not {self.port!r}.")
+            raise UsageError(f"port must be a whole number from 0 to 65535, not {self.port!r}.", code="invalid_value")
 
     @property
     def access(self) -> Access:

@@ -64,7 +64,10 @@ class Patches:
     @classmethod
     def require_free(cls) -> None:
         if cls._active:
-            raise Refused("wlab is attached already in this process. Detach first, and use no `wlab run` around it.")
+            raise Refused(
+                "wlab is attached already in this process. Detach first, and use no `wlab run` around it.",
+                code="already_attached",
+            )
 
     def close(self) -> None:
         self._thread = Patches._active = None

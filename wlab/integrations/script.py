@@ -44,7 +44,10 @@ def run(script: str, arguments: Sequence[str], place: Place, hints: Hints, *, as
     """Returns the exit status."""
     path, json_out, attached = os.path.abspath(script), sys.stdout if as_json else None, []
     if not os.path.isfile(path):
-        raise UsageError(f"There is no script {script}. Write `wlab run [OPTIONS] train.py [ITS OWN ARGUMENTS]`.")
+        raise UsageError(
+            f"There is no script {script}. Write `wlab run [OPTIONS] train.py [ITS OWN ARGUMENTS]`.",
+            code="no_such_file",
+        )
     # It stays the main module to the end, so that its classes can be pickled, and imported by spawned workers.
     main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __cached__=None)
@@ -71,7 +74,8 @@ def run(script: str, arguments: Sequence[str], place: Place, hints: Hints, *, as
         if not (attached and attached[0].started):
             raise Refused(
                 f"{script} ended, and wlab saw no training in it: no backward pass of a model that has a torch "
-                "optimizer, on the main thread. For a script that starts processes, use torchrun or wlab.attach."
+                "optimizer, on the main thread. For a script that starts processes, use torchrun or wlab.attach.",
+                code="no_training",
             )
     return 0
 

@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 from wlab.text import suggest
 
 
+class OutOfRange(ValueError):
+    def __init__(self, message: str, value: float = 0.0) -> None:
+        super().__init__(message)
+        self.value = value
+
+
 class Member(NamedTuple):
     lr: float
     settings: dict[str, float]
@@ -111,7 +117,7 @@ def _check_number(rule: str, name: str, value: Any) -> None:
         if name in _BELOW_ONE:
             fits, words = fits and value < 1, f"{words} and below 1"
     if not fits and name != "weight_exponent":
-        raise ValueError(f"{name} of {rule} must be {words}, not {value:g}.")
+        raise OutOfRange(f"{name} of {rule} must be {words}, not {value:g}.", value)
 
 
 def _limits(name: str, value: Any) -> tuple[float | None, float | None]:

@@ -11,3 +11,4 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 50051
 MAX_REQUEST_BYTES = 256 * 2**20
 TOKEN_HEADER = "authorization"
+CODE_HEADER = "wlab-code"  # trailing metadata with a refusal's code, which ExperimentService has no field for

@@ -21,7 +21,7 @@ def bearer(token: str | None = None) -> str | None:
     """The header value for a token, by default that of WLAB_TOKEN."""
     token = (os.environ.get("WLAB_TOKEN", "") if token is None else token).strip()
     if not (token.isascii() and token.isprintable()):
-        raise UsageError("The token (WLAB_TOKEN) may hold only printable ASCII characters.")
+        raise UsageError("The token (WLAB_TOKEN) may hold only printable ASCII characters.", code="invalid_credentials")
     return f"Bearer {token}" if token else None
 
 
@@ -30,9 +30,9 @@ def read_pem(path: str | os.PathLike[str], flag: str) -> bytes:
         with open(path, "rb") as file:
             data = file.read(2**22)
     except OSError as error:
-        raise UsageError(f"Cannot read {flag} {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {flag} {path}: {error.strerror}.", code="file_unreadable") from None
     if b"-----BEGIN" not in data:
-        raise UsageError(f"{flag} {path} is not a PEM file: it has no '-----BEGIN' line.")
+        raise UsageError(f"{flag} {path} is not a PEM file: it has no '-----BEGIN' line.", code="invalid_credentials")
     return data.removeprefix(b"\xef\xbb\xbf")
 
 
@@ -44,5 +44,8 @@ def parse_address(text: str) -> tuple[str, int]:
         host, port = ("", address) if address.isdigit() else (address, str(DEFAULT_PORT))
     plain = host.startswith("[") or not any(c in host for c in "/: ")
     if not (plain and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise UsageError(f"{text!r} is not a server address. Write HOST:PORT, as in {DEFAULT_HOST}:{DEFAULT_PORT}.")
+        raise UsageError(
+            f"{text!r} is not a server address. Write HOST:PORT, as in {DEFAULT_HOST}:{DEFAULT_PORT}.",
+            code="invalid_value",
+        )
     return host or DEFAULT_HOST, int(port)

@@ -61,7 +61,7 @@ class Suspension(_message.Message):
     def __init__(self, step: _Optional[int] = ..., node: _Optional[str] = ..., message: _Optional[str] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("refusal", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled", "suspension")
+    __slots__ = ("refusal", "code", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled", "suspension")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class Status(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +99,7 @@ class Status(_message.Message):
     RELABELLED_FIELD_NUMBER: _ClassVar[int]
     SUSPENSION_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     run: str
     state: str
     step: int
@@ -125,7 +127,7 @@ class Status(_message.Message):
     run_id: str
     relabelled: int
     suspension: Suspension
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ..., suspension: _Optional[_Union[Suspension, _Mapping]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ..., suspension: _Optional[_Union[Suspension, _Mapping]] = ...) -> None: ...
 
 class LayersRequest(_message.Message):
     __slots__ = ()
@@ -164,12 +166,14 @@ class Layer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., type: _Optional[str] = ..., neurons: _Optional[int] = ..., inputs: _Optional[int] = ..., incoming: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., parameters: _Optional[int] = ..., norm: _Optional[str] = ..., dead: _Optional[int] = ..., frozen: _Optional[int] = ..., fixed: _Optional[str] = ..., heads: _Optional[int] = ..., frozen_heads: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Layers(_message.Message):
-    __slots__ = ("refusal", "layers")
+    __slots__ = ("refusal", "code", "layers")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
-    def __init__(self, refusal: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("where", "sort", "descending", "offset", "limit", "find")
@@ -214,8 +218,9 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("refusal", "columns", "total", "matched", "layout_version", "notes", "found")
+    __slots__ = ("refusal", "code", "columns", "total", "matched", "layout_version", "notes", "found")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     MATCHED_FIELD_NUMBER: _ClassVar[int]
@@ -223,13 +228,14 @@ class Table(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     total: int
     matched: int
     layout_version: int
     notes: _containers.RepeatedScalarFieldContainer[str]
     found: int
-    def __init__(self, refusal: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., total: _Optional[int] = ..., matched: _Optional[int] = ..., layout_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., found: _Optional[int] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., total: _Optional[int] = ..., matched: _Optional[int] = ..., layout_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., found: _Optional[int] = ...) -> None: ...
 
 class Ids(_message.Message):
     __slots__ = ("ids",)
@@ -248,8 +254,9 @@ class WeightsRequest(_message.Message):
     def __init__(self, layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., gradients: bool = ...) -> None: ...
 
 class Weights(_message.Message):
-    __slots__ = ("refusal", "layer", "name", "neurons", "shape", "values", "biases")
+    __slots__ = ("refusal", "code", "layer", "name", "neurons", "shape", "values", "biases")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NEURONS_FIELD_NUMBER: _ClassVar[int]
@@ -257,13 +264,14 @@ class Weights(_message.Message):
     VALUES_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     layer: int
     name: str
     neurons: _containers.RepeatedScalarFieldContainer[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     values: _containers.RepeatedScalarFieldContainer[float]
     biases: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, refusal: _Optional[str] = ..., layer: _Optional[int] = ..., name: _Optional[str] = ..., neurons: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., biases: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., layer: _Optional[int] = ..., name: _Optional[str] = ..., neurons: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., biases: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("origin", "id")
@@ -274,8 +282,9 @@ class SampleRequest(_message.Message):
     def __init__(self, origin: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("refusal", "record", "png", "input", "target", "label_name", "prediction_name", "original_label")
+    __slots__ = ("refusal", "code", "record", "png", "input", "target", "label_name", "prediction_name", "original_label")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     PNG_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
@@ -284,6 +293,7 @@ class Sample(_message.Message):
     PREDICTION_NAME_FIELD_NUMBER: _ClassVar[int]
     ORIGINAL_LABEL_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     record: Table
     png: bytes
     input: str
@@ -291,7 +301,7 @@ class Sample(_message.Message):
     label_name: str
     prediction_name: str
     original_label: int
-    def __init__(self, refusal: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ..., original_label: _Optional[int] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., record: _Optional[_Union[Table, _Mapping]] = ..., png: _Optional[bytes] = ..., input: _Optional[str] = ..., target: _Optional[str] = ..., label_name: _Optional[str] = ..., prediction_name: _Optional[str] = ..., original_label: _Optional[int] = ...) -> None: ...
 
 class ConfusionRequest(_message.Message):
     __slots__ = ("origin",)
@@ -300,18 +310,20 @@ class ConfusionRequest(_message.Message):
     def __init__(self, origin: _Optional[str] = ...) -> None: ...
 
 class Confusion(_message.Message):
-    __slots__ = ("refusal", "labels", "predictions", "counts", "class_names")
+    __slots__ = ("refusal", "code", "labels", "predictions", "counts", "class_names")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     labels: _containers.RepeatedScalarFieldContainer[int]
     predictions: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     class_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., labels: _Optional[_Iterable[int]] = ..., predictions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., labels: _Optional[_Iterable[int]] = ..., predictions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CheckpointsRequest(_message.Message):
     __slots__ = ()
@@ -345,12 +357,14 @@ class Checkpoint(_message.Message):
     def __init__(self, id: _Optional[int] = ..., step: _Optional[int] = ..., branch: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., size: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., entry: _Optional[int] = ...) -> None: ...
 
 class Checkpoints(_message.Message):
-    __slots__ = ("refusal", "checkpoints")
+    __slots__ = ("refusal", "code", "checkpoints")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
-    def __init__(self, refusal: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class HistoryRequest(_message.Message):
     __slots__ = ()
@@ -407,18 +421,20 @@ class JournalEntry(_message.Message):
     def __init__(self, id: _Optional[int] = ..., branch: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., message: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., in_force: bool = ...) -> None: ...
 
 class History(_message.Message):
-    __slots__ = ("refusal", "branch", "branches", "checkpoints", "edits")
+    __slots__ = ("refusal", "code", "branch", "branches", "checkpoints", "edits")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     BRANCH_FIELD_NUMBER: _ClassVar[int]
     BRANCHES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     branch: int
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     edits: _containers.RepeatedCompositeFieldContainer[JournalEntry]
-    def __init__(self, refusal: _Optional[str] = ..., branch: _Optional[int] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[JournalEntry, _Mapping]]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., branch: _Optional[int] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[JournalEntry, _Mapping]]] = ...) -> None: ...
 
 class SuspectsRequest(_message.Message):
     __slots__ = ("top",)
@@ -427,8 +443,9 @@ class SuspectsRequest(_message.Message):
     def __init__(self, top: _Optional[int] = ...) -> None: ...
 
 class Suspects(_message.Message):
-    __slots__ = ("refusal", "ids", "labels", "likely_labels", "scores", "noise", "judged", "handled", "class_sizes", "class_names", "notes")
+    __slots__ = ("refusal", "code", "ids", "labels", "likely_labels", "scores", "noise", "judged", "handled", "class_sizes", "class_names", "notes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     LIKELY_LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -440,6 +457,7 @@ class Suspects(_message.Message):
     CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     ids: _containers.RepeatedScalarFieldContainer[int]
     labels: _containers.RepeatedScalarFieldContainer[int]
     likely_labels: _containers.RepeatedScalarFieldContainer[int]
@@ -450,7 +468,7 @@ class Suspects(_message.Message):
     class_sizes: _containers.RepeatedScalarFieldContainer[int]
     class_names: _containers.RepeatedScalarFieldContainer[str]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[int]] = ..., likely_labels: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., noise: _Optional[float] = ..., judged: _Optional[int] = ..., handled: _Optional[int] = ..., class_sizes: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[int]] = ..., likely_labels: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., noise: _Optional[float] = ..., judged: _Optional[int] = ..., handled: _Optional[int] = ..., class_sizes: _Optional[_Iterable[int]] = ..., class_names: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FindingsRequest(_message.Message):
     __slots__ = ()
@@ -471,14 +489,16 @@ class Finding(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., layer: _Optional[int] = ..., evidence: _Optional[str] = ..., advice: _Optional[str] = ..., command: _Optional[str] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("refusal", "findings", "notes")
+    __slots__ = ("refusal", "code", "findings", "notes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     findings: _containers.RepeatedCompositeFieldContainer[Finding]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TryRequest(_message.Message):
     __slots__ = ("edit", "steps", "keep")
@@ -532,16 +552,18 @@ class Trial(_message.Message):
     def __init__(self, message: _Optional[str] = ..., steps: _Optional[int] = ..., kept: bool = ..., edit: _Optional[_Union[Reply, _Mapping]] = ..., baseline: _Optional[_Union[Arm, _Mapping]] = ..., edited: _Optional[_Union[Arm, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TryUpdate(_message.Message):
-    __slots__ = ("refusal", "done", "total", "trial")
+    __slots__ = ("refusal", "code", "done", "total", "trial")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     done: int
     total: int
     trial: Trial
-    def __init__(self, refusal: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ...) -> None: ...
 
 class WeightEdit(_message.Message):
     __slots__ = ("operation", "layer", "neurons", "where", "heads", "incoming", "values", "factor", "statistic", "count")
@@ -766,7 +788,7 @@ class TensorChange(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape_before: _Optional[_Iterable[int]] = ..., shape_after: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("refusal", "run", "step", "message", "changed", "dry_run", "notes", "layers", "samples", "checkpoint", "layout_version", "values", "tensors")
+    __slots__ = ("refusal", "code", "run", "step", "message", "changed", "dry_run", "notes", "layers", "samples", "checkpoint", "layout_version", "values", "tensors", "note_codes")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -775,6 +797,7 @@ class Reply(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -787,7 +810,9 @@ class Reply(_message.Message):
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_CODES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     run: str
     step: int
     message: str
@@ -800,7 +825,8 @@ class Reply(_message.Message):
     layout_version: int
     values: _containers.ScalarMap[str, float]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorChange]
-    def __init__(self, refusal: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ..., tensors: _Optional[_Iterable[_Union[TensorChange, _Mapping]]] = ...) -> None: ...
+    note_codes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., changed: bool = ..., dry_run: bool = ..., notes: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[_Union[LayerChange, _Mapping]]] = ..., samples: _Optional[_Iterable[int]] = ..., checkpoint: _Optional[int] = ..., layout_version: _Optional[int] = ..., values: _Optional[_Mapping[str, float]] = ..., tensors: _Optional[_Iterable[_Union[TensorChange, _Mapping]]] = ..., note_codes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WatchpointsRequest(_message.Message):
     __slots__ = ()
@@ -821,14 +847,16 @@ class Watchpoint(_message.Message):
     def __init__(self, id: _Optional[int] = ..., condition: _Optional[str] = ..., target: _Optional[str] = ..., module: _Optional[str] = ..., listener: _Optional[int] = ...) -> None: ...
 
 class Watchpoints(_message.Message):
-    __slots__ = ("refusal", "watchpoints", "hits")
+    __slots__ = ("refusal", "code", "watchpoints", "hits")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     WATCHPOINTS_FIELD_NUMBER: _ClassVar[int]
     HITS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     watchpoints: _containers.RepeatedCompositeFieldContainer[Watchpoint]
     hits: _containers.RepeatedCompositeFieldContainer[Hit]
-    def __init__(self, refusal: _Optional[str] = ..., watchpoints: _Optional[_Iterable[_Union[Watchpoint, _Mapping]]] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., watchpoints: _Optional[_Iterable[_Union[Watchpoint, _Mapping]]] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("condition", "remove", "remove_all", "target", "module", "layer")
@@ -875,12 +903,14 @@ class Node(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., layer: _Optional[int] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., parameters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("refusal", "nodes")
+    __slots__ = ("refusal", "code", "nodes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
-    def __init__(self, refusal: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
 
 class TensorRequest(_message.Message):
     __slots__ = ("name", "gradient", "previous", "slot", "slice", "data")
@@ -935,14 +965,16 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., step: _Optional[int] = ..., slots: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ..., nan: _Optional[int] = ..., inf: _Optional[int] = ..., zeros: _Optional[int] = ..., histogram: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[float]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TensorChunk(_message.Message):
-    __slots__ = ("refusal", "tensor", "data")
+    __slots__ = ("refusal", "code", "tensor", "data")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     tensor: Tensor
     data: bytes
-    def __init__(self, refusal: _Optional[str] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("format",)
@@ -951,20 +983,22 @@ class ExportRequest(_message.Message):
     def __init__(self, format: _Optional[str] = ...) -> None: ...
 
 class ExportChunk(_message.Message):
-    __slots__ = ("refusal", "data", "size", "run", "step", "notes")
+    __slots__ = ("refusal", "code", "data", "size", "run", "step", "notes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     data: bytes
     size: int
     run: str
     step: int
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., data: _Optional[bytes] = ..., size: _Optional[int] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., data: _Optional[bytes] = ..., size: _Optional[int] = ..., run: _Optional[str] = ..., step: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
     __slots__ = ("history", "sequence", "follow", "seconds", "branch", "digests")
@@ -1074,15 +1108,17 @@ class OptimizerGroup(_message.Message):
     def __init__(self, optimizer: _Optional[str] = ..., origin: _Optional[str] = ..., parameters: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., lr: _Optional[float] = ..., schedule: _Optional[str] = ..., tag: _Optional[int] = ..., settings: _Optional[str] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("refusal", "optimizers", "text", "fields", "notes")
+    __slots__ = ("refusal", "code", "optimizers", "text", "fields", "notes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
+    code: str
     optimizers: _containers.RepeatedCompositeFieldContainer[OptimizerGroup]
     text: str
     fields: str
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, refusal: _Optional[str] = ..., optimizers: _Optional[_Iterable[_Union[OptimizerGroup, _Mapping]]] = ..., text: _Optional[str] = ..., fields: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., optimizers: _Optional[_Iterable[_Union[OptimizerGroup, _Mapping]]] = ..., text: _Optional[str] = ..., fields: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from wlab.errors import Refused
-from wlab.optim.members import COMMON, MEMBERS, completed
+from wlab.optim.members import COMMON, MEMBERS, OutOfRange, completed
 from wlab.optim.schedules import CURVES, Curve
 from wlab.recipe.parsing import XLA_PROGRAM, Fields, Parsed
 from wlab.text import suggest
@@ -48,11 +48,12 @@ def known_name(name: str) -> str | None:
 
 def by_name(name: str, settings: Mapping[str, str]) -> Choice:
     if (known := known_name(name)) is None:
-        raise Refused(f"There is no optimizer {name[:60]!r}. {suggest(name, NAMES)}")
+        raise Refused(f"There is no optimizer {name[:60]!r}. {suggest(name, NAMES)}", code="no_such_optimizer")
     if known == OWN:
         if settings:
             raise Refused(
-                "The model file's optimizer takes its settings from that file. `wlab set lr=X` changes its rate."
+                "The model file's optimizer takes its settings from that file. `wlab set lr=X` changes its rate.",
+                code="invalid_optimizer",
             )
         return Choice(None, {})
     rule = _ALIASES.get(known, known)
@@ -65,10 +66,10 @@ def from_file(parsed: Parsed, source: str, settings: Mapping[str, str]) -> Choic
         if not parsed.is_train_config:
             return _from_parameters(parsed.fields, settings)
         if parsed.fields["optimizer"] is None:
-            raise Refused("It has no optimizer. Add an `optimizer { ... }` block.")
+            raise Refused("It has no optimizer. Add an `optimizer { ... }` block.", code="invalid_optimizer")
         return Choice(_from_train_config(parsed.fields["optimizer"], settings), {})
     except Refused as error:
-        raise Refused(f"{source}: {error}") from None
+        raise Refused(f"{source}: {error}", code=error.code) from None
 
 
 def _rate(fields: Fields) -> tuple[str, Any]:
@@ -78,7 +79,7 @@ def _rate(fields: Fields) -> tuple[str, Any]:
 def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
     rule, own = fields.chosen(MEMBERS.keys() | _REFUSED)
     if not rule:
-        raise Refused("It chooses no optimizer. Add a block such as `adagrad {}`.")
+        raise Refused("It chooses no optimizer. Add a block such as `adagrad {}`.", code="invalid_optimizer")
     given = own.defaults | own
     idle = {name: why for name, why in _TPU_ONLY.items() if name in fields}
     if given.pop("allow_zero_accumulator", False):
@@ -89,7 +90,7 @@ def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
     elif kind:
         given |= {"lr": rate} if kind == "constant" else {"tag": rate["tag"]}
     elif rule not in _REFUSED and not has_rate(settings):
-        raise Refused("It has no learning rate. Add `learning_rate { constant: 0.01 }`.")
+        raise Refused("It has no learning rate. Add `learning_rate { constant: 0.01 }`.", code="invalid_optimizer")
     for name in ("clipping_limits", "gradient_clipping_limits"):
         given[name] = (fields[name] and (fields[name]["lower"], fields[name]["upper"])) or None
     given |= {name: fields[name] for name in _ADAMW}
@@ -101,18 +102,24 @@ def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
     try:
         return Choice(_group(rule, given, settings), idle)
     except Refused as error:
-        raise Refused(
-            f"{error} A number that is left out of this message is 0." if "not 0." in f"{error}"[-6:] else error
-        ) from None
+        if not isinstance(error.__context__, OutOfRange) or error.__context__.value != 0:
+            raise
+        raise Refused(f"{error} A number that is left out of this message is 0.", code=error.code) from None
 
 
 def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str, Any]:
     name, own = fields.chosen(("rms_prop_optimizer", "momentum_optimizer", "adam_optimizer"))
     if not name:
-        raise Refused("Its optimizer block needs a rms_prop_optimizer, momentum_optimizer or adam_optimizer.")
+        raise Refused(
+            "Its optimizer block needs a rms_prop_optimizer, momentum_optimizer or adam_optimizer.",
+            code="invalid_optimizer",
+        )
     kind, rate = _rate(own)
     if not kind:
-        raise Refused(f"{name} needs a learning_rate with a constant_learning_rate, {', '.join(CURVES)}.")
+        raise Refused(
+            f"{name} needs a learning_rate with a constant_learning_rate, {', '.join(CURVES)}.",
+            code="invalid_optimizer",
+        )
     renamed = {"momentum_optimizer_value": "momentum", "decay": "rho", "epsilon": "epsilon"}
     given = {new: own[old] for old, new in renamed.items() if old in own.defaults}
     rule, rate = name.removesuffix("_optimizer"), rate.defaults | rate
@@ -124,7 +131,7 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
     try:
         curve = CURVES[kind](**rate)
     except ValueError as error:
-        raise Refused(f"{kind}: {error}") from None
+        raise Refused(f"{kind}: {error}", code="invalid_optimizer") from None
     return _group(rule, given | {"lr": curve(0)}, settings) | {"schedule": (kind, asdict(curve))}
 
 
@@ -150,7 +157,8 @@ def _value(key: str, text: str) -> Any:
         ]
     except (KeyError, ValueError):
         raise Refused(
-            f"{key} must be a finite number, true or false, or limits like -1,1, not {text[:60]!r}."
+            f"{key} must be a finite number, true or false, or limits like -1,1, not {text[:60]!r}.",
+            code="invalid_optimizer",
         ) from None
     if key == "tag" and isinstance(values[0], float) and values[0].is_integer():
         return int(values[0])
@@ -159,19 +167,22 @@ def _value(key: str, text: str) -> Any:
 
 def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dict[str, Any]:
     if rule in _REFUSED:
-        raise Refused(_REFUSED[rule])
+        raise Refused(_REFUSED[rule], code="invalid_optimizer")
     given = given | {_key(key): _value(_key(key), text) for key, text in settings.items()}
     if "keep_weights" in MEMBERS[rule].settings:  # in a run, the weights that the optimizer finds are worth keeping
         if given.get("keep_weights") is False:
-            raise Refused(f"Without keep_weights, {rule} would wipe the model's weights. Leave that setting out.")
+            raise Refused(
+                f"Without keep_weights, {rule} would wipe the model's weights. Leave that setting out.",
+                code="invalid_optimizer",
+            )
         given["keep_weights"] = True
     if "initial_slots" in given:
-        raise Refused("Give the start of a slot by its name, as in accumulators=0.5.")
+        raise Refused("Give the start of a slot by its name, as in accumulators=0.5.", code="invalid_optimizer")
     given["initial_slots"] = {name: given.pop(name) for name in MEMBERS[rule].slots if name in given}
     try:
         return completed(rule, given)
     except ValueError as error:
-        raise Refused(str(error)) from None
+        raise Refused(str(error), code="invalid_optimizer") from None
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,10 @@ def normalize_image(
 @_step
 def subtract_channel_mean(image: Tensor, means: list[float]) -> Tensor:
     if len(means) != len(image):
-        raise Refused(f"subtract_channel_mean has {len(means)} means for {len(image)} channels. Give one for each.")
+        raise Refused(
+            f"subtract_channel_mean has {len(means)} means for {len(image)} channels. Give one for each.",
+            code="invalid_recipe",
+        )
     return image - image.new_tensor(means).view(-1, 1, 1)
 
 
@@ -112,5 +115,8 @@ def random_black_patches(
 
 def _rgb(image: Tensor) -> Tensor:
     if len(image) != 3:
-        raise Refused(f"Hue and gray need 1 or 3 channels, and the image has {len(image)}. Remove those steps.")
+        raise Refused(
+            f"Hue and gray need 1 or 3 channels, and the image has {len(image)}. Remove those steps.",
+            code="invalid_recipe",
+        )
     return image

@@ -74,7 +74,10 @@ class Recipe:
 def recipe_of(text: str, source: str = "The recipe") -> Recipe:
     parsed = parse(text, source)
     if not parsed.is_train_config:
-        raise Refused(f"{source} holds an optimizer, and no TrainConfig. Use --optimizer, or `wlab optimizer set`.")
+        raise Refused(
+            f"{source} holds an optimizer, and no TrainConfig. Use --optimizer, or `wlab optimizer set`.",
+            code="invalid_recipe",
+        )
     return checked(parsed, text, source)
 
 
@@ -85,7 +88,7 @@ def checked(parsed: Parsed, text: str, source: str) -> Recipe:
         _check(fields)
         augmentations = steps.checked(fields["data_augmentation_options"])
     except Refused as error:
-        raise Refused(f"{source}: {error}") from None
+        raise Refused(f"{source}: {error}", code=error.code) from None
     return Recipe(text, fields, parsed.eval_averages, parsed.other_blocks, optimizer, augmentations)
 
 
@@ -95,13 +98,18 @@ def _check(fields: Fields) -> None:
             limits = (
                 f"from {low:,} to {high:,}" if isinstance(high, int) else "a finite number" + ", 0 or more" * (not low)
             )
-            raise Refused(f"{name} must be {limits}, not {fields[name]}.")
+            raise Refused(f"{name} must be {limits}, not {fields[name]}.", code="invalid_recipe")
     if fields["optimizer"] and not 0 <= (decay := fields["optimizer"]["moving_average_decay"]) <= 1:
-        raise Refused(f"moving_average_decay must be from 0 to 1, not {decay}.")
+        raise Refused(f"moving_average_decay must be from 0 to 1, not {decay}.", code="invalid_recipe")
     if (kind := fields["fine_tune_checkpoint_type"].strip().lower()) not in ("", *_CHECKPOINT_TYPES):
-        raise Refused(f"There is no fine_tune_checkpoint_type {kind[:60]!r}. {suggest(kind, _CHECKPOINT_TYPES)}")
+        raise Refused(
+            f"There is no fine_tune_checkpoint_type {kind[:60]!r}. {suggest(kind, _CHECKPOINT_TYPES)}",
+            code="invalid_recipe",
+        )
     for name in ("freeze_variables", "update_trainable_variables"):
         if len(fields[name]) > MAX_PATTERNS:
-            raise Refused(f"{name} has {len(fields[name]):,} patterns, and the limit is {MAX_PATTERNS}.")
+            raise Refused(
+                f"{name} has {len(fields[name]):,} patterns, and the limit is {MAX_PATTERNS}.", code="limit_exceeded"
+            )
         for pattern in fields[name]:
             patterns.compiled(pattern)

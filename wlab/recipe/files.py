@@ -14,8 +14,13 @@ def read(path: str | os.PathLike[str]) -> str:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Give the path of a recipe.") from None
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror}. Give the path of a recipe.", code="file_unreadable"
+        ) from None
     if len(data) > MAX_BYTES:
-        raise Refused(f"{path} is larger than the limit of 1 MiB. Give the recipe alone, in text format or JSON.")
+        raise Refused(
+            f"{path} is larger than the limit of 1 MiB. Give the recipe alone, in text format or JSON.",
+            code="limit_exceeded",
+        )
     text = data.decode(json.detect_encoding(data), errors="replace")  # comments may be in any encoding
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -43,7 +43,8 @@ def load(model: nn.Module, path: str, scope: str, heads: Collection[str]) -> lis
     if not fitting:
         raise Refused(
             f"No tensor of the fine_tune_checkpoint {path} fits {where} by name and shape. It has "
-            f"{listed(list(saved))}, and the model needs {listed(wanted)}. {_WAY_OUT}"
+            f"{listed(list(saved))}, and the model needs {listed(wanted)}. {_WAY_OUT}",
+            code="fine_tune_failed",
         )
     with torch.no_grad():
         for name in fitting:
@@ -58,7 +59,8 @@ def _read(path: str) -> dict[str, Tensor]:
         tensorflow = glob(escape(path) + ".index") or glob(escape(path) + ".data-*")
         problem = "is TensorFlow's, and wlab reads safetensors and torch.save files" if tensorflow else "does not exist"
         raise Refused(
-            f"The fine_tune_checkpoint {path} {'is a folder' if os.path.isdir(path) else problem}. {_WAY_OUT}"
+            f"The fine_tune_checkpoint {path} {'is a folder' if os.path.isdir(path) else problem}. {_WAY_OUT}",
+            code="fine_tune_failed",
         )
     saved: Any
     try:
@@ -68,7 +70,8 @@ def _read(path: str) -> dict[str, Tensor]:
     except Exception as error:  # torch raises many kinds for a file that is not what it expects
         raise Refused(
             f"Cannot read the fine_tune_checkpoint {path} as safetensors or as a saved state dict "
-            f"({type(error).__name__}). wlab unpickles nothing but tensors. {_WAY_OUT}"
+            f"({type(error).__name__}). wlab unpickles nothing but tensors. {_WAY_OUT}",
+            code="fine_tune_failed",
         ) from None
     for key in ("state_dict", "model_state_dict", "model", "net"):
         if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
@@ -77,5 +80,5 @@ def _read(path: str) -> dict[str, Tensor]:
         {plain_name(str(n)): t for n, t in saved.items() if isinstance(t, Tensor)} if isinstance(saved, Mapping) else {}
     )
     if not found:
-        raise Refused(f"The fine_tune_checkpoint {path} holds no state dict. {_WAY_OUT}")
+        raise Refused(f"The fine_tune_checkpoint {path} holds no state dict. {_WAY_OUT}", code="fine_tune_failed")
     return {n.removeprefix(_RUN_PREFIX): t for n, t in found.items() if n.startswith(_RUN_PREFIX)} or found

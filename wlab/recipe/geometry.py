@@ -41,7 +41,10 @@ def _step(function: Callable[..., Picture]) -> Callable[..., Picture]:
 
 def _bounded(height: float, width: float) -> tuple[int, int]:
     if height * width > MAX_SIDE**2:
-        raise Refused(f"Augmentation would make an image of {height:,.0f} by {width:,.0f} pixels. Scale and pad less.")
+        raise Refused(
+            f"Augmentation would make an image of {height:,.0f} by {width:,.0f} pixels. Scale and pad less.",
+            code="limit_exceeded",
+        )
     return max(1, int(height)), max(1, int(width))
 
 

@@ -66,20 +66,22 @@ class _Parser:
     def __init__(self, text: str, source: str) -> None:
         self._source = source
         if len(text) > MAX_BYTES:
-            self._fail(None, "It is larger than the limit of 1 MiB.")
+            self._fail(None, "It is larger than the limit of 1 MiB.", code="limit_exceeded")
         if "\0" in text:
             self._fail(None, "It is not text. Give a recipe in protobuf's text format, or in JSON.")
         self._tokens = list(self._scan(text.encode(errors="replace").decode()))
 
-    def _fail(self, line: int | None, problem: str) -> NoReturn:
-        raise Refused(f"{self._source}{f', line {line}' if line else ''}: {problem}") from None
+    def _fail(self, line: int | None, problem: str, code: str = "invalid_recipe") -> NoReturn:
+        raise Refused(f"{self._source}{f', line {line}' if line else ''}: {problem}", code=code) from None
 
     def _scan(self, text: str) -> Iterator[_Token]:
         opened, line = list[_Token](), 1
         for number, match in enumerate(_TOKEN.finditer(text)):
             word = match[0]
             if number > MAX_TOKENS:
-                self._fail(line, f"It has more than the limit of {MAX_TOKENS:,} words and signs.")
+                self._fail(
+                    line, f"It has more than the limit of {MAX_TOKENS:,} words and signs.", code="limit_exceeded"
+                )
             if match["gap"]:
                 line += word.count("\n")
                 continue
@@ -93,7 +95,9 @@ class _Parser:
             if word in _CLOSERS:
                 opened.append(token)
                 if len(opened) > MAX_DEPTH:
-                    self._fail(line, f"It is nested more deeply than the limit of {MAX_DEPTH} levels.")
+                    self._fail(
+                        line, f"It is nested more deeply than the limit of {MAX_DEPTH} levels.", code="limit_exceeded"
+                    )
         if opened:
             self._fail(opened[-1].line, f"This {opened[-1].text} is never closed.")
 

@@ -16,14 +16,17 @@ def compiled(pattern: str) -> re.Pattern[str]:
     if len(pattern) > MAX_LENGTH or repeats > MAX_REPEATS or re.search(r"\)[*+{]", signs):
         raise Refused(
             f"The pattern {pattern[:60]!r} could take very long to match. Use at most {MAX_LENGTH:,} characters and "
-            f"{MAX_REPEATS} repeats, and repeat no group."
+            f"{MAX_REPEATS} repeats, and repeat no group.",
+            code="limit_exceeded",
         )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise Refused(f"{pattern[:60]!r} is not a regular expression: {error}. Write .* for any text.") from None
+        raise Refused(
+            f"{pattern[:60]!r} is not a regular expression: {error}. Write .* for any text.", code="invalid_value"
+        ) from None
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

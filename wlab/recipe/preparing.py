@@ -33,23 +33,32 @@ class Preparer:
         if names and found.image is None:
             raise Refused(
                 "The recipe augments images, and the training samples hold none. A sample must begin with a tensor of "
-                "2 or 3 axes, float or uint8, or be a dict with one under 'image'."
+                "2 or 3 axes, float or uint8, or be a dict with one under 'image'.",
+                code="invalid_recipe",
             )
         if names and found.holder is not None and self.box_format not in BOX_FORMATS:
-            raise Refused(f"wlab cannot move boxes of the box_format {self.box_format!r}. Use 'yxyx' or 'xyxy'.")
+            raise Refused(
+                f"wlab cannot move boxes of the box_format {self.box_format!r}. Use 'yxyx' or 'xyxy'.",
+                code="invalid_recipe",
+            )
         if found.spatial and (moving := [name for name in names if name in geometry.STEPS and name not in NEED_BOXES]):
             raise Refused(
                 f"{moving[0]} would move the image and leave {found.spatial} of each sample behind. wlab moves only "
-                "the 'boxes' of a dict. Remove that step, and do it in your Dataset."
+                "the 'boxes' of a dict. Remove that step, and do it in your Dataset.",
+                code="invalid_recipe",
             )
         clamping = [name for name in names if name in colour.STEPS and name not in colour.ANY_RANGE]
         if clamping and (found.low < -_SLACK * max(1, found.high) or found.high > (1 + _SLACK) * self._top):
             raise Refused(
                 f"{clamping[0]} needs images from 0 to 1 or from 0 to 255, and these run from {found.low:.3g} to "
-                f"{found.high:.3g}. Normalise them in the model, after the augmentation."
+                f"{found.high:.3g}. Normalise them in the model, after the augmentation.",
+                code="invalid_recipe",
             )
         if self.merged_classes and "labels" not in found.per_box:
-            raise Refused("merge_multiple_label_boxes needs 'labels' beside the 'boxes', with one for each box.")
+            raise Refused(
+                "merge_multiple_label_boxes needs 'labels' beside the 'boxes', with one for each box.",
+                code="invalid_recipe",
+            )
 
     @property
     def _top(self) -> float:
@@ -70,7 +79,10 @@ class Preparer:
         if holder is not None and self.merged_classes:
             sample = replaced(sample, holder, self._merged(at(sample, holder), self.merged_classes))
         if holder is not None and self.most_boxes and (boxes := len(at(sample, holder)["boxes"])) > self.most_boxes:
-            raise Refused(f"It has {boxes:,} boxes, and max_number_of_boxes is {self.most_boxes:,}. Raise that.")
+            raise Refused(
+                f"It has {boxes:,} boxes, and max_number_of_boxes is {self.most_boxes:,}. Raise that.",
+                code="invalid_data",
+            )
         return sample
 
     def _augmented(self, sample: Any) -> Any:
@@ -112,13 +124,16 @@ class Preparer:
 
     def _as_shares(self, boxes: Tensor, size: tuple[int, int]) -> Tensor:
         if boxes.shape[1:] != (4,):
-            raise Refused(f"Its boxes have the shape {list(boxes.shape)}. Give a row of 4 numbers for each.")
+            raise Refused(
+                f"Its boxes have the shape {list(boxes.shape)}. Give a row of 4 numbers for each.", code="invalid_data"
+            )
         if self.box_format == "xyxy":
             boxes = boxes[:, [1, 0, 3, 2]].double() / torch.tensor(size * 2)
         if len(boxes) and ((self.box_format == "yxyx" and boxes.max() > 1.5) or (boxes[:, :2] > boxes[:, 2:]).any()):
             raise Refused(
                 "Its boxes are not (ymin, xmin, ymax, xmax) from 0 to 1, or with `box_format = 'xyxy'` in the model "
-                "file (xmin, ymin, xmax, ymax) in pixels."
+                "file (xmin, ymin, xmax, ymax) in pixels.",
+                code="invalid_data",
             )
         return boxes
 
@@ -126,7 +141,10 @@ class Preparer:
         """Other fields are those of the first of the equal boxes."""
         boxes, labels = target["boxes"], target["labels"]
         if labels.ndim == 1 and len(labels) and not 0 <= labels.min() <= labels.max() < classes:
-            raise Refused(f"It has the labels {labels.tolist()}, and `class_names` has only {classes} classes.")
+            raise Refused(
+                f"It has the labels {labels.tolist()}, and `class_names` has only {classes} classes.",
+                code="invalid_data",
+            )
         equal = (boxes[:, None] == boxes).all(2)
         first = ~equal.tril(-1).any(1)
         hot = F.one_hot(labels.long(), classes) if labels.ndim == 1 else labels

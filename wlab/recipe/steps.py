@@ -36,21 +36,28 @@ Step = tuple[str, dict[str, Any]]
 def checked(options: list[Fields]) -> list[Step]:
     """Each step's name, and all its parameters."""
     if len(options) > MAX_STEPS:
-        raise Refused(f"It has {len(options):,} augmentation steps, and the limit is {MAX_STEPS}.")
+        raise Refused(
+            f"It has {len(options):,} augmentation steps, and the limit is {MAX_STEPS}.", code="limit_exceeded"
+        )
     steps = []
     for option in options:
         name, given = option.chosen()
         if not name:
-            raise Refused("A data_augmentation_options block is empty. Name a step in it, or remove it.")
+            raise Refused(
+                "A data_augmentation_options block is empty. Name a step in it, or remove it.", code="invalid_recipe"
+            )
         if name in _LACKING:
-            raise Refused(f"wlab does not have the augmentation {name}. Remove it, or do it in your Dataset.")
+            raise Refused(
+                f"wlab does not have the augmentation {name}. Remove it, or do it in your Dataset.",
+                code="invalid_recipe",
+            )
         parameters = in_full(given)
         for place, own in [
             (name, parameters),
             *((f"an operation of {name}", o) for o in parameters.get("operations", ())),
         ]:
             if problem := _range_problem(own) or _problem(name, own):
-                raise Refused(f"In {place}, {problem}.")
+                raise Refused(f"In {place}, {problem}.", code="invalid_recipe")
         steps.append((name, parameters))
     return steps
 

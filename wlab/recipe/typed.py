@@ -15,9 +15,11 @@ def settings_in(pairs: Sequence[str]) -> dict[str, str]:
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals or not value:
-            raise UsageError(f"{pair[:60]!r} is not a setting. Write KEY=VALUE, with no spaces around the '='.")
+            raise UsageError(
+                f"{pair[:60]!r} is not a setting. Write KEY=VALUE, with no spaces around the '='.", code="invalid_value"
+            )
         if key in settings:
-            raise UsageError(f"{key} is given twice. Give it once.")
+            raise UsageError(f"{key} is given twice. Give it once.", code="conflicting_options")
         settings[key] = value
     return settings
 
@@ -28,7 +30,10 @@ def optimizer(word: str | os.PathLike[str], settings: dict[str, str]) -> dict[st
         choices.by_name(word, settings)
         return {"name": word, "settings": settings}
     if isinstance(word, str) and not os.path.exists(word) and not set(word) & set("./~"):
-        raise UsageError(f"{word[:60]!r} is neither an optimizer nor a file. {suggest(word, choices.NAMES)}")
+        raise UsageError(
+            f"{word[:60]!r} is neither an optimizer nor a file. {suggest(word, choices.NAMES)}",
+            code="no_such_optimizer",
+        )
     text = files.read(word)
     choices.from_file(parse(text, str(word)), str(word), settings)
     return {"text": text, "settings": settings}

@@ -18,7 +18,7 @@ class Advice:
 
     def GetSuspects(self, request: pb.SuspectsRequest, context: Context) -> pb.Suspects:
         if request.HasField("top") and request.top < 1:
-            raise Refused(f"Ask for 1 or more suspects, not {request.top}.")
+            raise Refused(f"Ask for 1 or more suspects, not {request.top}.", code="invalid_value")
         records = self._desk.read_head(suspects.evidence, context)
         found = suspects.rank(records, request.top or None)
         labels = records["label"]
@@ -58,7 +58,7 @@ class Advice:
                     yield pb.TryUpdate(done=told, total=2 * request.steps)
             outcome = future.result()
         except WlabError as error:
-            yield pb.TryUpdate(refusal=translation.text(str(error)))
+            yield pb.TryUpdate(**translation.refusal(error))
             return
         arms = {name: asdict(getattr(outcome, name)) for name in ("baseline", "edited")}
         for arm in arms.values():

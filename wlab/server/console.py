@@ -19,7 +19,7 @@ from wlab.engine.status import Status, summary
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 from wlab.recipe import choices
 from wlab.server.host import Host
-from wlab.text import count, event_line, listed, printable
+from wlab.text import code_of, count, event_line, listed, printable
 
 _REFRESH_SECONDS = 0.5
 _PLAIN_SECONDS = 10.0
@@ -89,7 +89,7 @@ class Display:
         self._address = host.address
         self._rows = describe(launched, host)
         self._guest = not self._run.state.rewinds  # the terminal is that of the user's own loop
-        notes = [note for note in self._run.notes if not (self._guest and "does not offer" in note)]
+        notes = [note for note in self._run.notes if not (self._guest and code_of(note) == "unsupported_by_run")]
         self._notes = [*launched.remarks, *notes, *remarks]
         self._cursor = launched.first_event - 1
         self._console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)

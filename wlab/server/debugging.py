@@ -33,7 +33,7 @@ class Debugging:
         elif request.HasField("remove") or request.remove_all:
             command = commands.Watch(remove=None if request.remove_all else list(request.remove.ids))
         else:
-            raise Refused("The request has neither a condition nor watchpoints to remove.")
+            raise Refused("The request has neither a condition nor watchpoints to remove.", code="invalid_request")
         return translation.reply(self._desk.ask(command, context))
 
     def GetGraph(self, request: pb.GraphRequest, context: Context) -> pb.Graph:
@@ -50,7 +50,7 @@ class Debugging:
                 )
                 array = arrays.sliced(found.array, request.slice)
             except WlabError as error:
-                yield pb.TensorChunk(refusal=translation.text(str(error)))
+                yield pb.TensorChunk(**translation.refusal(error))
                 return
             about = {name: value for name, value in found._asdict().items() if name != "array"}
             yield pb.TensorChunk(tensor=about | arrays.summary(array))

@@ -48,7 +48,7 @@ class Desk:
         try:
             return future.result()
         except CancelledError:
-            raise Refused("The request was cancelled.") from None
+            raise Refused("The request was cancelled.", code="cancelled") from None
 
     def read(self, function: Callable[[State], T], context: Context, *, runs_model: bool = False) -> T:
         result: T = self.ask(Read(function, runs_model), context)
@@ -59,7 +59,10 @@ class Desk:
 
         def checked(state: State) -> T:
             if errand := self.run.errand:
-                raise Refused(f"The run is {errand.phase}, so its model is not that of its head. Ask again after that.")
+                raise Refused(
+                    f"The run is {errand.phase}, so its model is not that of its head. Ask again after that.",
+                    code="busy",
+                )
             return function(state)
 
         return self.read(checked, context, runs_model=True)

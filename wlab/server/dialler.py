@@ -50,7 +50,10 @@ class Dialler:
     def __init__(self, dial: Dial) -> None:
         host, port = parse_address(dial.address)
         if not is_loopback(host) and dial.tls_ca is None and not dial.insecure:
-            raise UsageError(f"--debugger {dial.address} needs --debugger-ca, or --insecure to send tensors in clear.")
+            raise UsageError(
+                f"--debugger {dial.address} needs --debugger-ca, or --insecure to send tensors in clear.",
+                code="insecure_connection",
+            )
         self.address, self._chunked = f"{host}:{port}", dial.chunked_graph
         self._headers = ((TOKEN_HEADER, header),) if (header := bearer()) else ()
         options = [
@@ -111,7 +114,7 @@ class Dialler:
         future = self._run.submit(command)
         while not wait([future], 1).done:
             if self._ended.is_set():
-                raise NoServer("The run has ended.")
+                raise NoServer("The run has ended.", code="run_stopped")
         return future.result()
 
     def _read(self, function: Callable[[State], Any]) -> Any:
@@ -131,7 +134,7 @@ class Dialler:
         try:
             while True:
                 if self._ended.is_set():
-                    raise NoServer("The run has ended.")
+                    raise NoServer("The run has ended.", code="run_stopped")
                 if watchful and self._layout != (layout := self._run.status.layout_version) and layout > 0:
                     self._layout = layout
                     if self._describe().proto != self._graph.proto:
@@ -188,13 +191,13 @@ class Dialler:
 
     def _obey(self, reply: pb.EventReply) -> None:
         if reply.status == pb.EventReply.FAILED:
-            raise Refused("it answered FAILED.")
+            raise Refused("it answered FAILED.", code="rpc_failed")
         match reply.WhichOneof("cmd") if reply.status == pb.EventReply.OK else None:
             case "exit":
                 self._read(lambda _: self._run.keeper.log("run", "The debugger has ended the run."))
                 self._run.debugger.listening = False
                 self._run.request_stop()
-                raise NoServer("The run has ended.")
+                raise NoServer("The run has ended.", code="run_stopped")
             case "run_cmd":
                 self._advance(reply.run_cmd)
             case "set_cmd":
@@ -215,9 +218,11 @@ class Dialler:
         try:
             # A listener that counts the steps itself leaves the run paused between them, where a pause would be lost.
             if pauses != self._run.pauses and time.monotonic() < ended + _RETRY_SECONDS:
-                raise Refused("The run was paused.")
+                raise Refused("The run was paused.", code="interrupted")
             if self._run.status.steps_left == 0 and not self._run.status.suspension:
-                raise Refused("The run is at its step limit. `wlab set steps-left=none` lifts it.")
+                raise Refused(
+                    "The run is at its step limit. `wlab set steps-left=none` lifts it.", code="at_step_limit"
+                )
             self._ask(command)
         except Refused as refusal:
             fault = self._run.status.fault

@@ -12,6 +12,7 @@ from wlab.engine.history import PAGE, Point
 from wlab.engine.state import State
 from wlab.engine.views import Columns, LayerView
 from wlab.errors import Refused
+from wlab.protocol import CODE_HEADER
 from wlab.protocol import experiment_service_pb2 as pb
 from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
 from wlab.server.desk import Context, Desk
@@ -53,6 +54,7 @@ class Experiment:
                 _describe_samples(reply.sample_statistics, origin, desk.sample_columns(origin, context))
             except Refused as error:  # the web client asks for everything at once, and needs the rest
                 reply.success = False
+                context.set_trailing_metadata(((CODE_HEADER, error.code),))
                 notes.append(str(error))
         reply.message = " ".join(notes)
         return reply
@@ -69,11 +71,14 @@ class Experiment:
     def ManipulateWeights(self, request: pb.WeightsOperationRequest, context: Context) -> pb.WeightsOperationResponse:
         operation = request.weight_operation
         if not operation.HasField("op_type") or operation.op_type not in _OPERATIONS:
-            raise Refused("The request has no op_type that this server knows.")
+            raise Refused("The request has no op_type that this server knows.", code="invalid_request")
         targets = [commands.Target(n.layer_id, [n.neuron_id]) for n in operation.neuron_ids]
         if operation.HasField("layer_id"):
             if stray := [target.layer for target in targets if target.layer != operation.layer_id]:
-                raise Refused(f"layer_id is {operation.layer_id}, but a listed neuron is in layer {stray[0]}.")
+                raise Refused(
+                    f"layer_id is {operation.layer_id}, but a listed neuron is in layer {stray[0]}.",
+                    code="invalid_request",
+                )
             targets = [commands.Target(operation.layer_id, [n.neuron_id for n in operation.neuron_ids] or None)]
         incoming = operation.incoming_neuron_id if operation.HasField("incoming_neuron_id") else None
         has_factor = operation.HasField("individual_learning_rate")
@@ -92,7 +97,7 @@ class Experiment:
     def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.SampleRequestResponse:
         origin = request.origin if request.HasField("origin") else "train"
         if not request.HasField("sample_id"):
-            raise Refused("The request has no sample_id.")
+            raise Refused("The request has no sample_id.", code="invalid_request")
         sample = self._desk.read(lambda state: views.sample(state, origin, request.sample_id), context)
         png = images.png(sample.input)
         return pb.SampleRequestResponse(
@@ -105,7 +110,10 @@ class Experiment:
 
     def GetWeights(self, request: pb.WeigthsRequest, context: Context) -> pb.WeightsResponse:
         if not request.HasField("neuron_id"):
-            raise Refused("The request has no neuron_id. For a whole layer, give its layer_id and neuron_id -1.")
+            raise Refused(
+                "The request has no neuron_id. For a whole layer, give its layer_id and neuron_id -1.",
+                code="invalid_request",
+            )
         key, neuron = request.neuron_id.layer_id, request.neuron_id.neuron_id
         ids = None if neuron < 0 else [neuron]
         found = self._desk.read(lambda state: views.weights(state, key, ids, request.include_gradients), context)

@@ -11,12 +11,14 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from wlab import frames
 from wlab.engine.run import Run
-from wlab.errors import NoServer, WlabError
+from wlab.errors import NoServer, Refused, WlabError
 from wlab.protocol import (
+    CODE_HEADER,
     experiment_service_pb2,
     wlab_v1_pb2,
 )
 from wlab.protocol.pool import POOL
+from wlab.server import translation
 from wlab.server.desk import Context, Desk
 from wlab.server.experiment import Experiment
 from wlab.server.port import Access as Access
@@ -81,9 +83,14 @@ def _refusing(
         except NoServer as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except WlabError as error:
-            text = str(error)
+            refusal = error
         except Exception as error:
-            text = f"{method.name} failed in the server with {frames.headline(error)}"
-        return reply(**{field: text.encode(errors="backslashreplace").decode()})
+            refusal = Refused(
+                f"{method.name} failed in the server with {frames.headline(error)}", code="internal_error"
+            )
+        context.set_trailing_metadata(((CODE_HEADER, refusal.code),))
+        if field == "refusal":
+            return reply(**translation.refusal(refusal))
+        return reply(**{field: translation.text(str(refusal))})
 
     return answer

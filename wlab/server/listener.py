@@ -106,7 +106,7 @@ class Listener:
             self._until(lambda: self.trainer.stop is not None or (self.trainer.gone and not patient))
             # It may only have hung up in order to ask again.
             if self.trainer.gone and not self._changed.wait_for(lambda: not self.trainer.gone, 1):
-                raise NoServer("The trainer has gone.")
+                raise NoServer("The trainer has gone.", code="server_gone")
             self._until(lambda: self.trainer.stop is not None)
             return self.trainer
 
@@ -135,7 +135,10 @@ class Listener:
         self.stopped().tensors = []
         self.send(view_cmd={"tensors": [request]})
         if not (found := self.stopped().tensors) or found[0] is None:
-            raise Refused(f"The trainer has no value of {request.node_name} for now. Run up to it first.")
+            raise Refused(
+                f"The trainer has no value of {request.node_name} for now. Run up to it first.",
+                code="tensor_unavailable",
+            )
         return found[0]
 
 

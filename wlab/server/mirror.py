@@ -14,7 +14,10 @@ _SECONDS = 2.0
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise Refused("--tensorboard needs the tensorboard package. Install it with `pip install tensorboard`.")
+        raise Refused(
+            "--tensorboard needs the tensorboard package. Install it with `pip install tensorboard`.",
+            code="missing_package",
+        )
 
 
 class Mirror:

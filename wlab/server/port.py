@@ -49,11 +49,13 @@ class Port:
         if not is_loopback(host):
             if not self._bearer:
                 raise UsageError(
-                    f"--host {host} lets other machines steer the run, so it needs a token. Set WLAB_TOKEN."
+                    f"--host {host} lets other machines steer the run, so it needs a token. Set WLAB_TOKEN.",
+                    code="token_required",
                 )
             if not credentials and not access.insecure:
                 raise UsageError(
-                    f"--host {host} needs --tls-cert and --tls-key, or --insecure to send the token in clear."
+                    f"--host {host} needs --tls-cert and --tls-key, or --insecure to send the token in clear.",
+                    code="insecure_connection",
                 )
         _require_free(host, access.port)
         gate: list[grpc.ServerInterceptor] = [_Gate(self._bearer)] if self._bearer else []
@@ -67,7 +69,7 @@ class Port:
                 else self.server.add_insecure_port(address)
             )
         except RuntimeError:
-            raise Refused(f"Cannot listen on {address}. Give another --port.") from None
+            raise Refused(f"Cannot listen on {address}. Give another --port.", code="cannot_listen") from None
         self.address = f"{name}:{port}"
         self.protection = [word for word, on in (("TLS", credentials), ("token", self._bearer)) if on]
 
@@ -76,12 +78,15 @@ def _credentials(access: Access) -> grpc.ServerCredentials | None:
     if access.tls_cert is None and access.tls_key is None:
         return None
     if access.tls_cert is None or access.tls_key is None or access.insecure:
-        raise UsageError("Give --tls-cert and --tls-key together, and not with --insecure.")
+        raise UsageError("Give --tls-cert and --tls-key together, and not with --insecure.", code="conflicting_options")
     pair = read_pem(access.tls_key, "--tls-key"), read_pem(access.tls_cert, "--tls-cert")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(access.tls_cert, access.tls_key, password="")
     except ssl.SSLError:
-        raise UsageError(f"{access.tls_key} is not the unencrypted key of the certificate {access.tls_cert}.") from None
+        raise UsageError(
+            f"{access.tls_key} is not the unencrypted key of the certificate {access.tls_cert}.",
+            code="invalid_credentials",
+        ) from None
     return grpc.ssl_server_credentials([pair])
 
 
@@ -93,9 +98,12 @@ def _require_free(host: str, port: int) -> None:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise Refused(
                 f"Port {port} is taken, perhaps by another run (`wlab status --server {DEFAULT_HOST}:{port}` tells). "
-                "Give another --port."
+                "Give another --port.",
+                code="port_taken",
             ) from None
-        raise Refused(f"Cannot listen on {host}:{port}: {error}. Give another --host or --port.") from None
+        raise Refused(
+            f"Cannot listen on {host}:{port}: {error}. Give another --host or --port.", code="cannot_listen"
+        ) from None
 
 
 class _Gate(grpc.ServerInterceptor):

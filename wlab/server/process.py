@@ -39,7 +39,9 @@ def serve(
             stack.enter_context(redirect_stdout(sys.stderr))  # the model file's own prints
         if launched_ranks()[1] > 1:
             if dial:
-                raise UsageError("--debugger needs a run of one process. Start it without torchrun.")
+                raise UsageError(
+                    "--debugger needs a run of one process. Start it without torchrun.", code="unsupported_on_ranks"
+                )
             wires = Wires.launched(pick_device(options.device))
             stack.callback(dist.destroy_process_group)
             if wires.rank:
@@ -73,11 +75,15 @@ def serve(
             raise
         run.close()
     if run.team and run.team.lost:
-        raise Refused(f"{run.team.lost} The run stopped at step {run.state.step:,}, and the same command resumes it.")
+        raise Refused(
+            f"{run.team.lost} The run stopped at step {run.state.step:,}, and the same command resumes it.",
+            code="rank_lost",
+        )
     if run.status.fault and options.exit:
         raise Refused(
             f"The run stopped at a fault, and was saved at step {run.state.step:,}. "
-            "Serve it again without --exit to look into it."
+            "Serve it again without --exit to look into it.",
+            code="fault",
         )
     return None
 

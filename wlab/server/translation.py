@@ -3,8 +3,9 @@
 from typing import Any
 
 from wlab.engine import commands
-from wlab.errors import Refused
+from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.text import code_of
 
 
 def edit(request: pb.EditRequest) -> commands.Edit:
@@ -30,7 +31,7 @@ def edit(request: pb.EditRequest) -> commands.Edit:
         case "undo":
             change = commands.Undo(request.undo.confirmed, optional(request.undo, "entry"))
         case _:
-            raise Refused("The request holds no edit that this server knows.")
+            raise Refused("The request holds no edit that this server knows.", code="invalid_request")
     return commands.Edit(change, request.request_id, optional(request, "layout_version"), request.dry_run)
 
 
@@ -39,13 +40,18 @@ def text(words: str) -> str:
     return words.encode(errors="backslashreplace").decode()
 
 
+def refusal(error: WlabError) -> dict[str, Any]:
+    """The fields of a reply that refuses."""
+    return {"refusal": text(str(error)), "code": error.code}
+
+
 def optional(message: Any, field: str) -> Any:
     return getattr(message, field) if message.HasField(field) else None
 
 
 def member(enum: Any, number: int, what: str) -> Any:
     if not number or number not in enum.values():
-        raise Refused(f"The request has no {what} that this server knows (it says {number}).")
+        raise Refused(f"The request has no {what} that this server knows (it says {number}).", code="invalid_request")
     return enum.Name(number).lower()
 
 
@@ -66,4 +72,5 @@ def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
 def reply(given: commands.Reply) -> pb.Reply:
     nested = {name: [item._asdict() for item in getattr(given, name)] for name in ("layers", "tensors")}
     fields: dict[str, Any] = vars(given) | nested
-    return pb.Reply(**fields)
+    del fields["dry_run_message"]
+    return pb.Reply(**fields, note_codes=map(code_of, given.notes))

@@ -18,9 +18,11 @@ from wlab.server.archive import Archive
 from wlab.server.debugging import Debugging
 from wlab.server.desk import Context, Desk
 from wlab.surgery.layers import Ints
+from wlab.text import code_of
 
 MAX_ROWS = 2_000_000  # in one reply
 _CHUNK_BYTES = 2**20
+_SAMPLE_NOTES = ("no_sample_losses", "samples_reordered")
 
 
 class Workbench(Archive, Advice, Debugging):
@@ -125,7 +127,7 @@ class Workbench(Archive, Advice, Debugging):
             notes = desk.read_labels(origin, rows, context)
             page["label"] = desk.sample_columns(origin, context, rows)["label"]
         table = _table(page, **sizes)
-        table.notes.extend(notes + [note for note in self._run.notes if "per-sample" in note])
+        table.notes.extend(notes + [note for note in self._run.notes if code_of(note) in _SAMPLE_NOTES])
         return table
 
     def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.Sample:
@@ -172,7 +174,7 @@ class Workbench(Archive, Advice, Debugging):
             try:
                 file = self._desk.read_head(lambda state: export.export(state, request.format), context)
             except WlabError as error:
-                yield pb.ExportChunk(refusal=translation.text(str(error)))
+                yield pb.ExportChunk(**translation.refusal(error))
                 return
             data = file.data()
             yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
@@ -182,7 +184,10 @@ class Workbench(Archive, Advice, Debugging):
 
 def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
-        raise Refused(f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.")
+        raise Refused(
+            f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.",
+            code="invalid_value",
+        )
     chosen = where.Selection(columns, translation.optional(query, "where"), query.sort, query.descending)
     found = chosen.place_of(query.find) if query.HasField("find") else None
     sizes = {"total": len(columns["id"]), "matched": len(chosen.rows), "found": found}

@@ -137,7 +137,9 @@ class Layer:
     def parts(self) -> list[Part]:
         """The weights first, then biases, then the tensors of the layer's own norm."""
         if self.unsupported:
-            raise Refused(f"The neurons of {self} cannot be read or edited: {self.unsupported}.")
+            raise Refused(
+                f"The neurons of {self} cannot be read or edited: {self.unsupported}.", code="unsupported_layer"
+            )
         parts = self._own_parts(self.module)
         for name, role in NORM_ROLES.items():
             if isinstance(tensor := getattr(self.norm, name, None), Tensor):
@@ -214,7 +216,10 @@ def plain_name(name: str) -> str:
 def unwrap(model: nn.Module, *, checked: bool = True) -> nn.Module:
     """The model inside torch.compile, DataParallel and DistributedDataParallel."""
     if checked and any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise Refused("The model is TorchScript, whose layers wlab cannot see. Serve it without torch.jit.")
+        raise Refused(
+            "The model is TorchScript, whose layers wlab cannot see. Serve it without torch.jit.",
+            code="unsupported_layer",
+        )
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module

@@ -1,7 +1,6 @@
 """A model and its optimizer, seen as layers of neurons."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -83,15 +82,18 @@ class Network:
             if len(text) < 10 and 0 <= int(text) < len(self.layers):
                 return self.layers[int(text)]
             known = f"The ids are 0 to {len(self.layers) - 1}" if self.layers else "The model has no layers"
-            raise Refused(f"There is no layer {text}. {known}; see `wlab layers`.")
+            raise Refused(f"There is no layer {text}. {known}; see `wlab layers`.", code="no_such_layer")
         name = text.removeprefix("name:")
         for layer in self.layers:
             if name == layer.name:
                 return layer
             if name == layer.norm_name:
-                raise Refused(f"{name!r} is not a layer: it is the norm of {layer}, and is edited with that layer.")
+                raise Refused(
+                    f"{name!r} is not a layer: it is the norm of {layer}, and is edited with that layer.",
+                    code="no_such_layer",
+                )
         names = (f"name:{layer.name}" if layer.name.isdigit() else layer.name for layer in self.layers)
-        raise Refused(f"There is no layer named {name!r}. {suggest(name, names)}")
+        raise Refused(f"There is no layer named {name!r}. {suggest(name, names)}", code="no_such_layer")
 
     @staticmethod
     def neuron_ids(layer: Layer, ids: Sequence[int] | None) -> Ints:
@@ -101,7 +103,10 @@ class Network:
         size = layer.neurons
         for i in ids:
             if not 0 <= i < size:
-                raise Refused(f"There is no neuron {i} in {layer}: it has {count(size, 'neuron')}, 0 to {size - 1}.")
+                raise Refused(
+                    f"There is no neuron {i} in {layer}: it has {count(size, 'neuron')}, 0 to {size - 1}.",
+                    code="no_such_neuron",
+                )
         return np.array(list(dict.fromkeys(ids)), dtype=np.int64)
 
     def head_neurons(self, layer: Layer, heads: Sequence[int]) -> Ints:
@@ -110,11 +115,14 @@ class Network:
             others = [other for other in self.layers if self.graph.heads_of(other) is not None]
             near = min(others, key=lambda other: abs(other.id - layer.id + 0.5), default=None)
             hint = f"They belong to the layers that make queries, keys and values, such as {near}."
-            raise Refused(f"There are no attention heads in {layer}. {hint if near else 'Choose neurons instead.'}")
+            raise Refused(
+                f"There are no attention heads in {layer}. {hint if near else 'Choose neurons instead.'}",
+                code="no_such_head",
+            )
         for head in heads:
             if not 0 <= head < len(table):
                 has = f"{count(len(table), 'head')}, 0 to {len(table) - 1}"
-                raise Refused(f"There is no head {head} in {layer}: it has {has}.")
+                raise Refused(f"There is no head {head} in {layer}: it has {has}.", code="no_such_head")
         return np.unique(table[list(heads)])
 
     def input_features(self, layer: Layer, incoming: int, source: Layer | None = None) -> Ints:
@@ -122,11 +130,16 @@ class Network:
         if source is not None:
             features = np.flatnonzero(self._reads_from(layer, source) == self.neuron_ids(source, [incoming])[0])
             if not len(features):
-                raise Refused(f"{str(layer).capitalize()} does not read neuron {incoming} of {source}.")
+                raise Refused(
+                    f"{str(layer).capitalize()} does not read neuron {incoming} of {source}.", code="no_such_neuron"
+                )
             return features
         positions = self.graph.incoming(layer)
         if not 0 <= incoming <= positions.max():
-            raise Refused(f"There is no incoming neuron {incoming} for {layer}: the ids are 0 to {positions.max()}.")
+            raise Refused(
+                f"There is no incoming neuron {incoming} for {layer}: the ids are 0 to {positions.max()}.",
+                code="no_such_neuron",
+            )
         return np.flatnonzero(positions == incoming)
 
     def feeds(self, source: Layer, layer: Layer) -> bool:
@@ -207,7 +220,7 @@ class Network:
             "sizes": {name: sizes for name, m in modules.items() if (sizes := stored_sizes(m))},
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
             "optimizer": self.optimizer.state_dict(),
-            "rates": {layer: asdict(rates) for layer, rates in self.rates.items()},
+            "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
             "youth": self.youth.state(self._tensors()),
             "averages": self.averages.state(self._tensors()),
         }
@@ -241,7 +254,7 @@ class Network:
         self.averages.load_state(tx, state.get("averages", {}), self._tensors())
         self.forget_shapes(tx) if reshaped else torch.clear_autocast_cache()
         tx.set_attribute(self, "graph", self.retrace())
-        self.set_rates(tx, {layer: Rates(**rates) for layer, rates in state["rates"].items()})
+        self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 
     def _load_optimizer(self, tx: Transaction, saved: dict[str, Any]) -> None:
         for part in parts_of(self.optimizer):

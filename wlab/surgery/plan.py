@@ -66,7 +66,7 @@ def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
     graph = network.graph
     slot = graph.neuron_slot(layer)
     if slot is None or not graph.ran(layer):
-        raise Refused(_refusal(verb, layer, why_fixed(graph, layer)))
+        raise Refused(_refusal(verb, layer, why_fixed(graph, layer)), code="cannot_reshape")
     labels = slot.labels[neurons]
     # The widths at which these neurons are read: their own, and after any flatten or concatenation.
     involved = np.isin(graph.unit, graph.unit[labels])
@@ -75,7 +75,8 @@ def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
         if other.kind != "embedding" and other.inputs in widths | {layer.neurons} and not graph.ran(other):
             raise Refused(
                 f"Cannot {verb} {layer}: {other} has inputs that would fit, but was not called in the traced "
-                "forward pass, so wlab cannot tell whether it reads this layer. Delete it if it is unused."
+                "forward pass, so wlab cannot tell whether it reads this layer. Delete it if it is unused.",
+                code="cannot_reshape",
             )
     return labels
 
@@ -166,7 +167,7 @@ def kinds(network: Network, layer: Layer) -> Ints:
     labels = _labels(network, layer, network.neuron_ids(layer, None), "sort")
     pinned = graph.pinned(labels, None)
     if pinned.all():
-        raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)))
+        raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)), code="cannot_reshape")
     places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
     digests = np.zeros(len(graph.unit), dtype=np.uint64)
     np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.route[: len(places)]))
@@ -175,7 +176,8 @@ def kinds(network: Network, layer: Layer) -> Ints:
     if found.max() + 1 == len(np.unique(units)) and layer.neurons > 1:
         why = graph.why_grouped(labels) or next((m.reason for m in graph.marks if np.isin(m.labels, labels).any()), "")
         raise Refused(
-            _refusal("sort", layer, f"no two of its neurons can swap places, because of {why or 'their readers'}")
+            _refusal("sort", layer, f"no two of its neurons can swap places, because of {why or 'their readers'}"),
+            code="cannot_reshape",
         )
     return found
 
@@ -197,7 +199,10 @@ def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
     slot = graph.neuron_slot(layer)
     assert slot
     if not np.array_equal(kind, kind[order]):
-        raise Refused(f"Cannot sort {layer}: its neurons are coupled to different layers, so they cannot swap places.")
+        raise Refused(
+            f"Cannot sort {layer}: its neurons are coupled to different layers, so they cannot swap places.",
+            code="cannot_reshape",
+        )
     units, plan = graph.units(slot), Plan()
     places, first = np.unique(units, return_index=True)
     involved = np.isin(graph.unit, units[order != np.arange(len(order))])

@@ -50,7 +50,10 @@ def load_into(model: Model, path: str | os.PathLike[str]) -> Model:
     for names, problem in ((saved.keys() - live, "the model has no"), (live.keys() - saved, "the file has no")):
         if names:
             more = f", and {len(names) - 1:,} more like it" if len(names) > 1 else ""
-            raise Refused(f"{path} does not fit: {problem} {min(names)}{more}. Build the model as the run built it.")
+            raise Refused(
+                f"{path} does not fit: {problem} {min(names)}{more}. Build the model as the run built it.",
+                code="weights_mismatch",
+            )
     with Transaction() as tx:
         resized = _load_tensors(tx, live, saved, path)
         for name, module in inner.named_modules():
@@ -71,10 +74,16 @@ def _load_tensors(tx: Transaction, live: dict[str, Tensor], saved: dict[str, Ten
     for name, values in saved.items():
         tensor = live[name]
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise Refused(f"The model's {name} has no values yet. Run a lazy model once, and build none on 'meta'.")
+            raise Refused(
+                f"The model's {name} has no values yet. Run a lazy model once, and build none on 'meta'.",
+                code="weights_mismatch",
+            )
         if tensor.ndim != values.ndim:
             shapes = f"{list(tensor.shape)} in the model, and {list(values.shape)} in the file"
-            raise Refused(f"{path} does not fit: {name} is {shapes}. Build the model as the run built it.")
+            raise Refused(
+                f"{path} does not fit: {name} is {shapes}. Build the model as the run built it.",
+                code="weights_mismatch",
+            )
         if tensor.shape != values.shape:
             tx.resize(tensor, values.to(tensor.dtype))
             resized.add(id(tensor))
@@ -85,17 +94,24 @@ def _load_tensors(tx: Transaction, live: dict[str, Tensor], saved: dict[str, Ten
 
 def _read(path: str) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
     if path.lower().endswith(".pt2"):
-        raise Refused(f"{path} is a whole program: use torch.export.load(path).module(), or export a .safetensors.")
+        raise Refused(
+            f"{path} is a whole program: use torch.export.load(path).module(), or export a .safetensors.",
+            code="file_unreadable",
+        )
     if not os.path.isfile(path):
-        raise Refused(f"There is no file {path}. `wlab export {os.path.basename(path)}` writes one.")
+        raise Refused(
+            f"There is no file {path}. `wlab export {os.path.basename(path)}` writes one.", code="no_such_file"
+        )
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if "wlab.state" in metadata:
-                raise Refused(f"{path} is a checkpoint of a run. Restore it there, and use `wlab export`.")
+                raise Refused(
+                    f"{path} is a checkpoint of a run. Restore it there, and use `wlab export`.", code="file_unreadable"
+                )
             settings = json.loads(metadata.get(_SIZES_KEY, "{}"))
             if not all(sizes.is_size(v) or isinstance(v, bool) for own in settings.values() for v in own.values()):
                 raise ValueError("a size is not a whole number")
             return {name: file.get_tensor(name) for name in file.keys()}, settings  # noqa: SIM118
     except (OSError, SafetensorError, ValueError, AttributeError, RecursionError) as error:
-        raise Refused(f"Cannot read {path} as safetensors: {error}. Export it again.") from None
+        raise Refused(f"Cannot read {path} as safetensors: {error}. Export it again.", code="file_unreadable") from None

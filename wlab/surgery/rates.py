@@ -42,6 +42,27 @@ class Rates:
     frozen_links: Mask | None = None
     link_factor: Floats | None = None
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "frozen": self.frozen,
+            "frozen_weights": self.frozen_weights,
+            "frozen_bias": self.frozen_bias,
+            "factor": self.factor,
+            "frozen_links": self.frozen_links,
+            "link_factor": self.link_factor,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Rates":
+        return cls(
+            stored["frozen"],
+            stored["frozen_weights"],
+            stored["frozen_bias"],
+            stored["factor"],
+            stored["frozen_links"],
+            stored["link_factor"],
+        )
+
     @classmethod
     def normal(cls, neurons: int) -> "Rates":
         none = np.zeros(neurons, dtype=bool)

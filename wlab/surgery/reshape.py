@@ -64,7 +64,7 @@ def reshape(network: Network, tx: Transaction, plans: list[Plan], seed: int = 0)
 def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: bool) -> Reshaped:
     """A `lucky` plan stands at the first try or not at all."""
     if plan.problem:
-        raise Refused(plan.problem)
+        raise Refused(plan.problem, code="cannot_reshape")
     graph = network.graph
     moved = [
         LayerMove(layer, _origins(neurons), _origins(columns), layer.neurons, layer.inputs)
@@ -122,7 +122,10 @@ def _require_memory(network: Network, moves: list[Move]) -> None:
     if network.device.type == "cpu" and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if needed > memory / 2:
-            raise Refused(f"That needs about {needed / 2**30:,.0f} GiB, over half of this machine's memory. Add fewer.")
+            raise Refused(
+                f"That needs about {needed / 2**30:,.0f} GiB, over half of this machine's memory. Add fewer.",
+                code="out_of_memory",
+            )
 
 
 def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:

@@ -51,5 +51,6 @@ def require_sliceable(optimizer: Optimizer, parameter: Tensor, name: str) -> Non
     if isinstance(optimizer, torch.optim.LBFGS) or not all(map(fits, optimizer.state.get(parameter, {}).values())):
         raise Refused(
             f"{type(optimizer).__name__} keeps state for {name} that cannot be divided by neuron, so this edit "
-            "would corrupt it. It needs dense state with an element for each weight, as Adam has."
+            "would corrupt it. It needs dense state with an element for each weight, as Adam has.",
+            code="cannot_reshape",
         )

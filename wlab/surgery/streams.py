@@ -82,6 +82,14 @@ class RandomState(NamedTuple):
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         return cls(torch.default_generator.get_state(), _numpy.get(), _python.get(), accelerator)
 
+    def to_tuple(self) -> tuple[Any, ...]:
+        """As a checkpoint stores it."""
+        return self.torch_cpu, self.numpy, self.python, self.accelerator
+
+    @classmethod
+    def from_tuple(cls, stored: tuple[Any, ...]) -> "RandomState":
+        return cls(torch_cpu=stored[0], numpy=stored[1], python=stored[2], accelerator=stored[3])
+
     def restore(self, device: torch.device = CPU) -> None:
         torch.default_generator.set_state(self.torch_cpu)
         _numpy.set(self.numpy)
@@ -91,7 +99,7 @@ class RandomState(NamedTuple):
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed that depends on nothing but the key."""
+    """A 63-bit seed that depends on nothing but the key. Stored runs resume from these, so no key may ever change."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
 

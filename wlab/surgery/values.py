@@ -22,7 +22,7 @@ def read(layer: Layer, role: Role, neurons: Ints, *, gradients: bool = False) ->
         tensor = part.tensor.grad if gradients else part.tensor
         if tensor is None:
             why = "Take a step first: `wlab step`." if part.tensor.requires_grad else "It has requires_grad=False."
-            raise Refused(f"There are no gradients for {layer}. {why}")
+            raise Refused(f"There are no gradients for {layer}. {why}", code="tensor_unavailable")
         rows = part.take(index_on(tensor, neurons), tensor.to_dense())
         blocks.append(rows.reshape(len(neurons), tensor.numel() // layer.neurons).cpu())
     return torch.cat(blocks, dim=1)
@@ -91,7 +91,7 @@ def outgoing_links(network: Network, layer: Layer, neurons: Ints) -> list[tuple[
 def width(layer: Layer, role: Role) -> int:
     """How many weights, or biases, one neuron has."""
     if not (total := sum(part.rows()[0].numel() for part in layer.parts() if part.role == role)):
-        raise Refused(f"There is no {role} in {layer}.")
+        raise Refused(f"There is no {role} in {layer}.", code="no_such_parameter")
     return total
 
 
@@ -104,7 +104,10 @@ def override(
     table = torch.tensor(values, dtype=torch.float64).reshape(len(neurons), -1)
     bad = ~table.to(parts[0].tensor.dtype).isfinite()
     if bad.any():
-        raise Refused(f"Values must be finite as {parts[0].tensor.dtype}, and {table[bad][0].item():g} is not.")
+        raise Refused(
+            f"Values must be finite as {parts[0].tensor.dtype}, and {table[bad][0].item():g} is not.",
+            code="invalid_value",
+        )
     for part, block in zip(parts, table.split(widths, dim=1)):
         rows = block.reshape(-1, *part.rows().shape[1:]).to(part.tensor.dtype).to(part.tensor.device)
         part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))

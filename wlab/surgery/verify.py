@@ -43,7 +43,8 @@ class Check:
             raise Refused(
                 f"The model does not run with the new shape, so nothing was changed. It fails{user_line(error)} with "
                 f"{headline(error).rstrip('.')}. A size is probably written into the code"
-                f"{hint if 'invalid for input' in str(error) else ', or shared with another layer'}."
+                f"{hint if 'invalid for input' in str(error) else ', or shared with another layer'}.",
+                code="reshape_check_failed",
             ) from error
         _outputs(self._held or self._plain, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
         return after, probe.distance(self._plain, outputs) if self._held else None
@@ -52,7 +53,7 @@ class Check:
 def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
     """Each unit must map to one unit, no two to the same, and each neuron must take the way that it took."""
     if after.shapes != before.shapes:
-        raise Refused(f"The shape of the model's output would change. {_ADVICE}")
+        raise Refused(f"The shape of the model's output would change. {_ADVICE}", code="reshape_check_failed")
     # A lone head has no axis of its own, so its trace may differ too. The outputs vouch for it.
     survivors = plan.survivors(before)
     left = [block[survivors[block[:, 0]] > 0, 0] for block in before.heads if survivors[block[:, 0]].sum() == 1]
@@ -69,18 +70,24 @@ def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
     old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone) & ~np.isin(after.unit[table[2]], exempt)]
     if (strayed := np.flatnonzero(before.route[old] != after.route[now])).size:
         label = int(old[strayed[0]])
-        raise Refused(_strayed(before.slot_of(label), _marks(before, label), _marks(after, int(now[strayed[0]]))))
+        raise Refused(
+            _strayed(before.slot_of(label), _marks(before, label), _marks(after, int(now[strayed[0]]))),
+            code="reshape_check_failed",
+        )
     for bond in (Bond.SAME, Bond.TOGETHER):
         expected, found = copy * len(before.unit) + before.classes[bond][old], after.classes[bond][now]
         if len({len(np.unique(keys)) for keys in (expected, found, _paired(expected, found))}) > 1:
             why = before.why_grouped(old[survivors[old] != 1])
             raise Refused(
-                f"Other neurons would end up connected differently{f', through {why}' * bool(why)}. {_ADVICE}"
+                f"Other neurons would end up connected differently{f', through {why}' * bool(why)}. {_ADVICE}",
+                code="reshape_check_failed",
             )
     changed = before.pinned(old, Bond.TOGETHER) != after.pinned(now, Bond.TOGETHER)
     if changed.any():
         reason = after.pin_reason(now[changed], Bond.TOGETHER) or before.pin_reason(old[changed], Bond.TOGETHER)
-        raise Refused(f"The forward pass would treat these neurons differently: {reason}. {_ADVICE}")
+        raise Refused(
+            f"The forward pass would treat these neurons differently: {reason}. {_ADVICE}", code="reshape_check_failed"
+        )
 
 
 def _paired(a: Ints, b: Ints) -> Ints:
@@ -105,4 +112,6 @@ def _outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, remo
     scale = max((float(a.nan_to_num(0, 0, 0).abs().max()) for a in before), default=0.0)
     if drift > rounding * scale + 1e-6:
         should = "beyond what the removed neurons gave" if removes else "and should stay the same"
-        raise Refused(f"The model's outputs would change by up to {drift:.3g}, {should}. {_ADVICE}")
+        raise Refused(
+            f"The model's outputs would change by up to {drift:.3g}, {should}. {_ADVICE}", code="reshape_check_failed"
+        )

@@ -16,9 +16,10 @@ from textual.widget import Widget
 
 from wlab.client.api import Client
 from wlab.client.results import Event, Reply, Status
-from wlab.client.wording import conditional, reply_lines
+from wlab.client.wording import reply_lines
 from wlab.errors import NoServer, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.text import code_of
 from wlab.tui import help
 from wlab.tui.bars import KeyBar, NoticeBar, StatusBar, TabBar
 from wlab.tui.charts_pane import ChartsPane
@@ -39,14 +40,17 @@ from wlab.tui.typeahead import Typeahead
 
 _SILENT_SECONDS = 5.0
 _STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault", "undo", "try")
-# Advice in a reply is worded for the command line.
-_KEYS = {"--exact": "R", "`wlab reinit`": "r", ": `wlab freeze --incoming`": "", " See `wlab lr`.": ""}
+# These notes of a reply name a command or a flag. The dashboard names its own key instead.
+_NOTES = {
+    "restore_exact_hint": "R restores those of the checkpoint too.",
+    "zeroed_neuron_stays_dead": "A zeroed neuron that feeds a ReLU stays dead. r revives it.",
+    "zeroed_weights_regrow": "A zeroed connection regrows unless it is frozen.",
+    "zero_lr_factor": "Some of these neurons have a learning rate factor of 0, and still do not learn.",
+}
 
 
 def _lines(reply: Reply) -> list[str]:
-    notes = reply.notes
-    for advice, key in _KEYS.items():
-        notes = [note.replace(advice, key) for note in notes]
+    notes = [_NOTES.get(code_of(note), note) for note in reply.notes]
     return reply_lines(reply._replace(notes=notes))
 
 
@@ -142,7 +146,9 @@ class Dashboard(App[None]):
 
     def _poll(self) -> None:
         if self.status and not self.trouble and time.monotonic() - self._answered > _SILENT_SECONDS + self._seconds:
-            self._lost(NoServer(f"The server at {self.link.client.address} does not answer."))
+            self._lost(
+                NoServer(f"The server at {self.link.client.address} does not answer.", code="server_not_answering")
+            )
         if not self.link.busy("status"):
             self.link.read("status", self.link.client.status, self._heard, self._lost)
 
@@ -159,6 +165,8 @@ class Dashboard(App[None]):
             self.notice.say("hint", f"Another run is at this address now: {status.run}.")
         if old is None and status.step is None and not self.notice.latest:
             self.notice.say("hint", " ".join(status.notes))
+        if status.suspension and (latest := self.notice.latest) and status.suspension.message in latest.text:
+            self.notice.clear()  # the standing notice says the same
         if old is None or returned or (old.fault, old.suspension) != (status.fault, status.suspension):
             self.notice.redraw()
             self._keys.redraw()
@@ -170,7 +178,7 @@ class Dashboard(App[None]):
             self._update(routine=True)
 
     def _lost(self, error: WlabError) -> None:
-        gone = isinstance(error, NoServer) and "does not answer" not in str(error)
+        gone = isinstance(error, NoServer) and error.code != "server_not_answering"
         self.trouble = f"The server at {self.link.client.address} has gone." if gone else str(error)
         self._status_bar.redraw()
         self.notice.redraw()
@@ -231,14 +239,12 @@ class Dashboard(App[None]):
             self._previewing &= not preview
             if preview and reply.changed:
                 self.notice.clear()
-                body = "\n".join(["Nothing has changed yet.", "", conditional(reply.message), *_lines(reply)[1:]])
+                body = "\n".join(["Nothing has changed yet.", "", reply.message, *_lines(reply)[1:]])
                 agreed = partial(call, entry=int(reply.values["entry"])) if "entry" in reply.values else call
                 then = partial(self.steer, title, agreed, slow=slow, applied=applied, refused=refused)
                 self.push_screen(Confirm(title, body, then))
                 return
             self.notice.say("applied", "\n".join(_lines(reply._replace(dry_run=False))))
-            if " is suspended " in reply.message:  # the standing notice says it
-                self.notice.clear()
             applied(reply)
             self._after_request()
 

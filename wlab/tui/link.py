@@ -127,7 +127,11 @@ class Link:
             problem = error
         except Exception as error:  # on a thread it would vanish; this way it is shown like any refusal
             closed = self._closed.is_set()
-            problem = NoServer("The dashboard is closing.") if closed else WlabError(frames.headline(error))
+            problem = (
+                NoServer("The dashboard is closing.", code="server_gone")
+                if closed
+                else WlabError(frames.headline(error), code="internal_error")
+            )
         else:
             return lambda: job.done(result)
         return lambda: job.failed(problem)

@@ -113,15 +113,14 @@ class WeightsView(Canvas):
         self._problem, self.note = problem, ""
         if weights is not None:
             bias = f", bias {weights.biases[0]:.3g}" if len(weights.biases) == 1 else ""
-            self.note = f"of {weights.neurons[0]}{bias}"
+            flaw = "" if np.isfinite(weights.weights[0]).all() else ", some not finite"
+            self.note = f"of {weights.neurons[0]}{bias}{flaw}"
         self.redraw()
 
     def draw(self, width: int, height: int) -> list[Line]:
         if self._values is None:
             return [[(line, "dim")] for line in wrap(self._problem, width)]
         finite = self._values[np.isfinite(self._values)]
-        if len(finite) < self._values.size:
-            self.note += "" if "finite" in self.note else ", some not finite"
         if not len(finite) or height < 2:
             return []
         first, second = partial(_picture, self._values, width), partial(_histogram, finite, width)

@@ -24,13 +24,13 @@ class Operation(NamedTuple):
 
 def one_number(text: str) -> float:
     if len(values := parse_values(text)) != 1:
-        raise UsageError("Give one number.")
+        raise UsageError("Give one number.", code="invalid_value")
     return values[0]
 
 
 def one_whole_number(text: str) -> int:
     if len(ids := parse_ids(text)) != 1:
-        raise UsageError("Give one whole number.")
+        raise UsageError("Give one whole number.", code="invalid_value")
     return ids[0]
 
 
