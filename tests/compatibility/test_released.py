@@ -1,0 +1,77 @@
+"""What was released keeps working: its names, flags and JSON keys, its client, and its run folders."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import bits_of_file, wait_for
+
+import wlab
+from compatibility import inventory, session
+
+RELEASE = "d515848"
+HERE = Path(__file__).parent
+
+
+def stored(name):
+    return set((HERE / RELEASE / name).read_text().splitlines())
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A folder with the source of the release."""
+    archive = subprocess.run(["git", "archive", RELEASE, "wlab"], cwd=HERE.parent.parent, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"This copy of the project has no commit {RELEASE}.")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+def test_the_public_surface_is_still_there_and_the_stored_keys_are_the_same(tmp_path):
+    json_keys = inventory.run_session(tmp_path)
+    assert sorted(stored("surface.txt") - inventory.public_surface(json_keys)) == []
+    assert sorted(inventory.stored_keys(tmp_path / "run")) == sorted(stored("stored_keys.txt"))
+
+
+def train_on(folder, source):
+    """Resume the session's run for some more steps. Returns its last checkpoint's tensors."""
+    line = [sys.executable, "-m", "wlab", "serve", *session.SERVE, "--port", "0", "--json", "--steps", "60", "--exit"]
+    line.remove("--paused")
+    done = subprocess.run(line, cwd=folder, env=inventory.environment(source), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    last = json.loads(done.stdout.splitlines()[-1])
+    assert last["step"] == 60
+    return bits_of_file(max(folder.glob("run/checkpoints/*.safetensors")))
+
+
+def test_a_released_run_resumes_to_the_same_bits_and_the_released_client_drives_this_server(released, tmp_path):
+    json_keys = inventory.run_session(tmp_path / "old", server=released, client=released)
+    shutil.copytree(tmp_path / "old", tmp_path / "upgraded")
+    assert set(json_keys) <= set(inventory.run_session(tmp_path / "new", client=released))
+
+    expected = train_on(tmp_path / "old", released)
+    assert "network/tensors/0.weight" in expected
+    assert train_on(tmp_path / "upgraded", None) == expected
+    assert train_on(tmp_path / "new", None) == expected
+    assert wlab.replay(tmp_path / "upgraded" / "run").same
+
+
+def test_the_stored_run_folder_opens_and_goes_on(serve, tmp_path):
+    """tests/stored/1 is a run of format 1, which was killed after its last edit. It is never written again."""
+    shutil.copytree(HERE.parent / "stored" / "1", tmp_path / "a")
+    run = serve(eval_every=None)
+    wait_for(lambda: run.status().state == "paused")
+    now = run.status()
+    assert (now.step, now.branch, now.denied, now.relabelled, now.batch_size, now.fault) == (14, 3, 2, 1, 4, None)
+    assert [layer.neurons for layer in run.layers()] == [6, 3] and run.neurons(0)[0].frozen
+    assert [group.optimizer for group in run.optimizers()] == ["Adam", "adagrad"] and len(run.watchpoints()) == 1
+    assert list(run.metrics()["train-loss"]) == list(range(1, 15)) and len(run.history().edits) == 11
+    assert run.weights(0, [0]).weights == [[0.5, 0.25, -0.125, 1.0]]
+    for checkpoint in run.checkpoints():
+        assert run.restore(checkpoint.id).step == checkpoint.step
+        run.step(1)
+    run.undo()
