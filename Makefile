@@ -13,7 +13,8 @@ test: .venv/dev-installed
 
 # Surgery and `attach` again, on a second torch and with torchvision. That environment takes about 6 GB.
 test-zoo: .venv-zoo/installed
-	.venv-zoo/bin/pytest -q -n 2 $(addprefix tests/test_,$(addsuffix .py,libraries architectures survival attach))
+	.venv-zoo/bin/pytest -q -n 2 tests/slow/test_libraries.py tests/integrations/test_attach.py \
+		tests/surgery/test_architectures.py tests/surgery/test_survival.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -32,7 +33,7 @@ reference: .venv/installed
 
 # The long forms of the tests of crashes and of fuzzing, and 20 minutes of edits.
 soak: .venv/dev-installed
-	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/test_crashes.py tests/test_fuzz.py
+	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/slow/test_crashes.py tests/slow/test_fuzz.py
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed

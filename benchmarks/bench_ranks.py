@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import wlab
-from wlab.engine import loop
-from wlab.engine.launch import Options, join, launch
-from wlab.engine.wires import Wires
+from wlab.engine.control import training_loop
+from wlab.engine.distributed.control_group import Wires
+from wlab.launch.model_run import Options, join, launch
 
 BLOCK, PAIRS = 16, 60
 
@@ -47,7 +47,7 @@ def measure(folder: Path) -> None:
     def served() -> None:
         for _ in range(BLOCK):
             run.before_step()
-            loop.take_step(run)
+            training_loop.take_step(run)
 
     with redirect_stdout(None) if wires.rank else nullcontext():
         compare("serve cnn, two ranks", served, bare, PAIRS, 1.10, BLOCK)

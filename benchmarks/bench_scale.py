@@ -15,10 +15,10 @@ from pairs import compare
 from serving import served, steps, watched
 
 import wlab
-from wlab.client.feeds import Feeds
-from wlab.engine.commands import Read
-from wlab.engine.run import Run
-from wlab.tui.record import Record
+from wlab.client.dashboard_reads import Feeds
+from wlab.engine.control.commands import Read
+from wlab.engine.control.run import Run
+from wlab.tui.run_log import Record
 
 # Fifty connections, half of them to each service. Five never read.
 STREAMS = """

@@ -19,7 +19,7 @@ from serving import served, steps
 from terminal import dashboard
 from torch.utils.data import DataLoader
 
-from wlab.engine.commands import Watch
+from wlab.engine.control.commands import Watch
 from wlab.integrations.attachment import Attachment, attach
 from wlab.integrations.discovery import Discovery
 from wlab.integrations.options import Hints, Place

@@ -15,8 +15,8 @@ from serving import served, steps
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from wlab.engine import suspects
-from wlab.engine.commands import Edit, Read, SampleEdit
+from wlab.engine.control.commands import Edit, Read, SampleEdit
+from wlab.engine.inspection import suspects
 
 SIZE, EPOCHS, BATCH, FOLDS = 20_000, 10, 128, 3
 SIMILAR = torch.tensor([6, 3, 4, 0, 2, 7, 0, 9, 5, 7])  # T-shirt to shirt, pullover to coat, sandal to sneaker, ...

@@ -10,9 +10,9 @@ from pairs import compare
 from serving import served, steps, watched
 from terminal import Terminal
 
-from wlab.engine.commands import Read
-from wlab.engine.run import Run
-from wlab.engine.state import State
+from wlab.engine.control.commands import Read
+from wlab.engine.control.run import Run
+from wlab.engine.training.state import State
 
 UP, DOWN, RIGHT, LEFT, PAGE_DOWN, PAGE_UP = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[6~", "\x1b[5~"
 CLICK_LOSS = "\x1b[<0;31;4M\x1b[<0;31;4m"  # on that column's title

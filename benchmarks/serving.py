@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from wlab.engine import loop
-from wlab.engine.commands import Control
-from wlab.engine.launch import Options, launch
-from wlab.engine.run import Run
-from wlab.server.host import Access, Host
+from wlab.engine.control import training_loop
+from wlab.engine.control.commands import Control
+from wlab.engine.control.run import Run
+from wlab.launch.model_run import Options, launch
+from wlab.server.grpc_server import Access, Host
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def steps(run: Run, count: int) -> None:
     end = run.state.step + count
     for _ in range(count):
         run.before_step()
-        loop.take_step(run)
+        training_loop.take_step(run)
     assert run.state.step == end
 
 
@@ -42,7 +42,7 @@ def watched(target: str, count: int) -> Iterator[tuple[Run, str]]:
     with served(target) as (run, address):
         steps(run, count)
         run.submit(Control("pause"))
-        thread = threading.Thread(target=loop.train, args=(run,))
+        thread = threading.Thread(target=training_loop.train, args=(run,))
         thread.start()
         try:
             yield run, address

@@ -9,9 +9,9 @@ from wlab.errors import NoServer, Refused, UsageError, WlabError
 
 if TYPE_CHECKING:
     from wlab.client.api import Client, connect
-    from wlab.client.replaying import replay
+    from wlab.client.replay import replay
     from wlab.integrations.attachment import attach
-    from wlab.surgery.portable import load_into
+    from wlab.surgery.exported_weights import load_into
 
 __version__ = "0.1.0"
 __all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "attach", "connect", "load_into", "replay"]
@@ -21,8 +21,8 @@ _HOMES = {
     "Client": "wlab.client.api",
     "attach": "wlab.integrations.attachment",
     "connect": "wlab.client.api",
-    "load_into": "wlab.surgery.portable",
-    "replay": "wlab.client.replaying",
+    "load_into": "wlab.surgery.exported_weights",
+    "replay": "wlab.client.replay",
 }
 
 

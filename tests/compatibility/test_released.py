@@ -61,8 +61,8 @@ def test_a_released_run_resumes_to_the_same_bits_and_the_released_client_drives_
 
 
 def test_the_stored_run_folder_opens_and_goes_on(serve, tmp_path):
-    """tests/stored/1 is a run of format 1, which was killed after its last edit. It is never written again."""
-    shutil.copytree(HERE.parent / "stored" / "1", tmp_path / "a")
+    """stored/1 is a run of format 1, which was killed after its last edit. It is never written again."""
+    shutil.copytree(HERE / "stored" / "1", tmp_path / "a")
     run = serve(eval_every=None)
     wait_for(lambda: run.status().state == "paused")
     now = run.status()

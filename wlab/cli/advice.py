@@ -47,7 +47,7 @@ def suspects(
 
 
 def _draw_suspects(found: "Suspects", shown: "list[Suspect]", *, advise: bool) -> None:
-    from wlab.client.wording import class_name, suspects_summary
+    from wlab.client.formatting import class_name, suspects_summary
 
     if found:
         rows = [
@@ -152,7 +152,7 @@ def _wait_until_back(client: "Client") -> None:
 
 
 def _draw_trial(trial: "Trial") -> None:
-    from wlab.client.wording import trial_notes, trial_rows
+    from wlab.client.formatting import trial_notes, trial_rows
 
     say(f"{trial.edit.run}: {trial.message}")
     tables.table(("", "without", "with the edit", "change"), trial_rows(trial), left=("",))

@@ -8,7 +8,7 @@ import typer
 from wlab.cli import tables
 from wlab.cli.session import DryRun, Session, Where, Yes, client_command, say
 from wlab.cli.tables import Ascending, Limit, Offset, Sort
-from wlab.client.wording import cell
+from wlab.client.formatting import cell
 from wlab.errors import Refused
 
 if TYPE_CHECKING:

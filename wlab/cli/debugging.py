@@ -120,7 +120,7 @@ def tensor(
         name, _, slice = name[:-1].partition("[")
     found = session.client.tensor(name, gradient=gradient, previous=previous, slot=slot, slice=slice, data=bool(save))
     if save:
-        from wlab.client.saving import save_array
+        from wlab.client.files import save_array
 
         save_array(save, found.array)
     session.show({key: value for key, value in found._asdict().items() if key != "array"}, lambda: _draw(found))
@@ -129,7 +129,7 @@ def tensor(
 
 
 def _draw(found: "Tensor") -> None:
-    from wlab.client.tensor_words import tensor_lines
+    from wlab.client.tensor_formatting import tensor_lines
 
     slots = f" (it has {found.slots} outputs: --slot)" * (found.slots > 1)
     when = f"after step {found.step:,}" if found.kind == "parameter" else f"in step {found.step:,}"
@@ -145,7 +145,7 @@ def graph(session: Session) -> None:
     Example:
       wlab graph
     """
-    from wlab.client.tensor_words import shapes
+    from wlab.client.tensor_formatting import shapes
 
     nodes, suspension = session.client.graph(), session.client.status().suspension
     rows = [
@@ -183,7 +183,7 @@ def debug(
       wlab serve model.py --debugger 127.0.0.1:50052     in another
     """
     with reporting(as_json):
-        from wlab.cli.prompt import converse
+        from wlab.cli.debug_prompt import converse
         from wlab.server.port import Access
 
         failures = converse(Access(host, port, tls_cert, tls_key, insecure), as_json=as_json)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli.session import DryRun, LayerOption, NeuronsOption, Session, Where, Yes, client_command
-from wlab.client.selection import parse_values
+from wlab.client.parsing import parse_values
 
 if TYPE_CHECKING:
     from wlab.client.results import Reply

@@ -19,7 +19,7 @@ COMMANDS = {
     "data": ("samples", "sample", "deny", "allow", "relabel"),
     "recipes": ("optimizer", "config"),
     "advice": ("doctor", "suspects", "try"),
-    "past": ("undo", "history", "replay"),
+    "history": ("undo", "history", "replay"),
     "debugging": ("watch", "tensor", "graph", "debug"),
     "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
 }

@@ -49,7 +49,7 @@ def show_optimizer(session: Session) -> None:
 
 
 def _rows(group: "OptimizerGroup") -> dict[str, str]:
-    from wlab.recipe.choices import in_words
+    from wlab.recipe.optimizer_choice import in_words
 
     tag = "" if group.tag is None else f", dynamic: `wlab set lr.{group.tag}=X`"
     return {
@@ -96,7 +96,7 @@ def set_optimizer(
     Example:
       wlab optimizer set ftrl lr=0.1 l1=0.01 --match embedding
     """
-    from wlab.recipe.typed import settings_in
+    from wlab.recipe.optimizer_arguments import settings_in
 
     session.reply(session.client.set_optimizer(choice, settings_in(settings or []), match=match, dry_run=dry_run))
 

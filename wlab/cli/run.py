@@ -149,7 +149,7 @@ def eval_(session: Session) -> None:
 
 
 def _setting_names(incomplete: str) -> list[str]:
-    from wlab.client.selection import SETTINGS
+    from wlab.client.parsing import SETTINGS
 
     return [f"{name}=" for name in SETTINGS if name.startswith(incomplete)]
 
@@ -178,7 +178,7 @@ def set_(
     Example:
       wlab set lr=3e-4 batch-size=128
     """
-    from wlab.client.selection import parse_settings
+    from wlab.client.parsing import parse_settings
 
     session.reply(session.client.set(**parse_settings(settings), dry_run=dry_run))
 

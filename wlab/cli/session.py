@@ -98,7 +98,7 @@ class Session:
 
 def describe(reply: "Reply", *, way_back: bool = True) -> str:
     """With `way_back`, a reply that saved a checkpoint first also says how to return to it."""
-    from wlab.client.wording import reply_lines
+    from wlab.client.formatting import reply_lines
 
     lines = reply_lines(reply)
     told = any(code_of(note) == "restore_to_go_back" for note in reply.notes)
@@ -162,6 +162,6 @@ def _client(server: str | None, tls_ca: str | None, run_dir: str | None = None) 
         raise UsageError("Give --server or --run-dir, not both.", code="conflicting_options")
     from pathlib import Path
 
-    from wlab.server.archive import FolderChannel
+    from wlab.server.history_service import FolderChannel
 
     return Client(FolderChannel(Path(run_dir)))  # type: ignore[arg-type]

@@ -179,10 +179,10 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
     with reporting(as_json):
         if not 0 <= (flags["lr"] or 0) < float("inf"):
             raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.", code="invalid_value")
-        from wlab.engine.launch import Options
-        from wlab.server import process
-        from wlab.server.dialler import Dial
-        from wlab.server.host import Access
+        from wlab.launch import serve
+        from wlab.launch.model_run import Options
+        from wlab.server.event_listener.client import Dial
+        from wlab.server.grpc_server import Access
 
         address, chunks, ca = (flags.pop(name, None) for name in ("debugger", "debugger_chunks", "debugger_ca"))
         if address is None and (chunks or ca):
@@ -192,4 +192,4 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
         dial = None if address is None else Dial(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
         mirrored = flags.pop("tensorboard", False)
-        process.serve(Options(**flags), access, dial, as_json=as_json, tensorboard=mirrored, remarks=remarks)
+        serve.serve(Options(**flags), access, dial, as_json=as_json, tensorboard=mirrored, remarks=remarks)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli.session import say
-from wlab.client.wording import cell
+from wlab.client.formatting import cell
 from wlab.text import printable
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from wlab.client import results
 from wlab.client.calls import Ids, Paging, Safeguards, build, checked, id_list, query_of
 from wlab.client.channel import Channel
 from wlab.client.debugging import Debugging
-from wlab.client.operations import WeightOperations
 from wlab.client.recipes import Recipes
 from wlab.client.results import Checkpoint, Event, Layer, Neuron, Page, Reply, Sample, SampleRecord, Status, Weights
+from wlab.client.weight_operations import WeightOperations
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
 
@@ -125,11 +125,11 @@ class Client(WeightOperations, Debugging, Recipes):
         """Write the model to a `.pt2` or `.safetensors` file on this machine, in place of any that is there."""
         from pathlib import Path
 
-        from wlab.client import saving
+        from wlab.client import files
 
         target = Path(path).expanduser()
-        request = pb.ExportRequest(format=saving.format_of(target))
-        return saving.write(target, self._stream("Export", request, pb.ExportChunk))
+        request = pb.ExportRequest(format=files.format_of(target))
+        return files.write(target, self._stream("Export", request, pb.ExportChunk))
 
     def pause(self) -> Reply:
         return self._control("PAUSE")

@@ -87,7 +87,7 @@ def build(kind: type[Message], **fields: Any) -> Message:
 
 def id_list(ids: Ids | None) -> pb.Ids | None:
     if isinstance(ids, str):
-        from wlab.client.selection import parse_ids
+        from wlab.client.parsing import parse_ids
 
         ids = parse_ids(ids)
     if ids is None:

@@ -35,9 +35,9 @@ class Recipes(Calls):
 
         run.set_optimizer("ftrl", {"lr": 0.1, "l1": 0.01}, match="embedding")
         """
-        from wlab.recipe import typed
+        from wlab.recipe import optimizer_arguments
 
-        chosen = typed.optimizer(optimizer, {key: str(value) for key, value in (settings or {}).items()})
+        chosen = optimizer_arguments.optimizer(optimizer, {key: str(value) for key, value in (settings or {}).items()})
         return self._edit(safeguards, optimizer=build(pb.OptimizerEdit, match=match, **chosen))
 
     def config(self) -> Config:

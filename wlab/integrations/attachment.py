@@ -13,15 +13,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.engine.run import Run
-from wlab.engine.status import summary
+from wlab.engine.control.run import Run
+from wlab.engine.control.status import summary
 from wlab.errors import Refused, UsageError
 from wlab.integrations.discovery import Discovery, plain_loader
-from wlab.integrations.observer import Observer
+from wlab.integrations.loop_detector import Observer
 from wlab.integrations.opening import Venue
 from wlab.integrations.options import Place
 from wlab.integrations.patches import Patches
-from wlab.integrations.tags import Tagger
+from wlab.integrations.sample_ids import Tagger
 
 MAX_METRICS = 1000
 MAX_METRIC_NAME = 200

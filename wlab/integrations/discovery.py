@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from wlab import frames
 from wlab.errors import UsageError
 from wlab.integrations.options import Hints
-from wlab.integrations.tags import Tagger
-from wlab.surgery.combined import trained_by
+from wlab.integrations.sample_ids import Tagger
+from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.layers import unwrap
 from wlab.text import suggest
 

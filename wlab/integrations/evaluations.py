@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from wlab.engine.recorder import accuracy
-from wlab.engine.task import Forward, scores_of
-from wlab.integrations.calls import LoopTask
-from wlab.integrations.losses import SUM, Loss
-from wlab.integrations.tags import Tagger
+from wlab.engine.training.step_metrics import accuracy
+from wlab.engine.training.task import Forward, scores_of
+from wlab.integrations.loop_task import LoopTask
+from wlab.integrations.loss_ops import SUM, Loss
+from wlab.integrations.sample_ids import Tagger
 
 
 class Evaluations:

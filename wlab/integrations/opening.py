@@ -13,34 +13,35 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.engine import abilities, identity
-from wlab.engine.assemble import DEFAULT_CHECKPOINT_EVERY, check_optimizer
-from wlab.engine.feed import Batch, Feed
-from wlab.engine.folder import Folder
-from wlab.engine.follower import Follower
-from wlab.engine.keeper import Keeper
-from wlab.engine.launch import Launched
-from wlab.engine.model_file import ModelFile
-from wlab.engine.neurons import NeuronStats
-from wlab.engine.optimizers import Optimizers
-from wlab.engine.preparation import Preparation
-from wlab.engine.regimen import Regimen
-from wlab.engine.run import Run
-from wlab.engine.run_edits import MAX_NAME
-from wlab.engine.samples import Samples, reordered_note
-from wlab.engine.schedule import Schedule
-from wlab.engine.source import Source
-from wlab.engine.state import Settings, State
-from wlab.engine.store import Store
-from wlab.engine.wires import Wires, launched_ranks
+from wlab.engine.control import capabilities
+from wlab.engine.control.run import Run
+from wlab.engine.data.batches import Batch, Feed
+from wlab.engine.data.dataset import Source
+from wlab.engine.data.preprocessing import Preparation
+from wlab.engine.data.sample_records import Samples, reordered_note
+from wlab.engine.distributed.control_group import Wires, launched_ranks
+from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.edits.run_edits import MAX_NAME
+from wlab.engine.history.editor import Keeper
+from wlab.engine.training.active_recipe import Regimen
+from wlab.engine.training.lr_schedule import Schedule
+from wlab.engine.training.neuron_stats import NeuronStats
+from wlab.engine.training.optimizers import Optimizers
+from wlab.engine.training.state import Settings, State
 from wlab.errors import Refused
-from wlab.integrations.calls import LoopTask
+from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.options import Place
-from wlab.integrations.tags import Tagger
-from wlab.integrations.wrappers import is_sharded
-from wlab.server.console import Display
-from wlab.server.host import Host
-from wlab.server.mirror import Mirror, require_tensorboard
+from wlab.integrations.parallel_wrappers import is_sharded
+from wlab.integrations.sample_ids import Tagger
+from wlab.launch import fingerprints
+from wlab.launch.console import Display
+from wlab.launch.initial_state import DEFAULT_CHECKPOINT_EVERY, check_optimizer
+from wlab.launch.model_file import ModelFile
+from wlab.launch.model_run import Launched
+from wlab.server.grpc_server import Host
+from wlab.server.tensorboard import Mirror, require_tensorboard
+from wlab.storage.database import Store
+from wlab.storage.run_folder import Folder
 from wlab.surgery.layers import Mask, unwrap
 from wlab.surgery.network import Network
 
@@ -87,7 +88,7 @@ class Venue:
         self._stack.close()
 
     def open(
-        self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int, lacks: abilities.Lacks
+        self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int, lacks: capabilities.Lacks
     ) -> Run | Follower:
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         if grouped and launched_ranks()[1] > self._ranks:
@@ -99,7 +100,7 @@ class Venue:
         wires = Wires() if grouped and launched_ranks()[1] > 1 else None
         name = self._folder.path.name.encode(errors="replace").decode()[:MAX_NAME] if self.address else "run"
         state = _state(task, optimizer, tagger, name, size * (wires.size if wires else 1))
-        state.lacks |= {key: why for key, why in abilities.RANKS.items() if wires and key not in state.lacks}
+        state.lacks |= {key: why for key, why in capabilities.RANKS.items() if wires and key not in state.lacks}
         state.lacks |= lacks
         if wires and wires.rank:
             return Follower(wires, state)
@@ -121,18 +122,18 @@ class Venue:
     def _launch(self, state: State, optimizer: Optimizer, wires: Wires | None) -> Launched:
         folder, place, remarks = self._folder, self._place, []
         source = self._script.read_bytes() if self._script.is_file() else b""
-        fingerprint = identity.fingerprint(hashlib.sha256(source).hexdigest(), state)
+        fingerprint = fingerprints.fingerprint(hashlib.sha256(source).hexdigest(), state)
         if folder.has_run and not place.resume:
             remarks.append(f"The earlier run is now in {folder.move_aside()}.")
         self._stores.callback((store := Store(folder)).close)
         if place.resume:
-            abilities.require(state.lacks, "restore")
+            capabilities.require(state.lacks, "restore")
             if not store.last_id("checkpoints"):
                 raise Refused(
                     f"There is no run to resume in {folder.path}. Start without resuming.", code="no_such_run"
                 )
             store.verify()
-            identity.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
+            fingerprints.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
         keeper = Keeper(state, store, exact=False)
         keeper.checkpoints.remove_leftovers()
         first_event = keeper.history.last_event + 1
@@ -149,7 +150,7 @@ class Venue:
             run.stepper.refresh()
         else:
             ranks, script = wires.size if wires else 1, str(self._script.resolve())
-            environment = identity.environment(state.network.device, ranks)
+            environment = fingerprints.environment(state.network.device, ranks)
             store.set_meta(
                 {"id": uuid.uuid4().hex, "fingerprint": fingerprint, "flags": {}, "environment": environment}
             )
@@ -167,9 +168,9 @@ def _state(task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, name: st
     source = Source(loader, "loader", shuffle=False, borrowed=True)
     if tagger and not tagger.has_ids and not source.stream:
         source.stream, source.size = "a DataLoader whose batches come out of order, or without whole-number ids", 0
-    lacks = dict(abilities.OWN_LOOP)
+    lacks = dict(capabilities.OWN_LOOP)
     if is_sharded(task.model):  # an empty model stands in for it
-        lacks |= abilities.SHARDED
+        lacks |= capabilities.SHARDED
         network = Network(nn.Module(), torch.optim.SGD([nn.Parameter(torch.zeros(0))]), tuple, task.device)
     else:
         network = Network(task.model, optimizer, task.example, task.device, task.example_size)

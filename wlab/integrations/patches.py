@@ -19,8 +19,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from wlab.errors import Refused
-from wlab.integrations.losses import OPS, Loss
-from wlab.integrations.tags import Tagger, Tap
+from wlab.integrations.loss_ops import OPS, Loss
+from wlab.integrations.sample_ids import Tagger, Tap
 
 F = TypeVar("F", bound=Callable[..., Any])
 _compile_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from wlab.optim.family import Family
+from wlab.optim.base import Family
 from wlab.optim.rules import Group, Tensors
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from wlab.errors import Refused
-from wlab.recipe import choices, patterns, steps
+from wlab.recipe import augmentations, optimizer_choice, patterns
 from wlab.recipe.parsing import Fields, Parsed, parse
 from wlab.text import suggest
 
@@ -33,7 +33,7 @@ class Recipe:
     eval_averages: bool
     other_blocks: list[str]
     optimizer: dict[str, Any] | None  # a parameter group's settings
-    steps: list[steps.Step]
+    steps: list[augmentations.Step]
 
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]
@@ -83,13 +83,13 @@ def recipe_of(text: str, source: str = "The recipe") -> Recipe:
 
 def checked(parsed: Parsed, text: str, source: str) -> Recipe:
     fields = parsed.fields
-    optimizer = choices.from_file(parsed, source, {}).group if "optimizer" in fields else None
+    optimizer = optimizer_choice.from_file(parsed, source, {}).group if "optimizer" in fields else None
     try:
         _check(fields)
-        augmentations = steps.checked(fields["data_augmentation_options"])
+        steps = augmentations.checked(fields["data_augmentation_options"])
     except Refused as error:
         raise Refused(f"{source}: {error}", code=error.code) from None
-    return Recipe(text, fields, parsed.eval_averages, parsed.other_blocks, optimizer, augmentations)
+    return Recipe(text, fields, parsed.eval_averages, parsed.other_blocks, optimizer, steps)
 
 
 def _check(fields: Fields) -> None:

@@ -3,10 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from wlab.recipe import choices, config
+from wlab.recipe import config, optimizer_choice
+from wlab.recipe.augmentations import NEED_BOXES, SIZES
 from wlab.recipe.config import Recipe
 from wlab.recipe.parsing import in_full, parse
-from wlab.recipe.steps import NEED_BOXES, SIZES
 from wlab.text import count
 
 BOX_FIELDS = ("merge_multiple_label_boxes", "max_number_of_boxes", "unpad_groundtruth_tensors")
@@ -48,9 +48,9 @@ def explain(text: str, source: str) -> Explanation:
         if recipe.optimizer is None:
             warnings.append("It has no optimizer, so the model file or --optimizer must give one.")
         return Explanation("TrainConfig", effects(recipe), idle(recipe), warnings, in_full(parsed.fields))
-    group, unused = choices.from_file(parsed, source, {})
+    group, unused = optimizer_choice.from_file(parsed, source, {})
     assert group
-    rows = {"optimizer": choices.title(group), "rate": choices.rate_in_words(group)}
+    rows = {"optimizer": optimizer_choice.title(group), "rate": optimizer_choice.rate_in_words(group)}
     return Explanation("OptimizationParameters", rows, unused, [], in_full(parsed.fields))
 
 
@@ -68,7 +68,10 @@ def effects(recipe: Recipe) -> dict[str, str]:
     rows["batch"] += f", in {recipe.micro_batches} micro-batches" * (recipe.micro_batches > 1)
     rows["steps"] = f"until step {recipe['num_steps']:,}" if recipe["num_steps"] else "no limit"
     if recipe.optimizer:
-        rows |= {"optimizer": choices.title(recipe.optimizer), "rate": choices.rate_in_words(recipe.optimizer)}
+        rows |= {
+            "optimizer": optimizer_choice.title(recipe.optimizer),
+            "rate": optimizer_choice.rate_in_words(recipe.optimizer),
+        }
     if recipe.average_decay is not None:
         use = (
             "evaluation uses it" if recipe.eval_averages else "nothing reads it without eval_config.use_moving_averages"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.recipe.steps import MAX_SIDE
+from wlab.recipe.augmentations import MAX_SIDE
 
 _METHODS = {"AREA": "area", "BICUBIC": "bicubic", "BILINEAR": "bilinear", "NEAREST_NEIGHBOR": "nearest-exact"}
 _CROP_TRIES = 100

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from wlab.engine import commands
+from wlab.engine.control import commands
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.text import code_of

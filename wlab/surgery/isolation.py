@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from wlab.surgery.streams import CPU, private_random
+from wlab.surgery.rng import CPU, private_random
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied

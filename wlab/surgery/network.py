@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.averages import Averages
-from wlab.surgery.combined import parts_of, trained_by
-from wlab.surgery.graph import Bond, Graph
+from wlab.surgery.bias_correction import Youth
+from wlab.surgery.combined_optimizer import parts_of, trained_by
+from wlab.surgery.ema import Averages
+from wlab.surgery.freezing import Hold, Rates, holds_for
 from wlab.surgery.isolation import own_attributes
 from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, plain_name, unwrap
-from wlab.surgery.rates import Hold, Rates, holds_for
+from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
-from wlab.surgery.streams import CPU
-from wlab.surgery.trace import trace
+from wlab.surgery.tracing.graph import Bond, Graph
+from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
-from wlab.surgery.youth import Youth
 from wlab.text import count, suggest
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wlab.errors import Refused
-from wlab.surgery.graph import Bond, Graph, Slot, scrambled
+from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
-from wlab.surgery.rates import Floats
-from wlab.surgery.trace import OUTPUT
+from wlab.surgery.tracing.graph import Bond, Graph, Slot, scrambled
+from wlab.surgery.tracing.tracer import OUTPUT
 
 
 @dataclass

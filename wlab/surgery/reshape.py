@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from wlab.errors import Refused
 from wlab.frames import user_line
-from wlab.surgery import carried, sizes, verify
-from wlab.surgery.averages import RESTART
-from wlab.surgery.graph import Graph
+from wlab.surgery import sizes, verify
+from wlab.surgery.ema import RESTART
+from wlab.surgery.freezing import NEW
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
 from wlab.surgery.network import Network
+from wlab.surgery.optimizer_state import initial_value, require_sliceable, state_along
 from wlab.surgery.plan import Move, Plan
-from wlab.surgery.rates import NEW
+from wlab.surgery.rng import private_random
 from wlab.surgery.sizes import Setting
-from wlab.surgery.slots import initial_value, require_sliceable, state_along
-from wlab.surgery.streams import private_random
+from wlab.surgery.tracing import hidden_state
+from wlab.surgery.tracing.graph import Graph
 from wlab.surgery.transaction import Transaction, laid_out_like
 
 
@@ -147,7 +148,7 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
 
 def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
     """A hidden state that the model keeps follows its neurons. Returns the names of those that cannot."""
-    graph, live, left = network.graph, carried.tensors(network.model), []
+    graph, live, left = network.graph, hidden_state.tensors(network.model), []
     done = {id(move.slot.tensor) for move in plan.moves.values()}
     for place, planes in graph.carried.items():
         if (tensor := live.get(place)) is None or id(tensor) in done:
@@ -159,7 +160,7 @@ def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
                 continue
             fill = None if "var" in place[1] else 0.0
             tensor = _selected(Move(move.slot._replace(axis=axis), move.index, move.copy), tensor, fill)
-            carried.replace(network.model, tx, place, tensor)
+            hidden_state.replace(network.model, tx, place, tensor)
     return left
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.surgery.averages import RESTART
+from wlab.surgery.ema import RESTART
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
-from wlab.surgery.slots import initial_value, state_along
-from wlab.surgery.streams import private_random
+from wlab.surgery.optimizer_state import initial_value, state_along
+from wlab.surgery.rng import private_random
 from wlab.surgery.transaction import Transaction
 
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from wlab.errors import Refused
 from wlab.frames import headline, user_line
-from wlab.surgery import probe
-from wlab.surgery.graph import Bond, Graph, Mark, Slot
+from wlab.surgery import output_probe
 from wlab.surgery.layers import Ints, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.plan import Move, Plan
+from wlab.surgery.tracing.graph import Bond, Graph, Mark, Slot
 from wlab.surgery.transaction import Transaction
 
 _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a position written into the code."
@@ -19,8 +19,8 @@ class Check:
     """Made before an edit: it notes the outputs once nothing reads the neurons that are to go."""
 
     def __init__(self, network: Network, plan: Plan, moves: list[Move], renormalises: bool) -> None:
-        self._network, self._plan, self._probe = network, plan, probe.Probe(network)
-        self._statistics = probe.Statistics() if renormalises else None
+        self._network, self._plan, self._probe = network, plan, output_probe.Probe(network)
+        self._statistics = output_probe.Statistics() if renormalises else None
         with Transaction() as silenced:
             for slot, index in ((move.slot, move.index) for move in moves):
                 if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), index)):
@@ -35,7 +35,7 @@ class Check:
             outputs = self._probe.outputs()  # first, since it is the quickest way to fail
             after = self._network.retrace()
             _couplings(self._network.graph, self._plan, after)
-            replayed = self._probe.outputs(probe.Statistics(self._statistics)) if self._held else []
+            replayed = self._probe.outputs(output_probe.Statistics(self._statistics)) if self._held else []
         except Refused:
             raise
         except Exception as error:  # the user's forward pass
@@ -47,7 +47,7 @@ class Check:
                 code="reshape_check_failed",
             ) from error
         _outputs(self._held or self._plain, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
-        return after, probe.distance(self._plain, outputs) if self._held else None
+        return after, output_probe.distance(self._plain, outputs) if self._held else None
 
 
 def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
@@ -108,7 +108,7 @@ def _strayed(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -> str:
 
 def _outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, removes: bool) -> None:
     """Catches what the tracer cannot see, such as a detour through NumPy or a scale that follows a size."""
-    drift = probe.distance(before, after)
+    drift = output_probe.distance(before, after)
     scale = max((float(a.nan_to_num(0, 0, 0).abs().max()) for a in before), default=0.0)
     if drift > rounding * scale + 1e-6:
         should = "beyond what the removed neurons gave" if removes else "and should stay the same"

@@ -15,28 +15,28 @@ from textual.screen import Screen
 from textual.widget import Widget
 
 from wlab.client.api import Client
+from wlab.client.formatting import reply_lines
 from wlab.client.results import Event, Reply, Status
-from wlab.client.wording import reply_lines
 from wlab.errors import NoServer, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.text import code_of
 from wlab.tui import help
-from wlab.tui.bars import KeyBar, NoticeBar, StatusBar, TabBar
-from wlab.tui.charts_pane import ChartsPane
-from wlab.tui.data_pane import DataPane
-from wlab.tui.debug_pane import DebugPane
-from wlab.tui.dialogs import Confirm, Dialog, Prompt
-from wlab.tui.doctor_pane import DoctorPane
-from wlab.tui.grid import Grid
-from wlab.tui.history_pane import HistoryPane
-from wlab.tui.link import Link
-from wlab.tui.model_pane import ModelPane
+from wlab.tui.connection import Link
 from wlab.tui.operations import one_whole_number
-from wlab.tui.pane import Pane
-from wlab.tui.record import MAX_EVENTS, Record
-from wlab.tui.run_pane import RunPane
+from wlab.tui.panes.base import Pane
+from wlab.tui.panes.charts import ChartsPane
+from wlab.tui.panes.data import DataPane
+from wlab.tui.panes.debug import DebugPane
+from wlab.tui.panes.doctor import DoctorPane
+from wlab.tui.panes.history import HistoryPane
+from wlab.tui.panes.model import ModelPane
+from wlab.tui.panes.run import RunPane
+from wlab.tui.run_log import MAX_EVENTS, Record
 from wlab.tui.trials import Trials
 from wlab.tui.typeahead import Typeahead
+from wlab.tui.widgets.bars import KeyBar, NoticeBar, StatusBar, TabBar
+from wlab.tui.widgets.dialogs import Confirm, Dialog, Prompt
+from wlab.tui.widgets.grid import Grid
 
 _SILENT_SECONDS = 5.0
 _STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault", "undo", "try")

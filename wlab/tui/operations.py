@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from wlab.client.selection import parse_ids, parse_values
+from wlab.client.parsing import parse_ids, parse_values
 from wlab.errors import UsageError
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from wlab.client.formatting import trial_notes, trial_rows
 from wlab.client.results import Trial
-from wlab.client.wording import trial_notes, trial_rows
 from wlab.errors import WlabError
-from wlab.tui.dialogs import Confirm, Prompt
 from wlab.tui.operations import one_whole_number
+from wlab.tui.widgets.dialogs import Confirm, Prompt
 
 if TYPE_CHECKING:
     from wlab.tui.app import Dashboard

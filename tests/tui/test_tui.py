@@ -1,0 +1,638 @@
+"""The dashboard, driven by key presses against a real server."""
+
+import asyncio
+import os
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+
+import pytest
+from harness import ATTENTION, CNN, MLP, WLAB, OnlyExperimentService, command
+from textual import events
+from textual.screen import ModalScreen
+
+import wlab
+from wlab.server.grpc_server import Access
+from wlab.tui.app import Dashboard
+from wlab.tui.operations import OPERATIONS
+
+DEAD = "model[8].bias.data[[2, 5]] = -50"
+
+
+class User:
+    def __init__(self, app, pilot):
+        self.app, self.pilot = app, pilot
+        self.charts, self.model, self.data, self.run, *_ = app.panes
+
+    @property
+    def screen(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def words(self):
+        return " ".join(self.screen.replace("│", " ").split())
+
+    async def until(self, condition):
+        deadline = time.monotonic() + 30
+        while not (condition in self.words if isinstance(condition, str) else condition()):
+            assert time.monotonic() < deadline, f"{condition}\n{self.screen}"
+            await asyncio.sleep(0.02)
+
+    async def settle(self):
+        for _ in range(2):
+            await self.pilot.pause()
+            await self.until(lambda: not self.app.link.busy() and not self.app.pending and not self.app.typeahead.busy)
+
+    async def press(self, *keys):
+        for key in keys:
+            await self.pilot.press(key)
+            await self.settle()
+
+    async def burst(self, *keys):
+        """All at once, as over a slow link."""
+        for key in keys:
+            self.app.post_message(
+                events.Key(key, {"space": " ", "slash": "/"}.get(key, key if len(key) == 1 else None))
+            )
+        await self.settle()
+
+    async def answer(self, text):
+        await self.pilot.press("ctrl+e", "ctrl+u", *text)
+        await self.press("enter")
+
+    async def choose(self, label):
+        labels = [text for text, _ in self.app.screen.choices]
+        await self.pilot.press(*["down"] * next(i for i, text in enumerate(labels) if text.startswith(label)))
+        await self.press("enter")
+
+
+@pytest.fixture
+def use():
+    """Runs an async function with a dashboard on the server at an address."""
+
+    def start(address, size=(80, 24), **options):
+        async def drive(script):
+            app = Dashboard(wlab.connect(address), seconds=0.15, **options)
+            async with app.run_test(size=size) as pilot:
+                user = User(app, pilot)
+                await user.until(lambda: app.status)
+                await user.settle()
+                await script(user)
+
+        return lambda script: asyncio.run(drive(script))
+
+    return start
+
+
+def test_charts_show_the_whole_history_and_read_values(serve, use):
+    run = serve(MLP, eval_every=20, steps=200)
+    run.step(50)
+    run.checkpoint()
+    run.step(25)
+    run.freeze(0, [1])
+    run.step(25)
+    loss = run.metrics()["train-loss"]
+
+    @use(run.address)
+    async def _(user):
+        charts = user.charts.charts
+        await user.until(f"loss ⠒ train {loss[100]:.4g} ● eval {run.metrics()['eval-loss'][100]:.4g}")
+        assert all(word in user.words for word in ("run ‖ paused", "step 100/200", "50%", "lr 0.001", "q Quit"))
+        await user.until(lambda: "".join(c for c in user.screen.split("└")[1].split("\n")[0] if c in "▲◆") == "▲▲◆")
+        await user.press("left", "left", "left")
+        assert f"train {loss[charts.cursor]:.4g}" in user.words
+        await user.pilot.click(charts, (9 + 53, 3))
+        await user.until("step 75 ◆ step 75: Froze neuron 1")
+        await user.press("plus", "plus")
+        assert (charts.view().end - charts.view().start, charts.view().start < 75 < charts.view().end) == (25, True)
+        start = charts.view().start
+        await user.press("left_square_bracket")
+        assert charts.view().start == start - 25 / 4
+        drawn = user.screen
+        await user.press("s", "s", "s", "l")
+        assert ("log scale" in user.words, "smoothed" in user.words, user.screen != drawn) == (True, True, True)
+        await user.press("down", "down")
+        assert "model-params" in user.words
+        await user.press("slash")
+        await user.answer("acc")
+        assert "loss" not in user.words
+        await user.press("escape", "escape")
+        assert (charts.length, list(charts.groups())) == (None, ["loss", "acc", "model-params"])
+
+
+def test_every_operation(serve, use):
+    run = serve(CNN)
+    run.step(20)
+    tried = set()
+
+    @use(run.address)
+    async def _(user):
+        async def operate(name, *answers):
+            tried.add(name)
+            before = run.bits()
+            await user.press("o")
+            await user.choose(OPERATIONS[name].title)
+            for text in answers:
+                await user.answer(text)
+            if OPERATIONS[name].preview:
+                assert ("Would " in user.words, run.bits() == before) == (True, True)
+                await user.press("enter")
+            assert "✓ run, step 20" in user.words
+            return run.neurons(2)
+
+        await user.press("2", "down", "down", "enter", "down", "space", "space")
+        assert [n.id for n in await operate("freeze") if n.frozen] == [1, 2]
+        await user.press("up")
+        assert [n.id for n in await operate("unfreeze") if n.frozen] == [1]
+        assert (await operate("rate", "0.25"))[2].lr == 0.25
+        assert (await operate("freeze_bias"))[2].frozen_bias
+        assert (await operate("freeze_weights"))[2].frozen_weights
+        assert (await operate("freeze_incoming", "1"))[2].frozen_inputs == 4
+        assert (await operate("unfreeze_incoming", "1"))[2].frozen_inputs == 0
+        await operate("rate_incoming", "0", "3")
+        assert run.read(lambda state: state.network.rates[2].link_factor[2, :5].tolist()) == [3, 3, 3, 3, 1]
+        await operate("override_weights", ",".join(["2"] * 20))
+        await operate("override_biases", "-1.5")
+        await operate("zero_incoming", "4")
+        assert run.weights(2, [2])[-2:] == ([[2] * 16 + [0] * 4], [-1.5])
+        assert (await operate("zero"))[2].weight_norm == 0
+        neuron = (await operate("reinit"))[2]
+        assert (neuron.age, neuron.weight_norm > 0) == (0, True)
+        assert len(await operate("grow", "3")) == 15
+
+        # The cursor follows its neuron, the only one with a rate of 0.25.
+        assert (await operate("sort", "lr"))[user.model.neuron].lr == 0.25
+        await user.press("home", "space", "end", "up")
+        assert (await operate("prune"))[user.model.neuron].lr == 0.25
+        assert [layer.neurons for layer in run.layers()] == [6, 5, 14, 3]
+
+    assert tried == {name for name in OPERATIONS if not name.endswith("heads")}
+
+
+def test_heads_are_frozen_and_pruned_after_a_preview(serve, use):
+    run = serve(ATTENTION)
+
+    @use(run.address, size=(100, 50))
+    async def _(user):
+        await user.press("2", "down")
+        for name, heads in (("freeze_heads", "1-2"), ("unfreeze_heads", "1"), ("prune_heads", "0")):
+            await user.press("o")
+            await user.choose(OPERATIONS[name].title)
+            await user.answer(heads)
+        for words in ("attention.in_proj_weight 36x12 -> 24x8", "FLOPs", "(embed): neurons 12 -> 8 (gone: 0-3)"):
+            assert words in user.words
+        await user.press("enter")
+        assert (run.layers()[1].heads, run.layers()[1].frozen_heads) == (2, [1])
+
+
+def test_finding_and_reviving_dead_neurons(serve, use):
+    run = serve(CNN, DEAD)
+    run.step(70)
+    dead = [n.id for n in run.neurons(2, where="dead")]
+
+    @use(run.address, size=(160, 48))
+    async def _(user):
+        await user.press("2")
+        await user.pilot.click(user.model.layer_grid, (10, 4))
+        await user.until("Neurons of 8")
+        assert f"{len(dead) / 12:.0%}" in user.model.layer_grid.text
+        assert "".join(user.model.heat.text.split("\n")[1:-1]).count("xxx") == len(set(dead) - {0})
+        await user.press("slash")
+        await user.answer("daed")
+        assert "Did you mean 'dead'" in user.words
+        await user.answer("dead")
+        assert (user.model.grid.count, user.model.neuron) == (len(dead), dead[0])
+        picture = user.model.weights.text
+        await user.press("w")
+        assert user.model.weights.text.startswith(f"─ Weights of {dead[0]}")
+        assert user.model.weights.text != picture
+        await user.press("a", "r", "escape")
+        assert run.layers()[2].dead == len(dead)
+        await user.press("escape", "d", "r", "y")
+        assert [n.id for n in run.neurons(2, where="age == 0")] == dead
+        assert "No neuron matches" in user.words
+
+        await user.press("escape", "escape", "f")  # with the list of layers in focus, the whole layer
+        assert run.layers()[2].frozen == 12
+        await user.press("down", "g")
+        await user.answer("1")
+        assert "refused: Cannot add neurons to layer 3" in user.words
+
+
+def test_the_cursor_stays_while_the_data_refreshes(serve, use):
+    run = serve(CNN, lr=0.05)
+    run.step(5)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "down", "down", "s")
+        await user.choose("weight_difference")
+        await user.press("down", "down", "3", "s")
+        await user.choose("loss")
+        await user.press("down", "down")
+        neuron, sample = user.model.neuron, user.data.current
+        assert sample == run.samples(sort="loss", descending=True)[2]
+        run.step(60)
+        await user.until(lambda: user.data.current == run.sample(sample.id).record)
+        await user.press("R")
+        assert run.samples(sort="loss", descending=True)[user.data.grid.cursor].id == sample.id
+        await user.press("2")
+        assert run.neurons(2, sort="weight_difference", descending=True)[user.model.grid.cursor].id == neuron
+
+
+@pytest.mark.parametrize("chosen", ["marked", "previewed"])
+def test_an_edit_chosen_before_another_change_of_shape_is_refused(serve, use, chosen):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "enter", "down", "space" if chosen == "marked" else "z")
+        run.prune(0, [0])
+        before = run.bits()
+        await user.until(lambda: user.model.grid.count == 9)
+        await user.press("f" if chosen == "marked" else "enter")
+        assert "refused: The model's layout has changed" in user.words
+        assert (run.bits(), run.layers()[0].frozen, user.model.marks) == (before, 0, set())
+
+
+def test_an_edit_is_pending_until_the_step_ends(serve, use):
+    gate = """
+        import threading
+        gate = threading.Event()
+        gate.set()
+        model.register_forward_hook(lambda *_: gate.wait(60) and None)
+    """
+    run = serve(MLP, gate)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "enter")
+        run.module.gate.clear()
+        run.resume()
+        await user.pilot.press("f")
+        await user.until("… pending: Freeze: neuron 0 of layer 0")
+        run.module.gate.set()
+        await user.until("✓ run, step 1: Froze neuron 0")
+
+
+def test_data(serve, use):
+    run = serve(
+        MLP, "train_data = TensorDataset(X.repeat(30, 1, 1, 1), Y.repeat(30))\nclass_names = ['ant', 'bee', 'cat']"
+    )
+    run.step(200)
+    run.evaluate()
+
+    @use(run.address)
+    async def _(user):
+        await user.press("3", "end")
+        record = run.sample(2999)
+        assert (user.data.current, len(user.data._pages)) == (record.record, 2)
+        assert f"label {record.record.label} {record.label_name}" in user.words
+        assert "▄▄▄▄" in user.screen
+        await user.press("d", "home", "space", "space", "d")
+        assert [r.id for r in run.samples(where="denied")] == [0, 1, 2999]
+        await user.press("slash")
+        await user.answer("denied")
+        await user.press("down", "u")
+        assert ([r.id for r in run.samples(where="denied")], user.data.grid.count) == ([0, 2999], 2)
+
+        await user.press("m", "down")
+        listed = run.samples(where="label == 1 and prediction == 0")
+        assert f"{len(listed):,} labelled 1 bee, predicted 0 ant" in user.words
+        await user.press("enter")
+        assert user.data.grid.count == len(listed)
+        await user.press("slash")
+        await user.answer("label == 2")
+        await user.press("a", "d")
+        assert run.samples(where="label == 2 and not denied").matched == 0
+
+        await user.press("escape", "o", "d")
+        assert (user.data.grid.count, "Only training samples" in user.words) == (20, True)
+        await user.pilot.click(user.data.grid, (user.screen.split("\n")[3].index("loss"), 1))
+        await user.settle()
+        assert user.data.current == run.samples("eval", sort="loss", descending=True)[0]
+
+
+def test_run(serve, use):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("4", "n", "c", "N")
+        await user.answer("9")
+        await user.press("e")
+        assert (run.status().step, list(run.metrics()["eval-loss"])) == (10, [10])
+        for text in ("0.02", "2", "8", "500", "7", "0", "mine"):
+            await user.press("enter")
+            await user.answer(text)
+            await user.press("down")
+        now = run.status()
+        assert (now.lr, now.batch_size, now.steps_left, now.eval_every, now.checkpoint_every) == (0.002, 8, 500, 7, 0)
+        await user.press("home", "enter")
+        await user.answer("-1")
+        assert "refused: The learning rate" in user.words
+
+        await user.press("tab", "enter")
+        assert "from step 10 to step 1" in user.words
+        await user.press("enter")
+        assert (run.status().step, run.status().branch) == (1, 2)
+        await user.until(lambda: user.app.record.steps() == (0, 1))
+        await user.press("tab", "slash")
+        await user.answer("restored")
+        await user.until(lambda: user.run.event_log.count == 1)
+        await user.press("enter")
+        assert isinstance(user.app.screen, ModalScreen)
+        await user.press("escape", "p")
+        await user.until(lambda: run.status().step > 1)
+        await user.press("p")
+        assert run.until("paused").run == "mine"
+        await user.press(*["tab"] * 5)
+        assert user.app.pane is user.charts
+        await user.pilot.press("q")
+
+    assert run.step(1).changed
+
+
+@pytest.mark.parametrize("key", "KD")
+def test_a_fault_is_shown_and_can_be_got_past(serve, use, key):
+    run = serve(MLP, "X[20] = float('nan')\ntrain_data = DataLoader(train_data, 16)", paused=False, steps=4)
+
+    @use(run.address)
+    async def _(user):
+        await user.until("stopped by a fault")
+        await user.until("sample 20")
+        await user.press(key)
+        await user.until("paused step 4/4")
+        assert ("fault" in user.words.replace("✗ fault", ""), run.status().denied) == (False, key == "D")
+
+
+@pytest.mark.parametrize("save", [True, False], ids=["stop", "crash"])
+def test_it_reconnects_with_no_gap_or_duplicate(serve, use, save):
+    run = serve(MLP, checkpoint_every=10)
+    run.step(25)
+
+    @use(run.address)
+    async def _(user):
+        await user.until(lambda: user.app.record.steps()[1] == 25)
+        await asyncio.to_thread(run.close, save)
+        await user.until("disconnected")
+        assert "Reconnecting" in user.words
+        again = await asyncio.to_thread(serve, checkpoint_every=10, access=Access(port=int(run.address.split(":")[1])))
+        again.step(40 - again.status().step)
+        await user.until("paused step 40")
+        await user.until(lambda: user.app.record.steps()[1] == 40)
+        first, _, low, *_ = user.app.record.curves["train-loss"].table.tolist()
+        assert (first, low) == (list(range(1, 41)), list(again.metrics()["train-loss"].values()))
+        await user.until(lambda: list(user.app.record.events) == list(again.events()))
+
+
+def test_keys_in_a_burst_act_as_if_typed_slowly(serve, use):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2")
+        await user.burst("enter", "down", "down", "down", "f", "down", "space", "space", "space")
+        assert ([n.id for n in run.neurons(0, where="frozen")], user.model.marks) == ([3], {4, 5, 6})
+        await user.burst("space", "escape", "escape", "down", "u")
+        assert run.layers()[0].frozen == 1
+        await user.burst("enter", "x", "x")
+        await user.press("escape")
+        assert len(user.app.screen_stack) == 1
+        await user.press("3")
+        await user.burst("slash", *"denied", "enter", "s")
+        assert (user.data.condition, run.status().denied, len(user.app.screen_stack)) == ("denied", 0, 2)
+
+
+def test_the_cursor_follows_its_neuron_through_anothers_edits(serve, use):
+    run = serve(MLP)
+    run.lr(0, [3], factor=0.5)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "enter", "down", "down", "down")
+        for edit, place in (
+            (lambda: run.prune(0, [0]), 2),
+            (lambda: run.sort(0, "lr"), 8),
+            (lambda: run.restore(1), 3),
+        ):
+            edit()
+            await user.until(lambda: user.model.neuron == user.model.grid.cursor == place)  # noqa: B023
+
+
+def test_another_run_on_the_same_port_gets_none_of_the_edits(serve, use):
+    run = serve(MLP)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("3", "space", "2", "enter", "space", "x")
+        await asyncio.to_thread(run.close)
+        await user.until(lambda: user.app.trouble)
+        other = await asyncio.to_thread(serve, CNN, folder="b", access=Access(port=int(run.address.split(":")[1])))
+        await user.until("Another run")
+        await user.press("y")
+        assert (other.layers()[0].neurons, user.model.marks, user.data.marks) == (6, set(), set())
+        await user.until("Conv2d")
+
+
+def test_readonly_changes_nothing(serve, use):
+    run = serve(CNN)
+    run.step(2)
+    before = run.bits(), run.status(), list(run.events())
+
+    @use(run.address, readonly=True)
+    async def _(user):
+        for pane in "234":
+            await user.press(pane, *"pnNecfuxgzrlRKd", "enter", "tab", "enter", "r", "escape")
+            assert len(user.app.screen_stack) == 1
+        await user.press("2")
+        offered = user.words + " ".join(command.title for command in user.app.get_system_commands(user.app.screen))
+        assert ("read-only" in offered, any(word in offered for word in ("Freeze", "Pause", "Prune"))) == (True, False)
+
+    assert (run.bits(), run.status(), list(run.events())) == before
+
+
+def test_help_palette_mouse_and_themes(serve, use):
+    run = serve(MLP)
+
+    @use(run.address, size=(160, 48))
+    async def _(user):
+        await user.pilot.click("TabBar", (13, 0))
+        await user.settle()
+        await user.press("question_mark")
+        text = user.app.screen.body.plain
+        assert text.startswith("Model")
+        assert all(
+            (b.tooltip or b.description) in text for owner in (user.app, *user.app.panes) for b in owner.BINDINGS
+        )
+        await user.press("escape", "colon")
+        await user.pilot.press(*"only the bias")
+        await user.until("Freeze only the bias")
+        await user.press("enter")
+        await user.until(lambda: all(n.frozen_bias for n in run.neurons(0)))
+        await user.settle()
+        await user.pilot.click("KeyBar", (user.app.query_one("KeyBar").text.index("Freeze"), 0))
+        await user.until(lambda: run.layers()[0].frozen == 10)
+        await user.pilot.click(user.model.heat, (4 * 3, 1))
+        await user.until("Weights of 3")
+
+        def background():
+            return next(iter(user.model.grid.render_line(3))).style.bgcolor.get_truecolor()
+
+        dark = background()
+        await user.press("t")
+        assert sum(background()) > 600 > sum(dark)
+
+
+def test_without_colour_the_picture_is_text(serve, use, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+
+    @use(serve(MLP).address)
+    async def _(user):
+        await user.press("3")
+        assert ("▄" in user.screen, "####" in user.screen or "****" in user.screen) == (False, True)
+
+
+def test_names_are_shown_as_text(serve, use):
+    nasty = "[red]x[/]\x1b[2J"
+    run = serve(
+        f"model = nn.Sequential(nn.Flatten())\nmodel.add_module({nasty!r}, nn.Linear(36, 3))",
+        f"class_names, metrics = [{nasty!r}] * 3, {{{nasty!r}: lambda output, target: 1}}",
+    )
+    run.step(2)
+    run.set(name=nasty)
+
+    @use(run.address, size=(160, 48))
+    async def _(user):
+        for keys in ("1", "2", "z", ["escape", "3"], "4", ["end", "enter"]):
+            await user.press(*keys)
+            await user.until(lambda: "[red]x[/]\\x1b[2J" in user.screen.split("\n", 1)[1])
+            assert "\x1b" not in user.screen
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 48), (30, 9)])
+def test_every_pane_draws_for_a_run_with_little_to_show(serve, use, size):
+    stream = """
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return zip(X, X.mean((1, 2, 3)))
+        train_data, eval_data = Stream(), None
+    """
+    run = serve("model = nn.Sequential(nn.Flatten(), nn.Linear(36, 1))", stream)
+
+    @use(run.address, size=size)
+    async def _(user):
+        await user.press(
+            "left", "plus", "s", "l", "n", "2", "space", "space", "w", "tab", "tab", "3", "w", "a", "d", "m", "enter"
+        )
+        assert size[0] < 80 or "IterableDataset" in user.words
+        await user.press("o", "4", "end")
+        assert (user.app.pane, run.status().step) == (user.run, 1)
+
+
+def test_with_only_experiment_service(serve, use):
+    run = serve(CNN, checkpoint_every=5)
+    with OnlyExperimentService(run.address) as bare:
+
+        @use(bare.address)
+        async def _(user):
+            assert "only ExperimentService" in user.words
+            await user.until(lambda: run.step(5) and user.app.record.curves and user.app.record.events)
+            await user.until("⠒ train")
+            await user.press("2", "enter", "down", "f", "x", "enter")
+            assert (run.layers()[0].neurons, run.layers()[0].frozen) == (5, 0)
+            await user.press("space")
+            run.prune(0, [0])
+            await user.until("out of date")
+            await user.press("f")
+            assert ("refused" in user.words, run.layers()[0].frozen) == (True, 0)
+            await user.press("3", "w", "a", "d", "m")
+            assert (run.status().denied > 0, "labelled 0" in user.words) == (True, True)
+            await user.press("4", "tab", "end", "enter", "enter")
+            assert run.status().branch == 2
+
+
+def test_the_command_needs_a_terminal(serve):
+    result = command("tui", "--server", serve(MLP).address)
+    assert (result.returncode, "terminal" in result.stderr) == (2, True)
+
+
+def test_the_demo_opens_the_dashboard_and_ends_with_it(tmp_path):
+    keyboard, terminal = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
+    demo = subprocess.Popen([*WLAB, "demo", "--port", "0"], cwd=tmp_path, env=environment, **streams)
+    os.close(terminal)
+    shown = b""
+    try:
+        for expected, key in ((b"samples/s", b"2"), (b"conv3", b"q"), (b"The demo has stopped", b"")):
+            while expected not in shown:
+                shown += os.read(keyboard, 2**16)
+            os.write(keyboard, key) if key else None
+        assert demo.wait(60) == 0
+    finally:
+        demo.terminate()
+        os.close(keyboard)
+    with closing(sqlite3.connect(tmp_path / "wlab-runs" / "demo" / "run.db")) as db:
+        assert db.execute("SELECT message FROM events ORDER BY id DESC").fetchone()[0].startswith("Stopped. Checkpoint")
+
+
+def test_trying_undoing_and_the_tree(serve, use):
+    run = serve(CNN, DEAD, "class_names = ['ant', 'bee', 'cow']")
+    run.step(70)
+    before = run.bits()
+
+    @use(run.address)
+    async def _(user):
+        await user.press("6")
+        assert "wlab reinit --layer 2 --where dead" in user.words
+        await user.press("T")
+        await user.answer("5")
+        await user.press("enter")
+        assert ("eval-loss" in user.words, "step 70, without it" in user.words, run.bits()) == (True, True, before)
+        await user.press("enter")
+        assert "dead neurons" not in user.words
+        run.step(30)
+        await user.press("U")
+        assert ("rewinds 30 steps" in user.words, run.status().step) == (True, 100)
+        await user.press("enter")
+        assert run.bits() == before
+
+        await user.press("1", "b")
+        assert "branch 1" in user.words
+        await user.press("5", "up", "up")
+        assert "▶ 100 1" in user.words
+        assert user.app.pane.charts.view().end == 100
+        await user.press("enter", "enter")
+        assert run.status().step == 100
+
+        await user.press("3", "l")
+        await user.answer(["bee", "cow", "ant"][run.sample(0).record.label])
+        assert (run.status().relabelled, "(was" in user.words) == (1, True)
+        await user.press("5", "P", "enter")
+        await user.until("The same bits")
+
+
+def test_the_debug_pane(serve, use):
+    run = serve(CNN, "X[41, 0, 0, 0] = float('nan')")
+
+    @use(run.address)
+    async def _(user):
+        await user.press("7", "space", "space")
+        assert (run.status().suspension.node, "▶ » 1 BatchNorm2d" in user.words) == ("1", True)
+        assert "float32 [16, 6, 6, 6]: 0 NaN" in user.words
+        await user.press("slash")
+        await user.answer("0,0")
+        assert "float32 [6, 6]" in user.words
+        await user.press("down", "down", "down", "enter", "o")
+        await user.choose("4.weight")
+        assert (run.status().suspension.node, "float32 [5, 6, 2, 2]" in user.words) == ("4", True)
+
+        await user.press("w", "enter")
+        await user.answer("nan")
+        await user.press("p")
+        await user.until("It comes from sample 41")
+        await user.until(lambda: "▶ » 0 Conv2d" in user.words and "24 NaN" in user.words)
+        await user.press("tab", "x")
+        assert run.watchpoints() == []

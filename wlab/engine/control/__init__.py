@@ -1,0 +1,1 @@
+"""The step boundary, and the commands and jobs that run there."""

@@ -1,0 +1,62 @@
+"""The queue by which other threads reach the training thread."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from wlab.engine.control.commands import Command
+from wlab.errors import NoServer, WlabError
+
+Letter = tuple[Command, Future[Any]]
+
+
+def closed_error() -> NoServer:
+    return NoServer("The run has stopped, and the request was not carried out.", code="run_stopped")
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Letter | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._answers: list[tuple[Future[Any], Any]] = []
+
+    def post(self, command: Command) -> Future[Any]:
+        """The future may be cancelled until the training thread takes the command up."""
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._closed:
+                raise closed_error()
+            self._queue.put((command, future))
+        return future
+
+    def wake(self) -> None:
+        """Safe in a signal handler."""
+        self._queue.put(None)
+
+    def take(self, *, wait: bool) -> Iterator[Letter]:
+        """What is there now, and no more: a busy client cannot keep the run from training."""
+        for _ in range(self._queue.qsize() or wait):
+            try:
+                letter = self._queue.get(timeout=0.25)  # a signal that another thread took is handled on waking
+            except Empty:
+                return
+            if letter is not None:
+                yield letter
+
+    def answer(self, future: Future[Any], outcome: Any) -> None:
+        """Hold a result, or a WlabError, until `send_answers`."""
+        self._answers.append((future, outcome))
+
+    def send_answers(self) -> None:
+        while self._answers:
+            future, outcome = self._answers.pop(0)
+            if future.running() or future.set_running_or_notify_cancel():
+                future.set_exception(outcome) if isinstance(outcome, WlabError) else future.set_result(outcome)
+
+    def close(self) -> list[Letter]:
+        with self._lock:
+            self._closed = True
+        return list(self.take(wait=False))

@@ -1,0 +1,99 @@
+"""Whether a run is to train: pauses, `step N`, the step limit and faults."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from wlab.engine.control.command_queue import Mailbox
+from wlab.engine.control.commands import Reply
+from wlab.engine.control.jobs import Errand
+from wlab.engine.history.editor import Keeper
+from wlab.engine.training.nan_guard import Fault
+from wlab.errors import Refused
+from wlab.text import count
+
+
+@dataclass
+class Stepping:
+    """A `step N` that is under way."""
+
+    future: Future[Any]
+    start: int
+    end: int
+
+
+class Controls:
+    """A fault is not a pause: when one clears, the run does what the user last asked of it."""
+
+    def __init__(self, keeper: Keeper, mailbox: Mailbox, *, paused: bool) -> None:
+        self._keeper, self._state, self._mailbox = keeper, keeper.state, mailbox
+        self.paused = paused
+        self.stepping: Stepping | None = None
+        self.fault: Fault | None = None
+        self.pauses = 0  # how often one was asked for
+        self.errand: Errand | None = None
+        self.stopping = self.checkpoint_due = False
+
+    @property
+    def at_limit(self) -> bool:
+        limit = self._state.settings.limit
+        return limit is not None and self._state.step >= limit
+
+    def pause(self) -> Reply:
+        self.pauses += 1
+        running = not self.paused or self.stepping is not None
+        if not self.paused:
+            self.paused = True
+            self._keeper.log("run", "Paused.")
+        self.interrupt_steps("the run was paused.")
+        return Reply("Paused." if running else "Already paused.", changed=running)
+
+    def resume(self) -> Reply:
+        if self.at_limit and self.fault is None:
+            raise Refused(
+                f"The run is at its limit of {count(self._state.settings.limit or 0, 'step')}. "
+                "Lift it with `wlab set steps-left=none`, or set a number, and then resume.",
+                code="at_step_limit",
+            )
+        if not self.paused and self.fault is None:
+            return Reply("Already training.", changed=False)
+        self.paused, self.fault = False, None
+        self.interrupt_steps("the run was resumed.")
+        self._keeper.log("run", "Resumed.")
+        return Reply("Resumed.")
+
+    def fail(self, fault: Fault) -> None:
+        self.fault = fault
+        self._keeper.log("fault", fault.in_full)
+        self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}", code="fault")
+
+    def leave_head(self, why: str) -> None:
+        """The run has gone to another point. A run that stood at a fault stays put there."""
+        self.interrupt_steps(why)
+        self.paused |= self.fault is not None
+        self.fault, self.checkpoint_due = None, False
+
+    def start_steps(self, steps: int, future: Future[Any]) -> None:
+        if steps < 1:
+            raise Refused(f"Cannot take {steps} steps. Give 1 or more.", code="invalid_value")
+        if self.stepping:
+            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
+        self.paused, self.fault = True, None
+        self.stepping = Stepping(future, self._state.step, self._state.step + steps)
+
+    def finish_steps(self, stepping: Stepping) -> None:
+        self.stepping, state = None, self._state
+        reply = Reply(f"Took {count(state.step - stepping.start, 'step')}, and paused.", values=dict(state.metrics))
+        self._mailbox.answer(stepping.future, self._keeper.stamp(reply))
+
+    def end_steps(self, reply: Reply) -> None:
+        """The debugger has stopped the run, which is an answer and no refusal."""
+        stepping, self.stepping = self.stepping, None
+        if stepping:
+            self._mailbox.answer(stepping.future, reply)
+
+    def interrupt_steps(self, why: str, code: str = "interrupted") -> None:
+        stepping, self.stepping = self.stepping, None
+        if stepping:
+            done = f"{self._state.step - stepping.start:,} of {count(stepping.end - stepping.start, 'step')}"
+            self._mailbox.answer(stepping.future, Refused(f"After {done}, {why}", code=code))

@@ -1,0 +1,1 @@
+"""Datasets, batches, and the record of each sample."""

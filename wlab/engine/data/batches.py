@@ -1,0 +1,169 @@
+"""Training batches. Each is a pure function of the seed, epoch, position, batch size and denied set."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from wlab.engine.data.batch_slicing import rows_of
+from wlab.engine.data.dataset import Order, Source
+from wlab.engine.data.prefetch import Loader, Ticket
+from wlab.errors import Refused
+from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.rng import derive_seed, seed_streams
+
+_EMPTY_EPOCHS = 100  # a random sampler may draw only denied samples now and then, but not so often
+
+
+class Batch(NamedTuple):
+    data: Any
+    ids: Ints | None  # None from a stream
+    size: int
+    epoch: int = 0
+    end: int = 0
+    last: bool = False
+    parts: Sequence["Batch"] = ()  # the micro-batches that a user's own loop made it of
+
+
+def size_of(data: Any) -> int:
+    return next((len(t) for t in tree_leaves(data) if isinstance(t, Tensor) and t.ndim), 1)
+
+
+def cut(
+    order: Order, denied: Mask | None, start: int, size: int, drop_last: bool, smallest: int
+) -> Iterator[tuple[Ints, int, bool]]:
+    """From position `start` on: each batch's ids, the position after it, and whether it is the last."""
+    positions = np.arange(len(order.ids)) if denied is None else np.flatnonzero(~denied[order.ids])
+    positions = positions[np.searchsorted(positions, start) :]
+    if order.ends is not None:
+        ends = [int(end) for end in np.unique(np.searchsorted(positions, order.ends)) if end]
+    else:
+        ends = list(range(size, len(positions) + 1, size))
+        if (rest := len(positions) % size) and not drop_last:
+            if rest < smallest and ends:  # BatchNorm cannot train on one sample, so it joins the batch before
+                ends.pop()
+            if rest >= smallest or len(positions) > rest or not start:
+                ends.append(len(positions))
+    for begin, end in zip([0, *ends], ends):
+        yield order.ids[positions[begin:end]], int(positions[end - 1]) + 1, end == ends[-1]
+
+
+class Feed:
+    def __init__(self, source: Source, seed: int, smallest_batch: int = 1) -> None:
+        self.source = source
+        self.epoch = 0
+        self.position = 0  # in the epoch's order; counts samples consumed, not prefetched
+        self._seed = seed
+        self.smallest = smallest_batch
+        self.rank, self.ranks = 0, 1  # the batch size is global, and each rank loads its slice
+        self._loader = Loader(source)
+        self._planned: tuple[int, Mask] | None = None
+        self._order = lru_cache(maxsize=2)(lambda epoch: source.order(epoch, derive_seed(seed, "order", epoch)))
+
+    def next(self, batch_size: int, denied: Mask) -> Batch:
+        """The batch at the current position. `denied` is never written to, so a change is a new array."""
+        planned = self._planned
+        if planned is None or planned[0] != batch_size or planned[1] is not denied:
+            plan = self._plan(self.epoch, self.position, batch_size, denied)
+            self._loader.follow(plan if self.ranks == 1 else map(self._own_part, plan))
+        self._planned = None  # until the batch is consumed, asking again gives it again
+        self._pending = batch_size, denied
+        loaded = self._loader.next()
+        if loaded is None:
+            raise Refused(
+                "The sampler yields no batch. Allow more samples, or lower the batch size.", code="no_batches"
+            )
+        ticket, data = loaded
+        return Batch(data, ticket.ids, len(ticket.ids), ticket.epoch, ticket.end, ticket.last)
+
+    def own_rows(self, size: int) -> slice:
+        """Of a batch of this size. The last ranks get none if the slices would be too small to train on."""
+        busy = max(1, min(self.ranks, size // self.smallest))
+        return slice(min(size, self.rank * size // busy), min(size, (self.rank + 1) * size // busy))
+
+    def _own_part(self, ticket: Ticket) -> Ticket:
+        seed = derive_seed(ticket.seed, self.rank) if self.rank else ticket.seed
+        return ticket._replace(ids=ticket.ids[self.own_rows(len(ticket.ids))], seed=seed)
+
+    def consume(self, batch: Batch) -> None:
+        self.move_to(batch.epoch + batch.last, 0 if batch.last else batch.end)
+        self._planned = self._pending
+
+    def move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self.position, self._planned = epoch, position, None
+
+    def replan(self) -> None:
+        """Drop what was loaded ahead."""
+        self._planned = None
+
+    def upcoming(self, batch_size: int, denied: Mask) -> Ticket | None:
+        return next(self._plan(self.epoch, self.position, batch_size, denied), None)
+
+    def has_batches(self, batch_size: int, denied: Mask) -> bool:
+        return next(self._cut(self.epoch, 0, batch_size, denied), None) is not None
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def _cut(self, epoch: int, start: int, batch_size: int, denied: Mask) -> Iterator[tuple[Ints, int, bool]]:
+        return cut(self._order(epoch), denied, start, batch_size, self.source.drop_last, self.smallest)
+
+    def _plan(self, first_epoch: int, position: int, batch_size: int, denied: Mask) -> Iterator[Ticket]:
+        fruitful = first_epoch
+        for epoch in count(first_epoch):
+            if epoch - fruitful > _EMPTY_EPOCHS:
+                return
+            for ids, end, last in self._cut(epoch, position, batch_size, denied):
+                yield Ticket(ids, derive_seed(self._seed, epoch, position), epoch, end, last)
+                position, fruitful = end, epoch
+            position = 0
+
+
+class StreamFeed(Feed):
+    """Batches without ids. A stream cannot seek, so after a restart or a restore it begins its epoch again."""
+
+    _batches: Iterator[Any] | None = None
+    _held: Batch | None = None
+    _batch_size = 0
+
+    def next(self, batch_size: int, denied: Mask) -> Batch:
+        if batch_size != self._batch_size:
+            self._batch_size, self._batches, self._held = batch_size, None, None
+        epoch, position = self.epoch, self.position
+        while self._held is None:
+            seed = derive_seed(self._seed, epoch, position)
+            seed_streams(seed)
+            batches, self._batches = self._batches, None  # an iterator that raised is finished
+            try:
+                data = next(running := self.source.batches(batch_size, seed) if batches is None else batches)
+            except StopIteration:
+                if batches is None:
+                    raise Refused("The training data yields no batch.", code="no_batches") from None
+                epoch, position = epoch + 1, 0
+            else:
+                size = size_of(data)
+                rows = self.own_rows(size)
+                if self.ranks > 1:  # a stream cannot seek, so every rank reads all of it
+                    data = rows_of(data, rows, size, lists=self.source.has_lists, strict=True)
+                self._batches, self._held = running, Batch(data, None, rows.stop - rows.start, epoch, position + size)
+        return self._held
+
+    def consume(self, batch: Batch) -> None:
+        self.move_to(batch.epoch, batch.end)
+
+    def move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self.position, self._held = epoch, position, None
+
+    def upcoming(self, batch_size: int, denied: Mask) -> Ticket | None:
+        held = self._held
+        return Ticket(np.arange(0), 0, held.epoch if held else self.epoch, held.end if held else self.position)
+
+    def has_batches(self, batch_size: int, denied: Mask) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._batches = None

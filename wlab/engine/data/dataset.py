@@ -1,0 +1,226 @@
+"""A user's dataset, with the settings of its DataLoader if it came in one."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from wlab import frames
+from wlab.engine.data import user_generators
+from wlab.errors import Refused
+from wlab.launch.data_option import ImageFiles
+from wlab.recipe.sample_transform import Preparer
+from wlab.surgery.layers import Ints
+from wlab.surgery.rng import private_random, seed_streams
+from wlab.surgery.tracing.tracer import tensors_in
+from wlab.surgery.transaction import Transaction
+
+MAX_EPOCH = 2**24  # draws from a sampler without a length, which may never end
+
+
+class Order(NamedTuple):
+    ids: Ints
+    ends: Ints | None = None  # where each batch ends, if the user's batch sampler decides that
+
+
+class LoadFailure(Exception):
+    """An error in the user's dataset, in a form that can cross from a worker."""
+
+    def __init__(self, message: str, user_frames: str, samples: list[int]) -> None:
+        super().__init__(message, user_frames, samples)
+        self.message, self.user_frames, self.samples = message, user_frames, samples
+
+    def __str__(self) -> str:
+        return f"{self.user_frames}\n{self.message}".strip("\n")
+
+
+class Source:
+    def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False) -> None:
+        """A `borrowed` dataset is being read by a user's own loop."""
+        self._borrowed = borrowed
+        self.loader: DataLoader[Any] | None = data if isinstance(data, DataLoader) else None
+        loader = self.loader
+        dataset: Any = data if loader is None else loader.dataset
+        self.dataset: Any = dataset
+        self.batch_size = None if loader is None else loader.batch_size
+        self.drop_last = loader is not None and loader.drop_last
+        self.own_workers = 0 if loader is None else loader.num_workers
+        self.preparer: Preparer | None = None
+        self.loading: dict[str, Any] = {}  # a recipe's arguments for the DataLoader
+        self._collate: Any = default_collate if loader is None else loader.collate_fn
+        self._shuffle = shuffle
+        self._sampler: Any = None if loader is None else loader.sampler
+        # Whether the user's code decides the batches, so that their size is not ours to set.
+        self.own_batches = loader is not None and loader.batch_size is None
+        batches = loader.batch_sampler if loader is not None and self.own_batches else None
+        if type(batches) is torch_data.BatchSampler:
+            self._sampler, self.batch_size, self.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+            self.own_batches = False
+        elif batches is not None:
+            self._sampler = batches
+        # A stream has no sample ids.
+        self.stream: str | None = None
+        if data is None:
+            self.stream = "not from a DataLoader"
+        elif isinstance(self.dataset, IterableDataset):
+            self.stream = "an IterableDataset"
+        elif self.own_batches and batches is None:
+            self.stream = "a DataLoader with batch_size=None"
+        elif not hasattr(self.dataset, "__len__"):
+            raise Refused(
+                f"`{name}` has no length. Give its class a __len__, or make it an IterableDataset.", code="invalid_data"
+            )
+        self.size = 0 if self.stream else len(dataset)
+        if not self.stream and not self.size:
+            raise Refused(f"`{name}` is empty. It needs at least one sample.", code="invalid_data")
+        self._generators = user_generators.find(self.dataset, self._collate)
+        self.own_collate = self._collate is not default_collate
+        self.batched = self.own_batches and batches is None  # the dataset gives whole batches
+        self.gathers = type(self.dataset) is TensorDataset and not self.own_collate
+
+    @property
+    def plain(self) -> bool:
+        """Whole batches can be gathered at once, with no user code and so no random draws."""
+        return self.gathers and self.preparer is None
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether a list in a batch may have an item for each sample. torch's collation does that only with text."""
+        return self.own_collate or (self.preparer is not None and self.preparer.survey.holder is not None)
+
+    @property
+    def workers(self) -> int:
+        return int(self.loading.get("num_workers", self.own_workers))
+
+    def prepare(self, tx: Transaction, preparer: Preparer | None, loading: dict[str, Any]) -> None:
+        tx.set_attribute(self, "preparer", preparer)
+        tx.set_attribute(self, "loading", loading)
+
+    def worker_options(self) -> dict[str, Any]:
+        names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+        return ({} if self.loader is None else {name: getattr(self.loader, name) for name in names}) | self.loading
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loader": None, "_sampler": None}  # a spawned worker needs only `load`
+
+    def order(self, epoch: int, seed: int) -> Order:
+        """One epoch's ids, from the user's sampler under a private seed."""
+        generator = torch.Generator().manual_seed(seed)
+        sampler = self._sampler
+        if isinstance(sampler, torch_data.DistributedSampler):  # wlab shares out each batch itself
+            sampler = (
+                torch_data.DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+                if sampler.num_replicas > 1
+                else sampler
+            )
+        if sampler is None or type(sampler) is torch_data.SequentialSampler:
+            shuffled = sampler is None and self._shuffle
+            return Order(torch.randperm(self.size, generator=generator).numpy() if shuffled else np.arange(self.size))
+        with private_random(seed):
+            if isinstance(getattr(sampler, "generator", None), torch.Generator):
+                sampler = copy.copy(sampler)
+                sampler.generator = generator
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            drawn = list(islice(sampler, None if hasattr(sampler, "__len__") else MAX_EPOCH))
+        ends = np.cumsum([len(batch) for batch in drawn]) if self.own_batches else None
+        try:
+            ids = np.fromiter((i for batch in drawn for i in batch) if self.own_batches else drawn, dtype=np.int64)
+        except (TypeError, ValueError):
+            ids = np.array([-1])
+        if not len(ids) or ids.min() < 0 or ids.max() >= self.size:
+            raise Refused(
+                f"The sampler {type(sampler).__name__} must yield indices from 0 to {self.size - 1}.",
+                code="invalid_data",
+            )
+        return Order(ids, ends)
+
+    def load(self, ids: Ints, seed: int, *, augment: bool = False) -> Any:
+        """The collated batch. Unless the source is `plain`, this reseeds the process's random streams."""
+        if not len(ids):
+            return None
+        if self.plain:
+            return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
+        seed_streams(seed)
+        with user_generators.kept(self._generators) if self._borrowed else nullcontext():
+            user_generators.seed(self._generators, seed)
+            return self._fetch(ids, augment)
+
+    def _fetch(self, ids: Ints, augment: bool) -> Any:
+        dataset, indices, preparer = self.dataset, ids.tolist(), self.preparer
+        # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
+        one_by_one = not getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None)
+        items: list[Any] = []
+        try:
+            if preparer:
+                items.extend(preparer(dataset[i], augment) for i in indices)
+            elif one_by_one:
+                items.extend(map(dataset.__getitem__, indices))
+            else:
+                items = dataset.__getitems__(indices)
+            indices = []
+            return self._collated(items)
+        except Exception as error:  # the user's dataset or collate_fn
+            guilty = indices[len(items) : len(items) + 1] if one_by_one or preparer else []
+            headline = f"an error. {error}" if isinstance(error, Refused) else frames.headline(error)
+            raise LoadFailure(headline, frames.user_frames(error), guilty) from None
+
+    def _collated(self, items: list[Any]) -> Any:
+        boxed = self.preparer and self.preparer.survey.holder is not None and not self.own_collate
+        return self.preparer.collate(items) if self.preparer and boxed else self._collate(items)
+
+    def _prepared(self, items: list[Any]) -> Any:
+        return self._collated([self.preparer(item, True) for item in items] if self.preparer else items)
+
+    def batches(self, batch_size: int, seed: int) -> Iterator[Any]:
+        """One pass over a stream."""
+        generator = torch.Generator().manual_seed(seed)
+        options = self.worker_options()
+        size = None if self.own_batches else batch_size
+        sampler = None if isinstance(self.dataset, IterableDataset) else self._sampler
+        options |= {"collate_fn": self._prepared, "drop_last": self.drop_last, "generator": generator}
+        return iter(DataLoader(self.dataset, size, sampler=sampler, **options))
+
+    def keeps_order(self) -> bool:
+        """Whether row i of a batch is its i-th sample. A collate_fn may sort them by length, or mix them."""
+        if self._collate is default_collate or self.stream:
+            return True
+        ids = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
+        try:
+            with private_random():
+                forward, backward = (tensors_in(self.load(order.copy(), 0)) for order in (ids, ids[::-1]))
+        except LoadFailure:  # training will report it
+            return True
+        rows = [(a, b) for a, b in zip(forward, backward) if a.shape[:1] == ids.shape and not a.equal(a.flip(0))]
+        return not rows or any(a.equal(b.flip(0)) for a, b in rows)
+
+    def known_targets(self) -> torch.Tensor | None:
+        """Every sample's target, where that is certain without loading the samples."""
+        return _known_targets(self.dataset) if self._collate is default_collate else None
+
+    def class_names(self) -> list[str] | None:
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        return [str(name) for name in names] if isinstance(names, Sequence) else None
+
+
+def _known_targets(dataset: Any) -> torch.Tensor | None:
+    if type(dataset) is Subset:
+        targets = _known_targets(dataset.dataset)
+        return None if targets is None else targets[torch.as_tensor(dataset.indices)]
+    if type(dataset) is TensorDataset:
+        return dataset.tensors[-1] if len(dataset.tensors) > 1 else None
+    # `targets` is trusted only on classes known to return it: a subclass may well change the label.
+    stock = type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None
+    targets = getattr(dataset, "targets", None) if stock or type(dataset) is ImageFiles else None
+    if isinstance(targets, torch.Tensor | list) and len(targets) == len(dataset) and not isinstance(targets[0], str):
+        return torch.as_tensor(targets)
+    return None

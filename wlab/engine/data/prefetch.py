@@ -1,0 +1,108 @@
+"""Loads a planned sequence of batches, on this thread or ahead of time in the DataLoader's workers."""
+
+import ctypes
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from wlab.engine.data.dataset import LoadFailure, Source
+from wlab.surgery.layers import Ints
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Ticket(NamedTuple):
+    """All that decides a batch."""
+
+    ids: Ints
+    seed: int
+    epoch: int = 0
+    end: int = 0  # the position in the epoch's order after this batch
+    last: bool = False  # of its epoch
+
+
+class Loader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._plan: Iterator[Ticket] = iter(())
+        self._generation = 0
+        self._workers: Any = None
+        self._recipe: object = None  # what the workers' copies of the source have of one
+
+    def follow(self, plan: Iterator[Ticket]) -> None:
+        """Drop whatever was prefetched. The workers live on, unless the recipe has changed."""
+        if self._recipe != (recipe := (self._source.preparer, self._source.loading)):
+            self._recipe = recipe
+            self.close()
+        self._plan = plan
+        self._generation += 1
+
+    def next(self) -> tuple[Ticket, Any] | None:
+        """The plan's next batch, or None at its end. This may reseed the process's random streams."""
+        if not self._source.workers:
+            ticket = next(self._plan, None)
+            return ticket and (ticket, self._source.load(ticket.ids, ticket.seed, augment=True))
+        try:
+            generation = None
+            while generation != self._generation:
+                generation, fields, data = next(self._start() if self._workers is None else self._workers)
+        except BaseException as error:  # a dead worker or a failed sampler leaves the iterator unusable
+            self.close()
+            if isinstance(error, ConnectionError | EOFError):  # it died while handing over a batch
+                raise RuntimeError("a DataLoader worker exited unexpectedly") from error
+            raise
+        if isinstance(data, LoadFailure):
+            raise data
+        return fields and (Ticket(*fields), data)
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers._shutdown_workers()
+
+    def _start(self) -> Any:
+        def jobs() -> Iterator[tuple[int, Ticket | None]]:
+            while True:
+                yield self._generation, next(self._plan, None)
+
+        options = self._source.worker_options()
+        options["worker_init_fn"] = partial(_prepare_worker, options.get("worker_init_fn"))
+        handler = signal.getsignal(signal.SIGCHLD)
+        fetcher = _Fetcher(self._source)
+        self._workers = iter(
+            DataLoader(fetcher, None, sampler=jobs(), collate_fn=_as_is, generator=torch.Generator(), **options)
+        )
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            # torch's handler would raise in the middle of an update or a save. Its iterator notices a death anyway.
+            signal.signal(signal.SIGCHLD, handler)
+        return self._workers
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getitem__(self, job: tuple[int, Ticket | None]) -> tuple[int, Ticket | None, Any]:
+        generation, ticket = job
+        try:
+            return generation, ticket, ticket and self._source.load(ticket.ids, ticket.seed, augment=True)
+        except LoadFailure as failure:  # sent as a value, since this batch may be dropped before its turn
+            return generation, ticket, failure
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _prepare_worker(users: Callable[[int], None] | None, worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the trainer ends its workers
+    if sys.platform == "linux":  # an orphan would hold the port for seconds after the server was killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if users:
+        users(worker)

@@ -1,0 +1,117 @@
+"""Fits a recipe to a run's datasets: augmentation, boxes and loader queues."""
+
+import os
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from wlab.engine.data.dataset import Source
+from wlab.errors import Refused
+from wlab.recipe import explain
+from wlab.recipe.augmentations import NEED_BOXES
+from wlab.recipe.config import Recipe
+from wlab.recipe.sample_layout import Survey, holder_in, survey
+from wlab.recipe.sample_transform import Preparer
+from wlab.surgery.rng import private_random
+from wlab.surgery.transaction import Transaction
+
+_SURVEYED = 16  # samples
+
+
+class Preparation:
+    """Prepares the samples of each split as a recipe says, or with None as is done without one."""
+
+    def __init__(self, sources: dict[str, Source], box_format: str, class_names: list[str] | None) -> None:
+        self._sources, self._box_format, self._class_names = sources, box_format, class_names
+        self._surveys: dict[str, Survey | None] = {}
+        self._boxed: dict[str, bool] = {}
+
+    def arrange(self, tx: Transaction, recipe: Recipe | None, batch_size: int) -> None:
+        for origin, source in self._sources.items():
+            loading = self._loading(source, recipe, batch_size) if recipe and origin == "train" else {}
+            source.prepare(tx, self._preparer(origin, recipe), loading)
+
+    def idle(self, recipe: Recipe) -> dict[str, str]:
+        """The fields that the file gives and that do nothing with this data."""
+        source, reasons = self._sources["train"], dict[str, str]()
+        if source.preparer is None or source.preparer.survey.holder is None:
+            reasons |= dict.fromkeys((*explain.BOX_FIELDS, *NEED_BOXES), "the samples have no 'boxes'")
+        elif source.own_collate:
+            reasons |= dict.fromkeys(explain.BOX_FIELDS[1:], "the DataLoader's own collate_fn makes the batches")
+        if source.stream:
+            reasons |= dict.fromkeys(explain.QUEUE_FIELDS, "a stream keeps the workers of its DataLoader")
+        elif not source.workers:
+            reasons |= dict.fromkeys(explain.QUEUE_FIELDS[1:], "there are no loader workers to fill a queue")
+        given = [*recipe.fields, *(name for name, _ in recipe.steps)]
+        return {name: reasons[name] for name in given if name in reasons}
+
+    def _preparer(self, origin: str, recipe: Recipe | None) -> Preparer | None:
+        source, steps = self._sources[origin], recipe.steps if recipe and origin == "train" else []
+        if steps and source.batched:
+            raise Refused(
+                f"The recipe augments single samples, and the training data is {source.stream} of batches.",
+                code="invalid_recipe",
+            )
+        unwanted = source.batched or (recipe is None and (source.stream or source.own_collate))
+        if not steps and (unwanted or source.gathers or not self._has_boxes(origin)):
+            return None
+        if (found := self._survey(origin)) is None:
+            raise Refused(
+                "No training sample can be loaded, so the recipe cannot be fitted to them.", code="invalid_data"
+            )
+        preparer = Preparer(found, self._box_format, steps)
+        if recipe is None:
+            return preparer if found.ragged else None  # torch's own collation would fail
+        if found.holder is not None and recipe["merge_multiple_label_boxes"]:
+            if not self._class_names:
+                raise Refused(
+                    "merge_multiple_label_boxes needs the number of classes. List `class_names` in the model file.",
+                    code="invalid_recipe",
+                )
+            preparer = replace(preparer, merged_classes=len(self._class_names))
+        padded = not recipe["unpad_groundtruth_tensors"]
+        if not source.own_collate and (padded or "max_number_of_boxes" in recipe.fields):
+            preparer = replace(preparer, most_boxes=recipe["max_number_of_boxes"], padded=padded)
+        return preparer
+
+    def _has_boxes(self, origin: str) -> bool:
+        if origin not in self._boxed:
+            self._boxed[origin] = any(holder_in(sample) is not None for sample in _some(self._sources[origin], 1))
+        return self._boxed[origin]
+
+    def _survey(self, origin: str) -> Survey | None:
+        if origin not in self._surveys:
+            samples = _some(self._sources[origin], _SURVEYED)
+            self._surveys[origin] = survey(samples) if samples else None
+        return self._surveys[origin]
+
+    @staticmethod
+    def _loading(source: Source, recipe: Recipe, batch_size: int) -> dict[str, Any]:
+        """Only what the file gives counts: its default of 8 threads is no reason to start 8 processes."""
+        threads, samples, batches = (recipe.fields.get(name) for name in explain.QUEUE_FIELDS)
+        if source.stream or (threads, samples, batches) == (None, None, None):
+            return {}
+        workers = source.own_workers if threads is None else min(threads, os.cpu_count() or 1)
+        if not workers or (samples, batches) == (None, None):
+            return {"num_workers": workers}
+        ahead = min(
+            recipe["prefetch_queue_capacity"],
+            recipe["batch_queue_capacity"] // batch_size if samples is not None else 1024,
+        )
+        return {"num_workers": workers, "prefetch_factor": max(1, ahead // workers)}
+
+
+def _some(source: Source, number: int) -> list[Any]:
+    """As the dataset gives them. Those that fail are left out: training reports them."""
+    samples: list[Any] = []
+    with private_random(0):
+        if source.stream:
+            return list(islice(source.dataset, number))
+        for i in np.unique(np.linspace(0, source.size - 1, _SURVEYED).astype(np.int64)).tolist():
+            try:
+                samples += [source.dataset[i]] if len(samples) < number else []
+            except Exception:  # the user's dataset
+                continue
+    return samples

@@ -1,0 +1,193 @@
+"""What is known of each sample of one split: 39 bytes a sample, in arrays."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wlab.engine.data.dataset import LoadFailure, Source
+from wlab.engine.training.task import Task, Verdict
+from wlab.errors import Refused
+from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.rng import private_random
+from wlab.surgery.transaction import Transaction
+from wlab.text import Note
+
+MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
+_UNREAD = -2  # a label; -1 is a target that is not a class
+_ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
+# For `suspects`: the early encounters, their summed margins and decoy margins, and the class that a vote favours.
+_EVIDENCE = ("judged", "margin_sum", "decoy_sum", "rival", "votes")
+# A model learns wrong labels by heart in the end, and the sooner the surer it is. So evidence is gathered only until a
+# sample's decoy margins add up to minus this, on average: about ten epochs for a small model, and more for a slow one.
+EVIDENCE_BUDGET = 45.0
+
+
+def reordered_note(culprit: str) -> Note:
+    text = f"There are no per-sample records: the {culprit} reorders or mixes the samples of a batch."
+    return Note(text, "samples_reordered")
+
+
+class Samples:
+    def __init__(self, origin: str, source: Source, task: Task, labelled: bool) -> None:
+        self.origin, self.source, self._task = origin, source, task
+        size = source.size
+        self.in_order = source.keeps_order()  # otherwise a verdict cannot be matched to its sample
+        self.label = np.full(size, _UNREAD if labelled else -1, dtype=np.int32)
+        self.prediction = np.full(size, -1, dtype=np.int32)
+        self.loss = np.full(size, np.nan, dtype=np.float32)
+        self.margin = np.full(size, np.nan, dtype=np.float32)
+        self.encounters = np.zeros(size, dtype=np.int32)
+        self.denied: Mask = np.zeros(size, dtype=bool)  # replaced, never written to: the feed plans ahead with it
+        self.judged = np.zeros(size, dtype=np.int32)
+        self.margin_sum, self.decoy_sum = np.zeros(size, dtype=np.float32), np.zeros(size, dtype=np.float32)
+        self._gathered = 0.0  # minus the sum of all decoy margins
+        self.rival, self.votes = self.prediction.copy(), np.zeros(size, dtype=np.int16)
+        self.relabels: dict[int, tuple[int, int]] = {}  # the label in this run, and the dataset's; never written to
+        self._new_labels: NDArray[np.int32] | None = None
+        if labelled and (labels := task.labels(source.known_targets())) is not None:
+            self.label[:] = labels
+
+    def require_ids(self) -> None:
+        if self.source.stream:
+            raise Refused(
+                f"The {self.origin} data is {self.source.stream}, so its samples have no ids. "
+                "Use a DataLoader over a Dataset with __getitem__ and __len__ to list or deny samples.",
+                code="no_sample_ids",
+            )
+
+    def checked(self, ids: Any) -> Ints:
+        self.require_ids()
+        array = np.asarray(ids, dtype=np.int64)
+        if len(bad := array[(array < 0) | (array >= self.source.size)]):
+            raise Refused(
+                f"There is no {self.origin} sample {bad[0]}: the ids are 0 to {self.source.size - 1}.",
+                code="no_such_sample",
+            )
+        return array
+
+    def record(self, ids: Ints, verdict: Verdict) -> None:
+        """Take in verdicts in the order in which they were made. An id may come more than once."""
+        # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
+        losses = None if verdict.losses is None else np.where(np.isnan(verdict.losses), np.inf, verdict.losses)
+        labels, predictions, losses, margins, decoys, rivals = (
+            values if self.in_order and values is not None and len(values) == len(ids) else None
+            for values in verdict._replace(losses=losses)  # a collate_fn may reorder samples, or drop some
+        )
+        for column, values in ((self.label, labels), (self.prediction, predictions), (self.loss, losses)):
+            if values is not None:
+                column[ids] = values
+        rows = np.arange(len(ids))
+        while len(rows):
+            once, first = np.unique(ids[rows], return_index=True)
+            self.encounters[once] += 1
+            seen, new = self.encounters[once], rows[first]
+            share = 1 / np.minimum(seen, MARGIN_MEMORY if self.origin == "train" else 1)
+            if margins is not None:
+                old = self.margin[once]
+                blended = np.nan_to_num(old) * (1 - share) + margins[new] * share
+                self.margin[once] = np.where(np.isfinite(old), blended, margins[new])
+            if margins is not None and decoys is not None and rivals is not None:
+                self._gather(once, margins[new], decoys[new], rivals[new])
+            rows = np.delete(rows, first)
+
+    def _gather(self, ids: Ints, margins: NDArray[Any], decoys: NDArray[Any], rivals: NDArray[Any]) -> None:
+        """Each id comes once. A sample that has not been judged yet always is."""
+        wanted = np.isfinite(margins + decoys)
+        if self._gathered >= EVIDENCE_BUDGET * self.source.size:
+            wanted &= self.judged[ids] == 0
+        if not wanted.any():
+            return
+        ids, rivals = ids[wanted], rivals[wanted]
+        self.judged[ids] += 1
+        self.margin_sum[ids] += margins[wanted]
+        self.decoy_sum[ids] += decoys[wanted]
+        # Capped, so that a few wild steps do not use up the budget.
+        self._gathered -= float(decoys[wanted].clip(-EVIDENCE_BUDGET / 4, EVIDENCE_BUDGET / 4).sum())
+        votes = self.votes[ids]  # a majority vote in constant space
+        self.rival[ids] = np.where(votes == 0, rivals, self.rival[ids])
+        self.votes[ids] = np.minimum(votes + np.where(self.rival[ids] == rivals, 1, -1), 3)
+
+    def set_relabels(self, tx: Transaction, relabels: dict[int, tuple[int, int]]) -> None:
+        relabels = {sample: pair for sample, pair in relabels.items() if pair[0] != pair[1]}
+        label, margin = self.label.copy(), self.margin.copy()
+        for sample, (_, original) in (self.relabels | relabels).items():
+            if self.relabels.get(sample) != relabels.get(sample):
+                label[sample], margin[sample] = relabels.get(sample, (original, 0))[0], np.nan
+        for name, value in (("label", label), ("margin", margin), ("relabels", relabels), ("_new_labels", None)):
+            tx.set_attribute(self, name, value)
+
+    def relabelled(self, ids: Ints, data: Any) -> Any:
+        """A batch with this run's labels. The user's own tensors are not written to."""
+        if self._new_labels is None:
+            self._new_labels = np.full(self.source.size, -1, dtype=np.int32)
+            self._new_labels[list(self.relabels)] = [label for label, _ in self.relabels.values()]
+        labels = self._new_labels[ids]
+        return self._task.with_labels(data, labels) if (labels >= 0).any() else data
+
+    def read_labels(self, ids: Ints | None, seconds: float) -> int:
+        """Load samples not yet seen, to learn their labels, for about this long. Returns how many are left."""
+        unread = np.flatnonzero(self.label == _UNREAD) if ids is None else ids[self.label[ids] == _UNREAD]
+        deadline, done, size = time.monotonic() + seconds, 0, 4
+        with private_random():
+            while done < len(unread) and time.monotonic() < deadline:
+                self._read(unread[done : done + size])
+                done, size = done + size, min(2 * size, 256)
+        return max(0, len(unread) - done)
+
+    def _read(self, ids: Ints) -> None:
+        try:
+            labels = self._task.labels(self._task.split(self.source.load(ids, 0))[1])
+        except LoadFailure:  # it shows as having no label; `wlab sample ID` and training report the error
+            labels = None
+        if labels is not None and len(labels) == len(ids) and (self.in_order or len(ids) == 1):
+            self.label[ids] = labels
+        elif len(ids) == 1:
+            self.label[ids] = -1
+        else:
+            for half in np.array_split(ids, 2):
+                self._read(half)
+
+    def state(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
+        return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
+
+    def lent(self, copied: Collection[str]) -> dict[str, NDArray[Any]]:
+        """As `state`, but training goes on writing to the arrays that are not `copied`."""
+        self.require_ids()
+        return {name: getattr(self, name).copy() if name in copied else getattr(self, name) for name in _ARRAYS}
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "prediction": self.prediction,
+            "loss": self.loss,
+            "margin": self.margin,
+            "encounters": self.encounters,
+            "denied": self.denied,
+            "judged": self.judged,
+            "margin_sum": self.margin_sum,
+            "decoy_sum": self.decoy_sum,
+            "rival": self.rival,
+            "votes": self.votes,
+            "relabels": self.relabels,
+            "_gathered": self._gathered,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.label, self.prediction = state["label"].copy(), state["prediction"].copy()
+        self.loss, self.margin = state["loss"].copy(), state["margin"].copy()
+        self.encounters, self.denied = state["encounters"].copy(), state["denied"].copy()
+        self.judged, self.votes, self.rival = state["judged"].copy(), state["votes"].copy(), state["rival"].copy()
+        self.margin_sum, self.decoy_sum = state["margin_sum"].copy(), state["decoy_sum"].copy()
+        self.relabels, self._new_labels = state["relabels"], None
+        self._gathered = state["_gathered"]
+
+
+def columns_of(state: dict[str, NDArray[Any]], needed: Collection[str] = _ARRAYS) -> dict[str, NDArray[Any]]:
+    """A table for `wlab.where`, from `Samples.state()`. Any thread may do this."""
+    classes = {name: state[name].astype(np.float64) for name in ("label", "prediction") if name in needed}
+    for column in classes.values():
+        column[column < 0] = np.nan
+    return {"id": np.arange(len(state["label"]), dtype=np.int32)} | state | classes

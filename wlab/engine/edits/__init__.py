@@ -1,0 +1,1 @@
+"""What each edit does to a run's state."""

@@ -1,0 +1,1 @@
+"""Making edits last, and going back: the journal, checkpoints, restore and undo."""

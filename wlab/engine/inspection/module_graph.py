@@ -1,0 +1,134 @@
+"""The model as the debugger sees it: its innermost modules, in the order in which they run, and what feeds each."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from wlab.errors import Refused
+from wlab.surgery.isolation import undisturbed
+from wlab.surgery.layers import plain_name
+from wlab.surgery.network import Network
+from wlab.surgery.tracing.tracer import tensors_in
+from wlab.text import suggest
+
+ROOT, INPUT = "(model)", "(input)"
+
+
+class Node(NamedTuple):
+    name: str
+    type: str
+    layer: int | None
+    inputs: list[str]  # nodes, or INPUT
+    outputs: list[tuple[str, list[int]]]  # each one's type and shape, with -1 for the batch
+    parameters: list[str]
+
+
+def parameters_of(network: Network) -> dict[str, Tensor]:
+    return {plain_name(name): parameter for name, parameter in network.model.named_parameters()}
+
+
+def statistics_of(network: Network) -> dict[str, Tensor]:
+    """The norms' running means and variances. One huge sample can ruin them, and leave the loss finite."""
+    buffers = network.model.named_buffers()
+    return {plain_name(name): buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))}
+
+
+class Modules:
+    """Names and nodes. No edit changes them."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        inside = {m for layer in network.layers for m in layer.module.modules() if m is not layer.module}
+        self.names: dict[nn.Module, str] = {
+            module: plain_name(name) or ROOT
+            for name, module in network.model.named_modules()
+            if module not in inside and "_orig_mod" not in module._modules
+        }
+        self.layers = {layer.module: layer for layer in network.layers}
+        self.nodes = {module for module in self.names if module in self.layers or not module._modules}
+        self._graph: tuple[object, list[Node]] = (None, [])
+
+    def title(self, module: nn.Module) -> str:
+        return str(self.layers.get(module) or f"module {self.names[module]} ({type(module).__name__})")
+
+    def find(self, text: str) -> nn.Module:
+        name = text.strip().removeprefix("name:")
+        for module, known in self.names.items():
+            if name == known:
+                return module
+        raise Refused(
+            f"There is no module {name[:200]!r}. {suggest(name, self.names.values())} See `wlab graph`.",
+            code="no_such_module",
+        )
+
+    def owner(self, parameter: str) -> nn.Module:
+        """The innermost named module that holds a parameter."""
+        by_name = {name: module for module, name in self.names.items()}
+        while parameter and parameter not in by_name:
+            parameter = parameter.rpartition(".")[0]
+        return by_name[parameter or ROOT]
+
+    def graph(self) -> list[Node]:
+        """From a pass over the example batch, once for each layout. A module that is called twice is one node."""
+        network = self._network
+        if self._graph[0] is not network.graph:
+            flow = _Flow(self, network)
+            with (
+                undisturbed(network.model, network.device),
+                torch.enable_grad(),
+                register_module_forward_pre_hook(flow.before),
+                register_module_forward_hook(flow.after),
+                flow,
+            ):
+                network.forward()
+            self._graph = network.graph, list(flow.found.values())
+        return self._graph[1]
+
+
+class _Flow(TorchDispatchMode):
+    """Follows, through the ops between modules, which nodes each tensor was made from."""
+
+    def __init__(self, modules: Modules, network: Network) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._modules, self._network = modules, network
+        self.found: dict[str, Node] = {}
+        self._sources: dict[int, tuple[Tensor, frozenset[str]]] = {}  # the tensor is kept, so that its id is not reused
+        self._read: set[str] | None = None  # by the node that is running
+
+    def _of(self, values: object) -> frozenset[str]:
+        return frozenset().union(*(self._sources[id(t)][1] for t in tensors_in(values) if id(t) in self._sources))
+
+    def _set(self, values: object, sources: frozenset[str]) -> None:
+        self._sources |= {id(tensor): (tensor, sources) for tensor in tensors_in(values)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, sources = func(*args, **(kwargs or {})), self._of((args, kwargs))
+        self._set(result, sources) if self._read is None else self._read.update(sources)
+        return result
+
+    def before(self, module: nn.Module, args: object) -> None:
+        if module is self._network.model:
+            self._set(args, frozenset([INPUT]))
+        if module in self._modules.nodes:
+            self._read = set(self._of(args))
+
+    def after(self, module: nn.Module, args: object, output: object) -> None:
+        if module not in self._modules.nodes:
+            return
+        name, read, self._read = self._modules.names[module], self._read or set(), None
+        layer, prefix, batch = self._modules.layers.get(module), f"{name}." * (name != ROOT), self._network.samples
+        outputs = [
+            (str(t.dtype).removeprefix("torch."), [-1 if n == batch and not d else n for d, n in enumerate(t.shape)])
+            for t in tensors_in(output)
+            if not t.is_nested
+        ]
+        parameters = [prefix + plain_name(own) for own, _ in module.named_parameters()]
+        node = self.found.setdefault(
+            name, Node(name, type(module).__name__, layer.id if layer else None, [], outputs, parameters)
+        )
+        node.inputs.extend(known for known in (INPUT, *self.found) if known in read and known not in node.inputs)
+        node.inputs.extend([INPUT] * (not node.inputs))
+        self._set(output, frozenset([name]))

@@ -1,0 +1,129 @@
+"""Reads of a run's state. They run on the training thread, and return copies that any thread may use."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from wlab.engine.control import capabilities
+from wlab.engine.data.dataset import LoadFailure
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.surgery import plan, values
+from wlab.surgery.freezing import Floats, Rates
+from wlab.surgery.layers import Ints, Layer
+from wlab.surgery.rng import derive_seed, private_random
+from wlab.surgery.tracing.tracer import tensors_in
+
+MAX_WEIGHTS = 2**25  # in one reply
+
+Columns = dict[str, NDArray[Any]]
+
+
+class LayerView(NamedTuple):
+    id: int
+    name: str
+    type: str
+    neurons: int
+    inputs: int
+    groups: int
+    incoming: Ints  # for each input feature, its incoming neuron
+    shape: tuple[int, ...]
+    parameters: int
+    kernel_size: int | None
+    stride: int | None
+    norm: str | None
+    dead: int
+    rates: Rates
+    fixed: str | None
+    heads: int | None
+    frozen_heads: list[int]
+
+    def incoming_rates(self) -> list[dict[int, float]] | None:
+        """For each neuron, the factors other than 1 by incoming neuron."""
+        links = self.rates.reported_links()
+        if links is None:
+            return None
+        by_neuron = []
+        for neuron, row in enumerate(links):
+            columns = np.flatnonzero(row != 1)
+            first = neuron // (self.neurons // self.groups) * len(row)
+            by_neuron.append(dict(zip(self.incoming[first + columns].tolist(), row[columns].tolist())))
+        return by_neuron
+
+
+class WeightsView(NamedTuple):
+    layer: LayerView
+    neurons: Ints
+    shape: tuple[int, ...]  # of one row
+    rows: Floats
+    biases: Floats
+
+
+class SampleView(NamedTuple):
+    record: Columns
+    input: Tensor | None  # the first tensor of the input
+    target: Any
+    original_label: int | None  # the dataset's, if the run has another
+
+
+def layer_view(state: State, layer: Layer) -> LayerView:
+    network, module = state.network, layer.module
+    kernel, stride = (module.kernel_size[0], module.stride[0]) if layer.kind == "conv" else (None, None)
+    parameters = [*module.parameters(), *(() if layer.norm is None else layer.norm.parameters())]
+    heads = network.graph.heads_of(layer)
+    frozen = network.rates[~layer.id if layer.kind == "attention" else layer.id].frozen
+    return LayerView(
+        *(layer.id, layer.name, layer.type, layer.neurons, layer.inputs, layer.groups, network.graph.incoming(layer)),
+        () if layer.unsupported else tuple(layer.weight.shape),
+        *(sum(p.numel() for p in parameters), kernel, stride, layer.norm_name, int(state.neurons.dead(layer).sum())),
+        *(network.rates[layer.id], plan.why_fixed(network.graph, layer)),
+        *((None, []) if heads is None else (len(heads), np.flatnonzero(frozen[heads].all(axis=1)).tolist())),
+    )
+
+
+def layers(state: State) -> list[LayerView]:
+    capabilities.require(state.lacks, "layers")
+    return [layer_view(state, layer) for layer in state.network.layers]
+
+
+def neurons(state: State, key: int | str) -> tuple[LayerView, Columns]:
+    layer = state.network.layer(key)
+    return layer_view(state, layer), state.neurons.columns(layer, state.age)
+
+
+def weights(state: State, key: int | str, ids: list[int] | None, gradients: bool) -> WeightsView:
+    layer = state.network.layer(key)
+    chosen, width = state.network.neuron_ids(layer, ids), values.width(layer, "weight")
+    if len(chosen) * width > MAX_WEIGHTS:
+        raise Refused(
+            f"That is {len(chosen) * width:,} weights, and a reply holds {MAX_WEIGHTS:,}. Ask for fewer neurons.",
+            code="limit_exceeded",
+        )
+    rows, biases = (
+        values.read(layer, role, chosen, gradients=gradients).double().numpy() for role in ("weight", "bias")
+    )
+    shape = (width,) if layer.kind == "recurrent" else tuple(layer.parts()[0].rows().shape[1:])
+    return WeightsView(layer_view(state, layer), chosen, shape, rows, biases)
+
+
+def sample(state: State, origin: str, number: int) -> SampleView:
+    samples = state.split(origin)
+    ids = samples.checked([number])
+    try:
+        with private_random():
+            data = samples.source.load(ids, derive_seed(state.seed, "view", number))
+    except LoadFailure as failure:
+        raise Refused(f"Loading {origin} sample {number} failed:\n{failure}", code="user_code_failed") from None
+    inputs, target = state.task.split(samples.relabelled(ids, data) if samples.relabels else data)
+    samples.read_labels(ids, 1.0)
+    # The batch has one sample, on its first axis or, in a sequence, on its second.
+    first = next(
+        (t.squeeze(int(len(t) > 1 and t.ndim > 1)).detach().to("cpu", copy=True) for t in tensors_in(inputs) if t.ndim),
+        None,
+    )
+    target = tree_map_only(torch.Tensor, lambda t: (t[0] if t.ndim else t).detach().to("cpu", copy=True), target)
+    return SampleView(samples.state(ids) | {"id": ids}, first, target, samples.relabels.get(number, (0, None))[1])

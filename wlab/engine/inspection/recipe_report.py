@@ -1,0 +1,75 @@
+"""The optimizers and the recipe in force, for `wlab optimizer show` and `wlab config show`."""
+
+import json
+import math
+from typing import Any
+
+from wlab.engine.training.state import State
+from wlab.recipe import optimizer_choice
+from wlab.recipe.config import recipe_of
+from wlab.recipe.parsing import Fields, as_text, in_full
+from wlab.text import listed, printable
+
+_UNTOLD = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+
+
+def describe(state: State) -> dict[str, Any]:
+    """The fields of `wlab.v1.Recipe`."""
+    groups = [_group(state, group) for group in state.network.optimizer.param_groups if group["params"]]
+    regimen, settings = state.regimen, state.settings
+    recipe = regimen.recipe or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
+    fields = Fields(
+        recipe.fields | {"batch_size": settings.batch_size, "num_steps": settings.limit or 0}, recipe.fields.defaults
+    )
+    comments = ["This run has no recipe. These are its settings."] * (regimen.recipe is None)
+    ours, wanted = state.optimizers.groups, json.loads(json.dumps(recipe.optimizer or {}))
+    as_written = len(groups) == len(ours) == 1 and bool(wanted)
+    if not (
+        as_written
+        and all(
+            json.loads(json.dumps(ours[0].get(k))) == v
+            for k, v in wanted.items()
+            if k != "lr" or "schedule" not in wanted
+        )
+    ):
+        if fields.pop("optimizer", None) and recipe.average_decay is not None:
+            comments.append(f"There is a moving average of the weights, with decay {recipe.average_decay:g}.")
+        for group in groups:
+            words = optimizer_choice.in_words(json.loads(group["settings"]))
+            comments.append(f"{group['optimizer']} trains {listed(group['parameters'])}: lr={group['lr']:.6g} {words}")
+    if state.schedule.scale != 1:
+        comments.append(f"The rate is multiplied by an lr-scale of {state.schedule.scale:.6g}.")
+    comments += ["All gradients are clipped as one (--global-clip)."] * regimen.global_clip
+    text = (
+        f"train_config {{\n{as_text(fields, '  ')}\n}}"
+        + "\neval_config { use_moving_averages: true }" * recipe.eval_averages
+    )
+    text = "".join(f"# {printable(comment).rstrip()}\n" for comment in comments) + text
+    return {"optimizers": groups, "text": text, "fields": json.dumps(in_full(fields)), "notes": regimen.notes()}
+
+
+def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
+    names = {parameter: name for name, parameter in state.optimizers.named.items()}
+    ours, scheduler = any(group is other for other in state.optimizers.groups), state.schedule.scheduler
+    settings = (
+        optimizer_choice.settings_of(group) if "rule" in group else {k: v for k, v in group.items() if k not in _UNTOLD}
+    )
+    schedule = optimizer_choice.curve_of(group) if ours else scheduler and type(scheduler).__name__
+    return {
+        "optimizer": group["rule"] if "rule" in group else type(state.optimizers.own).__name__,
+        "origin": "wlab" if ours else "model file",
+        "parameters": [names[parameter] for parameter in group["params"]],
+        "size": sum(parameter.numel() for parameter in group["params"]),
+        "lr": state.schedule.effective(group),
+        "schedule": schedule and str(schedule),
+        "tag": group["tag"] if "rule" in group else None,
+        "settings": json.dumps({str(name): _plain(value) for name, value in settings.items()}),
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, int | float | str | None) else f"{value!r:.60}"

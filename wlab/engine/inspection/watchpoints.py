@@ -1,0 +1,240 @@
+"""Watchpoints: what they are, when they hit, and how they are kept."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wlab.engine.inspection.module_graph import ROOT
+from wlab.errors import Refused
+from wlab.storage.database import Store, WriteFailed
+from wlab.text import suggest
+
+TARGETS = ("activations", "weights", "gradients")
+MAX_WATCHPOINTS = 256
+KEPT_HITS = 200
+
+_PLAIN = {"nan": "has a NaN", "inf": "has an infinity", "nonfinite": "is not finite"}
+_PLAIN |= {"zero": "is all zero", "unchanged": "is as it was a step ago"}
+# Each takes rows of values.
+_MEASURES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "max": ("maximum", lambda rows: rows.amax(1)),
+    "min": ("minimum", lambda rows: rows.amin(1)),
+    "mean": ("mean magnitude", lambda rows: rows.abs().mean(1)),
+    "absmax": ("largest magnitude", lambda rows: rows.abs().amax(1)),
+}
+_FLAWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "nan": torch.isnan,
+    "inf": torch.isinf,
+    "nonfinite": lambda values: ~values.isfinite(),
+}
+_ALIASES = {"all-zero": "zero", "non-finite": "nonfinite", "abs-max": "absmax", "max-abs": "absmax"}
+_ALIASES |= {"mean-abs": "mean", "abs-mean": "mean"}
+
+
+def parse_condition(text: str) -> str:
+    """A condition as people type it, in its one spelling."""
+    match = re.fullmatch(r"([a-z_-]+?)\s*(?:([<>])\s*(\S+))?", text.strip().lower()[:200])
+    word = match[1].replace("_", "-") if match else text.strip()[:40]
+    word = _ALIASES.get(word, word)
+    if not match or word not in _PLAIN | _MEASURES:
+        raise Refused(
+            f"There is no condition {word!r}. {suggest(word, [*_PLAIN, *(f'{m} > X' for m in _MEASURES)])}",
+            code="invalid_condition",
+        )
+    if word in _PLAIN and not match[2]:
+        return word
+    try:
+        threshold = float(match[3] or "nan")
+    except ValueError:
+        threshold = math.nan
+    if word in _PLAIN or not math.isfinite(threshold):
+        way = (
+            f"Write it alone: {word}"
+            if word in _PLAIN
+            else f'Compare it with a finite number, in quotes: "{word} > 100"'
+        )
+        raise Refused(f"{text.strip()[:40]!r} is not a whole condition. {way}.", code="invalid_condition")
+    return f"{word} {match[2]} {threshold!r}".removesuffix(".0")
+
+
+class Values:
+    """One tensor under test. What several watchpoints need is worked out once."""
+
+    def __init__(self, tensor: Tensor, before: Tensor | None) -> None:
+        tensor = tensor.detach()
+        self.tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+        self.before = before
+        self._suspect: bool | None = None
+
+    @property
+    def suspect(self) -> bool:
+        """False proves that all is finite. A sum costs far less than a look at each element."""
+        if self._suspect is None:
+            self._suspect = self.tensor.is_floating_point() and not math.isfinite(self.tensor.sum().item())
+        return self._suspect
+
+
+@dataclass(frozen=True)
+class Watchpoint:
+    id: int
+    condition: str
+    target: str
+    module: str = ROOT  # it covers this one and all inside it
+    only: tuple[str, ...] | None = None  # or just these modules or parameters
+    listener: int | None = None  # its id for the debugger that set it. Those last as long as the connection
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "condition": self.condition,
+            "target": self.target,
+            "module": self.module,
+            "only": self.only,
+            "listener": self.listener,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Watchpoint":
+        return cls(
+            stored["id"], stored["condition"], stored["target"], stored["module"], stored["only"], stored["listener"]
+        )
+
+    @property
+    def of_flaws(self) -> bool:
+        return self.condition in _FLAWS
+
+    def covers(self, name: str) -> bool:
+        if self.only is not None:
+            return name in self.only
+        return self.module in (ROOT, name) or name.startswith(f"{self.module}.")
+
+    def __str__(self) -> str:
+        where = (
+            "chosen by the debugger" if self.only else "of every module" if self.module == ROOT else f"of {self.module}"
+        )
+        return f"watchpoint {self.id} ({self.condition}, on the {self.target} {where})"
+
+    def test(self, values: Values) -> str | None:
+        """What it finds, in words."""
+        word, tensor = self.condition.split()[0], values.tensor
+        if word in _FLAWS:
+            return _PLAIN[word] if values.suspect and _FLAWS[word](tensor).any() else None
+        if not tensor.numel():
+            return None
+        if word == "zero":
+            return None if tensor.any() else _PLAIN[word]
+        if word == "unchanged":
+            before = None if values.before is None else Values(values.before, None).tensor
+            return _PLAIN[word] if before is not None and torch.equal(before, tensor) else None
+        measure = self._measure(tensor.reshape(1, -1))
+        return f"has a {_MEASURES[word][0]} of {measure.item():.6g}" if self._passes(measure) else None
+
+    def rows(self, rows: Tensor) -> Tensor | None:
+        """For each sample's row, whether it has a part in the hit. None if no single sample can."""
+        word = self.condition.split()[0]
+        if word in _FLAWS:
+            return _FLAWS[word](rows).any(1)
+        return (
+            self._passes(self._measure(rows))
+            if self.condition.startswith(("max >", "min <", "absmax >", "mean >"))
+            else None
+        )
+
+    def _measure(self, rows: Tensor) -> Tensor:
+        rows = rows.abs() if rows.is_complex() else rows
+        return _MEASURES[self.condition.split()[0]][1](rows if rows.dtype == torch.float64 else rows.float()).double()
+
+    def _passes(self, measure: Tensor) -> Tensor:
+        _, sign, threshold = self.condition.split()
+        return measure > float(threshold) if sign == ">" else measure < float(threshold)
+
+
+@dataclass(frozen=True)
+class Hit:
+    watchpoint: int
+    condition: str
+    target: str
+    step: int
+    module: str
+    tensor: str  # a module's or a parameter's name
+    slot: int
+    samples: list[int]
+    message: str
+    time: float = field(default_factory=time.time)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "watchpoint": self.watchpoint,
+            "condition": self.condition,
+            "target": self.target,
+            "step": self.step,
+            "module": self.module,
+            "tensor": self.tensor,
+            "slot": self.slot,
+            "samples": self.samples,
+            "message": self.message,
+            "time": self.time,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Hit":
+        return cls(
+            stored["watchpoint"],
+            stored["condition"],
+            stored["target"],
+            stored["step"],
+            stored["module"],
+            stored["tensor"],
+            stored["slot"],
+            stored["samples"],
+            stored["message"],
+            stored["time"],
+        )
+
+
+class Watchpoints:
+    """The lists are replaced and never written to, so any thread may read them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, saved = store, store.meta().get("watchpoints", {})
+        self.all = [Watchpoint.from_dict(fields) for fields in saved.get("list", [])]
+        self.hits = [Hit.from_dict(fields) for fields in saved.get("hits", [])]
+        self._last: int = saved.get("last", 0)
+
+    def lasting(self) -> list[dict[str, Any]]:
+        return [watchpoint.to_dict() for watchpoint in self.all if watchpoint.listener is None]
+
+    def add(self, watchpoint: Watchpoint) -> Watchpoint:
+        """Gives it an id that no other has had."""
+        if len(self.all) >= MAX_WATCHPOINTS:
+            raise Refused(
+                f"There are {MAX_WATCHPOINTS} watchpoints already. Remove some, or watch a whole scope.",
+                code="limit_exceeded",
+            )
+        self._last += 1
+        self.replace([*self.all, added := replace(watchpoint, id=self._last)])
+        return added
+
+    def replace(self, watchpoints: list[Watchpoint]) -> None:
+        old, self.all = self.all, watchpoints
+        try:
+            self._save()
+        except WriteFailed:
+            self.all = old
+            raise
+
+    def note(self, hits: list[Hit]) -> None:
+        """It raises if they cannot be written, but keeps them."""
+        self.hits = (self.hits + hits)[-KEPT_HITS:]
+        self._save()
+
+    def _save(self) -> None:
+        self._store.set_meta(
+            {"watchpoints": {"list": self.lasting(), "hits": [hit.to_dict() for hit in self.hits], "last": self._last}}
+        )

@@ -1,0 +1,1 @@
+"""A run's state, and what happens within one training step."""

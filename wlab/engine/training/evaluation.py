@@ -1,0 +1,151 @@
+"""One pass over the evaluation data, a batch at a time, leaving no trace on training."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wlab.engine.data.batches import Batch, cut, size_of
+from wlab.engine.data.prefetch import Loader, Ticket
+from wlab.engine.training.neuron_stats import Counter, Counts
+from wlab.engine.training.state import State
+from wlab.engine.training.step_metrics import accuracy
+from wlab.engine.training.task import Forward, Verdict
+from wlab.errors import Refused
+from wlab.surgery.isolation import undisturbed
+from wlab.surgery.layers import Ints
+from wlab.surgery.rng import derive_seed, seed_streams
+
+_MOST_KEPT = 2**26  # elements of output. Up to here a user's metric sees the whole pass, as F1 must; then batch means
+
+
+class Evaluation:
+    def __init__(self, state: State, loader: Loader) -> None:
+        self._state, self._loader = state, loader
+        self._samples = state.split("eval")
+        self._batches = self._load()
+        self._counter = Counter(state.network)
+        self._counts: Counts = {}
+        self._verdicts: list[tuple[Ints | None, Verdict]] = []
+        self._sums: dict[str, float] = defaultdict(float)
+        self._size = 0
+        self._kept: list[tuple[Any, Any, int]] = []
+        self._whole = True
+        self.metrics: dict[str, float] | None = None  # set when the pass is over
+
+    def _load(self) -> Iterator[Batch]:
+        source, seed = self._samples.source, derive_seed(self._state.seed, "eval")
+        size = source.batch_size or self._state.settings.batch_size
+        if source.stream:
+            yield from (Batch(data, None, size_of(data)) for data in source.batches(size, seed))
+            return
+        batches = cut(source.order(0, seed), None, 0, size, source.drop_last, 1)
+        self._loader.follow(Ticket(ids, derive_seed(seed, end)) for ids, end, _ in batches)
+        while loaded := self._loader.next():
+            yield Batch(loaded[1], loaded[0].ids, len(loaded[0].ids))
+
+    def advance(self) -> None:
+        """Do one batch, or finish."""
+        task = self._state.task
+        with ExitStack() as stack:
+            for module in (task.model, task.loss):
+                if isinstance(module, nn.Module):
+                    stack.enter_context(undisturbed(module, task.device))
+                    module.eval()
+            stack.enter_context(torch.no_grad())
+            if self._state.regimen.eval_averages:
+                stack.enter_context(self._state.network.averages.in_place())
+            seed_streams(derive_seed(self._state.seed, "eval", self._size))
+            if (batch := next(self._batches, None)) is None:
+                self._finish()
+                return
+            with self._counter.attached():
+                result = task.forward(batch.data)
+            self._add(batch, result)
+
+    def _add(self, batch: Batch, result: Forward) -> None:
+        task = self._state.task
+        self._size += batch.size
+        self._sums["loss"] += float(result.loss) * batch.size
+        self._verdicts.append((batch.ids, task.judge(result)))
+        for layer, count in self._counter.take(batch.size).items():
+            self._counts[layer] = self._counts.get(layer, 0) + count
+        if task.metrics:
+            pair = (result.output, result.target)
+            first: Any = self._kept[0] if self._kept else pair
+            self._whole &= (
+                all(isinstance(t, Tensor) and t.ndim > 0 and t.shape[1:] == f.shape[1:] for t, f in zip(pair, first))
+                and result.output.numel() * (len(self._kept) + 1) <= _MOST_KEPT
+            )
+            self._kept.append((*pair, batch.size))
+            if not self._whole:
+                self._measure_kept()
+
+    def _measure_kept(self) -> None:
+        for output, target, size in self._kept:
+            for name, value in self._state.task.user_metrics(output, target).items():
+                self._sums[f"/{name}"] += value * size
+        self._kept = []
+
+    def _finish(self) -> None:
+        if not self._size:
+            raise Refused("The evaluation data yields no batch.", code="no_batches")
+        if self._kept:
+            outputs, targets, _ = zip(*self._kept)
+            self._kept = [(torch.cat(outputs), torch.cat(targets), self._size)]
+            self._measure_kept()
+        right, known = np.sum([accuracy(verdict) for _, verdict in self._verdicts], axis=0).tolist()
+        metrics = {"eval-loss": self._sums.pop("loss") / self._size} | (
+            {"eval-acc": 100 * right / known} if known else {}
+        )
+        self.metrics = metrics | {f"eval-{name[1:]}": total / self._size for name, total in self._sums.items()}
+        self._state.neurons.set_evaluation(self._counts)
+        for ids, verdict in self._verdicts:
+            if ids is not None:
+                self._samples.record(ids, verdict)
+
+
+class Evaluator:
+    """Holds the pass that is under way, if there is one, and those who wait for it."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._loader: Loader | None = None
+        self._pass: Evaluation | None = None
+        self.waiters: list[Future[Any]] = []
+        self.current = False  # whether the last pass was of the present weights
+
+    @property
+    def busy(self) -> bool:
+        return self._pass is not None
+
+    def start(self) -> None:
+        self._loader = self._loader or Loader(self._state.split("eval").source)
+        self._pass = Evaluation(self._state, self._loader)
+
+    def cancel(self) -> None:
+        self._pass = None
+
+    def outdate(self) -> None:
+        """The weights were edited. A pass begins again, or half of it would be of another model."""
+        self.current = False
+        if self.busy:
+            self.start()
+
+    def advance(self) -> dict[str, float] | None:
+        """Do one batch. Returns the metrics at the end of the pass; an error ends it too."""
+        under_way, self._pass = self._pass, None
+        assert under_way
+        under_way.advance()
+        self.current = under_way.metrics is not None
+        self._pass = None if self.current else under_way
+        return under_way.metrics
+
+    def close(self) -> None:
+        if self._loader:
+            self._loader.close()

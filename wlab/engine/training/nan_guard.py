@@ -1,0 +1,70 @@
+"""Catches a non-finite loss or gradient before the update."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from wlab import frames
+from wlab.engine.data.dataset import LoadFailure
+from wlab.errors import WlabError
+from wlab.text import ranges
+
+
+class NonFinite(WlabError):
+    """The loss or a gradient is NaN or infinite."""
+
+    code = "non_finite"
+
+
+@dataclass(frozen=True)
+class Fault:
+    step: int
+    message: str
+    module: str | None = None
+    samples: list[int] = field(default_factory=list)
+    frames: str = ""
+    skippable: bool = True
+    non_finite: bool = False  # the loss or a gradient was NaN or infinite
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.message}\n{self.frames}".rstrip()
+
+    @classmethod
+    def of(cls, step: int, doing: str, error: BaseException) -> "Fault":
+        if isinstance(error, LoadFailure):
+            what = f"sample {ranges(error.samples)}" if error.samples else "a batch"
+            return cls(step, f"{doing}: loading {what} raised {error.message}", None, error.samples, error.user_frames)
+        text = str(error) if isinstance(error, WlabError) else frames.headline(error)
+        if frames.out_of_memory(error):
+            text = f"there is not enough memory. Try `wlab set batch-size=N` or `wlab undo`. ({text})"
+        return cls(step, f"{doing}: {text}", frames=frames.user_frames(error), non_finite=isinstance(error, NonFinite))
+
+
+class Faulted(WlabError):
+    """A fault that is traced already."""
+
+    code = "fault"
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+
+
+def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
+    """The loss as a number, if it and every gradient are finite. One device sync for all of them."""
+    gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
+    sizes: Iterable[float]
+    if loss.is_cpu:  # nothing to wait for, and sums cost less than norms
+        value, sizes = loss.item(), map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
+    else:
+        value, *sizes = torch.stack([loss.detach(), *torch._foreach_norm(gradients or [loss.detach()])]).tolist()
+    if not math.isfinite(value):
+        raise NonFinite(f"the loss is {value}")
+    # A sum of finite values can overflow, so it only raises the suspicion.
+    if not math.isfinite(sum(sizes)) and not all(g.isfinite().all() for g in gradients):
+        raise NonFinite("a gradient is not finite")
+    return float(value)

@@ -1,0 +1,257 @@
+"""Statistics for each neuron: its age, how often it triggers, and how fast its weights move."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import median_low
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from wlab.surgery import values
+from wlab.surgery.freezing import NEW, Floats, carry
+from wlab.surgery.layers import Ints, Layer
+from wlab.surgery.network import Network
+from wlab.surgery.transaction import ABSENT, Transaction
+
+DEAD_AFTER = 1000  # samples measured; also the length of each of the two buckets that make up the recent window
+DEAD_BELOW = 0.001
+MEASURE_EVERY = 32  # steps, once every neuron has been measured on DEAD_AFTER samples
+DIFFERENCE_WINDOW = 50  # steps
+DIFFERENCE_COLUMNS = 256  # a wider row is sampled, so that the reference is no second copy of a large model
+
+# The last axis of a count.
+POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
+Counts = dict[int, Floats]  # by layer id: (neurons, 4)
+
+
+class _Functional(TorchFunctionMode):
+    """Sees the outputs of layers whose weight is used without their module, as in `F.linear(x, self.qkv.weight)`."""
+
+    def __init__(self, layers: list[Layer], count: Callable[[Layer, Any, object, Any], None]) -> None:
+        self._layers, self._count = {id(layer.weight): layer for layer in layers}, count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if len(args) > 1 and (layer := self._layers.get(id(args[1]))):
+            usual = "linear" if layer.kind == "linear" else "conv_transpose" if layer.axis else "conv"
+            if getattr(func, "__name__", "").rstrip("123d") == usual:
+                self._count(layer, layer.module, args, output)
+        return output
+
+
+class Counter:
+    """Counts outputs above zero while it is attached. Nothing leaves the device until `take`."""
+
+    def __init__(self, network: Network) -> None:
+        self._layers, graph = network.layers, network.graph
+        self._uncalled = [
+            layer
+            for layer in self._layers
+            if layer.kind in ("linear", "conv") and layer.module not in graph.called and graph.ran(layer)
+        ]
+        self._seen: list[tuple[Layer, int, int, Tensor]] = []
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                module = layer.module if layer.norm is None else layer.norm
+                hooks.enter_context(module.register_forward_hook(partial(self._count, layer)))
+            if self._uncalled:
+                hooks.enter_context(_Functional(self._uncalled, self._count))
+            yield
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        kept, self._seen = self._seen, []
+        try:
+            yield
+        finally:
+            self._seen = kept
+
+    def _count(self, layer: Layer, module: Any, args: object, output: Any) -> None:
+        while isinstance(output, tuple):  # attention, recurrent layers and PackedSequence put their values first
+            output = output[0]
+        if not isinstance(output, Tensor) or output.is_nested or not output.is_floating_point() or not output.numel():
+            return
+        axis = layer.output_axis(output) if layer.norm is None else layer.norm_axis % output.ndim
+        if output.shape[axis] % layer.neurons:
+            return
+        positive = torch.gt(output.detach(), 0, out=torch.empty_like(output, dtype=torch.float32))
+        if axis == 0:
+            positive, axis = positive[None], 1
+        elif layer.kind in ("attention", "recurrent") and output.ndim == 3 and not module.batch_first:
+            positive = positive.transpose(0, 1)
+        others = [d for d in range(1, positive.ndim) if d != axis]
+        by_sample = positive.sum(others) if others else positive
+        if by_sample.shape[1] != layer.neurons:  # both directions of a recurrent layer
+            by_sample = by_sample.unflatten(1, (-1, layer.neurons)).sum(1)
+        sums = torch.stack([by_sample.sum(0), by_sample.sign().sum(0)])
+        self._seen.append((layer, output.numel() // layer.neurons, len(by_sample), sums))
+
+    def take(self, batch_size: int) -> Counts:
+        seen, self._seen = self._seen, []
+        counts: Counts = {}
+        if seen:
+            table, start = torch.cat([sums for *_, sums in seen], dim=1).cpu().numpy(), 0
+            for layer, outputs, samples, sums in seen:
+                count = counts.setdefault(layer.id, np.zeros((sums.shape[1], 4)))
+                count[:, POSITIVE::TRIGGERED] += table[:, start : start + len(count)].T
+                count[:, OUTPUTS::TRIGGERED] += outputs, samples
+                start += len(count)
+        for count in counts.values():
+            if count[0, SAMPLES] > batch_size:  # it was called several times, or on the positions of a sequence
+                count[:, TRIGGERED:] *= batch_size / count[0, SAMPLES]
+        return counts
+
+
+def _unmeasured(neurons: int, age: int) -> dict[str, NDArray[Any]]:
+    unknown = {name: np.full(neurons, np.nan) for name in ("eval_trigger_rate", "weight_difference", "bias_difference")}
+    return unknown | {"born": np.full(neurons, age), "recent": np.zeros((neurons, 2, 4))}
+
+
+class NeuronStats:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._arrays = {layer.id: _unmeasured(layer.neurons, 0) for layer in network.layers}
+        self._references = {layer.id: _sampled(layer) for layer in network.layers}
+        self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
+        self._warming = True
+        self._before_step = dict(self._references)  # the weights one step ahead of a window's end
+        self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
+        self.updates_lr = 0.0  # the rate that they were measured at
+        self.peak_update = (0.0, 0.0, 0)  # the largest median of those so far, with its learning rate and step
+
+    def keys(self, layer: Layer) -> Ints:
+        """For each neuron, a number that stays with it when its id changes."""
+        return self._keys[layer.id]
+
+    def move_keys(self, tx: Transaction, layer: Layer, origins: Ints) -> None:
+        old = self._keys[layer.id]
+        tx.set_item(self._keys, layer.id, np.where(origins == NEW, old.max() + np.cumsum(origins == NEW), old[origins]))
+
+    def wants(self, step: int) -> bool:
+        return self._warming or step % MEASURE_EVERY == 0
+
+    def add_training(self, counts: Counts) -> None:
+        self._warming = False
+        for layer, count in counts.items():
+            recent = self._arrays[layer]["recent"]
+            if (full := recent[:, 0, SAMPLES] >= DEAD_AFTER).any():
+                recent[full, 1], recent[full, 0] = recent[full, 0], 0
+            recent[:, 0] += count
+            self._warming |= bool(recent[:, :, SAMPLES].sum(axis=1).min() < DEAD_AFTER)
+
+    def set_evaluation(self, counts: Counts) -> None:
+        for layer, count in counts.items():
+            self._arrays[layer]["eval_trigger_rate"] = count[:, POSITIVE] / count[:, OUTPUTS]
+
+    def after_step(self, step: int, lr: float) -> None:
+        closing, looking = _ends_window(step), _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0)
+        looking |= not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
+        if not (closing or looking or self._before_step):
+            return
+        now = {layer.id: _sampled(layer) for layer in self._network.layers}
+        if closing:
+            self._close_window(now)
+        if self._before_step:
+            self._measure_updates(now, step, lr)
+        if looking:
+            self._before_step = dict(now)
+
+    def _measure_updates(self, now: dict[int, dict[str, Tensor]], step: int, lr: float) -> None:
+        before, self._before_step, self.updates_lr = self._before_step, {}, lr
+        for layer, sampled in before.items():
+            if (old := sampled.get("weight_difference")) is not None:
+                change = (now[layer]["weight_difference"] - old).abs()
+                moved = change.any(dim=1) | ~change.any()  # a frozen or dead neuron says nothing about the rate
+                self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
+        if moving := [ratio for ratio in self.updates.values() if ratio]:
+            self.peak_update = max(self.peak_update, (median_low(moving), lr, step))
+
+    def _close_window(self, sampled: dict[int, dict[str, Tensor]]) -> None:
+        for layer in self._network.layers:
+            now = sampled[layer.id]
+            for name, new in now.items():
+                old = self._references[layer.id][name]
+                scale = torch.maximum(old.norm(dim=1), new.norm(dim=1)).clamp(min=1e-30)
+                self._arrays[layer.id][name] = ((new - old).norm(dim=1) / scale).cpu().numpy().astype(np.float64)
+            self._references[layer.id] = now
+
+    def follow(self, tx: Transaction, layer: Layer, origins: Ints | None, age: int) -> None:
+        """After an edit to a layer's weights. `origins` gives each neuron's old position, or NEW."""
+        if layer.kind == "heads":
+            return
+        if origins is not None:
+            fills = {name: array.flat[0] for name, array in _unmeasured(1, age).items()}
+            moved = {name: carry(array, origins, fills[name]) for name, array in self._arrays[layer.id].items()}
+            tx.set_item(self._arrays, layer.id, moved)
+            tx.set_attribute(self, "_warming", True)
+        tx.set_item(self._references, layer.id, _sampled(layer))
+        tx.set_item(self._before_step, layer.id, ABSENT)
+
+    def forget_triggers(self, tx: Transaction, layer: Layer, neurons: Ints) -> None:
+        if layer.kind == "heads":
+            return
+        arrays = {name: array.copy() for name, array in self._arrays[layer.id].items()}
+        arrays["recent"][neurons], arrays["eval_trigger_rate"][neurons] = 0, np.nan
+        tx.set_item(self._arrays, layer.id, arrays)
+        tx.set_attribute(self, "_warming", True)
+
+    def dead(self, layer: Layer) -> NDArray[np.bool_]:
+        count = self._arrays[layer.id]["recent"].sum(axis=1)
+        silent = count[:, TRIGGERED] < DEAD_BELOW * count[:, SAMPLES]
+        return np.asarray(silent & (count[:, SAMPLES] >= DEAD_AFTER) & layer.rectified)
+
+    def columns(self, layer: Layer, age: int) -> dict[str, NDArray[Any]]:
+        """The layer's table for `wlab.where`. The arrays are the caller's own."""
+        arrays, rates, ids = self._arrays[layer.id], self._network.rates[layer.id], np.arange(layer.neurons)
+        count = arrays["recent"].sum(axis=1)
+        norms = np.full(len(ids), np.nan)
+        if not layer.unsupported:
+            norms = torch.linalg.vector_norm(values.read(layer, "weight", ids), dim=1, dtype=torch.float64).numpy()
+        return {
+            "id": ids,
+            "age": age - arrays["born"],
+            "trigger_rate": count[:, POSITIVE] / np.where(count[:, OUTPUTS] > 0, count[:, OUTPUTS], np.nan),
+            "eval_trigger_rate": arrays["eval_trigger_rate"].copy(),
+            "dead": self.dead(layer),
+            "frozen": rates.frozen,
+            "lr": rates.reported(),
+            "weight_norm": norms,
+            "weight_difference": arrays["weight_difference"].copy(),
+            "bias_difference": arrays["bias_difference"].copy(),
+            "frozen_weights": rates.frozen_weights | rates.frozen,
+            "frozen_bias": rates.frozen_bias | rates.frozen,
+            "frozen_inputs": np.zeros_like(ids) if rates.frozen_links is None else rates.frozen_links.sum(axis=1),
+        }
+
+    def state(self) -> dict[str, Any]:
+        state = {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
+        return state | {"updates": self.updates, "updates_lr": self.updates_lr, "peak_update": self.peak_update}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._keys, self._before_step, self.updates_lr = state["keys"], {}, state.get("updates_lr", 0.0)
+        self.updates, self.peak_update = state.get("updates", {}), state.get("peak_update", (0.0, 0.0, 0))
+        self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]
+
+
+def _ends_window(step: int) -> bool:
+    """The first windows of weight changes are short, so that there is soon something to show."""
+    return step % DIFFERENCE_WINDOW == 0 or (step < DIFFERENCE_WINDOW and not step & (step - 1))
+
+
+def _sampled(layer: Layer) -> dict[str, Tensor]:
+    """A copy of the layer's weights and biases, a row for each neuron."""
+    found: dict[str, list[Tensor]] = {}
+    for part in [] if layer.unsupported else layer.parts():
+        if part.role in ("weight", "bias"):
+            rows = part.rows().reshape(layer.neurons, -1)
+            rows = rows[:, :: -(-rows.shape[1] // DIFFERENCE_COLUMNS)]
+            found.setdefault(f"{part.role}_difference", []).append((rows.abs() if rows.is_complex() else rows).float())
+    return {name: torch.cat(blocks, dim=1) for name, blocks in found.items()}

@@ -1,0 +1,109 @@
+"""Which optimizer trains which parameter: the model file's own, or one of wlab's that took its place."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wlab.errors import Refused
+from wlab.optim.base import Family
+from wlab.optim.quantization import quantized
+from wlab.surgery.combined_optimizer import Combined
+from wlab.surgery.network import Network
+from wlab.surgery.transaction import ABSENT, Transaction
+
+Group = dict[str, Any]  # wlab's own have `names` beside `params`
+# State that means the same in one of torch's optimizers and in one of wlab's rules.
+_SAME_SLOTS = {
+    (torch.optim.Adam, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
+    (torch.optim.AdamW, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
+    (torch.optim.SparseAdam, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
+    (torch.optim.SGD, "momentum"): {"momentum_buffer": "momenta"},
+}
+
+
+class Optimizers:
+    def __init__(self, network: Network) -> None:
+        self._network, self.own = network, network.optimizer
+        self._own_groups = [{k: list(g[k]) for k in ("params", "param_names") if k in g} for g in self.own.param_groups]
+        self._ours: Family | None = None
+        self.named = network.trained()
+
+    @property
+    def groups(self) -> list[Group]:
+        """wlab's own, oldest first."""
+        return self._ours.param_groups if self._ours else []
+
+    def quantized(self) -> AbstractContextManager[None]:
+        groups = self._network.optimizer.param_groups
+        wanted = any(group.get("simulated_quantization") for group in groups)
+        return quantized(self._network.model, groups) if wanted else nullcontext()
+
+    def assign(self, tx: Transaction, settings: Group | None, names: list[str]) -> int:
+        """Give these parameters to a rule, or with None back to the file's. Returns how many kept their state."""
+        chosen = set(names)
+        rest = [group | {"names": [name for name in group["names"] if name not in chosen]} for group in self.groups]
+        groups = [group for group in rest if group["names"]] + ([settings | {"names": names}] if settings else [])
+        if isinstance(self.own, torch.optim.LBFGS) and 0 < sum(len(g["names"]) for g in groups) < len(self.named):
+            raise Refused(
+                "LBFGS treats all the parameters as one, and cannot share them. Leave out --match.",
+                code="invalid_optimizer",
+            )
+        states = {p: dict(self._ours.state.get(p, {})) for g in self.groups for p in g["params"]} if self._ours else {}
+        carried = {self.named[name]: self._carried(self.named[name], settings) for name in names}
+        self._arrange(tx, groups)
+        for parameter, state in (states | carried).items() if self._ours else ():
+            if state:
+                self._ours.state[parameter] = state  # type: ignore[union-attr]
+        self._network.use(tx, self._combined())
+        return sum(map(bool, carried.values())) if settings else 0
+
+    def _carried(self, parameter: Tensor, settings: Group | None) -> dict[str, Any]:
+        old = self._network.optimizer.state.get(parameter)
+        if not old or settings is None:
+            return {}
+        group = next(g for g in self._network.optimizer.param_groups if any(p is parameter for p in g["params"]))
+        same = {slot: slot for slot in settings["initial_slots"]} if group.get("rule") == settings["rule"] else {}
+        state = {new: old.get(key) for key, new in _SAME_SLOTS.get((type(self.own), settings["rule"]), {}).items()}
+        state = {slot: old.get(slot) for slot in same} or ({} if "rule" in group else state)
+        if not all(isinstance(slot, Tensor) and not slot.is_sparse for slot in state.values()):
+            return {}
+        if state and settings.get("bias_correction"):  # moments that were kept without a count are taken for mature
+            return state | {"step": int(old.get("step", 2**30))}
+        return state
+
+    def _arrange(self, tx: Transaction, groups: Sequence[Group]) -> None:
+        listed = [group | {"params": [self.named[name] for name in group["names"]]} for group in groups]
+        try:
+            tx.set_attribute(self, "_ours", Family(listed) if listed else None)
+        except ValueError as error:
+            raise Refused(f"{error} Choose others with --match.", code="invalid_optimizer") from None
+        taken = {parameter for group in listed for parameter in group["params"]}
+        for group, first in zip(self.own.param_groups, self._own_groups):
+            for key, items in first.items():
+                tx.set_item(group, key, [item for item, p in zip(items, first["params"]) if p not in taken])
+        for parameter in taken:
+            tx.set_item(self.own.state, parameter, ABSENT)
+
+    def _combined(self) -> torch.optim.Optimizer:
+        return Combined(self.own, self._ours) if self._ours else self.own
+
+    def layout(self) -> list[Group]:
+        return [{"rule": group["rule"], "names": group["names"]} for group in self.groups]
+
+    def load_layout(self, tx: Transaction, layout: list[Group]) -> None:
+        """The settings and the state come with the optimizer's own state dict."""
+        if layout != self.layout():
+            self._arrange(tx, layout)
+            self._network.use(tx, self._combined())
+
+    def keep_weights(self, tx: Transaction) -> list[str]:
+        """Call with any edit of weights or rates, which FTRL would otherwise undo. Returns notes."""
+        groups = [group for group in self._network.optimizer.param_groups if group.get("keep_weights") is False]
+        for group in groups:
+            tx.set_item(group, "keep_weights", True)
+        return [
+            f"{group['rule']} has keep_weights=True from here on, or its slots would undo this." for group in groups[:1]
+        ]

@@ -1,0 +1,266 @@
+"""From a batch to a loss, and from outputs to a verdict on each sample."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from wlab.engine.training.losses import default_loss, is_torchs, name_of, threshold_of, unreduced
+from wlab.errors import Refused
+from wlab.launch.model_file import ModelFile
+from wlab.surgery.isolation import undisturbed
+from wlab.surgery.layers import Ints, unwrap
+from wlab.surgery.tracing.graph import scrambled
+
+_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+
+
+class Forward(NamedTuple):
+    loss: Tensor  # exactly as the user gave it
+    output: Any
+    target: Any
+    losses: Tensor | None  # one for each sample, if the user's code gave them
+
+
+class Verdict(NamedTuple):
+    """Arrays with an entry for each sample; None for what this task does not have."""
+
+    labels: NDArray[np.int32] | None
+    predictions: NDArray[np.int32] | None
+    losses: NDArray[np.float32] | None
+    margins: NDArray[np.float32] | None
+    decoys: NDArray[np.float32] | None = None  # the margin of a wrong label that is fixed for each sample
+    rivals: NDArray[np.int32] | None = None  # the best class but for the label
+
+
+def scores_of(output: Any) -> Tensor | None:
+    """The main tensor of a model's output."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output.get("out", next(iter(output.values()), None)))
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    output = getattr(output, "logits", output)
+    return output if isinstance(output, Tensor) else None
+
+
+def target_of(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return next((data[key] for key in _TARGET_KEYS if key in data), None)
+    return data[-1] if isinstance(data, tuple | list) and len(data) > 1 else None
+
+
+class Task:
+    repeatable = True  # whether `forward` gives the loss that the step had
+
+    def __init__(self, file: ModelFile, device: torch.device) -> None:
+        self.model = file.model
+        self.loss = file.loss
+        self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in file.metrics.items()}
+        self.device = device
+        self.flatten = False  # whether images are flattened for a model that takes vectors
+        self.loss_name = "step()" if file.step else name_of(file.loss)
+        self.has_sample_losses = False
+        self.classes: int | None = None
+        self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
+        self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # a forward pass
+        self._step = file.step
+        self._signature = inspect.signature(unwrap(file.model).forward)
+        self._unpack: bool | None = None
+        self._threshold: float | None = None  # set for binary classification on one output
+        self._sample_loss: Callable[..., Tensor] | None = None
+
+    def split(self, data: Any) -> tuple[Any, Any]:
+        """A batch's input and target. The target is None if there is none to tell apart."""
+        if isinstance(data, tuple | list) and len(data) > 1:
+            return data[0] if len(data) == 2 else tuple(data[:-1]), data[-1]
+        if isinstance(data, Mapping) and (key := next((k for k in _TARGET_KEYS if k in data), None)):
+            # What `forward` cannot take, such as a file's path, is left out.
+            others = {k: v for k, v in data.items() if k != key}
+            inputs = {
+                k: v for k, v in others.items() if isinstance(v, Tensor) or k in self._signature.parameters
+            } or others
+            return next(iter(inputs.values())) if len(inputs) == 1 else inputs, data[key]
+        return data, None
+
+    def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
+        """A copy of a batch with these labels in its target, where they are not negative."""
+        target = self.split(data)[1]
+        if target.numel() != len(labels):
+            raise Refused(
+                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
+                code="samples_reordered",
+            )
+        new = torch.from_numpy(labels).to(target.device).view(target.shape)
+        target = torch.where(new >= 0, new.to(target.dtype), target)
+        if isinstance(data, Mapping):
+            changed: Any = copy.copy(data)
+            changed[next(key for key in _TARGET_KEYS if key in data)] = target
+            return changed
+        return getattr(data, "_make", type(data))([*data[:-1], target])
+
+    def place(self, data: Any) -> Any:
+        if self.device.type == "cpu":
+            return data
+        if hasattr(data, "to"):
+            return data.to(self.device)
+        return tree_map_only(Tensor, lambda t: t.to(self.device, non_blocking=self.device.type == "cuda"), data)
+
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, Tensor):
+            return self.model(inputs.flatten(1) if self.flatten else inputs)
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+        if self._unpack is None:
+            self._unpack = isinstance(inputs, Mapping | tuple | list) and self._binds(args, kwargs)
+        return self.model(*args, **kwargs) if self._unpack else self.model(inputs)
+
+    def _binds(self, args: Any, kwargs: Any) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def example(self, data: Any) -> Any:
+        """What the tracer runs. A loss of the user's own is part of it, since that may read hidden neurons."""
+        data = tree_map_only(Tensor, Tensor.clone, self.place(data))  # a model may write into its input
+        if self._step:
+            return self._step(self.model, data)
+        inputs, target = self.split(data)
+        output = self.call(inputs)
+        if self.loss is not None and not is_torchs(self.loss) and self.model.training:
+            with undisturbed(self.loss, self.device) if isinstance(self.loss, nn.Module) else nullcontext():
+                self.loss(output, target)
+        return output
+
+    def forward(self, data: Any) -> Forward:
+        with self.around():
+            result = self._forward(data)
+        if self.penalised and self.model.training:
+            return result._replace(loss=result.loss + sum(module.regularization_loss() for module in self.penalised))
+        return result
+
+    def _forward(self, data: Any) -> Forward:
+        data = self.place(data)
+        inputs, target = self.split(data)
+        if self._step:
+            result = self._step(self.model, data)
+            loss, output = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+        else:
+            assert self.loss is not None
+            output = self.call(inputs)
+            loss = self.loss(scores_of(output) if is_torchs(self.loss) else output, target)
+        if not isinstance(loss, Tensor):
+            raise Refused(
+                f"{self.loss_name} returned {type(loss).__name__}. It must return a tensor of losses.",
+                code="invalid_model_file",
+            )
+        if loss.ndim == 0:
+            return Forward(loss, output, target, None)
+        return Forward(loss.mean(), output, target, _per_sample(loss.detach()))
+
+    def adapt(self, data: Any, size: int) -> None:
+        """Learn from one batch what kind of task this is. Run it with the model undisturbed."""
+        if not self._step:
+            inputs, target = self.split(self.place(data))
+            if target is None:
+                raise Refused(
+                    f"A sample must be (input, target), or a dict with one of the keys {', '.join(_TARGET_KEYS)}. "
+                    "For anything else, define `step(model, batch)` in the model file.",
+                    code="invalid_model_file",
+                )
+            if self.loss is None:
+                self.loss, self.loss_name = default_loss(scores_of(self.call(inputs)), target)
+        result = self.forward(data)
+        if not result.loss.requires_grad:
+            raise Refused(
+                f"The result of {self.loss_name} has no gradient, so it cannot train the model.",
+                code="invalid_model_file",
+            )
+        scores, target = scores_of(result.output), result.target
+        if scores is not None and isinstance(target, Tensor) and target.numel() == size:
+            if scores.numel() == size and (threshold := threshold_of(self.loss)) is not None:
+                self.classes, self._threshold = 2, threshold
+            elif scores.ndim == 2 and len(scores) == size and scores.shape[1] > 1 and not target.is_floating_point():
+                self.classes = scores.shape[1]
+        if result.losses is None and not self._step:
+            self._sample_loss = unreduced(self.loss)
+        losses = self.sample_losses(result)
+        self.has_sample_losses = losses is not None and len(losses) == size
+        if not self.has_sample_losses:
+            self._sample_loss = None
+
+    @property
+    def sums(self) -> bool:
+        """Whether the loss of a batch is the sum of its samples', and not their mean."""
+        return "sum" in (getattr(self.loss, "reduction", None), getattr(self.loss, "keywords", {}).get("reduction"))
+
+    @property
+    def pure_sample_loss(self) -> bool:
+        """Whether per-sample losses can be worked out later, for many batches at once, with no user code."""
+        return self._sample_loss is None or is_torchs(self.loss)
+
+    @torch.no_grad()
+    def sample_losses(self, result: Forward) -> Tensor | None:
+        """Apart from the loss itself: under class weights, that is not the mean of these."""
+        if result.losses is not None or self._sample_loss is None:
+            return result.losses
+        losses = self._sample_loss(scores_of(result.output) if is_torchs(self.loss) else result.output, result.target)
+        return _per_sample(losses) if losses.ndim else None
+
+    def labels(self, target: Any) -> NDArray[np.int32] | None:
+        if not isinstance(target, Tensor) or not target.ndim or target.numel() != len(target):
+            return None
+        if target.is_floating_point() and self._threshold is None:
+            return None
+        labels = (target > 0.5 if target.is_floating_point() else target).reshape(-1).to("cpu", torch.int32)
+        return labels.clamp(min=-1).numpy()  # an ignore_index is no class
+
+    @torch.no_grad()
+    def judge(self, result: Forward, ids: Ints | None = None) -> Verdict:
+        """With the samples' ids, it also finds their decoy margins."""
+        losses = self.sample_losses(result) if self.has_sample_losses else None
+        verdict = Verdict(self.labels(result.target), None, None if losses is None else _floats(losses), None)
+        scores = scores_of(result.output)
+        if self.classes is None or scores is None or verdict.labels is None:
+            return verdict
+        if self._threshold is not None:
+            above = scores.reshape(-1, 1).float() - self._threshold
+            scores = torch.cat([torch.zeros_like(above), above], 1)
+        labels = verdict.labels.clip(0, self.classes - 1).astype(np.int64)
+        columns = [labels]
+        if ids is not None and len(ids) == len(labels):
+            columns.append(
+                (labels + 1 + (scrambled(ids) % np.uint64(self.classes - 1)).astype(np.int64)) % self.classes
+            )
+        chosen = np.stack(columns, 1)
+        best, predictions = scores.max(1, keepdim=True)
+        second, seconds = scores.scatter(1, predictions, -torch.inf).max(1, keepdim=True)
+        own = _floats(scores.gather(1, torch.from_numpy(chosen).to(scores.device)))
+        first, runner_up = (t.to("cpu", torch.int32).numpy() for t in (predictions, seconds))
+        with np.errstate(invalid="ignore"):
+            margins = own - np.where(chosen == first, _floats(second), _floats(best))
+        margins[verdict.labels < 0] = np.nan
+        verdict = verdict._replace(predictions=first[:, 0], margins=margins[:, 0])
+        if len(columns) == 1:
+            return verdict
+        return verdict._replace(decoys=margins[:, 1], rivals=np.where(chosen[:, :1] == first, runner_up, first)[:, 0])
+
+    @torch.no_grad()
+    def user_metrics(self, output: Any, target: Any) -> dict[str, float]:
+        output = tree_map_only(Tensor, Tensor.detach, output)
+        return {name: float(metric(output, target)) for name, metric in self.metrics.items()}
+
+
+def _floats(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().to("cpu", torch.float32).numpy()
+
+
+def _per_sample(losses: Tensor) -> Tensor:
+    return losses.flatten(1).mean(1) if losses.ndim > 1 else losses

@@ -1,0 +1,207 @@
+"""Builds a run's state at step 0 from a model file, trying one batch to learn what kind of task it is."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from wlab.engine.data.batches import Feed, StreamFeed, size_of
+from wlab.engine.data.dataset import LoadFailure, Source
+from wlab.engine.data.preprocessing import Preparation
+from wlab.engine.data.sample_records import Samples
+from wlab.engine.training.active_recipe import Regimen
+from wlab.engine.training.lr_schedule import Schedule
+from wlab.engine.training.neuron_stats import NeuronStats
+from wlab.engine.training.optimizers import Optimizers
+from wlab.engine.training.state import Settings, State
+from wlab.engine.training.task import Task
+from wlab.errors import Refused
+from wlab.launch.model_file import ModelFile, user_code
+from wlab.recipe.config import Recipe
+from wlab.surgery.isolation import undisturbed
+from wlab.surgery.layers import find_layers
+from wlab.surgery.network import Network
+from wlab.surgery.rng import private_random
+from wlab.surgery.transaction import Transaction
+
+DEFAULT_BATCH_SIZE = 64
+DEFAULT_CHECKPOINT_EVERY = 1000
+_PROBE_SIZE = 3
+
+
+def assemble(
+    file: ModelFile,
+    name: str,
+    seed: int,
+    device: torch.device,
+    *,
+    may_flatten: bool = False,
+    recipe: Recipe | None = None,
+    initialise: Callable[[Network], object] | None = None,
+) -> State:
+    """Only the data follows the `recipe` yet, since the model may need that. `initialise` may write to the weights."""
+    if file.train_data is None:
+        raise Refused(
+            "The model file has no training data. Define `train_data` in it, or give --data.", code="invalid_model_file"
+        )
+    with user_code("Reading the datasets"):
+        sources = {"train": Source(file.train_data, "train_data", shuffle=True)}
+        if file.eval_data is not None:
+            sources["eval"] = Source(file.eval_data, "eval_data", shuffle=False)
+    train = sources["train"]
+    batch_size = train.batch_size or file.batch_size or (recipe["batch_size"] if recipe else DEFAULT_BATCH_SIZE)
+    class_names = file.class_names or train.class_names()
+    preparation = Preparation(sources, file.box_format, class_names)
+    with user_code("Reading the datasets"), Transaction() as tx:
+        preparation.arrange(tx, recipe, batch_size)
+    model = file.model.to(device)
+    if isinstance(file.loss, nn.Module):
+        file.loss.to(device)
+    if not model.training:  # otherwise the modes are the user's own: a backbone may be kept in eval mode
+        model.train()
+
+    task = Task(file, device)
+    example, size, smallest = _probe(task, train, batch_size, may_flatten)
+    optimizer = file.optimizer or torch.optim.Adam(model.parameters(), 1e-3)
+    check_optimizer(optimizer, model)
+    with user_code("Running the model on a first batch"):
+        network = Network(model, optimizer, lambda: task.example(example), device, size)
+    if initialise:
+        initialise(network)
+    optimizers = Optimizers(network)
+    task.around = optimizers.quantized
+    labelled = task.labels(task.split(example)[1]) is not None
+    feed = (StreamFeed if train.stream else Feed)(train, seed, smallest)
+    eval_every = (
+        max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
+        if train.size
+        else 1000
+    )  # once an epoch
+    return State(
+        task,
+        network,
+        Schedule(network, file.scheduler, file.scheduler_interval),
+        feed,
+        NeuronStats(network),
+        {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()},
+        Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None),
+        seed,
+        class_names,
+        {"model-params": network.count_parameters()},
+        optimizers,
+        Regimen(task, network, preparation),
+    )
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if not trained & set(map(id, model.parameters())):
+        raise Refused(
+            "The optimizer has none of the model's parameters. Build it from `model.parameters()`.",
+            code="invalid_optimizer",
+        )
+    if "lr" not in optimizer.param_groups[0] or optimizer.param_groups[0]["lr"] is None:
+        raise Refused(
+            f"{type(optimizer).__name__} has no learning rate. wlab needs an `lr` in its parameter groups.",
+            code="invalid_optimizer",
+        )
+    for parameter, state in optimizer.state.items():  # Adagrad makes its state before the model reaches the device
+        state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
+
+
+def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
+    """A few batches, in case one holds a bad sample; the last has full size, in case the model insists on that."""
+    if source.stream:
+        with private_random(0):
+            data = next(source.batches(batch_size, 0), None)
+        if data is None:
+            raise Refused("`train_data` yields no batch.", code="no_batches")
+        size = size_of(data)
+        yield (
+            tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data),
+            min(size, _PROBE_SIZE),
+        )
+        yield data, size
+        return
+    order = source.order(0, 0)
+    ids = order.ids if order.ends is None else order.ids[: order.ends[0]]
+    for picked in (
+        ids[:_PROBE_SIZE],
+        ids[len(ids) // 2 :][:_PROBE_SIZE],
+        ids[-_PROBE_SIZE:],
+        ids[:batch_size],
+        ids[:1],
+    ):
+        try:
+            with private_random():
+                data = source.load(np.ascontiguousarray(picked), 0, augment=True)
+        except LoadFailure as failure:
+            data = failure
+        yield data, len(picked)
+
+
+def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tuple[Any, int, int]:
+    """A batch that the model runs on, its size, and the smallest batch size that it can train with."""
+    failures: list[Refused] = []
+    with user_code("Loading a first batch"):
+        for data, size in _candidates(source, batch_size):
+            if isinstance(data, LoadFailure):
+                failures.append(Refused(f"Loading a first batch failed:\n{data}", code="user_code_failed"))
+                continue
+            for flatten in (False, True) if may_flatten and _takes_vectors(task, data) else (False,):
+                task.flatten = flatten
+                try:
+                    with user_code("Running the model on a first batch"):
+                        return data, size, _try(task, data, size)
+                except Refused as failure:
+                    failures.append(failure)
+    if isinstance(data, LoadFailure) or not isinstance(task.split(data)[0], tuple | dict):
+        raise failures[0]
+    raise Refused(
+        f"{failures[0]}\nwlab takes a sample's last item, or its label, as the target, and the rest as the model's "
+        "input. Define `step(model, batch)` to do otherwise.",
+        code=failures[0].code,
+    ) from failures[0]
+
+
+def _takes_vectors(task: Task, data: Any) -> bool:
+    layers, images = find_layers(task.model), task.split(data)[0]
+    return bool(layers) and layers[0].kind == "linear" and layers[0].inputs == images[0].numel()
+
+
+def _try(task: Task, data: Any, size: int) -> int:
+    model = task.model
+    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            model.eval()
+            task.example(data)  # lazy layers draw their weights from the model's own stream, as in a plain loop
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def adapt() -> None:
+        with undisturbed(task.loss, task.device) if isinstance(task.loss, nn.Module) else nullcontext():
+            task.adapt(tree_map_only(Tensor, Tensor.clone, data), size)
+
+    return _smallest_batch(model, task.device, adapt, size)
+
+
+def _smallest_batch(model: nn.Module, device: torch.device, forward: Callable[[], object], size: int) -> int:
+    """2 if a BatchNorm could not train on one sample, and otherwise 1. `forward` runs a batch of this size."""
+    values_per_channel = [2]
+
+    def note(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if norm.training and args:
+            values_per_channel.append(args[0][0, 0].numel() * len(args[0]) // size)
+
+    with ExitStack() as stack:
+        for norm in (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
+            stack.enter_context(norm.register_forward_pre_hook(note))
+        stack.enter_context(undisturbed(model, device))
+        forward()
+    return 2 if min(values_per_channel) == 1 else 1

@@ -1,0 +1,285 @@
+"""Starts a run from a model file, or resumes the one in its folder."""
+
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wlab.engine.control import capabilities
+from wlab.engine.control.run import Run
+from wlab.engine.data import user_generators
+from wlab.engine.data.sample_records import reordered_note
+from wlab.engine.distributed.control_group import Wires
+from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.edits import run_edits
+from wlab.engine.history.editor import Keeper
+from wlab.engine.training.state import State
+from wlab.errors import Refused, UsageError
+from wlab.launch import data_option, fingerprints, model_file, recipe_flags
+from wlab.launch.initial_state import assemble
+from wlab.launch.model_file import ModelFile, Target
+from wlab.launch.recipe_flags import StartingRecipe
+from wlab.launch.start_flags import apply_flags, flag_edits, resume
+from wlab.storage.database import Store
+from wlab.storage.run_folder import Folder
+from wlab.surgery.network import Network
+from wlab.surgery.rng import seed_streams
+from wlab.surgery.transaction import Transaction
+from wlab.text import Note
+
+
+@dataclass(frozen=True)
+class Options:
+    file: str
+    run_dir: Path | None = None
+    seed: int = 0
+    device: str = "auto"
+    data: str | None = None
+    steps: int | None = None
+    paused: bool = False
+    exit: bool = False
+    lr: float | None = None
+    batch_size: int | None = None
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+    fresh: bool = False
+    resume: bool = False
+    deterministic: bool = False
+    config: str | None = None
+    optimizer: str | None = None
+    fine_tune: str | None = None
+    global_clip: bool = False
+    recipe: dict[str, Any] | None = None  # in place of those four: what a run folder has kept of them
+
+
+@dataclass
+class Launched:
+    run: Run
+    file: ModelFile
+    resumed: bool
+    first_event: int
+    remarks: list[str] = field(default_factory=list)  # about this start
+
+    def release(self) -> None:
+        """Let go of the run folder, once the run is closed and nothing reads it."""
+        self.run.keeper.store.close()
+        self.run.keeper.store.folder.close()
+
+
+def launch(options: Options, wires: Wires | None = None) -> Launched:
+    """Nothing in the run folder changes until the model file has proved to work."""
+    if options.fresh and options.resume:
+        raise UsageError("Give --fresh or --resume, not both.", code="conflicting_options")
+    target, device, directory = Target.parse(options.file), pick_device(options.device), os.getcwd()
+    start = (
+        recipe_flags.stored({"recipe": options.recipe})
+        if options.recipe
+        else StartingRecipe.read(options.config, options.optimizer, options.fine_tune, options.global_clip)
+    )
+    with ExitStack() as undo:
+        folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
+        undo.callback(folder.close, tidy=True)
+        store = None
+        if folder.has_run and not options.fresh:
+            undo.callback((store := Store(folder)).close)
+        earlier = {}
+        if store and store.last_id("checkpoints"):
+            store.verify()
+            earlier = store.meta()
+        if options.resume and not earlier:
+            raise Refused(
+                f"There is no run to resume in {folder.path}. Leave out --resume to start one.", code="no_such_run"
+            )
+        seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
+        before, remarks = earlier.get("flags", {}), list[str]()
+        start = start.after(recipe_flags.stored(before))
+        fine_tune = None if earlier else lambda network: remarks.extend(start.fine_tuned(network))
+        ranks = wires.size if wires else 1
+        if wires:
+            wires.send((seed, start, earlier.get("environment", {}).get("threads")))
+        file, state = _build(options, target, seed, device, start, fine_tune, wires)
+        fingerprint = fingerprints.fingerprint(target.digest, state)
+        flags: dict[str, Any] = {
+            "lr": options.lr,
+            "batch_size": options.batch_size,
+            "eval_every": options.eval_every,
+            "checkpoint_every": options.checkpoint_every,
+            "steps": options.steps,
+            "recipe": start.to_dict(),
+        }
+        if earlier:
+            fingerprints.require_match(earlier["fingerprint"], fingerprint, folder, state, resume=options.resume)
+            remarks += fingerprints.environment_changes(earlier["environment"], device, ranks)
+            if seed != options.seed and options.seed:
+                remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
+        flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
+        edits = flag_edits(flags, before or {"file": flags["file"]})
+        if earlier and earlier["fingerprint"]["file"] != fingerprint["file"]:
+            remarks.append(
+                "The file's rate and batch size are taken over. Other optimizer and scheduler settings stay the run's."
+            )
+        with Transaction() as tx:
+            notes = apply_flags(state, tx, edits)  # a bad flag is refused here
+            if earlier:
+                tx.rollback()
+            else:
+                remarks += notes
+
+        if store is None:
+            if folder.has_run:
+                remarks.append(f"The earlier run is now in {folder.move_aside()}.")
+            undo.callback((store := Store(folder)).close)
+        inexact = _why_inexact(state, options)
+        keeper = Keeper(state, store, exact=not inexact)
+        keeper.checkpoints.remove_leftovers()
+        first_event = keeper.history.last_event + 1
+        run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit, wires=wires)
+        if earlier:
+            resume(run, edits, flags, fingerprint)
+        else:
+            store.set_meta(
+                {
+                    "id": uuid.uuid4().hex,
+                    "fingerprint": fingerprint,
+                    "flags": flags,
+                    "environment": fingerprints.environment(device, ranks),
+                    "file": str(target.path.resolve()),
+                    "launch": {
+                        "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
+                        "digest": target.digest,
+                        "directory": directory,
+                        "flags": flags,
+                        "data": options.data,
+                        "deterministic": options.deterministic,
+                    },
+                }
+            )
+            keeper.history.record(0, 0, state.metrics)
+            keeper.log("run", f"Started {target.path.name} with seed {seed}.")
+            keeper.saver.save("start")
+        if wires:
+            store.set_meta({"no_replay": state.lacks["replay"]})
+        undo.pop_all()
+    return Launched(run, file, bool(earlier), first_event, remarks)
+
+
+def join(options: Options, wires: Wires) -> Follower | None:
+    """On a rank other than 0. None if rank 0 could not start, which it tells."""
+    if (message := wires.receive(0)) is None:
+        return None
+    seed, start, threads = message
+    torch.set_num_threads(threads or torch.get_num_threads())
+    target, device = Target.parse(options.file), pick_device(options.device)
+    return Follower(wires, _build(options, target, seed, device, start, None, wires)[1])
+
+
+def pick_device(name: str) -> torch.device:
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if found and name.lower() in ("auto", found.type) and "LOCAL_RANK" in os.environ:
+        name = f"{found.type}:{os.environ['LOCAL_RANK']}"
+    if name.lower() == "auto":
+        return found or torch.device("cpu")
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError:
+        raise UsageError(
+            f"--device {name} is not a device. Use auto, cpu, cuda, cuda:N or mps.", code="invalid_value"
+        ) from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not found or device.type != found.type or (device.index or 0) >= torch.accelerator.device_count():
+        have = f"{torch.accelerator.device_count()} of type {found.type}" if found else "no accelerator"
+        raise Refused(
+            f"--device {name} is not available: torch sees {have}. Use --device auto or cpu.", code="no_such_device"
+        )
+    if device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def _build(
+    options: Options,
+    target: Target,
+    seed: int,
+    device: torch.device,
+    start: StartingRecipe,
+    initialise: Callable[[Network], object] | None,
+    wires: Wires | None,
+) -> tuple[ModelFile, State]:
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    splits = None if options.data is None else data_option.load(options.data)
+    torch.manual_seed(seed)
+    seed_streams(seed)
+    file = model_file.load(target)
+    if options.deterministic:
+        torch.backends.cudnn.benchmark = False
+    if splits:
+        file.train_data, file.eval_data, file.class_names = (
+            splits.train,
+            splits.eval,
+            splits.class_names or file.class_names,
+        )
+        file.names |= {"train_data": f"--data {options.data}", "eval_data": f"--data {options.data}"}
+    name = options.run_dir.resolve().name if options.run_dir else target.path.stem
+    name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
+    if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
+        raise Refused(
+            "The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.",
+            code="invalid_recipe",
+        )
+    if wires:
+        _require_shareable(file)
+    state = assemble(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
+    if wires:
+        state.feed.rank, state.feed.ranks, state.lacks = wires.rank, wires.size, dict(capabilities.RANKS)
+    return file, state
+
+
+def _require_shareable(file: ModelFile) -> None:
+    wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP", "SyncBatchNorm")
+    names = [type(module).__name__ for module in file.model.modules()]
+    if found := next((name for name in names if name.startswith(wrappers)), None):
+        raise Refused(
+            f"The model has a {found}, and `wlab serve` shares out the work itself. Serve the plain model, or keep "
+            "your own loop with `wlab run`.",
+            code="unsupported_on_ranks",
+        )
+    if isinstance(file.optimizer, torch.optim.LBFGS):
+        raise Refused(
+            "LBFGS cannot train on several ranks. Use one process, or another optimizer.", code="unsupported_on_ranks"
+        )
+
+
+def _why_inexact(state: State, options: Options) -> list[str]:
+    reasons = []
+    if state.network.device.type != "cpu" and not options.deterministic:
+        reasons.append(
+            "The run is not exact: it is on an accelerator without --deterministic. Every edit takes a snapshot."
+        )
+    if stream := state.train.source.stream:
+        reasons.append(f"The run is not exact, and its samples have no ids: the training data is {stream}.")
+    if user_generators.find(state.network.model):
+        reasons.append(
+            "The run is not exact: the model draws on a random generator of its own, which wlab cannot rewind."
+        )
+    return [Note(reason, "not_exact") for reason in reasons]
+
+
+def _limits(state: State) -> list[str]:
+    notes: list[str] = []
+    if not state.task.has_sample_losses:
+        why = f"{state.task.loss_name} does not give one value for each sample"
+        notes.append(Note(f"There is no per-sample loss: {why}.", "no_sample_losses"))
+    if not all(samples.in_order for samples in state.samples.values()):
+        notes.append(reordered_note("collate_fn"))
+    if "eval" not in state.samples:
+        plateau = state.schedule.interval == "evaluation"
+        notes.append(f"There is no evaluation data{', so the plateau scheduler never steps' if plateau else ''}.")
+    return notes

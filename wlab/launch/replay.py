@@ -1,0 +1,198 @@
+"""`wlab replay`: trains a run again from its model file and journal, and compares with what it recorded.
+
+The run's folder is only read, so the run may still be going.
+"""
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wlab.engine.control import capabilities, training_loop
+from wlab.engine.control.jobs import Route
+from wlab.engine.control.run import Run
+from wlab.engine.edits.run_edits import UndoChange
+from wlab.engine.history import journal
+from wlab.errors import Refused
+from wlab.launch.fingerprints import environment_changes
+from wlab.launch.model_run import Options, launch
+from wlab.storage import checkpoint_files, queries
+from wlab.storage.database import Reader
+from wlab.storage.metrics_log import Past
+from wlab.storage.queries import Checkpoint
+from wlab.text import code_of, count
+
+
+@dataclass
+class Replayed:
+    same: bool = True
+    message: str = ""
+    steps: int = 0  # that were trained again
+    edits: int = 0
+    checkpoints: int = 0  # that were compared
+    first_difference: int | None = None  # the step
+    distance: float | None = None  # the largest difference in a weight, at the last checkpoint compared
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Compare(NamedTuple):
+    id: int
+    step: int
+    checkpoint: Checkpoint
+    eval_due: bool = True  # an evaluation changes no tensor, so there is no need to wait for it
+
+
+def replay(
+    run_dir: Path,
+    file: str | None = None,
+    device: str | None = None,
+    warn: Callable[[str], object] = lambda text: None,
+    progress: Callable[[int, int], object] = lambda step, steps: None,
+) -> Replayed:
+    """It changes the process's directory, thread count and random streams, as the run's own start did."""
+    with closing(Reader.of(run_dir)) as reader:
+        past, meta = Past(reader), reader.meta()
+        saved = queries.checkpoints_on(reader, past.lineage.path)
+        entries, losses = journal.since(reader, 0, past.lineage.path), past.curve("train-loss")
+    if reason := meta.get("no_replay"):
+        capabilities.require({"replay": reason}, "replay")
+    if not saved:
+        raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.", code="no_such_checkpoint")
+    stops: list[Any] = [*entries, *(_Compare(c.entry, c.step, c) for c in saved)]
+    stops.sort(key=lambda stop: (stop.step, stop.id, isinstance(stop, _Compare)))
+    end = max([stops[-1].step, *losses])
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wlab-replay-")))
+        options = _options(meta, scratch / "run", file, device)
+        launched = launch(options)
+        stack.callback(launched.release)
+        stack.callback(launched.run.close, save=False)
+        run, result = launched.run, Replayed()
+        first = meta.get("launch", {}).get("digest", meta["fingerprint"]["file"])
+        if run.keeper.store.meta()["fingerprint"]["file"] != first:
+            result.warnings.append(f"The model file has changed since the run began: {options.file}.")
+        result.warnings += environment_changes(meta["environment"], run.state.network.device)
+        result.warnings += [note for note in run.notes if code_of(note) == "not_exact"]
+        for warning in result.warnings:
+            warn(warning)
+        _Replay(run, reader.path, losses, result, warn).follow(stops, end, progress)
+    return result
+
+
+def _options(meta: dict[str, Any], run_dir: Path, file: str | None, device: str | None) -> Options:
+    start = meta.get("launch", {"file": meta["file"], "flags": meta["flags"]})
+    target = start["file"] if file is None else os.path.abspath(file)
+    if not os.path.isfile(target) and not os.path.isfile(target.rpartition(":")[0]):
+        raise Refused(f"The run's model file is not at {target}. Say where it is with --file.", code="no_such_file")
+    if os.path.isdir(start.get("directory", "")):
+        os.chdir(start["directory"])
+    torch.set_num_threads(meta["environment"]["threads"])
+    flags = start["flags"]
+    return Options(
+        *(target, run_dir, meta["fingerprint"]["seed"], device or meta["environment"]["device"], start.get("data")),
+        deterministic=start.get("deterministic", False),
+        exit=True,
+        lr=flags["lr"],
+        batch_size=flags["batch_size"],
+        eval_every=flags["eval_every"],
+        checkpoint_every=flags["checkpoint_every"],
+        steps=flags["steps"],
+        recipe=flags.get("recipe"),
+    )
+
+
+class _Replay:
+    def __init__(
+        self, run: Run, folder: Path, losses: dict[int, float], result: Replayed, warn: Callable[[str], object]
+    ) -> None:
+        self._run, self._folder, self._losses, self._result, self._warn = run, folder, losses, result, warn
+        self._points = run.history.aside = []
+        self._compared = self._edits_compared = 0  # as of the last checkpoint
+
+    def follow(self, stops: list[Any], end: int, progress: Callable[[int, int], object]) -> None:
+        run, result = self._run, self._result
+        run.recover(Route(deque(stops), end, self._visit), lambda arrived: run.request_stop())
+        while run.before_step():
+            training_loop.take_step(run)
+            self._compare_losses()
+            progress(run.state.step, end)
+        self._compare_losses()
+        if fault := run.status.fault:
+            self._differs(fault.step, f"the replay stopped at a fault. {fault.in_full}")
+        result.steps = run.state.step
+        if result.same:
+            if not result.checkpoints:
+                raise Refused(
+                    "No checkpoint of this run can be read, so its weights cannot be compared.",
+                    code="checkpoint_damaged",
+                )
+            later = result.edits - self._edits_compared
+            result.message = (
+                f"The same bits: after {count(self._compared, 'step')} and {count(self._edits_compared, 'edit')} the "
+                "weights and optimizer state are identical."
+                + f" From there to step {end:,} only the losses are on record, and they agree." * (self._compared < end)
+                + f" No checkpoint follows the last {count(later, 'edit')}." * bool(later)
+            )
+        elif not run.keeper.exact and result.distance is not None:
+            result.message += f" At step {self._compared:,} the weights are up to {result.distance:.3g} apart."
+
+    def _differs(self, step: int, how: str) -> None:
+        result = self._result
+        if result.same:
+            result.same, result.first_difference = False, step
+            result.message = f"Not the same bits, first at step {step:,}: {how.rstrip('.')}."
+        if self._run.keeper.exact:  # otherwise a difference is expected, and its size at the end is what counts
+            self._run.request_stop()
+
+    def _compare_losses(self) -> None:
+        for step, _, metrics in self._points:
+            if (recorded := self._losses.get(step)) is not None and metrics.get("train-loss", recorded) != recorded:
+                self._differs(step, f"the loss was {recorded!r}, and is now {metrics['train-loss']!r}")
+        self._points.clear()
+
+    def _visit(self, stop: Any) -> None:
+        self._compare_losses()
+        if not isinstance(stop, _Compare):
+            self._run.keeper.replay(stop)
+            self._result.edits += not isinstance(stop.change, UndoChange)
+            return
+        network, result = self._run.state.network, self._result
+        try:
+            saved = checkpoint_files.read(self._folder, stop.checkpoint, torch.device("cpu"))["network"]
+        except checkpoint_files.Damaged as error:
+            result.warnings.append(f"{error.problem} It is left out.")
+            self._warn(result.warnings[-1])
+            return
+        then, now = dict(_tensors(saved)), dict(_tensors(network.state()))
+        different = [
+            name for name in then | now if name not in then or name not in now or not _same(then[name], now[name])
+        ]
+        weights = [name for name in saved["tensors"] if name in now and now[name].shape == then[name].shape]
+        gaps = [float((then[name] * 1.0 - now[name] * 1.0).abs().max()) for name in weights if then[name].numel()]
+        result.checkpoints, result.distance, self._compared = result.checkpoints + 1, max(gaps, default=0.0), stop.step
+        self._edits_compared = result.edits
+        if different:
+            self._differs(stop.step, f"{different[0]} differs from checkpoint {stop.checkpoint.id}")
+
+
+def _tensors(network: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    slots = [
+        (f"the optimizer's {key}[{i}]", v) for i, own in network["optimizer"]["state"].items() for key, v in own.items()
+    ]
+    slots += [(f"the average of {name}", average) for name, average in network.get("averages", {}).items()]
+    for name, value in (*network["tensors"].items(), *slots):
+        if isinstance(value, Tensor):
+            yield name, value.detach().to_dense().cpu()
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    alike = a.shape == b.shape and a.dtype == b.dtype
+    return alike and torch.equal(*(t.reshape(-1).contiguous().view(torch.uint8) for t in (a, b)))

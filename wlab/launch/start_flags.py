@@ -1,0 +1,73 @@
+"""The flags of a start, as edits of the run."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from wlab.engine.control.commands import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
+from wlab.engine.control.run import Run
+from wlab.engine.edits import recipe_edits, run_edits
+from wlab.engine.history import journal
+from wlab.engine.training.state import State
+from wlab.launch import recipe_flags
+from wlab.surgery.transaction import Transaction
+
+# A flag, and the field of SettingsEdit that it sets.
+FLAGS = {
+    "lr": "peak_lr",
+    "batch_size": "batch_size",
+    "eval_every": "eval_every",
+    "checkpoint_every": "checkpoint_every",
+    "steps": "total_steps",
+}
+FlagEdit = RecipeEdit | OptimizerEdit | SettingsEdit
+
+
+def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[str]:
+    """Returns what is worth telling about the recipe and the optimizer."""
+    notes: list[str] = []
+    for edit in edits:
+        if isinstance(edit, SettingsEdit):
+            journal.apply(state, tx, run_edits.resolve_settings(state, edit))
+        elif isinstance(edit, OptimizerEdit):
+            journal.apply(state, tx, change := recipe_edits.resolve_optimizer(state, edit))
+            notes += change.notes
+        else:
+            journal.apply(state, tx, recipe_edits.resolve_recipe(state, edit))
+            notes += state.regimen.notes()
+    return notes
+
+
+def resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
+    keeper = run.keeper
+    recovery = keeper.recover()
+    keeper.store.set_meta({"fingerprint": fingerprint})
+    keeper.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
+    run.recover(recovery)
+
+    def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
+        if error := done.exception():
+            keeper.log("warning", f"The changed flags were not applied. {error}")
+        elif all(future.done() and not future.exception() for future in futures):
+            keeper.store.set_meta({"flags": flags})
+
+    futures = [run.submit(Edit(edit)) for edit in edits]
+    for future in futures:
+        future.add_done_callback(remember)
+
+
+def flag_edits(flags: dict[str, Any], before: dict[str, Any]) -> list[FlagEdit]:
+    """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
+    start = recipe_flags.stored(flags)
+    edits, recipe, changed = start.edits(recipe_flags.stored(before)), start.recipe, dict[str, Any]()
+    overridden = {
+        "lr": start.optimizer or (recipe and recipe.optimizer),
+        "batch_size": recipe and "batch_size" in recipe.fields,
+    }
+    for flag, setting in FLAGS.items():
+        if flags[flag] is not None and (edits or flags[flag] != before.get(flag)):  # flags override a new recipe too
+            changed[setting] = flags[flag]
+        elif flags[flag] is None and not overridden.get(flag) and flags["file"].get(flag) != before["file"].get(flag):
+            changed[setting] = flags["file"][flag]  # edited in the file
+    if flags["steps"] is None and before.get("steps") is not None:
+        changed |= {"total_steps": recipe["num_steps"]} if recipe and recipe["num_steps"] else {"steps_left": -1}
+    return [*edits, SettingsEdit(**changed)]

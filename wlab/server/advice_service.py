@@ -1,0 +1,68 @@
+"""The part of `wlab.v1` that gives advice, and tries it out."""
+
+from collections.abc import Iterator
+from concurrent.futures import wait
+from dataclasses import asdict
+
+import numpy as np
+
+from wlab.engine.control import commands
+from wlab.engine.inspection import doctor, doctor_stats, suspects
+from wlab.errors import Refused, WlabError
+from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.server import translation
+from wlab.server.run_handle import Context, Desk
+
+
+class Advice:
+    _desk: Desk
+
+    def GetSuspects(self, request: pb.SuspectsRequest, context: Context) -> pb.Suspects:
+        if request.HasField("top") and request.top < 1:
+            raise Refused(f"Ask for 1 or more suspects, not {request.top}.", code="invalid_value")
+        records = self._desk.read_head(suspects.evidence, context)
+        found = suspects.rank(records, request.top or None)
+        labels = records["label"]
+        return pb.Suspects(
+            ids=found.ids.tolist(),
+            labels=labels[found.ids].tolist(),
+            likely_labels=records["rival"][found.ids].tolist(),
+            scores=found.scores.tolist(),
+            noise=found.noise,
+            judged=found.judged,
+            handled=found.handled,
+            class_sizes=np.bincount(labels[labels >= 0], minlength=self._desk.run.state.task.classes or 0).tolist(),
+            class_names=self._desk.run.state.class_names,
+            notes=[*found.notes, *filter(None, [found.hint])],
+        )
+
+    def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
+        run = self._desk.run
+        measured, status, waiting = self._desk.read_head(
+            lambda state: (doctor_stats.measure(state), run.status, run.speedometer.waiting), context
+        )
+        findings, notes = doctor.diagnose(measured, status, waiting, run.history)
+        listed = [finding._replace(evidence=translation.text(finding.evidence))._asdict() for finding in findings]
+        return pb.Findings(findings=listed, notes=notes)
+
+    def Try(self, request: pb.TryRequest, context: Context) -> Iterator[pb.TryUpdate]:
+        polls = self._desk.polls(context, ticking=True)
+        next(polls)
+        try:
+            trial = commands.Try(translation.edit(request.edit), request.steps, request.keep)
+            future = self._desk.run.submit(trial)
+            if not context.add_callback(trial.cancelled.set):
+                trial.cancelled.set()
+            told = None
+            while not wait([future], 0.1).done:
+                if told != (told := trial.done[0]):
+                    yield pb.TryUpdate(done=told, total=2 * request.steps)
+            outcome = future.result()
+        except WlabError as error:
+            yield pb.TryUpdate(**translation.refusal(error))
+            return
+        arms = {name: asdict(getattr(outcome, name)) for name in ("baseline", "edited")}
+        for arm in arms.values():
+            arm["fault"] = arm["fault"] and translation.text(arm["fault"])
+        trial_fields = vars(outcome) | arms | {"edit": translation.reply(outcome.edit), "steps": request.steps}
+        yield pb.TryUpdate(done=2 * request.steps, total=2 * request.steps, trial=trial_fields)

@@ -1,0 +1,1 @@
+"""Both ends of `debugger.EventListener`, in which the trainer is the gRPC client."""

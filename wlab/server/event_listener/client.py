@@ -1,0 +1,273 @@
+"""`wlab serve --debugger`: dials a `debugger.EventListener` and obeys it, from a thread of its own.
+
+It steers the run by the same commands as any client, so the run stays reachable whatever the listener does.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from wlab import frames
+from wlab.engine.control.commands import Command, Control, Read
+from wlab.engine.control.run import Run
+from wlab.engine.inspection.module_graph import parameters_of
+from wlab.engine.inspection.watchpoints import Watchpoint
+from wlab.engine.training.state import State
+from wlab.errors import NoServer, Refused, UsageError
+from wlab.protocol import TOKEN_HEADER
+from wlab.protocol import debug_graph_pb2 as graph_pb
+from wlab.protocol import debug_grpc_pb2 as pb
+from wlab.protocol.access import bearer, is_loopback, parse_address, read_pem
+from wlab.protocol.debugger import CHUNK_BYTES, DONE_HEADER, REASON_HEADER, SERVICE, chunks
+from wlab.server.event_listener.graph import WireGraph
+
+_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 1.0
+_ENDLESS = 2**53
+
+
+@dataclass(frozen=True)
+class Dial:
+    address: str
+    chunked_graph: bool = False
+    tls_ca: Path | None = None
+    insecure: bool = False
+
+
+class Dialler:
+    _graph: WireGraph
+    _layout: int
+    _reason = ""  # for the last stop, if it was not the listener's doing
+    _last_run = (0.0, 0)  # when it ended, and the run's count of pauses as it began
+
+    def __init__(self, dial: Dial) -> None:
+        host, port = parse_address(dial.address)
+        if not is_loopback(host) and dial.tls_ca is None and not dial.insecure:
+            raise UsageError(
+                f"--debugger {dial.address} needs --debugger-ca, or --insecure to send tensors in clear.",
+                code="insecure_connection",
+            )
+        self.address, self._chunked = f"{host}:{port}", dial.chunked_graph
+        self._headers = ((TOKEN_HEADER, header),) if (header := bearer()) else ()
+        options = [
+            *(("grpc.enable_http_proxy", int(not is_loopback(host))), ("grpc.use_local_subchannel_pool", 1)),
+            *(("grpc.max_reconnect_backoff_ms", 1000), ("grpc.keepalive_time_ms", 300_000)),
+        ]
+        if dial.tls_ca is None:
+            self._channel: Any = grpc.insecure_channel(self.address, options)
+        else:
+            credentials = grpc.ssl_channel_credentials(read_pem(dial.tls_ca, "--debugger-ca"))
+            self._channel = grpc.secure_channel(self.address, credentials, options)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._converse, name="wlab-debugger", daemon=True)
+
+    def start(self, run: Run) -> None:
+        self._run = run
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._ended.set()
+        if self._thread.is_alive():
+            self._thread.join(5)
+        self._channel.close()
+
+    def _converse(self) -> None:
+        complaint = ""
+        with suppress(NoServer):  # the run has ended
+            while True:
+                try:
+                    self._greet()
+                    complaint = ""
+                    while True:
+                        self._obey(self._send("WaitCMD", self._metadata(), watchful=True))
+                except NoServer:
+                    raise
+                except Exception as error:  # the connection, or the user's model. Neither may take the run along
+                    if (text := self._explain(error)) != complaint:
+                        complaint = text
+                        self._let_go(f"{text} wlab keeps dialling it; `wlab resume` trains on without it.")
+                if self._ended.wait(_RETRY_SECONDS):
+                    break
+        if self._run.debugger.listening:
+            with suppress(grpc.RpcError):
+                self._method("WaitCMD")(self._metadata(), timeout=0.5, metadata=(*self._headers, (DONE_HEADER, "1")))
+
+    def _explain(self, error: Exception) -> str:
+        debugger = f"The debugger at {self.address}"
+        if not isinstance(error, grpc.RpcError):
+            return f"{debugger} cannot be served: {error if isinstance(error, Refused) else frames.headline(error)}"
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            return f"{debugger} does not answer."
+        hint = " A later MindInsight needs --debugger-chunks." * (
+            error.code() == grpc.StatusCode.UNKNOWN and not self._chunked
+        )
+        return f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}.{hint}"
+
+    def _ask(self, command: Command) -> Any:
+        future = self._run.submit(command)
+        while not wait([future], 1).done:
+            if self._ended.is_set():
+                raise NoServer("The run has ended.", code="run_stopped")
+        return future.result()
+
+    def _read(self, function: Callable[[State], Any]) -> Any:
+        return self._ask(Read(function, runs_model=False))
+
+    def _method(self, name: str, *, streams: bool = False) -> Any:
+        kind = self._channel.stream_unary if streams else self._channel.unary_unary
+        return kind(f"/{SERVICE}/{name}", lambda message: message.SerializeToString(), pb.EventReply.FromString)
+
+    def _send(self, name: str, request: Any, *, watchful: bool = False) -> pb.EventReply:
+        """A `watchful` call greets anew if the model changes meanwhile. It stays open, or a command could be lost."""
+        greeted = False
+        reason, self._reason = ((REASON_HEADER, self._reason.encode(errors="replace")[:2000]),) * bool(self._reason), ""
+        call = self._method(name, streams=isinstance(request, Iterator)).future(
+            request, metadata=self._headers + reason
+        )
+        try:
+            while True:
+                if self._ended.is_set():
+                    raise NoServer("The run has ended.", code="run_stopped")
+                if watchful and self._layout != (layout := self._run.status.layout_version) and layout > 0:
+                    self._layout = layout
+                    if self._describe().proto != self._graph.proto:
+                        self._greet()
+                        greeted = True
+                with suppress(grpc.FutureTimeoutError):
+                    reply: pb.EventReply = call.result(_POLL_SECONDS)
+                    return pb.EventReply() if greeted and reply.status == pb.EventReply.FAILED else reply
+        finally:
+            call.cancel()
+
+    def _describe(self) -> WireGraph:
+        def read(state: State) -> Any:
+            shapes = {
+                n: (str(p.dtype).removeprefix("torch."), list(p.shape)) for n, p in parameters_of(state.network).items()
+            }
+            return type(state.network.model).__name__, self._run.debugger.modules.graph(), shapes
+
+        return WireGraph(*self._ask(Read(read, runs_model=True)))
+
+    def _greet(self) -> None:
+        self._send("SendMetadata", pb.Metadata(device_name="0:0", backend="GPU"))
+        if not self._run.debugger.listening:
+            self._ask(Control("pause"))
+        self._layout, self._graph = self._run.status.layout_version, self._describe()
+        data = self._graph.proto.SerializeToString()
+        pieces = (
+            graph_pb.Chunk(buffer=data[start : start + CHUNK_BYTES]) for start in range(0, len(data), CHUNK_BYTES)
+        )
+        self._send("SendGraph", pieces if self._chunked else self._graph.proto)
+        self._listen(True, "run", f"The debugger at {self.address} has the graph, and steers the run.")
+
+    def _let_go(self, why: str) -> None:
+        if self._run.debugger.listening:
+            self._ask(Control("pause"))
+        self._listen(False, "warning", why)
+
+    def _listen(self, listening: bool, kind: str, message: str) -> None:
+        """Either way, the listener's watchpoints are forgotten."""
+        debugger = self._run.debugger
+
+        def change(state: State) -> None:
+            debugger.listening = listening
+            debugger.watchpoints.all = [point for point in debugger.watchpoints.all if point.listener is None]
+            self._run.keeper.log(kind, message)
+
+        self._read(change)
+
+    def _metadata(self) -> pb.Metadata:
+        status = self._run.status
+        step, node = status.suspension[:2] if status.suspension else (status.step, None)
+        full_name = self._graph.full_names.get(node or "", "")
+        return pb.Metadata(device_name="0:0", cur_step=min(step, 2**31 - 1), backend="GPU", cur_node=full_name)
+
+    def _obey(self, reply: pb.EventReply) -> None:
+        if reply.status == pb.EventReply.FAILED:
+            raise Refused("it answered FAILED.", code="rpc_failed")
+        match reply.WhichOneof("cmd") if reply.status == pb.EventReply.OK else None:
+            case "exit":
+                self._read(lambda _: self._run.keeper.log("run", "The debugger has ended the run."))
+                self._run.debugger.listening = False
+                self._run.request_stop()
+                raise NoServer("The run has ended.", code="run_stopped")
+            case "run_cmd":
+                self._advance(reply.run_cmd)
+            case "set_cmd":
+                self._read(lambda _: self._set(reply.set_cmd))
+            case "view_cmd":
+                self._send("SendTensors", (c for one in reply.view_cmd.tensors for c in chunks(one, self._tensor(one))))
+            case _:
+                self._ended.wait(_POLL_SECONDS)
+
+    def _advance(self, run: pb.RunCMD) -> None:
+        if run.run_level == "node":
+            name = self._graph.node(run.node_name) or f"/{run.node_name}" * bool(run.node_name)
+            command = Control("node", node=name, strict=False)
+        else:
+            steps = _ENDLESS if run.run_steps < 0 else max(1, run.run_steps)
+            command = Control("step", min(steps, self._run.status.steps_left or steps))
+        (ended, pauses), self._last_run = self._last_run, (0.0, self._run.pauses)
+        try:
+            # A listener that counts the steps itself leaves the run paused between them, where a pause would be lost.
+            if pauses != self._run.pauses and time.monotonic() < ended + _RETRY_SECONDS:
+                raise Refused("The run was paused.", code="interrupted")
+            if self._run.status.steps_left == 0 and not self._run.status.suspension:
+                raise Refused(
+                    "The run is at its step limit. `wlab set steps-left=none` lifts it.", code="at_step_limit"
+                )
+            self._ask(command)
+        except Refused as refusal:
+            fault = self._run.status.fault
+            self._reason = fault.in_full if fault else str(refusal)
+            self._ended.wait(_POLL_SECONDS)
+            return
+        self._last_run = time.monotonic(), self._last_run[1]
+        suspension, points = self._run.status.suspension, self._run.debugger.watchpoints.all
+        theirs = {point.id: point.listener for point in points if point.listener is not None}
+        hits = [
+            pb.WatchpointHit(
+                tensor={"node_name": self._graph.full_names[hit.tensor], "slot": str(hit.slot), "finished": True},
+                watch_condition={"condition": hit.condition},
+                id=theirs[hit.watchpoint],
+            )
+            for hit in (suspension.hits if suspension else ())
+            if hit.watchpoint in theirs
+        ]
+        if hits:
+            self._send("SendWatchpointHits", iter(hits))
+        self._reason = " ".join(
+            hit.message for hit in (suspension.hits if suspension else ()) if hit.watchpoint not in theirs
+        )
+
+    def _set(self, command: pb.SetCMD) -> None:
+        points, number = self._run.debugger.watchpoints, command.watch_condition.condition
+        points.all = [point for point in points.all if point.listener != command.id]
+        if command.delete:
+            return
+        if number not in pb.WatchCondition.Condition.values():
+            return self._run.keeper.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+        point = Watchpoint(0, pb.WatchCondition.Condition.Name(number), "", listener=command.id)
+        for target, names in zip(("activations", "weights"), self._graph.matching(command.watch_nodes)):
+            if names:
+                points.add(replace(point, target=target, only=tuple(names)))
+
+    def _tensor(self, request: graph_pb.TensorProto) -> Any:
+        name = (not request.truncate and self._graph.node(request.node_name)) or self._graph.parameter(
+            request.node_name
+        )
+        slot, previous = request.slot or "0", request.iter == "prev"
+        if name and slot.isascii() and slot.isdigit() and len(slot) < 10:
+            with suppress(Refused):
+                debugger = self._run.debugger
+                return self._read(
+                    lambda _: debugger.tensor(name, "", int(slot), previous=previous, recorded=True)
+                ).array
+        return None

@@ -1,0 +1,95 @@
+"""The part of `wlab.v1` that tells of a run's past. A finished run's folder answers it too, with no server."""
+
+import math
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.storage import metric_digests, queries
+from wlab.storage.database import Reader
+from wlab.storage.metrics_log import PAGE, Past, Point
+
+
+def _fields(record: Any, message: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in message.DESCRIPTOR.fields_by_name if hasattr(record, name)}
+
+
+class Archive:
+    def __init__(self, past: Past) -> None:
+        self._past = past
+
+    def _polls(self, context: Any, follow: bool, seconds: float = 0) -> Iterator[None]:
+        yield
+
+    def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Any) -> pb.Checkpoints:
+        return pb.Checkpoints(checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(self._past.reader)])
+
+    def GetHistory(self, request: pb.HistoryRequest, context: Any) -> pb.History:
+        reader = self._past.reader
+        entries = queries.journal(reader)
+        branches = queries.branches(reader, entries)
+        in_force = {entry.id for entry in queries.edits_on(entries, reader.path_to(branches[-1].id))}
+        return pb.History(
+            branch=branches[-1].id,
+            branches=[_fields(branch, pb.Branch) for branch in branches],
+            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(reader) if c.branch <= branches[-1].id],
+            edits=[_fields(entry, pb.JournalEntry) | {"in_force": entry.id in in_force} for entry in entries],
+        )
+
+    def StreamMetrics(self, request: pb.MetricsRequest, context: Any) -> Iterator[pb.MetricBatch]:
+        past, name, cursor = self._past, request.history, request.sequence
+        only = {"branch": request.branch} if request.HasField("branch") else {}
+        for _ in self._polls(context, request.follow, request.seconds):
+            more = True
+            while more:
+                lineage = past.lineage
+                reset = lineage.name != name
+                name, cursor = lineage.name, 0 if reset else max(0, cursor)
+                old: dict[str, list[float]] = {}
+                if reset and request.digests and not only:
+                    old, cursor = metric_digests.read(past.reader, lineage.path)
+                points = past.points_after(cursor, **only)
+                more = len(points) >= PAGE
+                # Points of a branch begun just now belong to the next history.
+                points = list(takewhile(lambda point: point.branch <= max(lineage.path), points))  # noqa: B023
+                if points or reset:
+                    cursor = points[-1].id if points else cursor
+                    series = [pb.Series(name=metric, digests=numbers) for metric, numbers in old.items()]
+                    series += _series(points if only else list(filter(lineage.holds, points)))
+                    way = {b: -1 if math.isinf(s.step) else int(s.step) for b, s in lineage.path.items() if reset}
+                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=series, branches=way)
+
+    def StreamEvents(self, request: pb.EventsRequest, context: Any) -> Iterator[pb.EventBatch]:
+        past = self._past
+        cursor = max(0, request.after, past.last_event - request.last if request.last > 0 else 0)
+        for _ in self._polls(context, request.follow):
+            while events := past.events_after(cursor):
+                cursor = events[-1].id
+                yield pb.EventBatch(events=[_fields(event, pb.Event) for event in events])
+
+
+def _series(points: list[Point]) -> list[pb.Series]:
+    series: dict[str, tuple[list[int], list[float]]] = {}
+    for point in points:
+        steps, values = series.setdefault(point.name, ([], []))
+        steps.append(point.step)
+        values.append(point.value)
+    return [pb.Series(name=name, steps=steps, values=values) for name, (steps, values) in series.items()]
+
+
+class FolderChannel:
+    """Stands in for a client's connection."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = Reader.of(folder)
+        self._archive, self.address = Archive(Past(self._reader)), str(folder)
+
+    def call(self, path: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
+        return getattr(self._archive, path.rpartition("/")[2])(request, None)
+
+    stream = call
+
+    def close(self) -> None:
+        self._reader.close()

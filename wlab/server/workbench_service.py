@@ -1,0 +1,202 @@
+"""The `wlab.v1.Workbench` service. A method that raises a WlabError is answered with its text as `refusal`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wlab import where
+from wlab.engine.control import commands
+from wlab.engine.data.sample_records import columns_of
+from wlab.engine.inspection import export, reads, recipe_report, sample_images
+from wlab.engine.inspection.reads import Columns
+from wlab.engine.training.state import State
+from wlab.errors import Refused, WlabError
+from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.server import translation
+from wlab.server.advice_service import Advice
+from wlab.server.debugger_service import Debugging
+from wlab.server.history_service import Archive
+from wlab.server.run_handle import Context, Desk
+from wlab.surgery.layers import Ints
+from wlab.text import code_of
+
+MAX_ROWS = 2_000_000  # in one reply
+_CHUNK_BYTES = 2**20
+_SAMPLE_NOTES = ("no_sample_losses", "samples_reordered")
+
+
+class Workbench(Archive, Advice, Debugging):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk.run.history)
+        self._desk, self._run = desk, desk.run
+        self._id = desk.run.keeper.store.meta()["id"]
+
+    def _polls(self, context: Context, follow: bool, seconds: float = 0) -> Iterator[None]:
+        return self._desk.polls(context, follow=follow, seconds=seconds)
+
+    def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
+        run, now = self._run, self._run.status
+        sizes = {origin: None if s.source.stream else s.source.size for origin, s in run.state.samples.items()}
+        fault = now.fault
+        return pb.Status(
+            run=now.settings.name,
+            state=now.state,
+            step=now.step,
+            epoch=now.epoch,
+            samples_seen=now.age,
+            steps_left=now.steps_left,
+            samples_per_second=now.samples_per_second,
+            lr=now.lr,
+            lr_scale=now.lr_scale,
+            batch_size=now.settings.batch_size,
+            eval_every=now.settings.eval_every,
+            checkpoint_every=now.settings.checkpoint_every,
+            metrics=now.metrics,
+            parameters=int(now.metrics["model-params"]),
+            train_samples=sizes["train"],
+            eval_samples=sizes.get("eval", 0),
+            denied=int(np.count_nonzero(now.denied)),
+            branch=now.branch,
+            layout_version=now.layout_version,
+            device=str(run.state.network.device),
+            exact=run.keeper.exact,
+            run_dir=translation.text(str(run.keeper.store.folder.path)),
+            fault=None
+            if fault is None
+            else pb.Fault(
+                step=fault.step,
+                message=translation.text(fault.message),
+                module=fault.module,
+                samples=fault.samples,
+                frames=translation.text(fault.frames),
+            ),
+            notes=run.notes,
+            run_id=self._id,
+            relabelled=now.relabelled,
+            suspension=now.suspension and now.suspension._asdict() | {"hits": [*map(vars, now.suspension.hits)]},
+        )
+
+    def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
+        reply = pb.Layers()
+        for layer in self._desk.read(reads.layers, context):
+            same: tuple[str, ...] = (
+                "id",
+                "name",
+                "type",
+                "neurons",
+                "inputs",
+                "shape",
+                "parameters",
+                "norm",
+                "dead",
+                "fixed",
+            )
+            same += ("heads", "frozen_heads")
+            reply.layers.add(
+                **{name: getattr(layer, name) for name in same},
+                incoming=int(layer.incoming.max()) + 1,
+                frozen=int(layer.rates.frozen.sum()),
+            )
+        return reply
+
+    def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
+        journal = self._run.keeper.journal
+
+        def read(state: State) -> tuple[Columns, Ints, int]:
+            layer = state.network.layer(request.layer)
+            return state.neurons.columns(layer, state.age), state.neurons.keys(layer), journal.layout_version
+
+        columns, keys, version = self._desk.read(read, context)
+        rows, sizes = _page(columns, request.query)
+        table = _table({name: values[rows] for name, values in (columns | {"key": keys}).items()}, **sizes)
+        table.layout_version = version
+        return table
+
+    def GetSamples(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
+        origin, query, desk = request.origin or "train", request.query, self._desk
+        if request.HasField("only"):
+            rows = np.array(request.only.ids[:MAX_ROWS], dtype=np.int64)
+            return _table(desk.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
+        fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
+        notes = desk.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
+        needed = fields | {query.sort}
+        arrays = desk.read(lambda state: state.split(origin).lent(needed), context)
+        rows, sizes = _page(columns_of(arrays, needed), query)
+        page = columns_of({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
+        if not notes and np.isnan(page["label"]).any():
+            notes = desk.read_labels(origin, rows, context)
+            page["label"] = desk.sample_columns(origin, context, rows)["label"]
+        table = _table(page, **sizes)
+        table.notes.extend(notes + [note for note in self._run.notes if code_of(note) in _SAMPLE_NOTES])
+        return table
+
+    def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.Sample:
+        sample = self._desk.read(lambda state: reads.sample(state, request.origin or "train", request.id), context)
+        names = dict(enumerate(self._run.state.class_names or ()))
+        return pb.Sample(
+            record=_table(columns_of(sample.record), total=1, matched=1),
+            png=sample_images.png(sample.input),
+            input=sample_images.in_words(sample.input),
+            target=sample_images.in_words(sample.target),
+            label_name=names.get(sample.record["label"][0]),
+            prediction_name=names.get(sample.record["prediction"][0]),
+            original_label=sample.original_label,
+        )
+
+    def GetConfusion(self, request: pb.ConfusionRequest, context: Context) -> pb.Confusion:
+        pairs: dict[str, Any] = where.confusion(self._desk.sample_columns(request.origin or "train", context))
+        return pb.Confusion(**pairs, class_names=self._run.state.class_names)
+
+    def GetWeights(self, request: pb.WeightsRequest, context: Context) -> pb.Weights:
+        ids = list(request.neurons.ids) if request.HasField("neurons") else None
+        found = self._desk.read(lambda state: reads.weights(state, request.layer, ids, request.gradients), context)
+        return pb.Weights(
+            layer=found.layer.id,
+            name=found.layer.name,
+            neurons=found.neurons.tolist(),
+            shape=found.shape,
+            values=found.rows.ravel().tolist(),
+            biases=found.biases.ravel().tolist(),
+        )
+
+    def GetRecipe(self, request: pb.RecipeRequest, context: Context) -> pb.Recipe:
+        return pb.Recipe(**self._desk.read(recipe_report.describe, context))
+
+    def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
+        return translation.reply(self._desk.ask(translation.edit(request), context))
+
+    def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
+        action = translation.member(pb.ControlRequest.Action, request.action, "action")
+        return translation.reply(self._desk.ask(commands.Control(action, request.steps, request.node.strip()), context))
+
+    def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
+        for _ in self._desk.polls(context, follow=False):
+            try:
+                file = self._desk.read_head(lambda state: export.export(state, request.format), context)
+            except WlabError as error:
+                yield pb.ExportChunk(**translation.refusal(error))
+                return
+            data = file.data()
+            yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
+            for start in range(0, len(data), _CHUNK_BYTES):
+                yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])
+
+
+def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
+    if query.offset < 0 or query.limit < 0:
+        raise Refused(
+            f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.",
+            code="invalid_value",
+        )
+    chosen = where.Selection(columns, translation.optional(query, "where"), query.sort, query.descending)
+    found = chosen.place_of(query.find) if query.HasField("find") else None
+    sizes = {"total": len(columns["id"]), "matched": len(chosen.rows), "found": found}
+    return chosen.first(min(len(chosen.rows), query.offset + min(query.limit or MAX_ROWS, MAX_ROWS)))[
+        query.offset :
+    ], sizes
+
+
+def _table(columns: Columns, **sizes: Any) -> pb.Table:
+    listed = [pb.Column(name=name, values=values.astype(np.float64).tolist()) for name, values in columns.items()]
+    return pb.Table(columns=listed, **sizes)

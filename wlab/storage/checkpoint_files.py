@@ -1,0 +1,199 @@
+"""Checkpoint files, their index, and which of them are kept."""
+
+import json
+import math
+import os
+import re
+import threading
+import time
+import zlib
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.storage import codec, queries
+from wlab.storage.database import FORMAT, Store, WriteFailed
+from wlab.storage.metrics_log import History
+from wlab.storage.queries import Checkpoint
+from wlab.storage.run_folder import CHECKPOINTS
+
+KEEP_AUTOMATIC = 10
+KEEP_EDITS = 20
+
+
+class Image(NamedTuple):
+    """A copy of a run's state, ready to be written."""
+
+    step: int
+    age: int
+    metrics: dict[str, float]
+    tree: Any
+    tensors: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, state: State) -> "Image":
+        return cls(state.step, state.age, dict(state.metrics), *codec.encode(state.capture()))
+
+    def state(self, device: torch.device) -> dict[str, Any]:
+        saved: dict[str, Any] = codec.decode(self.tree, self.tensors, device)
+        return saved
+
+
+class Pending(NamedTuple):
+    """A checkpoint whose file is being written."""
+
+    number: int
+    place: tuple[int, int, int, str]  # its branch, step, journal entry and kind
+    age: int
+    metrics: dict[str, float]
+    file: Future[tuple[int, int]]  # its size and checksum
+
+
+class Damaged(Refused):
+    """A checkpoint's file is missing, or is not what was written."""
+
+    code = "checkpoint_damaged"
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} Use another.")
+        self.problem = problem
+
+
+class Checkpoints:
+    def __init__(self, store: Store, history: History) -> None:
+        self._store, self._history = store, history
+        self._folder = store.folder.path / CHECKPOINTS
+
+    def find(self, number: int) -> Checkpoint:
+        found = queries.checkpoints(self._store, "id = ?", number)
+        if not found or found[0].gone:
+            problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
+            code = "checkpoint_gone" if found else "no_such_checkpoint"
+            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
+        return found[0]
+
+    def save(self, image: Image, kind: str, entry: int) -> int:
+        return self.finish(self.begin(image, kind, entry, here=True))
+
+    def begin(self, image: Image, kind: str, entry: int, *, here: bool = False) -> Pending:
+        """Write the file on a thread of its own, or `here`. Only one may be under way."""
+        number, file = self._store.last_id("checkpoints") + 1, Future[tuple[int, int]]()
+
+        def write() -> None:
+            try:
+                file.set_result(self._write(image, self._path(number)))
+            except Exception as error:  # the end of the thread; `finish` raises it
+                file.set_exception(error)
+
+        write() if here else threading.Thread(target=write, name="wlab-checkpoint").start()
+        return Pending(number, (self._history.branch, image.step, entry, kind), image.age, image.metrics, file)
+
+    def _write(self, image: Image, path: Path) -> tuple[int, int]:
+        partial = path.with_suffix(".partial")
+        try:
+            self._folder.mkdir(exist_ok=True)
+            save_file(image.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(image.tree)})
+            size, crc = partial.stat().st_size, _crc32(partial)
+            _sync(partial)
+            partial.replace(path)
+            _sync(self._folder)
+        except (OSError, SafetensorError, MemoryError) as error:
+            with suppress(OSError):  # the next start removes it
+                partial.unlink()
+            reason = getattr(error, "strerror", None) or str(error) or "out of memory"
+            raise WriteFailed(f"Cannot write the checkpoint {path}: {reason}. Older ones are intact.") from None
+        return size, crc
+
+    def finish(self, pending: Pending) -> int:
+        """The file is whole and on disk before the index names it."""
+        number, (_, step, _, kind), (size, crc) = pending.number, pending.place, pending.file.result()
+        row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
+        with self._history.write() as db:
+            db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
+        self._history.log(step, pending.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
+        return number
+
+    def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
+        """Take them off the list, and leave their files for whoever wants to look."""
+        with self._store.write() as db:
+            db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
+
+    def trim(self, every: float = 0) -> None:
+        """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
+        `every` seconds."""
+        store = self._store
+        listed, current = queries.checkpoints(store), self._history.lineage.path
+        keep = {c.id for c in listed if c.kind in ("start", "manual")}
+        keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
+        due = listed[0].time + every if every and listed else math.inf
+        for checkpoint in (c for c in listed if c.kind in ("periodic", "exit")):
+            if checkpoint.time >= due:
+                keep.add(checkpoint.id)
+                due = checkpoint.time + every
+        # A head may be all that is left of hours of training. It is of another kind if it was saved already.
+        leaving = queries.journal(store, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
+        heads = dict.fromkeys(entry.checkpoint or 0 for entry in leaving)
+        keep |= set(list(heads)[:KEEP_AUTOMATIC])
+        keep |= {c.id for c in queries.on(listed, current)[-1:]}
+        edits = queries.last_edits(store, KEEP_EDITS) + queries.last_edits(store, KEEP_EDITS, current)
+        recent = {(entry.id, entry.branch) for entry in edits}
+        paths = {branch: queries.on(listed, store.path_to(branch)) for branch in {b for _, b in recent}}
+        for entry, branch in recent:
+            keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
+            keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left
+        if dropped := [c.id for c in listed if c.id not in keep]:
+            with self._store.write() as db:
+                db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", zip(dropped))
+            for number in dropped:
+                self._path(number).unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Delete what a crash left of a save: files that the index never came to name."""
+        last = self._store.last_id("checkpoints")
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            name = re.fullmatch(r"(\d+)\.(partial|safetensors)|\.tmp\w{6}", path.name)
+            if name and (name[2] != "safetensors" or int(name[1]) == last + 1):
+                path.unlink()
+
+    def _path(self, number: int) -> Path:
+        return _path(self._store.path, number)
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / CHECKPOINTS / f"{number:06d}.safetensors"
+
+
+def read(folder: Path, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
+    path = _path(folder, checkpoint.id)
+    try:
+        if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
+            raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered.")
+        with safe_open(path, "pt") as file:
+            tree = json.loads(file.metadata()["wlab.state"])
+            state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
+    except OSError as error:
+        raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}.") from None
+    return state
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,191 @@
+"""The run's SQLite database. docs/run-folder.md describes the format."""
+
+import json
+import pathlib
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from wlab.errors import Refused
+from wlab.storage.run_folder import DATABASE, Folder
+
+FORMAT = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE branches (
+    id INTEGER PRIMARY KEY, parent INTEGER, checkpoint INTEGER NOT NULL, step INTEGER NOT NULL, entry INTEGER NOT NULL
+);
+CREATE TABLE journal (
+    id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, eval_due INTEGER NOT NULL,
+    layout_version INTEGER NOT NULL, kind TEXT NOT NULL, change TEXT NOT NULL,
+    time REAL NOT NULL, request_id TEXT UNIQUE, reply TEXT NOT NULL
+);
+CREATE TABLE checkpoints (
+    id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, entry INTEGER NOT NULL,
+    kind TEXT NOT NULL, time REAL NOT NULL, size INTEGER NOT NULL, crc32 INTEGER NOT NULL, metrics TEXT NOT NULL,
+    gone TEXT
+);
+CREATE TABLE metrics (
+    id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, age INTEGER NOT NULL,
+    name TEXT NOT NULL, value REAL
+);
+CREATE TABLE digests (
+    since INTEGER PRIMARY KEY, until INTEGER NOT NULL, branch INTEGER NOT NULL, name TEXT NOT NULL,
+    first INTEGER NOT NULL, last INTEGER NOT NULL, low REAL, high REAL, total REAL NOT NULL, finite INTEGER NOT NULL,
+    others INTEGER NOT NULL
+);
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY, branch INTEGER NOT NULL, step INTEGER NOT NULL, age INTEGER NOT NULL,
+    time REAL NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, checkpoint INTEGER
+);
+INSERT INTO branches VALUES (1, NULL, 0, 0, 0);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class WriteFailed(Refused):
+    """The run folder cannot be written. What it held before is intact."""
+
+    code = "write_failed"
+
+
+class Stretch(NamedTuple):
+    """The part of one branch that lies on the way to another. The bounds are inclusive."""
+
+    branch: int
+    checkpoint: float = float("inf")
+    step: float = float("inf")
+    entry: float = float("inf")
+
+
+Path = dict[int, Stretch]  # by branch: the way from step 0 to some point of a run
+
+
+class Reader:
+    """Any thread may read, through a connection that never holds up a write."""
+
+    def __init__(self, folder: pathlib.Path, connection: sqlite3.Connection) -> None:
+        self.path, self._reader, self._read_lock = folder, connection, threading.Lock()
+        self.version: int = self.read("PRAGMA user_version")[0][0]
+        if self.version > FORMAT:
+            raise Refused(
+                f"{folder} has run-folder format {self.version}, and this wlab reads up to {FORMAT}. "
+                "Upgrade wlab, or give another --run-dir.",
+                code="newer_format",
+            )
+
+    @classmethod
+    def of(cls, folder: pathlib.Path) -> "Reader":
+        """A run's database, read-only, whether or not it is being served."""
+        folder = folder.expanduser().absolute()
+        path = folder / DATABASE
+        try:
+            with path.open("rb") as file:
+                logged_ahead = file.read(19)[18:] == b"\2"
+            # A finished run has no log. Opening it as usual would make one, which a read-only folder does not allow.
+            mode = "immutable=1" if logged_ahead and not path.with_name(f"{DATABASE}-wal").exists() else "mode=ro"
+            reader = cls(folder, sqlite3.connect(f"{path.as_uri()}?{mode}", 30, uri=True, check_same_thread=False))
+        except (FileNotFoundError, NotADirectoryError):
+            inside = sorted(found.parent.name for found in folder.glob(f"*/{DATABASE}"))
+            hint = f"Did you mean {folder / inside[0]}?" if inside else "Runs are in wlab-runs/<file name>."
+            raise Refused(f"There is no run in {folder}: it has no {DATABASE}. {hint}", code="no_such_run") from None
+        except (OSError, sqlite3.Error) as error:
+            raise Refused(
+                f"Cannot open {path}: {getattr(error, 'strerror', error)}.", code="database_damaged"
+            ) from None
+        if not reader.version:
+            raise Refused(
+                f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.", code="no_such_run"
+            )
+        return reader
+
+    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        try:
+            with self._read_lock:
+                return self._reader.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise self.damaged(error) from None
+
+    def damaged(self, cause: object) -> Refused:
+        return Refused(
+            f"Cannot read {self.path / DATABASE}: {cause}. Put back a copy, or move the run aside with --fresh.",
+            code="database_damaged",
+        )
+
+    @contextmanager
+    def decoding(self, table: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError):
+            raise self.damaged(f"its table {table} is damaged") from None
+
+    def verify(self) -> None:
+        """Ahead of going on with a run, since SQLite notices damage only where it reads."""
+        if (found := self.read("PRAGMA quick_check(1)")[0][0]) != "ok":
+            raise self.damaged(found.splitlines()[-1])
+        with self.decoding("meta"):
+            itemgetter("id", "fingerprint", "flags", "environment")(self.meta())
+
+    def last_id(self, table: str) -> int:
+        return int(self.read(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0])
+
+    def meta(self) -> dict[str, Any]:
+        with self.decoding("meta"):
+            return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
+
+    def path_to(self, branch: int) -> Path:
+        """The branch, and each ancestor up to the point at which the way leaves it."""
+        rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
+        path = {branch: Stretch(branch)}
+        with self.decoding("branches"):
+            while (parent := rows.pop(branch))[0] is not None:
+                path[parent[0]], branch = Stretch(*parent), parent[0]
+        return path
+
+    def close(self) -> None:
+        with self._read_lock:
+            self._reader.close()
+
+
+class Store(Reader):
+    """Only the training thread writes."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        path = folder.path / DATABASE
+        try:
+            self._writer = sqlite3.connect(path, timeout=30, check_same_thread=False)
+            super().__init__(folder.path, sqlite3.connect(path, timeout=30, check_same_thread=False))
+            self._wal = not folder.on_network
+            self._writer.execute(f"PRAGMA journal_mode = {'WAL' if self._wal else 'DELETE'}")
+            if self.version == 0:
+                self._writer.executescript(_SCHEMA)
+        except sqlite3.Error as error:
+            raise Refused(
+                f"Cannot open {path}: {error}. Put back a copy of it, or move the run aside with --fresh.",
+                code="database_damaged",
+            ) from None
+
+    @contextmanager
+    def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """One transaction. A durable one survives a power cut; any survives the end of the process."""
+        try:
+            self._writer.execute(f"PRAGMA synchronous = {'NORMAL' if self._wal and not durable else 'FULL'}")
+            with self._writer:
+                yield self._writer
+        except sqlite3.Error as error:
+            raise WriteFailed(f"Cannot write to {self.folder.path / DATABASE}: {error}. Free some space.") from None
+
+    def set_meta(self, values: dict[str, Any]) -> None:
+        with self.write() as db:
+            db.executemany("REPLACE INTO meta VALUES (?, ?)", [(k, json.dumps(v)) for k, v in values.items()])
+
+    def close(self) -> None:
+        super().close()
+        self._writer.close()

@@ -1,0 +1,183 @@
+"""Metric points and events. The training thread appends; readers poll, so a slow one costs training nothing."""
+
+import math
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from wlab.storage import metric_digests
+from wlab.storage.database import Path, Reader, Store, WriteFailed
+
+PAGE = 20_000
+_SAVE_SECONDS = 1.0
+
+
+class Point(NamedTuple):
+    id: int
+    branch: int
+    step: int
+    age: int
+    name: str
+    value: float
+
+
+class Event(NamedTuple):
+    id: int
+    branch: int
+    step: int
+    age: int
+    time: float
+    kind: str
+    message: str
+    checkpoint: int | None
+
+
+class Lineage(NamedTuple):
+    """Which points make up the current curves. `name` changes whenever that does."""
+
+    name: str
+    path: Path
+
+    def holds(self, point: Point) -> bool:
+        return point.branch in self.path and point.step <= self.path[point.branch].step
+
+
+class _Log:
+    """An append-only table whose newest rows are still in memory."""
+
+    def __init__(self, store: Reader, table: str) -> None:
+        self._store, self._table = store, table
+        self._lock = threading.Lock()
+        self.unsaved: list[Any] = []
+        self.last = self._saved = store.last_id(table)
+
+    def append(self, row: Any) -> None:
+        self.unsaved.append(row)
+        self.last += 1
+
+    def insert(self, db: sqlite3.Connection) -> None:
+        if self.unsaved:
+            db.executemany(f"INSERT INTO {self._table} VALUES ({','.join('?' * len(self.unsaved[0]))})", self.unsaved)
+
+    def committed(self) -> None:
+        with self._lock:
+            self.unsaved, self._saved = [], self.last
+
+    def after(self, cursor: int, **only: int | str) -> list[Any]:
+        with self._lock:
+            saved, unsaved = self._saved, self.unsaved[max(0, cursor - self._saved) :]
+        fields = "".join(f" AND {name} = ?" for name in only)
+        sql = f"SELECT * FROM {self._table} WHERE id > ? AND id <= ?{fields} ORDER BY id LIMIT {PAGE}"
+        rows = self._store.read(sql, (cursor, saved, *only.values())) if cursor < saved else []
+        for name, value in only.items():
+            unsaved = [row for row in unsaved if Point._make(row)._asdict()[name] == value]
+        return rows if len(rows) == PAGE else rows + unsaved[:PAGE]
+
+
+class Past:
+    """The reading side, which a finished run's folder has too."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._points, self._events = _Log(reader, "metrics"), _Log(reader, "events")
+        self._page: tuple[object, list[Point]] = (None, [])
+        self.switch(reader.last_id("branches"))
+
+    def switch(self, branch: int) -> None:
+        self.branch = branch
+        self.lineage = Lineage(uuid.uuid4().hex, self.reader.path_to(branch))
+
+    @property
+    def last_point(self) -> int:
+        return self._points.last
+
+    @property
+    def last_event(self) -> int:
+        return self._events.last
+
+    def points_after(self, cursor: int, **only: int | str) -> list[Point]:
+        """The next page of points, of all branches, or those with these fields. SQLite stores NaN as NULL."""
+        key, (last_key, points) = (cursor, self._points.last, only), self._page  # many streams ask for the same
+        if key != last_key:
+            rows = self._points.after(cursor, **only)
+            points = [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in rows]
+            self._page = (key, points) if len(points) < 1000 else self._page
+        return points
+
+    def curve(self, name: str) -> dict[int, float]:
+        """A metric by step, along the current branch."""
+        lineage, cursor, curve = self.lineage, 0, dict[int, float]()
+        while points := self.points_after(cursor, name=name):
+            cursor = points[-1].id
+            curve.update((point.step, point.value) for point in points if lineage.holds(point))
+            if len(points) < PAGE:
+                break
+        return curve
+
+    def events_after(self, cursor: int) -> list[Event]:
+        return [Event(*row) for row in self._events.after(cursor)]
+
+
+class History(Past):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._store = store
+        self._due = 0.0
+        self._failing = False
+        self._digested = metric_digests.end(store)
+        self.muted = False  # while retraining steps that are on record already
+        self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # takes the points in place of the record
+
+    def forget_after(self, step: int) -> None:
+        """Drop this branch's points for steps that a crash has undone."""
+        with self._store.write() as db:
+            gone = ("FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
+            (first,) = db.execute(f"SELECT min(id) {gone[0]}", gone[1]).fetchone()
+            if first is not None:
+                db.execute(f"DELETE {gone[0]} AND id >= ?", (*gone[1], first))
+                db.execute("DELETE FROM digests WHERE since >= ?", (first - first % metric_digests.BLOCK,))
+        self._digested, self._page = metric_digests.end(self._store), (None, [])
+
+    def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
+        if self.aside is not None:
+            self.aside.append((step, age, metrics))
+        elif not self.muted:
+            for name, value in metrics.items():
+                self._points.append((self._points.last + 1, self.branch, step, age, name, value))
+            if time.monotonic() > self._due:
+                self.save(step, age)
+
+    def log(self, step: int, age: int, kind: str, message: str, checkpoint: int | None = None) -> None:
+        message = message.encode(errors="backslashreplace").decode()
+        self._events.append((self._events.last + 1, self.branch, step, age, time.time(), kind, message, checkpoint))
+        self.save(step, age)
+
+    def save(self, step: int, age: int) -> None:
+        """Write what is unsaved. If that fails, training goes on and the rows wait in memory."""
+        self._due = time.monotonic() + _SAVE_SECONDS
+        if not self._points.unsaved and not self._events.unsaved:
+            return
+        try:
+            with self.write(durable=False):
+                pass
+            self._failing = False
+        except WriteFailed as error:
+            if not self._failing:
+                self._failing = True
+                self.log(step, age, "warning", f"{error} Metrics are kept in memory until then.")
+
+    @contextmanager
+    def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """A transaction that also holds all that came before it, so that no curve has a hole ahead of an edit."""
+        with self._store.write(durable=durable) as db:
+            self._points.insert(db)
+            self._events.insert(db)
+            digested = metric_digests.extend(db, self._digested, self._points.last)
+            yield db
+        self._digested = digested
+        self._points.committed()
+        self._events.committed()

@@ -1,0 +1,176 @@
+"""Freezes and per-neuron rates.
+
+Scaling gradients cannot do this: momentum, weight decay and Adam's normalisation all get past it. So the rows
+concerned are saved before the update and blended with the updated ones afterwards.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim import Optimizer
+
+from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on
+from wlab.surgery.optimizer_state import initial_value, state_along
+
+Floats = NDArray[np.float64]
+NEW = -1  # in an index of old positions: a neuron that did not exist
+
+
+def carry(values: NDArray[Any], index: Ints | None, fill: float, axis: int = 0) -> NDArray[Any]:
+    """Move per-neuron values to the neurons' new positions."""
+    if index is None:
+        return values
+    moved = np.take(values, index, axis=axis)
+    np.moveaxis(moved, axis, 0)[index == NEW] = fill
+    return moved
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One layer's settings. The arrays are never written to; an edit makes new ones."""
+
+    frozen: Mask
+    frozen_weights: Mask
+    frozen_bias: Mask
+    factor: Floats
+    # (neurons, weight columns), once some input has a setting of its own.
+    frozen_links: Mask | None = None
+    link_factor: Floats | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "frozen": self.frozen,
+            "frozen_weights": self.frozen_weights,
+            "frozen_bias": self.frozen_bias,
+            "factor": self.factor,
+            "frozen_links": self.frozen_links,
+            "link_factor": self.link_factor,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Rates":
+        return cls(
+            stored["frozen"],
+            stored["frozen_weights"],
+            stored["frozen_bias"],
+            stored["factor"],
+            stored["frozen_links"],
+            stored["link_factor"],
+        )
+
+    @classmethod
+    def normal(cls, neurons: int) -> "Rates":
+        none = np.zeros(neurons, dtype=bool)
+        return cls(none, none, none, np.ones(neurons))
+
+    def with_value(self, field: str, where: Ints | Mask, value: float) -> "Rates":
+        """A copy with one field set for these neurons, or for this mask of links; `self` if that changes nothing."""
+        old = getattr(self, field)
+        if old is None:
+            old = np.ones(where.shape) if field == "link_factor" else np.zeros(where.shape, dtype=bool)
+        if (old[where] == value).all():
+            return self
+        new = old.copy()
+        new[where] = value
+        unused = new.ndim == 2 and (new == _default(field)).all()
+        return replace(self, **{field: None if unused else new})  # type: ignore[arg-type]
+
+    def moved(self, neurons: Ints | None, columns: Ints | None) -> "Rates":
+        moved = {}
+        for name in (field.name for field in fields(self)):
+            if (values := getattr(self, name)) is not None:
+                values = carry(values, neurons, _default(name))
+                moved[name] = carry(values, columns, _default(name), axis=1) if values.ndim == 2 else values
+        return Rates(**moved)
+
+    def reported(self) -> Floats:
+        return np.where(self.frozen, 0.0, self.factor)
+
+    def reported_links(self) -> Floats | None:
+        if self.frozen_links is None:
+            return self.link_factor
+        return np.where(self.frozen_links, 0.0, 1.0 if self.link_factor is None else self.link_factor)
+
+    def any_frozen(self, neurons: Ints, links: Mask | None, roles: Collection[str]) -> bool:
+        """Whether any of these neurons' values in these roles is frozen; with `links`, any of those weights."""
+        frozen = self.frozen | (self.frozen_bias & ("bias" in roles)) | (self.frozen_weights & ("weight" in roles))
+        if self.frozen_links is not None and "weight" in roles:
+            frozen = frozen | (self.frozen_links if links is None else self.frozen_links & links).any(axis=1)
+        return bool(frozen[neurons].any())
+
+    def of_part(self, part: Part) -> tuple[Mask, Floats]:
+        """What is frozen, and the factor on the update, by neuron or by neuron and column."""
+        frozen, factor = self.frozen, self.factor
+        if part.role in ("mean", "variance"):
+            factor = np.ones_like(factor)
+        elif part.role == "bias":
+            frozen = frozen | self.frozen_bias
+        elif part.role == "weight":
+            frozen = frozen | self.frozen_weights
+            if part.linked and (self.frozen_links is not None or self.link_factor is not None):
+                frozen = frozen[:, None] | (False if self.frozen_links is None else self.frozen_links)
+                factor = factor[:, None] * (1.0 if self.link_factor is None else self.link_factor)
+        frozen, factor = np.broadcast_arrays(frozen, factor)
+        return frozen, np.where(frozen, 0.0, factor)
+
+
+def _default(field: str) -> float:
+    return 1.0 if field.endswith("factor") else 0.0
+
+
+class Hold:
+    """Applies the freezes and rates of one tensor: `save` before the update, `apply` after it."""
+
+    def __init__(self, part: Part, frozen: Mask, factor: Floats, optimizer: Optimizer) -> None:
+        self.part = part
+        self._optimizer = optimizer
+        ids = np.flatnonzero((factor != 1).reshape(len(factor), -1).any(axis=1))
+        frozen, factor = frozen[ids], factor[ids]
+        self._index = index_on(part.tensor, ids)
+        self._frozen = part.spread(frozen) if frozen.any() else None
+        self._all_frozen = bool(frozen.all())
+        self._factor = part.spread(factor) if factor.any() else None
+        self._still, self._free = part.spread(factor == 0), part.spread(factor == 1)
+
+    def mark_frozen(self, mask: Tensor) -> None:
+        """Set the frozen elements in a mask of the tensor's shape."""
+        if self._frozen is not None:
+            self.part.put(self._index, self.part.take(self._index, mask) | self._frozen, mask)
+
+    def save(self) -> None:
+        self._values = self.part.take(self._index)
+        self._state = {key: self.part.take(self._index, state) for key, state in self._held_state()}
+
+    def apply(self) -> None:
+        part, index, values = self.part, self._index, self._values
+        if self._factor is not None:
+            new = part.take(index)
+            blended = torch.where(self._free, new, values + self._factor * (new - values))
+            values = torch.where(self._still, values, blended)
+        part.put(index, values)
+        for key, state in self._held_state():
+            assert self._frozen is not None
+            old = self._state.get(key)
+            if old is None:  # this update created the slot
+                old = torch.full_like(part.take(index, state), initial_value(self._optimizer, part.tensor, key))
+            if not self._all_frozen:
+                frozen = self._frozen
+                for axis in range(1, old.ndim):  # one value for all of a neuron's inputs
+                    frozen = frozen.all(dim=axis, keepdim=True) if old.shape[axis] == 1 else frozen
+                old = torch.where(frozen, old, part.take(index, state))
+            part.put(index, old, state)
+
+    def _held_state(self) -> list[tuple[str, Tensor]]:
+        return [] if self._frozen is None else list(state_along(self._optimizer, self.part.tensor, self.part.axis))
+
+
+def holds_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[Hold]:
+    if layer.unsupported:
+        return []
+    settings = [(part, *rates.of_part(part)) for part in layer.parts()]
+    return [Hold(part, frozen, factor, optimizer) for part, frozen, factor in settings if (factor != 1).any()]

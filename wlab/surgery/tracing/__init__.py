@@ -1,0 +1,1 @@
+"""Finds out which indices of which tensors are coupled, by recording a forward pass."""

@@ -1,0 +1,62 @@
+"""Recurrent layers and packed sequences. These rules take a whole torch function, since each backend has other ops."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wlab.surgery.tracing.graph import NEURONS
+from wlab.surgery.tracing.planes import Plane, Planes
+from wlab.surgery.tracing.rules.call import Call, Operand, Rule, unknown
+
+
+def weights_of(call: Call) -> list[Tensor]:
+    """For each layer and direction: the input weights, the hidden weights, and any biases."""
+    if call.name.endswith("cell"):
+        return [tensor for tensor in call.args[2:] if tensor is not None]
+    return list(call.args[2 if isinstance(call.args[3], bool) else 3])  # a packed sequence has one argument more
+
+
+def flops(call: Call) -> int:
+    if "packed" in call.name or "padded" in call.name:
+        return 0
+    return 2 * call.x.shape[:-1].numel() * sum(weight.numel() for weight in weights_of(call) if weight.ndim == 2)
+
+
+def _recurrent(call: Call) -> Planes:
+    """A neuron is one hidden unit, in every gate, stacked layer and direction."""
+    weights, graph = weights_of(call), call.graph
+    first = graph.whole_slot(call.along(weights[0], 0).labels)
+    if not first or not (slot := graph.slot(first.tensor, NEURONS)):
+        return unknown(call)
+    last = call.x.ndim - 1
+    call.without(call.x, range(last))
+    hidden = Plane((last,), slot.labels, slot.labels)
+    directions = call.out.shape[-1] // slot.size
+    output = hidden.take(last, np.tile(np.arange(slot.size), directions))
+    for weight in weights:
+        graph.join(call.along(weight, 0).labels.reshape(-1, slot.size), slot.labels)
+    for i, matrix in enumerate(weight for weight in weights if weight.ndim == 2):
+        read = hidden if i % 2 else call.along(call.x, last) if i < 2 * directions else output
+        graph.join(call.along(matrix, 1).labels, read.labels)
+        call.read(call.along(matrix, 1), read)
+    states = call.inputs[1 : len(call.inputs) - len(weights)]
+    for state in (state for state in states if state.is_floating_point()):
+        call.merge([Operand([slot.size], [hidden._replace(dims=(0,))]), call.operand(state)])
+    for state in call.outputs[1:]:
+        call.label(state, [hidden._replace(dims=(state.ndim - 1,))])
+    return [output]
+
+
+def _packing(call: Call) -> Planes:
+    added = call.out.ndim - call.x.ndim
+    return [plane.moved(lambda d: d + added) for plane in call.without(call.x, range(1 + (added < 0)))]
+
+
+_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+FUNCTIONS: dict[Any, Rule] = {
+    **{getattr(torch, kind + suffix): _recurrent for kind in _KINDS for suffix in ("", "_cell")},
+    torch._pack_padded_sequence: _packing,
+    torch._pad_packed_sequence: _packing,
+}

@@ -1,0 +1,1 @@
+"""The dashboard's tabs, one in each module."""

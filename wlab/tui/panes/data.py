@@ -1,0 +1,338 @@
+"""The Data pane: the samples of either split, paged from the server."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+
+from wlab import where
+from wlab.client.formatting import cell, suspects_summary
+from wlab.client.results import Page, Reply, Sample, SampleRecord, Suspect, Suspects
+from wlab.errors import NoServer, WlabError
+from wlab.text import count
+from wlab.tui.panes.base import TablePane
+from wlab.tui.widgets.dialogs import Prompt
+from wlab.tui.widgets.grid import Column, Grid, Row
+from wlab.tui.widgets.sample_views import Caption, Matrix, Picture
+
+_COLUMNS = (
+    *(Column("id", "id", 4), Column("label", "label"), Column("prediction", "pred"), Column("loss", "loss", 7)),
+    *(Column("margin", "margin", 7, spare=1), Column("encounters", "seen", spare=2), Column("denied", "denied")),
+)
+PAGE = 200
+_KEPT_PAGES = 8
+MAX_MARKS = 100_000
+_ROOMY = 34  # lines, from which the matrix has a place of its own
+
+
+class DataPane(TablePane):
+    TITLE = "Data"
+    ABOUT = "Deny and allow apply to the marked samples, or with none to the one under the cursor."
+    EXAMPLES = "loss > 2 and label == 7, or denied"
+    STEERING = ("deny", "relabel")
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("w", "suspects", "Wrong labels?", tooltip="List the labels that are likely wrong"),
+        Binding("space", "mark", "Mark", tooltip="Mark or unmark the sample"),
+        Binding("a", "mark_all", "All", tooltip="Mark every sample in the table"),
+        Binding("d", "deny(True)", "Deny", tooltip="Stop training on them"),
+        Binding("u", "deny(False)", "Allow", tooltip="Train on them again"),
+        Binding("l", "relabel", "Relabel", tooltip="Correct the label of the sample under the cursor"),
+        Binding("slash", "filter", "Filter", tooltip="Filter the samples"),
+        Binding("s", "sort", "Sort", tooltip="Sort the table"),
+        Binding("R", "arrange", "Re-sort", tooltip="Sort and filter again, by the latest values"),
+        Binding("o", "origin", "Train/eval", tooltip="Switch between the training and the evaluation data"),
+        Binding("m", "matrix", "Matrix", tooltip="Go to the confusion matrix, and back"),
+        Binding("escape", "back", "Leave the matrix; drop the marks, then the filter", show=False),
+    ]
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id)
+        self.origin = "train"
+        self._pages: dict[int, list[SampleRecord]] = {}  # rows keep their places while their values refresh
+        self._total = 0
+        self.suspects: dict[int, Suspect] | None = None  # while they are what is listed
+        self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
+        self._relisting = False
+        self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
+        self.grid.moved = self._moved
+        self.caption, self.picture, self.matrix = Caption(), Picture(id="picture"), Matrix()
+
+    def compose(self) -> ComposeResult:
+        yield self.grid
+        yield Vertical(self.caption, self.picture, id="sample")
+        yield self.matrix
+
+    def on_resize(self) -> None:
+        roomy = self.size.height >= _ROOMY
+        if roomy != self.has_class("roomy"):
+            self.set_class(roomy, "roomy")
+            self._read_matrix(routine=False)
+
+    @property
+    def fields(self) -> Sequence[str]:
+        status = self.board.status
+        return [f for f in where.SAMPLE_FIELDS if f != "margin" or status is None or status.step is not None]
+
+    @property
+    def current(self) -> SampleRecord | None:
+        return self._record(self.grid.cursor)
+
+    def _record(self, place: int) -> SampleRecord | None:
+        page = self._pages.get(place // PAGE, ())
+        return page[place % PAGE] if place % PAGE < len(page) else None
+
+    def _row(self, place: int) -> Row | None:
+        if (record := self._record(place)) is None:
+            return None
+        cells = [f"{value:.3g}" if isinstance(value, float) else cell(value) for value in record[:-1]]
+        wrong = None not in (record.label, record.prediction) and record.label != record.prediction
+        ink = "dim" if record.denied else "error" if wrong else ""
+        return Row([*cells, "yes" if record.denied else ""], ink, record.id in self.marks)
+
+    # Reading
+
+    def _query(self, **more: Any) -> Any:
+        if self.suspects is not None:
+            return partial(self._suspect_page, list(self.suspects), **more)
+        query = {"where": self.condition, "sort": self.order[0], "descending": self.order[1], **more}
+        return partial(self.board.link.feeds.samples, self.origin, **query)
+
+    def _suspect_page(
+        self, ids: list[int], limit: int, offset: int = 0, find: int | None = None
+    ) -> tuple[Page[SampleRecord], int | None]:
+        page = Page(self.board.link.feeds.samples_by_id("train", ids[offset : offset + limit]))
+        page.total = page.matched = len(ids)
+        return page, ids.index(find) if find in ids else None
+
+    def update(self, *, routine: bool) -> bool:
+        link, asked = self.board.link, self._read_matrix(routine=routine)
+        if not routine or not self.grid.count:
+            return self._list(self.current, routine=routine) and asked
+        self._read_missing()
+        ids = [record.id for place in self.grid.in_view if (record := self._record(place))]
+        call, show = partial(link.feeds.samples_by_id, self.origin, ids), partial(self._refresh, self._listing)
+        return link.read("values", call, show, self.board.read_failed, routine=True) and asked
+
+    def _list(self, anchor: SampleRecord | None, *, routine: bool = False) -> bool:
+        """List the rows anew. The cursor goes to where `anchor` is now, or else stays on its line."""
+        line, query = self.grid.cursor, self._query(limit=PAGE, find=anchor and anchor.id)
+
+        def call() -> tuple[int, Page[SampleRecord]]:
+            place, (page, found) = line, query(offset=line // PAGE * PAGE)
+            for _ in range(3):  # while the run trains, the anchor may move on between two requests
+                wanted = max(0, min(line, page.matched - 1)) if found is None else found
+                if wanted // PAGE == place // PAGE:
+                    return wanted, page
+                place, (page, found) = wanted, query(offset=wanted // PAGE * PAGE)
+            return place, page
+
+        asked = self.board.link.read("list", call, partial(self._show_list, anchor), self._list_failed, routine=routine)
+        self._relisting |= asked
+        return asked
+
+    def _show_list(self, anchor: SampleRecord | None, listed: tuple[int, Page[SampleRecord]]) -> None:
+        self._relisting = False
+        if anchor and (now := self.current) and now.id != anchor.id:  # the cursor has moved meanwhile
+            self._list(now)
+            return
+        (place, page), grid = listed, self.grid
+        self._listing += 1
+        self._pages, self._total = {place // PAGE: list(page)}, page.total
+        grid.top += place - grid.cursor
+        grid.empty, grid.sorted_by = "No sample matches. Esc shows all.", self.order if self.suspects is None else None
+        grid.place(place, page.matched)
+        self.show_marks()
+        self._moved()
+
+    def _list_failed(self, error: WlabError) -> None:
+        self._relisting = False
+        if not isinstance(error, NoServer):
+            self._pages, self._total, self.grid.empty, self.grid.note = {}, 0, str(error), ""
+            self.grid.place(0, 0)
+            self._show_sample(None)
+
+    def _read_missing(self) -> None:
+        missing = [
+            place // PAGE for place in (self.grid.cursor, *self.grid.in_view) if place // PAGE not in self._pages
+        ]
+        if missing and self.grid.count and not self._relisting:
+            show = partial(self._show_page, self._listing, missing[0])
+            self.board.link.read(
+                "page", self._query(offset=missing[0] * PAGE, limit=PAGE), show, self.board.read_failed
+            )
+
+    def _show_page(self, listing: int, number: int, result: tuple[Page[SampleRecord], int | None]) -> None:
+        if listing == self._listing:
+            self._pages[number] = list(result[0])
+            for far in sorted(self._pages, key=lambda n: abs(n - self.grid.cursor // PAGE))[_KEPT_PAGES:]:
+                del self._pages[far]
+            self.grid.place(self.grid.cursor, max(result[0].matched, PAGE * number) if result[0] else result[0].matched)
+            self._moved()
+
+    def _refresh(self, listing: int, records: list[SampleRecord]) -> None:
+        if listing == self._listing:
+            fresh = {record.id: record for record in records}
+            for page in self._pages.values():
+                page[:] = [fresh.get(record.id, record) for record in page]
+            self.grid.redraw()
+            shown, now = self.caption.sample, self.current
+            if shown and now and (shown.record[1:3], shown.record.denied) != (now[1:3], now.denied):
+                self._moved()
+
+    def _read_matrix(self, *, routine: bool) -> bool:
+        if not (self.has_class("roomy") or self.has_class("matrix")):
+            return True
+
+        def failed(error: WlabError) -> None:
+            if not isinstance(error, NoServer):
+                self.matrix.confusion, self.matrix.problem = self.matrix.confusion._replace(counts={}), str(error)
+                self.matrix.redraw()
+
+        link = self.board.link
+        return link.read(
+            "matrix", partial(link.feeds.confusion, self.origin), self.matrix.show, failed, routine=routine
+        )
+
+    def _moved(self) -> None:
+        self._read_missing()
+        if record := self.current:
+            link = self.board.link
+            call = partial(link.client.sample, record.id, self.origin)
+            link.read("sample", call, self._show_sample, lambda error: self._show_sample(None, str(error)))
+        else:
+            self._show_sample(None)
+
+    def _show_sample(self, sample: Sample | None, problem: str = "") -> None:
+        self.caption.sample, self.caption.suspect = (
+            sample,
+            (self.suspects or {}).get(sample.record.id if sample else -1),
+        )
+        self.caption.redraw()
+        self.picture.show(problem if sample is None else sample.png or sample.input)
+
+    # Choosing
+
+    def relist(self, suspects: dict[int, Suspect] | None = None) -> None:
+        self.suspects, self.grid.heading = suspects, self.origin.capitalize() if suspects is None else "Suspects"
+        self._pages, self.grid.empty = {}, "Loading..."
+        self._listing += 1
+        self.grid.place(0, 0)
+        self._list(None)
+        self._leave_matrix()
+
+    def forget(self) -> None:
+        self._pages, self.marks, self.condition, self.suspects = {}, set(), None, None
+        self._listing += 1
+        self.grid.place(0, 0)
+
+    def action_arrange(self) -> None:
+        self.update(routine=False)
+
+    def on_grid_sort_asked(self, event: Grid.SortAsked) -> None:
+        if event.key in self.fields:
+            self.sort_by(event.key)
+
+    def on_matrix_chosen(self, event: Matrix.Chosen) -> None:
+        self.filter_by(f"label == {event.label} and prediction == {event.prediction}")
+
+    def action_suspects(self) -> None:
+        def show(found: Suspects) -> None:
+            advice = " Check the pictures: l relabels one, a and d deny them all." * (not self.board.readonly)
+            self.board.notice.say("hint", " ".join([suspects_summary(found) + advice * bool(found), *found.notes]))
+            if found:
+                self.origin, self.condition, self.marks = "train", None, set()
+                self.relist({suspect.id: suspect for suspect in found})
+
+        if "margin" in self.fields:
+            self.board.link.read("suspects", self.board.link.client.suspects, show, self.board.read_failed)
+        else:  # a server with only ExperimentService
+            self.order = ("loss", True)
+            self.filter_by("label != prediction and not denied")
+
+    def action_relabel(self) -> None:
+        if self.origin != "train" or not (record := self.current):
+            return self.board.notice.say("refused", "Put the cursor on a training sample first.")
+
+        def apply(label: str) -> None:
+            self.board.steer(f"Relabel sample {record.id}", partial(self.board.link.client.relabel, record.id, label))
+
+        likely = (self.suspects or {}).get(record.id)
+        guess = likely.likely_label if likely else record.prediction
+        hint = "Its class in this run, by number or name. Your files are not touched."
+        self.app.push_screen(
+            Prompt(f"Relabel sample {record.id}", hint, str, apply, "" if guess is None else str(guess))
+        )
+
+    def action_origin(self) -> None:
+        self.origin, self.marks = "eval" if self.origin == "train" else "train", set()
+        self._read_matrix(routine=False)
+        self.relist()
+
+    def action_matrix(self) -> None:
+        if self.matrix.has_focus:
+            return self._leave_matrix()
+        self.add_class("matrix")
+        self.screen.set_focus(self.matrix)
+        self._read_matrix(routine=False)
+
+    def _leave_matrix(self) -> None:
+        self.remove_class("matrix")
+        self.screen.set_focus(self.grid)
+
+    def action_back(self) -> None:
+        if self.matrix.has_focus:
+            self._leave_matrix()
+        else:
+            self.relist() if self.suspects is not None and not self.marks else super().action_back()
+
+    def show_marks(self) -> None:
+        self.grid.note = self.summary(self.grid.count, self._total)
+        self.grid.redraw()
+
+    def action_mark(self) -> None:
+        if self.grid.has_focus and (record := self.current):
+            self.marks ^= {record.id}
+            self.show_marks()
+            self.grid.action_move(1)
+
+    def action_mark_all(self) -> None:
+        def mark(records: Sequence[SampleRecord]) -> None:
+            listed = {record.id for record in records}
+            self.marks = set() if listed == self.marks else listed
+            self.show_marks()
+
+        if self.grid.count > MAX_MARKS:
+            self.board.notice.say(
+                "refused", f"At most {MAX_MARKS:,} can be marked. Filter first, or use `wlab deny --where`."
+            )
+        elif all(number in self._pages for number in range(-(-self.grid.count // PAGE))):
+            mark([record for page in self._pages.values() for record in page])  # the very rows that are listed
+        else:
+            listing = self._listing
+
+            def fetched(result: tuple[Page[SampleRecord], int | None]) -> None:
+                if listing == self._listing:
+                    mark(result[0])
+
+            self.board.link.read("marks", self._query(limit=MAX_MARKS), fetched, self.board.read_failed)
+
+    def action_deny(self, deny: bool) -> None:
+        if self.board.link.busy("marks"):
+            return self.board.notice.say("refused", "The samples are still being marked. Press the key again.")
+        ids = sorted(self.marks) or ([record.id] if self.grid.has_focus and (record := self.current) else [])
+        if self.origin != "train" or not ids:
+            problem = (
+                "No sample is selected." if self.origin == "train" else "Only training samples can be denied: press o."
+            )
+            return self.board.notice.say("refused", problem)
+
+        def applied(reply: Reply) -> None:
+            self.marks = set()
+            self.show_marks()
+
+        client = self.board.link.client
+        title = f"{'Deny' if deny else 'Allow'} {count(len(ids), 'sample')}"
+        self.board.steer(title, partial(client.deny if deny else client.allow, ids), applied=applied)

@@ -1,0 +1,120 @@
+"""The History pane: the tree of branches, and the curves of the one under the cursor beside the current one's."""
+
+import os
+from functools import partial
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from wlab.client import history_tree
+from wlab.client.formatting import cell
+from wlab.client.replay import replay
+from wlab.client.results import History, Replay
+from wlab.errors import NoServer, WlabError
+from wlab.tui.panes.base import Pane
+from wlab.tui.panes.charts import Charts
+from wlab.tui.widgets.dialogs import Confirm, Dialog
+from wlab.tui.widgets.grid import Column, Grid, Row
+
+_COLUMNS = (
+    *(Column("step", "step"), Column("branch", "branch"), Column("loss", "train loss", spare=1)),
+    *(Column("eval", "eval acc"), Column("what", "what", left=True)),
+)
+
+
+class HistoryPane(Pane):
+    TITLE = "History"
+    ABOUT = (
+        "The trunk is the way to where the run stands. The chart adds the branch under the cursor, and those marked."
+    )
+    STEERING = ("restore",)
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,r", "restore", "Restore", tooltip="Go back to the checkpoint, or read the edit"),
+        Binding("space", "mark", "Overlay", tooltip="Keep this branch in the chart, or drop it"),
+        Binding("m", "metric", "Metric", tooltip="Chart the next metric"),
+        Binding("P", "replay", "Replay", tooltip="Train the run again, and check that it gives the same bits"),
+    ]
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id)
+        self.lines: list[history_tree.Line] = []
+        self.marks: set[int] = set()
+        self._measure = "eval-acc"
+        self.grid, self.charts = Grid("History", _COLUMNS, self._row, id="tree"), Charts(id="overlay")
+        self.grid.moved = self._overlay
+        self.charts.can_focus, self.charts.alone = False, True
+
+    def compose(self) -> ComposeResult:
+        yield from (self.grid, self.charts)
+
+    def update(self, *, routine: bool) -> bool:
+        link = self.board.link
+        return link.read("history", link.client.history, self._show, self._failed, routine=routine)
+
+    def forget(self) -> None:
+        self.lines, self.marks = [], set()
+        self.grid.place(0, 0)
+
+    def _failed(self, error: WlabError) -> None:
+        if not isinstance(error, NoServer):
+            self.grid.empty = str(error)
+            self.grid.redraw()
+
+    def _show(self, history: History) -> None:
+        held = self.lines[self.grid.cursor].node[:2] if self.lines else None
+        self.lines = history_tree.lines(history)
+        by_loss = not any("eval-acc" in line.node.metrics for line in self.lines)
+        self._measure = "eval-loss" if by_loss else "eval-acc"
+        self.grid.columns = (*_COLUMNS[:3], Column("eval", self._measure.replace("-", " ")), _COLUMNS[4])
+        keys = [line.node[:2] for line in self.lines]
+        self.grid.place(keys.index(held) if held in keys else len(keys) - 1, len(keys))
+        self._overlay()
+
+    def _row(self, place: int) -> Row:
+        node, depth, drawing = self.lines[place]
+        values = (cell(node.metrics.get(name)) for name in ("train-loss", self._measure))
+        cells = (f"{node.step:,}", str(node.branch), *values, f"{drawing} {node.text}")
+        return Row(cells, "dim" if depth else "", node.branch in self.marks)
+
+    def _overlay(self) -> None:
+        node, depth, _ = self.lines[self.grid.cursor] if self.lines else (None, 0, "")
+        self.charts.show_branches(self.marks | ({node.branch} if node and depth else set()))
+
+    def on_grid_chosen(self) -> None:
+        self.app.simulate_key("enter")
+
+    def action_mark(self) -> None:
+        if self.lines:
+            self.marks ^= {self.lines[self.grid.cursor].node.branch}
+            self.grid.redraw()
+            self._overlay()
+
+    def action_metric(self) -> None:
+        self.charts.choose(1)
+
+    def action_restore(self) -> None:
+        node = self.lines[self.grid.cursor].node if self.lines else None
+        if node and node.kind == "checkpoint":
+            call = partial(self.board.link.client.restore, node.id)
+            self.board.steer(f"Restore checkpoint {node.id}", call, preview=True)
+        elif node and node.kind == "edit":
+            self.app.push_screen(Dialog(f"Edit {node.id}, at step {node.step:,}", node.text))
+
+    def action_replay(self) -> None:
+        board = self.board
+        folder = board.status.run_dir if board.status else None
+        if not folder or not os.path.isdir(folder):
+            return board.notice.say(
+                "refused", "The run's folder is not on this machine. Use `wlab replay` where it is."
+            )
+
+        def done(result: Replay) -> None:
+            board.notice.say("applied" if result.same else "problem", " ".join([result.message, *result.warnings]))
+
+        def start() -> None:
+            board.notice.say("pending", "Replay")
+            board.link.send(partial(replay, folder), done, board.read_failed, slow=True)
+
+        question = f"This runs the model file of {folder} on this machine, and takes as long as the training did."
+        self.app.push_screen(Confirm("Replay the run", question, start))

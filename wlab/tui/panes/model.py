@@ -1,0 +1,380 @@
+"""The Model pane: layers, their neurons, and the operations on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from wlab import where
+from wlab.client.dashboard_reads import NeuronTable
+from wlab.client.results import Layer, Reply
+from wlab.errors import WlabError
+from wlab.text import count, ranges
+from wlab.tui.operations import OPERATIONS, Operation
+from wlab.tui.panes.base import TablePane
+from wlab.tui.widgets.dialogs import Menu, Prompt
+from wlab.tui.widgets.grid import Column, Grid, Row
+from wlab.tui.widgets.neuron_views import HeatMap, WeightsView
+
+_LAYERS = (
+    *(Column("id", "id"), Column("name", "name", left=True), Column("type", "type", left=True, spare=1)),
+    *(Column("shape", "shape"), Column("parameters", "params"), Column("dead", "dead"), Column("frozen", "frozen")),
+)
+_NEURONS = (
+    *(Column("id", "id", 3), Column("dead", "state", 6, left=True), Column("trigger_rate", "trigger")),
+    *(
+        Column("eval_trigger_rate", "in eval", spare=2),
+        Column("lr", "lr", 3),
+        Column("weight_norm", "norm", 6, spare=1),
+    ),
+    *(Column("weight_difference", "Δweight", 8, spare=3), Column("bias_difference", "Δbias", 8, spare=5)),
+    Column("age", "age", 7, spare=4),
+)
+_FORMATS = {"id": ".0f", "age": ",.0f", "trigger_rate": ".1%", "eval_trigger_rate": ".1%"}
+
+
+class Selection(NamedTuple):
+    layer: int
+    neurons: list[int] | None  # None is the whole layer
+    layout_version: int | None  # in which these ids were chosen
+
+    def __str__(self) -> str:
+        if self.neurons is None:
+            return f"all of layer {self.layer}"
+        return f"neuron{'s' * (len(self.neurons) > 1)} {ranges(self.neurons, 4)} of layer {self.layer}"
+
+
+class ModelPane(TablePane):
+    TITLE = "Model"
+    ABOUT = (
+        "An operation applies to the marked neurons; with none, to the one under the cursor, or to the whole layer "
+        "while the list of layers has the focus."
+    )
+    EXAMPLES = "dead, or trigger_rate < 0.05 and not frozen"
+    STEERING = ("operate", "operations")
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("space", "mark", "Mark", tooltip="Mark or unmark the neuron"),
+        Binding("a", "mark_all", "All", tooltip="Mark every neuron in the table"),
+        Binding("d", "mark_dead", "Mark dead", tooltip="Mark the layer's dead neurons"),
+        Binding("r", "operate('reinit')", "Revive", tooltip="Reinitialise, which revives dead neurons"),
+        Binding("f", "operate('freeze')", "Freeze"),
+        Binding("u", "operate('unfreeze')", "Unfreeze"),
+        Binding("x", "operate('prune')", "Prune"),
+        Binding("g", "operate('grow')", "Grow"),
+        Binding("l", "operate('rate')", "Set a rate factor", show=False),
+        Binding("z", "operate('zero')", "Zero", show=False),
+        Binding("o", "operations", "More", tooltip="Choose among all the operations"),
+        Binding("slash", "filter", "Filter", tooltip="Filter the neurons"),
+        Binding("s", "sort", "Sort", tooltip="Sort the table, and shade the heat map by that column"),
+        Binding("R", "arrange", "Sort and filter again, by the latest values", show=False),
+        Binding("w", "weights", "Histogram", tooltip="Show the weights as a histogram, or as a picture"),
+        Binding("enter", "enter", "Go to the layer's neurons", show=False),
+        Binding("escape", "back", "Drop the marks, then the filter; then back to the layers", show=False),
+    ]
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id)
+        self.listed: list[Layer] = []
+        self.table: NeuronTable | None = None  # of the layer under the cursor; None while it is on its way
+        self.neuron = self._shown_layer = 0
+        self._ids = np.arange(0)  # the table's rows. They keep their order while the values refresh
+        self._marks_version: int | None = None
+        self._own_layout = False  # the next change of layout is this dashboard's doing
+        self.layer_grid = Grid("Layers", _LAYERS, self._layer_row, id="layers")
+        self.grid = Grid("Neurons", _NEURONS, self._neuron_row, id="neurons")
+        self.heat, self.weights = HeatMap(self._picked), WeightsView()
+        self.layer_grid.moved, self.grid.moved = self._layer_moved, self._neuron_moved
+
+    def compose(self) -> ComposeResult:
+        yield from (self.layer_grid, self.heat, self.grid, self.weights)
+
+    @property
+    def current(self) -> Layer | None:
+        return self.listed[self.layer_grid.cursor] if self.listed else None
+
+    @property
+    def fields(self) -> Sequence[str]:
+        return list(self.table.columns) if self.table else where.NEURON_FIELDS
+
+    # Reading
+
+    def update(self, *, routine: bool) -> bool:
+        link = self.board.link
+        asked = link.read("layers", link.client.layers, self._show_layers, self.board.read_failed, routine=routine)
+        return self._read_neurons(routine=routine) and asked
+
+    def _show_layers(self, layers: list[Layer]) -> None:
+        first, self.listed = not self.listed, layers
+        self.layer_grid.empty = self.grid.empty = "The model has no layers that wlab knows."
+        self.layer_grid.place(self.layer_grid.cursor, len(layers))
+        if first and layers:
+            self._shown_layer = layers[0].id
+            self.on_resize()
+            self.grid.empty = "Loading..."
+            self._read_neurons(routine=False)
+
+    def on_resize(self) -> None:
+        """The upper panels get what the layers and the widest heat map need, up to two fifths."""
+        widest = max((layer.neurons for layer in self.listed), default=0)
+        needed = 2 + max(len(self.listed), -(-2 * widest // max(1, self.size.width // 3)), 4)
+        self.styles.grid_rows = f"{max(3, min(needed, round(0.4 * self.size.height)))} 1fr"
+
+    def _read_neurons(self, *, routine: bool) -> bool:
+        if (layer := self.current) is None:
+            return True
+        link, show = self.board.link, partial(self._show_neurons, layer.id, routine)
+        return link.read("neurons", lambda: link.feeds.neurons(layer.id), show, self.board.read_failed, routine=routine)
+
+    def _show_neurons(self, layer: int, routine: bool, table: NeuronTable) -> None:
+        if self.current is None or layer != self.current.id:
+            return
+        old, self.table = self.table, table
+        size = len(table.columns["id"])
+        moved = old is not None and (old.layout_version != table.layout_version or len(old.columns["id"]) != size)
+        if old and moved:
+            self._follow(old, table)
+        self._own_layout &= routine and not moved
+        self.neuron = min(self.neuron, size - 1)
+        self._lay_out(anew=old is None or moved or not routine or not len(self._ids))
+
+    def _follow(self, old: NeuronTable, new: NeuronTable) -> None:
+        """The layout has changed. The cursor and marks stay on their neurons; an edit on the marks is refused."""
+        places = {key: i for i, key in enumerate(new.keys or ())}
+        now = {i: places[key] for i, key in enumerate(old.keys or ()) if key in places}
+        lost, self.neuron = self.neuron not in now, now.get(self.neuron, self.neuron)
+        if new.keys is None:
+            self._marks_version = -1
+        elif self.marks:
+            self.marks = {now[i] for i in self.marks if i in now} or self.marks
+        latest = self.board.notice.latest
+        if (lost or self.marks) and not self._own_layout and not (latest and latest.kind in ("pending", "refused")):
+            problem = (
+                "Your marks are out of date: Esc drops them." if self.marks else "The cursor is on another neuron now."
+            )
+            self.board.notice.say("hint", f"The model's layout was changed. {problem}")
+
+    def _lay_out(self, *, anew: bool, to_top: bool = False) -> None:
+        if self.table is None:
+            return
+        columns = self.table.columns
+        if anew:
+            self._ids = where.select(columns, self.condition, *self.order)
+            places = np.flatnonzero(self._ids == self.neuron)
+            row = 0 if to_top else int(places[0]) if len(places) else min(self.grid.cursor, len(self._ids) - 1)
+            self.grid.count, self.grid.cursor = len(self._ids), max(0, row)
+            self.neuron = int(self._ids[row]) if len(self._ids) else self.neuron
+        self.grid.empty, self.grid.sorted_by = "No neuron matches. Esc shows all.", self.order
+        self.heat.columns = columns
+        self.heat.statistic = "trigger_rate" if self.order[0] in ("id", *where.FLAGS) else self.order[0]
+        self._show_cursor()
+
+    def relist(self) -> None:
+        self._lay_out(anew=True, to_top=True)
+        self.screen.set_focus(self.grid)
+
+    def action_arrange(self) -> None:
+        self.update(routine=False)
+
+    def _show_cursor(self) -> None:
+        self.show_marks()
+        if layer := self.current:
+            link, neuron = self.board.link, self.neuron
+
+            def failed(error: WlabError) -> None:
+                self.weights.show(None, str(error))
+
+            link.read("weights", lambda: link.client.weights(layer.id, [neuron]), self.weights.show, failed)
+
+    def show_marks(self) -> None:
+        if self.table and self.current:
+            self.grid.heading = f"Neurons of {self.current.name or self.current.id}"
+            self.grid.note = self.summary(len(self._ids), len(self.table.columns["id"]))
+        self.heat.cursor, self.heat.marks = self.neuron, self.marks
+        self.grid.redraw()
+        self.heat.redraw()
+
+    def _layer_row(self, place: int) -> Row:
+        layer = self.listed[place]
+        shape = "x".join(map(str, layer.shape or (layer.neurons, layer.inputs)))
+        shares = (
+            "-" if n is None else f"{max(n / layer.neurons, 0.01 * bool(n)):.0%}" for n in (layer.dead, layer.frozen)
+        )
+        size = "-" if layer.parameters is None else f"{layer.parameters:,}"
+        return Row((str(layer.id), layer.name, layer.type, shape, size, *shares), "error" if layer.dead else "")
+
+    def _neuron_row(self, place: int) -> Row | None:
+        if self.table is None:
+            return None
+        neuron = int(self._ids[place])
+        values = {name: float(column[neuron]) for name, column in self.table.columns.items()}
+        partly = any(values.get(f"frozen_{part}", 0) > 0 for part in ("weights", "bias", "inputs"))
+        state = ["dead"] * (values.get("dead") == 1) + (["frozen"] if values["frozen"] else ["part frozen"] * partly)
+        cells = [
+            "-" if math.isnan(value := values.get(c.key, math.nan)) else format(value, _FORMATS.get(c.key, ".3g"))
+            for c in _NEURONS
+        ]
+        cells[1] = ", ".join(state)
+        return Row(cells, "error" if "dead" in state else "good" if state else "", neuron in self.marks)
+
+    # Moving and marking
+
+    def _neuron_moved(self) -> None:
+        if self.table and len(self._ids):
+            self.neuron = int(self._ids[self.grid.cursor])
+            self._show_cursor()
+
+    def _layer_moved(self) -> None:
+        if self.current and self.current.id != self._shown_layer:
+            self._shown_layer = self.current.id
+            self.table, self.marks, self.neuron, self.grid.cursor = None, set(), 0, 0
+            self._read_neurons(routine=False)
+
+    def forget(self) -> None:
+        self.listed, self.table, self.marks, self.condition = [], None, set(), None
+        self.neuron = self._shown_layer = 0
+        self.layer_grid.place(0, 0)
+        self.grid.place(0, 0)
+
+    def on_grid_chosen(self) -> None:
+        self.action_enter()
+
+    def on_grid_sort_asked(self, event: Grid.SortAsked) -> None:
+        if event.grid is self.grid and event.key in self.fields:
+            self.sort_by(event.key)
+
+    def _picked(self, neuron: int) -> None:
+        self.neuron = neuron
+        if neuron not in self._ids:
+            self.condition = None
+            self._lay_out(anew=True)
+        else:
+            self.grid.cursor = int(np.flatnonzero(self._ids == neuron)[0])
+            self._show_cursor()
+
+    def action_enter(self) -> None:
+        self.screen.set_focus(self.grid)
+
+    def action_back(self) -> None:
+        if not self.marks and not self.condition:
+            self.screen.set_focus(self.layer_grid)
+        super().action_back()
+
+    def action_weights(self) -> None:
+        self.weights.histogram = not self.weights.histogram
+        self.weights.redraw()
+
+    def _mark(self, marks: set[int]) -> None:
+        assert self.table
+        self.marks, self._marks_version = marks, self.table.layout_version
+        self.show_marks()
+
+    def _current_marks(self) -> set[int]:
+        return self.marks if self.table and self._marks_version == self.table.layout_version else set()
+
+    def action_mark(self) -> None:
+        if self.layer_grid.has_focus:
+            self.screen.set_focus(self.grid)
+        elif self.table and len(self._ids):
+            self._mark(self._current_marks() ^ {self.neuron})
+            if self.grid.has_focus:
+                self.grid.action_move(1)
+
+    def action_mark_all(self) -> None:
+        if self.table:
+            listed = set(self._ids.tolist())
+            self._mark(set() if listed == self._current_marks() else listed)
+
+    def action_mark_dead(self) -> None:
+        if self.table is None or self.current is None:
+            return
+        if "dead" not in self.table.columns:
+            return self.board.notice.say("hint", "This server does not report dead neurons. Filter by trigger_rate.")
+        self._mark(set(np.flatnonzero(self.table.columns["dead"]).tolist()))
+        advice = " r revives them, and x prunes them." * (bool(self.marks) and not self.board.readonly)
+        self.board.notice.say(
+            "hint", f"Marked {count(len(self.marks), 'dead neuron')} in layer {self.current.id}.{advice}"
+        )
+
+    # Operating
+
+    def selection(self) -> Selection | None:
+        if self.table is None or self.current is None:
+            return None
+        if self.marks:
+            return Selection(self.current.id, sorted(self.marks), self._marks_version)
+        if self.layer_grid.has_focus or len(self._ids):
+            return Selection(
+                self.current.id, None if self.layer_grid.has_focus else [self.neuron], self.table.layout_version
+            )
+        return None
+
+    def more_commands(self) -> list[tuple[str, Callable[[], object]]]:
+        selection = self.selection()
+        return (
+            []
+            if self.board.readonly
+            else [(op.title, partial(self._begin, op, selection)) for op in OPERATIONS.values()]
+        )
+
+    def action_operations(self) -> None:
+        self.app.push_screen(Menu(f"Operations on {self.selection() or 'nothing'}", self.more_commands()))
+
+    def action_operate(self, name: str) -> None:
+        self._begin(OPERATIONS[name], self.selection())
+
+    def _begin(self, operation: Operation, selection: Selection | None) -> None:
+        if operation.whole_layer and self.current and self.table:
+            selection = Selection(self.current.id, None, self.table.layout_version)
+        if selection is None:
+            self.board.notice.say("refused", "No neuron is selected." if self.table else "The layer is still loading.")
+        elif selection.layout_version == -1:  # this server cannot check it
+            self._drop_marks()
+            self.board.notice.say(
+                "refused", "The layer's layout has changed since these neurons were marked. Mark them again."
+            )
+        else:
+            self._ask(operation, selection, dict(operation.fixed))
+
+    def _ask(self, operation: Operation, selection: Selection, arguments: dict[str, Any]) -> None:
+        title = f"{operation.title.split(' (')[0]}: {selection}"
+        for question in operation.questions:
+            if (name := question.argument) not in arguments:
+
+                def answered(value: Any, name: str = name) -> None:
+                    self._ask(operation, selection, arguments | {name: value})
+
+                self.app.push_screen(Prompt(title, question.hint, question.read, answered))
+                return
+        if not operation.whole_layer:
+            arguments = arguments | {"neurons": selection.neurons}
+        method = getattr(self.board.link.client, operation.method)
+        call = partial(method, selection.layer, **arguments, layout_version=selection.layout_version)
+
+        def refused() -> None:
+            if self.table and selection.layout_version != self.table.layout_version:
+                self._drop_marks()
+
+        self.board.steer(
+            title,
+            call,
+            preview=operation.preview,
+            applied=partial(self._applied, operation, selection),
+            refused=refused,
+        )
+
+    def _drop_marks(self) -> None:
+        self.marks = set()
+        self.show_marks()
+
+    def _applied(self, operation: Operation, selection: Selection, reply: Reply) -> None:
+        if not self.current or self.current.id != selection.layer:
+            return
+        if operation.method in ("prune", "grow", "sort") and reply.changed:
+            self._own_layout = self.table is not None and self.table.layout_version == selection.layout_version
+            self._drop_marks()
+        elif selection.neurons == sorted(self.marks):  # not those made while the edit was pending
+            self._drop_marks()

@@ -1,0 +1,183 @@
+"""The Run pane: settings, checkpoints and the event log."""
+
+import time
+from functools import partial
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from wlab.client.formatting import cell
+from wlab.client.parsing import parse_settings
+from wlab.client.results import Checkpoint, Event
+from wlab.errors import NoServer, WlabError
+from wlab.tui.panes.base import Pane
+from wlab.tui.widgets.dialogs import Dialog, Prompt
+from wlab.tui.widgets.grid import Column, Grid, Row
+
+SETTINGS = {
+    "lr": "The learning rate. A schedule goes on from it.",
+    "lr-scale": "The multiplier on the schedule's rate; 1 clears it.",
+    "batch-size": "Samples in each step.",
+    "steps-left": "Pause after so many more steps; none lifts the limit.",
+    "eval-every": "Steps between evaluations; 0 is off.",
+    "checkpoint-every": "Steps between checkpoints; 0 is off.",
+    "name": "The run's name.",
+}
+_CHECKPOINTS = (
+    *(
+        Column("id", "id"),
+        Column("step", "step"),
+        Column("branch", "branch", spare=2),
+        Column("kind", "kind", left=True),
+    ),
+    *(Column("time", "saved", spare=1), Column("loss", "train loss", spare=3), Column("eval", "eval acc")),
+)
+_EVENTS = (
+    Column("time", "time"),
+    Column("step", "step"),
+    Column("kind", "kind", left=True, spare=1),
+    Column("message", "what", left=True),
+)
+_KINDS = {"snapshot": "before edit", "head": "left head"}
+_INKS = {"fault": "error", "warning": "warning", "hit": "warning", "edit": "cursor", "checkpoint": "dim"}
+
+
+def _clock(when: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(when))
+
+
+class RunPane(Pane):
+    TITLE = "Run"
+    ABOUT = "Restoring saves the present state first, so it can be undone. The newest checkpoint and event are on top."
+    STEERING = ("edit", "restore")
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "edit", "Change", tooltip="Change the setting"),
+        Binding("enter,r", "restore(False)", "Restore", tooltip="Go back to the checkpoint"),
+        Binding(
+            "R", "restore(True)", "Restore with its denials", tooltip="Restore, with its denials and step limit too"
+        ),
+        Binding("enter", "read", "Read", tooltip="Read the whole event"),
+        Binding("slash", "filter", "Filter log", tooltip="Show only some events"),
+        Binding("escape", "back", "Drop the filter", show=False),
+    ]
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id)
+        self.saved: list[Checkpoint] = []
+        self.events: list[Event] = []
+        self.only = ""
+        columns = (Column("name", "setting", left=True), Column("value", "value", 8, left=True))
+        self.settings = Grid("Settings", columns, self._setting_row, id="settings")
+        self.checkpoints = Grid("Checkpoints", _CHECKPOINTS, self._checkpoint_row, id="checkpoints")
+        self.event_log = Grid("Events", _EVENTS, self._event_row, id="events")
+
+    def compose(self) -> ComposeResult:
+        yield from (self.settings, self.checkpoints, self.event_log)
+
+    def on_resize(self) -> None:
+        self.styles.grid_rows = f"{max(len(SETTINGS) + 2, self.size.height // 3)} 1fr"
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        grid = {"edit": self.settings, "restore": self.checkpoints, "read": self.event_log}.get(action)
+        return (grid is None or self.screen.focused is grid) and super().check_action(action, parameters)
+
+    def update(self, *, routine: bool) -> bool:
+        self.settings.place(self.settings.cursor, len(SETTINGS) if self.board.status else 0)
+        self._show_events()
+        link = self.board.link
+        return link.read(
+            "checkpoints", link.client.checkpoints, self._show_checkpoints, self._unlisted, routine=routine
+        )
+
+    def _show_checkpoints(self, listed: list[Checkpoint]) -> None:
+        grid, old, self.saved = self.checkpoints, self.saved, listed[::-1]
+        by_loss = not any("eval-acc" in c.metrics for c in listed) and any("eval-loss" in c.metrics for c in listed)
+        grid.columns = (*_CHECKPOINTS[:-1], Column("eval", "eval loss")) if by_loss else _CHECKPOINTS
+        ids = [checkpoint.id for checkpoint in self.saved]
+        held = old[grid.cursor].id if old and grid.has_focus else None
+        grid.place(ids.index(held) if held in ids else grid.cursor, len(ids))
+
+    def _unlisted(self, error: WlabError) -> None:
+        """A server with only ExperimentService cannot list them, but announces each new one."""
+        if not isinstance(error, NoServer):
+            self.checkpoints.empty = "This server does not list checkpoints. New ones appear here."
+            announced = [event for event in self.board.record.events if event.checkpoint is not None]
+            self._show_checkpoints([Checkpoint(e.checkpoint or 0, -1, 0, "", e.time, 0, {}, 0) for e in announced])
+
+    def _show_events(self) -> None:
+        grid, old, only = self.event_log, self.events, self.only.lower()
+        self.events = [
+            e for e in reversed(self.board.record.events) if not only or only in f"{e.kind} {e.message}".lower()
+        ]
+        held = old[grid.cursor] if old and grid.cursor else None  # on the top line, it follows the newest
+        grid.note, grid.empty = (
+            f"/ {self.only}" * bool(only),
+            "No event matches." if only else "Nothing has happened yet.",
+        )
+        grid.place(self.events.index(held) if held and held in self.events else 0, len(self.events))
+
+    def _value(self, name: str) -> str:
+        status = self.board.status
+        value = getattr(status, "run" if name == "name" else name.replace("-", "_"))
+        return (
+            "none"
+            if value is None and name == "steps-left"
+            else f"{value:.6g}"
+            if isinstance(value, float)
+            else cell(value)
+        )
+
+    def _setting_row(self, place: int) -> Row:
+        name = list(SETTINGS)[place]
+        return Row((name, self._value(name)))
+
+    def _checkpoint_row(self, place: int) -> Row:
+        saved = self.saved[place]
+        measure = self.checkpoints.columns[-1].title.replace(" ", "-")
+        where = (f"{saved.step:,}", str(saved.branch)) if saved.step >= 0 else ("-", "-")
+        values = (cell(saved.metrics.get(name)) for name in ("train-loss", measure))
+        return Row((str(saved.id), *where, _KINDS.get(saved.kind, saved.kind), _clock(saved.time), *values))
+
+    def _event_row(self, place: int) -> Row:
+        event = self.events[place]
+        step = "-" if event.step is None else f"{event.step:,}"
+        return Row((_clock(event.time), step, event.kind, event.message.split("\n")[0]), _INKS.get(event.kind, ""))
+
+    def on_grid_chosen(self) -> None:
+        self.app.simulate_key("enter")
+
+    def action_edit(self) -> None:
+        if not self.settings.count:
+            return
+        name = list(SETTINGS)[self.settings.cursor]
+
+        def apply(settings: dict[str, Any]) -> None:
+            self.board.steer(f"Set {name}", partial(self.board.link.client.set, **settings))
+
+        self.app.push_screen(
+            Prompt(name, SETTINGS[name], lambda text: parse_settings([f"{name}={text}"]), apply, self._value(name))
+        )
+
+    def action_restore(self, exact: bool) -> None:
+        if self.saved:
+            number = self.saved[self.checkpoints.cursor].id
+            call = partial(self.board.link.client.restore, number, exact=exact)
+            self.board.steer(f"Restore checkpoint {number}", call, preview=True)
+
+    def action_read(self) -> None:
+        if self.events:
+            event = self.events[self.event_log.cursor]
+            self.app.push_screen(Dialog(f"{event.kind} at {_clock(event.time)}", event.message))
+
+    def action_filter(self) -> None:
+        self.app.push_screen(
+            Prompt("Filter", "Part of an event's kind or text, such as edit.", str, self._filter, self.only)
+        )
+
+    def _filter(self, text: str) -> None:
+        self.only = text
+        self._show_events()
+
+    def action_back(self) -> None:
+        self._filter("") if self.only else self.board.notice.clear()
