@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import wlab
 from wlab.engine.control import training_loop
-from wlab.engine.distributed.control_group import Wires
+from wlab.engine.distributed.control_group import ControlGroup
 from wlab.launch.model_run import Options, join, launch
 
 BLOCK, PAIRS = 16, 60
@@ -40,16 +40,16 @@ def plain() -> tuple[Callable[[], None], list[object]]:
 
 
 def measure(folder: Path) -> None:
-    wires = Wires.launched(torch.device("cpu"))
+    control_group = ControlGroup.launched(torch.device("cpu"))
     options, bare = Options(f"{models.__file__}:cnn", folder / "served", device="cpu"), plain()[0]
-    run = join(options, wires) if wires.rank else launch(options, wires).run
+    run = join(options, control_group) if control_group.rank else launch(options, control_group).run
 
     def served() -> None:
         for _ in range(BLOCK):
             run.before_step()
             training_loop.take_step(run)
 
-    with redirect_stdout(None) if wires.rank else nullcontext():
+    with redirect_stdout(None) if control_group.rank else nullcontext():
         compare("serve cnn, two ranks", served, bare, PAIRS, 1.10, BLOCK)
         ours, parts = plain()
         with wlab.attach(*parts, port=0, run_dir=folder / "attached") as attached:

@@ -15,10 +15,10 @@ from pairs import compare
 from serving import served, steps, watched
 
 import wlab
-from wlab.client.dashboard_reads import Feeds
+from wlab.client.dashboard_reads import DashboardReads
 from wlab.engine.control.commands import Read
 from wlab.engine.control.run import Run
-from wlab.tui.run_log import Record
+from wlab.tui.run_log import RunLog
 
 # Fifty connections, half of them to each service. Five never read.
 STREAMS = """
@@ -85,9 +85,9 @@ def page(run: Run, client: wlab.Client, name: str) -> None:
 
 def points() -> None:
     def load(run: Run, address: str) -> None:
-        record, last = Record(), run.history.last_point
+        record, last = RunLog(), run.history.last_point
         with wlab.connect(address) as client:
-            for batch in Feeds(client).metrics("", 0, 0):
+            for batch in DashboardReads(client).metrics("", 0, 0):
                 record.add_points(batch)
                 if batch.sequence >= last:
                     break
@@ -104,7 +104,7 @@ def points() -> None:
 
 
 def _database_bytes(run: Run) -> int:
-    return run.keeper.store.read("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0]
+    return run.editor.database.read("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0]
 
 
 def parameters() -> None:
@@ -115,11 +115,11 @@ def parameters() -> None:
         for _ in range(7):
             plain = seconds(lambda: steps(run, 2))
             copy = min(seconds(lambda: [t.detach().clone() for t in state]) for _ in range(2))
-            run._controls.checkpoint_due = True
+            run._control.checkpoint_due = True
             stall = seconds(run.between_steps)
             slowed.append(seconds(lambda: steps(run, 2)) / plain)
-            run.keeper.saver._pending and run.keeper.saver._pending[0].file.result()
-            ratios.append((stall + seconds(run.keeper.saver.settle)) / copy)
+            run.editor.checkpoint_manager._pending and run.editor.checkpoint_manager._pending[0].file.result()
+            ratios.append((stall + seconds(run.editor.checkpoint_manager.settle)) / copy)
         print(f"a checkpoint of {network.count_parameters():,} parameters stalls training for ", end="")
         print(f"{statistics.median(ratios):.2f}x a copy ({copy:.2f} s); target 2x.", end=" ")
         print(f"Steps beside the write take {statistics.median(slowed):.2f}x")

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from wlab.engine.control.commands import Watch
 from wlab.integrations.attachment import Attachment, attach
 from wlab.integrations.discovery import Discovery
-from wlab.integrations.options import Hints, Place
+from wlab.integrations.options import Place, VariableNames
 from wlab.integrations.patches import Patches
 
 # Steps in a block, and pairs. A block lasts about a second, so that each has its share of the periodic work.
@@ -65,7 +65,7 @@ def unpatched(run: Attachment, suspended: AbstractContextManager[None]) -> Itera
     run._patches.close()
     with suspended:
         yield
-    run._patches = Patches(run._observer)
+    run._patches = Patches(run._detector)
 
 
 def own_loop(title: str, name: str, target: float, *, found: bool = False) -> None:
@@ -75,7 +75,7 @@ def own_loop(title: str, name: str, target: float, *, found: bool = False) -> No
     ours, parts = loop(name, block)
     with tempfile.TemporaryDirectory() as folder:
         place = {"port": 0, "run_dir": Path(folder) / "run"}
-        with Attachment(Place(**place), Discovery(Hints())) if found else attach(*parts, **place) as run:
+        with Attachment(Place(**place), Discovery(VariableNames())) if found else attach(*parts, **place) as run:
             for _ in range(-(-70 // block)):
                 ours()
             bare = loop(name, block)[0]

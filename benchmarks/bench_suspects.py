@@ -79,7 +79,7 @@ def case(noise, seed):
     def run_without(denied):
         with served("bench_suspects.py:build", seed) as (run, _):
             run.submit(Edit(SampleEdit(True, denied)))
-            while run.state.feed.epoch < EPOCHS:
+            while run.state.batch_iterator.epoch < EPOCHS:
                 steps(run, 1)
             yield run
 

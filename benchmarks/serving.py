@@ -10,7 +10,7 @@ from wlab.engine.control import training_loop
 from wlab.engine.control.commands import Control
 from wlab.engine.control.run import Run
 from wlab.launch.model_run import Options, launch
-from wlab.server.grpc_server import Access, Host
+from wlab.server.grpc_server import Access, GrpcServer
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def served(target: str, seed: int = 0) -> Iterator[tuple[Run, str]]:
     """With every default: statistics, sample records, the fault guard, metrics and checkpoints on disk."""
     with tempfile.TemporaryDirectory() as folder:
         launched = launch(Options(str(Path(__file__).parent / target), Path(folder) / "run", seed, device="cpu"))
-        host = Host(Access(port=0))
+        host = GrpcServer(Access(port=0))
         host.start(launched.run)
         try:
             yield launched.run, host.address

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from wlab import optim
-from wlab.optim.rule_settings import MEMBERS
+from wlab.optim.rule_settings import RULES
 
 VECTORS = json.loads(Path(__file__).with_name("optimizer-vectors.json").read_text())
 CLASSES = {kind.rule: kind for name in optim.__all__ if hasattr(kind := getattr(optim, name), "rule")}
-LEARNING = [rule for rule in MEMBERS if rule not in ("frequency_estimator", "assign", "user_defined_program")]
+LEARNING = [rule for rule in RULES if rule not in ("frequency_estimator", "assign", "user_defined_program")]
 
 
 def close(actual, expected):
@@ -131,7 +131,7 @@ def test_keep_weights_is_the_same_rule_from_slots_that_give_the_weights(kind, l1
     kept, literal = nn.Parameter(values.clone()), nn.Parameter(values.clone())
     plain = kind([literal], 0.1, l1=l1, l2=0.2)
     plain.state[literal] = {
-        next(iter(MEMBERS[kind.rule].slots)): torch.full_like(values, 0.1),
+        next(iter(RULES[kind.rule].slots)): torch.full_like(values, 0.1),
         "linears": -(values * (0.1**0.5 / 0.1 + 0.4) + values.sign() * l1),
     }
     keeping = kind([kept], 0.1, l1=l1, l2=0.2, keep_weights=True)

@@ -11,7 +11,7 @@ from wlab.protocol import preprocessor_pb2
 from wlab.recipe import colour, geometry
 from wlab.recipe.config import recipe_of
 from wlab.recipe.sample_layout import survey
-from wlab.recipe.sample_transform import Preparer
+from wlab.recipe.sample_transform import SampleTransform
 
 OPERATION = "operations { min_aspect_ratio: 0.5 max_aspect_ratio: 2 min_area: 0.3 max_area: 0.8 %s }"
 MOVING = [
@@ -37,7 +37,7 @@ def steps_of(*steps):
 
 
 def applied(sample, *steps, **options):
-    return Preparer(survey([sample]), steps=steps_of(*steps), **options)(sample, True)
+    return SampleTransform(survey([sample]), steps=steps_of(*steps), **options)(sample, True)
 
 
 def painted(box_format):
@@ -175,13 +175,13 @@ def test_merging_padding_and_unpadding():
         for boxes, labels in (([b, a, b], [0, 1, 2]), ([], []))
     ]
     for padded in (False, True):
-        preparer = Preparer(survey(samples), merged_classes=3, most_boxes=4, padded=padded)
-        _, targets = preparer.collate([preparer(sample, False) for sample in samples])
+        transform = SampleTransform(survey(samples), merged_classes=3, most_boxes=4, padded=padded)
+        _, targets = transform.collate([transform(sample, False) for sample in samples])
         assert targets["num_boxes"].tolist() == [2, 0] and len(targets["boxes"][1]) == 4 * padded
         assert targets["boxes"][0].tolist() == [b, a] + [[0] * 4] * 2 * padded
         assert targets["labels"][0].tolist() == [[1, 0, 1], [0, 1, 0]] + [[0] * 3] * 2 * padded
     with refused("invalid_data", "3 .*max_number_of_boxes.* 2"):
-        Preparer(survey(samples), most_boxes=2)(samples[0], False)
+        SampleTransform(survey(samples), most_boxes=2)(samples[0], False)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def cook(serve, tmp_path):
 
 def everything(run):
     def read(state):
-        return bits(run.model, state.network.optimizer), [a.tolist() for a in state.network.averages.of.values()]
+        return bits(run.model, state.network.optimizer), [a.tolist() for a in state.network.ema.of.values()]
 
     return run.read(read)
 
@@ -98,7 +98,7 @@ def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas)
         assert run.status().lr == pytest.approx(lr)
         run.step(1)
     torch.testing.assert_close(run.model.state_dict(), twin.state_dict())
-    torch.testing.assert_close(list(run.state.network.averages.of.values()), averages)
+    torch.testing.assert_close(list(run.state.network.ema.of.values()), averages)
     assert run.status().samples_seen == 80 and all(sample.encounters == 1 and sample.loss for sample in run.samples())
 
 
@@ -147,7 +147,7 @@ def test_the_moving_average_is_evaluated_and_follows_edits(cook):
     run.override(0, [2], weights=[0.5] * 36)
     run.prune(0, [0])
     weight = run.model[1].weight
-    average = run.state.network.averages.of[weight]
+    average = run.state.network.ema.of[weight]
     assert average[:2].equal(weight[:2]) and not average.equal(weight)
 
 

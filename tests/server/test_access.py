@@ -14,7 +14,7 @@ from harness import MLP, command, refused
 
 import wlab
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.server.grpc_server import Access, Host
+from wlab.server.grpc_server import Access, GrpcServer
 from wlab.server.run_handle import MAX_STREAMS
 
 
@@ -32,9 +32,9 @@ def certificate(folder, stem):
 
 def test_another_host_needs_a_token_and_tls_before_anything_is_bound():
     with refused("token_required", "WLAB_TOKEN", kind=wlab.UsageError):
-        Host(Access("0.0.0.0", 0, insecure=True))
+        GrpcServer(Access("0.0.0.0", 0, insecure=True))
     with refused("insecure_connection", "--tls-cert", kind=wlab.UsageError):
-        Host(Access("0.0.0.0", 0), token="secret")
+        GrpcServer(Access("0.0.0.0", 0), token="secret")
 
 
 def test_a_token_guards_every_service(serve):
@@ -53,7 +53,7 @@ def test_a_token_guards_every_service(serve):
 def test_tls(serve, tmp_path):
     (cert, key), (other, other_key) = certificate(tmp_path, "run"), certificate(tmp_path, "other")
     with refused("invalid_credentials", kind=wlab.UsageError):
-        Host(Access(port=0, tls_cert=cert, tls_key=other_key))
+        GrpcServer(Access(port=0, tls_cert=cert, tls_key=other_key))
     run = serve(MLP, access=Access(port=0, tls_cert=cert, tls_key=key))
     assert command("step", "--server", run.address, "--tls-ca", cert).returncode == 0
     for trust in ((), ("--tls-ca", other)):

@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from harness import MLP, wait_for
 
-from wlab.client.dashboard_reads import Feeds
+from wlab.client.dashboard_reads import DashboardReads
 from wlab.storage import checkpoint_files, metric_digests
 from wlab.tui.curve import BAD, COUNT, HIGH, LAST, LOW, SUM
-from wlab.tui.run_log import Record
+from wlab.tui.run_log import RunLog
 
 
 def chart(run):
-    record = Record()
-    for batch in Feeds(run.client).metrics("", 0, 0):
+    record = RunLog()
+    for batch in DashboardReads(run.client).metrics("", 0, 0):
         record.add_points(batch)
         if batch.sequence >= run.run.history.last_point:
             return record.curves

@@ -21,7 +21,7 @@ import wlab
 from wlab.engine.control import training_loop
 from wlab.engine.control.commands import Read
 from wlab.launch.model_run import Options, launch
-from wlab.server.grpc_server import Access, Host
+from wlab.server.grpc_server import Access, GrpcServer
 
 ROOT = Path(__file__).resolve().parents[2]
 WLAB = [sys.executable, "-m", "wlab"]
@@ -114,7 +114,7 @@ class Served:
         self.run, self.state, self.run_dir = self.launched.run, self.launched.run.state, options["run_dir"]
         self.model, self.optimizer = self.state.network.model, self.state.network.optimizer
         self.module = sys.modules.get(Path(str(path).split(":")[0]).stem)
-        self.host = Host(access or Access(port=0), token)
+        self.host = GrpcServer(access or Access(port=0), token)
         self.host.start(self.run)
         self.address = self.host.address
         self.client = wlab.connect(self.address, token=token)

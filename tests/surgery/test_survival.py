@@ -80,7 +80,7 @@ def test_old_weights_are_not_touched_by_the_correction():
         network, x = late(OPTIMIZERS["AdamW"])
         zoo.grow(network, 0, 2)
         if forget:
-            network.youth.load_state(Transaction(), {}, {})
+            network.bias_correction.load_state(Transaction(), {}, {})
         zoo.train(network, x, 1)
         results.append(copy.deepcopy(network.model[2].weight.detach()))
     assert torch.equal(results[0][:, :6], results[1][:, :6])

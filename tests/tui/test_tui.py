@@ -42,7 +42,9 @@ class User:
     async def settle(self):
         for _ in range(2):
             await self.pilot.pause()
-            await self.until(lambda: not self.app.link.busy() and not self.app.pending and not self.app.typeahead.busy)
+            await self.until(
+                lambda: not self.app.connection.busy() and not self.app.pending and not self.app.typeahead.busy
+            )
 
     async def press(self, *keys):
         for key in keys:

@@ -15,7 +15,7 @@ from wlab.client.tensor_formatting import tensor_lines
 from wlab.errors import Refused, UsageError, WlabError
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
-from wlab.server.event_listener.server import Listener, Trainer
+from wlab.server.event_listener.server import EventListenerServer, Trainer
 from wlab.server.port import Access, Port
 from wlab.text import count, suggest
 
@@ -28,7 +28,7 @@ Answer = tuple[str, dict[str, Any]]  # for people, and for --json
 def converse(access: Access, *, as_json: bool) -> int:
     """Returns how many commands from a pipe failed."""
     port, terminal, failures = Port(access), sys.stdin.isatty(), 0
-    commands = Commands(Listener(port.server))
+    commands = Commands(EventListenerServer(port.server))
     port.server.start()
     try:
         if as_json:
@@ -105,7 +105,7 @@ def _number(word: str) -> int:
 class Commands:
     """Each `do_` method is a command, and its docstring is its help."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: EventListenerServer) -> None:
         self._listener, self._last_id = listener, 0
         self._methods = {name[3:]: getattr(self, name) for name in vars(Commands) if name.startswith("do_")}
 

@@ -86,10 +86,13 @@ def serve(
     tls_key: TlsKey = None,
     insecure: Insecure = False,
     debugger: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Dial an EventListener, such as `wlab debug`, and obey it.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="DebuggerOptions an EventListener, such as `wlab debug`, and obey it."),
     ] = None,
     debugger_chunks: Annotated[bool, typer.Option("--debugger-chunks", help="Send it the graph in chunks.")] = False,
-    debugger_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Dial it by TLS, and trust this.")] = None,
+    debugger_ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="DebuggerOptions it by TLS, and trust this.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train the model in a plain PyTorch file, and serve it.
@@ -131,11 +134,11 @@ def run(
       wlab run --paused train.py --epochs 3
     """
     with reporting(as_json):
-        from wlab.integrations.options import Hints, Place
+        from wlab.integrations.options import Place, VariableNames
         from wlab.integrations.script import run as run_script
 
         place = Place(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure)
-        status = run_script(script, arguments or [], place, Hints(model, optimizer, loader), as_json=as_json)
+        status = run_script(script, arguments or [], place, VariableNames(model, optimizer, loader), as_json=as_json)
     raise typer.Exit(status)
 
 
@@ -181,7 +184,7 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError(f"--lr must be a finite number, 0 or more, not {flags['lr']}.", code="invalid_value")
         from wlab.launch import serve
         from wlab.launch.model_run import Options
-        from wlab.server.event_listener.client import Dial
+        from wlab.server.event_listener.client import DebuggerOptions
         from wlab.server.grpc_server import Access
 
         address, chunks, ca = (flags.pop(name, None) for name in ("debugger", "debugger_chunks", "debugger_ca"))
@@ -189,7 +192,7 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError(
                 "--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.", code="conflicting_options"
             )
-        dial = None if address is None else Dial(address, chunks, ca, flags["insecure"])
+        dial = None if address is None else DebuggerOptions(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
         mirrored = flags.pop("tensorboard", False)
         serve.serve(Options(**flags), access, dial, as_json=as_json, tensorboard=mirrored, remarks=remarks)

@@ -23,7 +23,7 @@ class Confusion(NamedTuple):
     class_names: list[str]
 
 
-class Feeds:
+class DashboardReads:
     def __init__(self, client: Client) -> None:
         self._call, self._stream = client._call, client._stream
 

@@ -17,11 +17,11 @@ from wlab.engine.control.run import Run
 from wlab.engine.control.status import summary
 from wlab.errors import Refused, UsageError
 from wlab.integrations.discovery import Discovery, plain_loader
-from wlab.integrations.loop_detector import Observer
+from wlab.integrations.loop_detector import LoopDetector
 from wlab.integrations.opening import Venue
 from wlab.integrations.options import Place
 from wlab.integrations.patches import Patches
-from wlab.integrations.sample_ids import Tagger
+from wlab.integrations.sample_ids import TrackedLoader
 
 MAX_METRICS = 1000
 MAX_METRIC_NAME = 200
@@ -48,7 +48,7 @@ def attach(
             )
     attachment = Attachment(Place(**options))
     try:
-        attachment._observer.follow(model, optimizer, loader)
+        attachment._detector.follow(model, optimizer, loader)
     except BaseException:
         attachment.detach()
         raise
@@ -74,9 +74,9 @@ class Attachment:
         Patches.require_free()
         self._venue = Venue(place, json_out)
         self.address = self._venue.address
-        self._observer = Observer(self._venue, discovery, self._stopped, self._record, self.detach)
-        self._patches = Patches(self._observer)
-        self._observer.watch_forward = self._patches.watch_forward
+        self._detector = LoopDetector(self._venue, discovery, self._stopped, self._record, self.detach)
+        self._patches = Patches(self._detector)
+        self._detector.watch_forward = self._patches.watch_forward
         # Ahead of Python's wait for other threads, which an open stream would hold up.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():
@@ -87,7 +87,7 @@ class Attachment:
     @property
     def started(self) -> bool:
         """Whether training has begun. The server answers from then on."""
-        return self._observer.escort is not None
+        return self._detector.tracker is not None
 
     def log(self, metrics: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat) -> None:
         """Record numbers at the present step. Names that begin with `train-` and `eval-` share a chart."""
@@ -115,36 +115,36 @@ class Attachment:
     def _record(self, metrics: dict[str, float], own: bool = False) -> None:
         """What wlab has read off an evaluation itself gives way to what the user logs."""
         metrics = self._waiting | {name: v for name, v in metrics.items() if not (own and name in self._names)}
-        escort = self._observer.escort
-        self._waiting = metrics if escort is None else {}
-        if metrics and self._attached and escort and isinstance(run := escort.run, Run):
+        tracker = self._detector.tracker
+        self._waiting = metrics if tracker is None else {}
+        if metrics and self._attached and tracker and isinstance(run := tracker.run, Run):
             run.record(metrics)
             if own:
-                run.keeper.log("eval", summary(metrics))
+                run.editor.log("eval", summary(metrics))
 
     def detach(self) -> None:
         """Save, close the server, and leave torch as it was. Freezes, rates and denials end; shapes stay."""
         if not self._attached or os.getpid() != self._pid:
             return
-        observer = self._observer
+        detector = self._detector
         try:
             self._patches.close()
-            if observer.evaluations:
-                observer.evaluations.fetches(None)
+            if detector.evaluations:
+                detector.evaluations.fetches(None)
             self._attached = False
-            if escort := observer.escort:
-                escort.close()
+            if tracker := detector.tracker:
+                tracker.close()
         finally:
             self._attached = False
-            Tagger.every.clear()
+            TrackedLoader.every.clear()
             self._venue.close()
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is _exit and threading.current_thread() is threading.main_thread():
                     signal.signal(number, signal.SIG_DFL)
 
     def _stopped(self) -> None:
-        escort = self._observer.escort
-        lost = getattr(escort and escort.run.team, "lost", None)
+        tracker = self._detector.tracker
+        lost = getattr(tracker and tracker.run.rank_sync, "lost", None)
         self.detach()
         if lost:
             raise Refused(f"{lost} The run is saved, and can be resumed.", code="rank_lost")

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from wlab import frames
 from wlab.errors import UsageError
-from wlab.integrations.options import Hints
-from wlab.integrations.sample_ids import Tagger
+from wlab.integrations.options import VariableNames
+from wlab.integrations.sample_ids import TrackedLoader
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.layers import unwrap
 from wlab.text import suggest
@@ -75,28 +75,28 @@ def _has(found: Iterable[Any], plain: Any, value: Any) -> bool:
 
 
 class Discovery:
-    def __init__(self, hints: Hints) -> None:
-        self._hints = hints
+    def __init__(self, variables: VariableNames) -> None:
+        self._variables = variables
 
     def optimizer(self) -> Optimizer | None:
         """None while the script has none."""
         if not (found := list({id(p): p for p in map(plain_optimizer, alive(Optimizer))}.values())):
             return None
-        if self._hints.optimizer:
-            return plain_optimizer(_named(self._hints.optimizer, Optimizer, "--optimizer"))
+        if self._variables.optimizer:
+            return plain_optimizer(_named(self._variables.optimizer, Optimizer, "--optimizer"))
         if len(found) > 1:
             del found
             gc.collect()  # a scheduler and its optimizer keep each other alive
             found = list({id(p): p for p in map(plain_optimizer, alive(Optimizer))}.values())
-        if self._hints.model:
-            own = set(_named(self._hints.model, nn.Module, "--model").parameters())
+        if self._variables.model:
+            own = set(_named(self._variables.model, nn.Module, "--model").parameters())
             found = [optimizer for optimizer in found if own & set(trained_by(optimizer))] or found
         return _one(found, "optimizer to follow", "--optimizer", plain_optimizer)
 
     def model(self, optimizer: Optimizer, called: nn.Module | None) -> nn.Module:
         """The module that is being called if it has all that is trained; otherwise the smallest one that has."""
-        if self._hints.model:
-            return unwrap(_named(self._hints.model, nn.Module, "--model"))
+        if self._variables.model:
+            return unwrap(_named(self._variables.model, nn.Module, "--model"))
         trained = {p for p in trained_by(optimizer) if p.requires_grad}
         if called is not None and trained <= set(called.parameters()):
             return unwrap(called)
@@ -113,16 +113,16 @@ class Discovery:
             )
         return _one(found, "of the modules that the optimizer trains is the model", "--model", unwrap)
 
-    def tagger(self, tensors: Sequence[Tensor]) -> Tagger | None:
-        if self._hints.loader:
-            return Tagger.of(plain_loader(_named(self._hints.loader, DataLoader, "--loader")))
-        every = [tagger for tagger in Tagger.every.values() if tagger.held and tagger.loader]
+    def tracked(self, tensors: Sequence[Tensor]) -> TrackedLoader | None:
+        if self._variables.loader:
+            return TrackedLoader.of(plain_loader(_named(self._variables.loader, DataLoader, "--loader")))
+        every = [tracked for tracked in TrackedLoader.every.values() if tracked.held and tracked.loader]
         for found in (
             [t for t in every if any(h.among(tensors, by_value=False) for h in t.held)],
             [t for t in every if any(h.among(tensors, by_value=True) for h in t.held)],
-            [t for t in every if t.tap()],
+            [t for t in every if t.sampler_proxy()],
         ):
             if found:
-                loaders: list[Any] = [tagger.loader for tagger in found]
-                return Tagger.of(_one(loaders, "DataLoader has the training data", "--loader", plain_loader))
+                loaders: list[Any] = [tracked.loader for tracked in found]
+                return TrackedLoader.of(_one(loaders, "DataLoader has the training data", "--loader", plain_loader))
         return None

@@ -10,7 +10,7 @@ from wlab.engine.training.step_metrics import accuracy
 from wlab.engine.training.task import Forward, scores_of
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import SUM, Loss
-from wlab.integrations.sample_ids import Tagger
+from wlab.integrations.sample_ids import TrackedLoader
 
 
 class Evaluations:
@@ -19,7 +19,7 @@ class Evaluations:
     def __init__(self, task: LoopTask, emit: Callable[[dict[str, float]], None], in_order: Callable[[], bool]) -> None:
         self._task, self._emit, self._in_order = task, emit, in_order
         self._data: object = None
-        self._tagger: Tagger | None = None  # that was last fetched from
+        self._tracked: TrackedLoader | None = None  # that was last fetched from
         self._scores: Tensor | None = None
         self._target: Tensor | None = None
         self._size = 1
@@ -27,27 +27,27 @@ class Evaluations:
         self._own_loss: Tensor | None = None  # that came with the model's output
         self._sums = np.zeros(4)  # losses and their number, right answers and their number
 
-    def fetches(self, tagger: Tagger | None) -> None:
+    def fetches(self, tracked: TrackedLoader | None) -> None:
         """With None, the pass is over."""
         self._add()
-        if tagger is not self._tagger and self._sums.any():
+        if tracked is not self._tracked and self._sums.any():
             (loss, losses, right, known), self._sums = self._sums.tolist(), np.zeros(4)
             metrics = {"eval-loss": loss / losses} if losses else {}
             self._emit(metrics | ({"eval-acc": 100 * right / known} if known else {}))
-        self._tagger = tagger
+        self._tracked = tracked
 
     def left(self, output: Any) -> None:
-        if (tagger := self._tagger) is None or self._data not in (None, id(tagger.dataset)):
+        if (tracked := self._tracked) is None or self._data not in (None, id(tracked.dataset)):
             return
-        if self._scores is None and tagger.held:
-            handed = tagger.held.popleft()
-            self._data, self._target, self._size = id(tagger.dataset), handed.target, handed.size
+        if self._scores is None and tracked.held:
+            fetched = tracked.held.popleft()
+            self._data, self._target, self._size = id(tracked.dataset), fetched.target, fetched.size
         elif self._scores is None:
             return
         self._scores, self._own_loss = scores_of(output), getattr(output, "loss", None)  # of the batch's last call
 
     def loss(self, loss: Loss, result: Tensor) -> None:
-        if self._tagger and loss.reduction is not None and len(self._losses) < 2:
+        if self._tracked and loss.reduction is not None and len(self._losses) < 2:
             self._losses.append(result / self._size if loss.reduction == SUM else result.mean())
 
     def _add(self) -> None:
@@ -59,5 +59,5 @@ class Evaluations:
             self._sums[:2] += float(losses[0].mean()) * self._size, self._size
         width = 1 if self._task.classes == 2 and scores.shape[1:] != (2,) else self._task.classes
         if target is not None and self._in_order() and width and scores.numel() == width * target.numel():
-            verdict = self._task.judge(Forward(scores, scores.reshape(-1, width), target.reshape(-1), None))
-            self._sums[2:] += accuracy(verdict)
+            results = self._task.judge(Forward(scores, scores.reshape(-1, width), target.reshape(-1), None))
+            self._sums[2:] += accuracy(results)

@@ -16,18 +16,18 @@ from wlab.surgery.combined_optimizer import trained_by
 _PATIENCE, _PATIENCE_IF_NEW = 1000, 20
 
 
-class Others:
+class ExtraOptimizers:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         found = [o for o in map(plain_optimizer, alive(Optimizer)) if o is not optimizer and hasattr(o, "param_groups")]
         self._own, self._known, self._in_a_row = set(trained_by(optimizer)), weakref.WeakSet(found), 0
-        self.lacks: capabilities.Lacks = {}
+        self.unsupported: capabilities.Unsupported = {}
         rest = set(model.parameters()) - self._own
         if other := next((o for o in found if rest & set(trained_by(o))), None):
             reason = f"a second optimizer ({type(other).__name__}) trains part of the model"
-            self.lacks = dict.fromkeys((capabilities.WEIGHT_EDITS, "restore"), reason)
+            self.unsupported = dict.fromkeys((capabilities.WEIGHT_EDITS, "restore"), reason)
         elif not is_sharded(model) and any(_is_copy(twin, model) for twin in alive(type(model))):
             reason = "the script has a copy of the model, as for a moving average, which would no longer fit it"
-            self.lacks = dict.fromkeys(RESHAPING, reason)
+            self.unsupported = dict.fromkeys(RESHAPING, reason)
 
     def stepped(self, optimizer: Optimizer | None) -> str | None:
         """With None, the run's own has. Returns why wlab should leave, if it should."""

@@ -47,7 +47,7 @@ class WlabCallback(Callback):
                 code="cannot_attach",
             )
         loader = trainer.train_dataloader
-        self.run._observer.follow(module, trainer.optimizers[0], loader if isinstance(loader, DataLoader) else None)
+        self.run._detector.follow(module, trainer.optimizers[0], loader if isinstance(loader, DataLoader) else None)
 
     def _log(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self.run and not trainer.sanity_checking:

@@ -15,22 +15,22 @@ from torch.optim import Optimizer
 from wlab.engine.control.run import Run
 from wlab.errors import Refused
 from wlab.integrations import parallel_wrappers
-from wlab.integrations.batch_filter import Supply, hand_out
+from wlab.integrations.batch_filter import BatchFilter, fetch_batch
 from wlab.integrations.discovery import Discovery, alive, plain_loader, plain_optimizer
 from wlab.integrations.evaluations import Evaluations
-from wlab.integrations.extra_optimizers import Others
+from wlab.integrations.extra_optimizers import ExtraOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import Loss
 from wlab.integrations.opening import Venue
-from wlab.integrations.sample_ids import Tagger, Tap
-from wlab.integrations.step_tracker import Escort
+from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
+from wlab.integrations.step_tracker import StepTracker
 from wlab.surgery.layers import unwrap
 from wlab.surgery.tracing.tracer import tensors_in
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")  # its loop goes by len(loader), as Accelerate's does
 
 
-class Observer:
+class LoopDetector:
     def __init__(
         self,
         venue: Venue,
@@ -44,41 +44,41 @@ class Observer:
         self._model: nn.Module | None = None
         self._members: set[nn.Module] = set()
         self._optimizer: Optimizer | None = None
-        self._tagger: Tagger | None = None
+        self._tracked: TrackedLoader | None = None
         self._early: list[Any] = []  # a forward pass and its losses, while it is unsure whether training has begun
         self._training = False  # of the forward pass at hand
         self.watch_forward: Callable[[type], object] = lambda owner: None
-        self.escort: Escort | None = None
+        self.tracker: StepTracker | None = None
         self.evaluations: Evaluations | None = None
 
     def follow(self, model: nn.Module, optimizer: Any, loader: Any) -> None:
         self._model, self._optimizer = unwrap(model), plain_optimizer(optimizer)
         self._members = set(self._model.modules())
-        self._tagger = None if loader is None else Tagger.of(plain_loader(loader))
+        self._tracked = None if loader is None else TrackedLoader.of(plain_loader(loader))
 
     # Loaders
 
-    def before_fetch(self, tagger: Tagger) -> None:
-        if (escort := self.escort) and self.evaluations:
-            training = tagger is escort.supply.tagger
-            self.evaluations.fetches(None if training else tagger)
+    def before_fetch(self, tracked: TrackedLoader) -> None:
+        if (tracker := self.tracker) and self.evaluations:
+            training = tracked is tracker.batch_filter.tracked
+            self.evaluations.fetches(None if training else tracked)
             if training:
-                escort.boundary()
-            elif isinstance(escort.run, Run) and not escort.begun:
-                escort.run.answer_reads()
+                tracker.boundary()
+            elif isinstance(tracker.run, Run) and not tracker.begun:
+                tracker.run.answer_reads()
 
-    def fetch(self, tap: Tap, original: Callable[[], Any]) -> Any:
-        if (escort := self.escort) is None or tap.tagger is not escort.supply.tagger:
+    def fetch(self, sampler_proxy: SamplerProxy, original: Callable[[], Any]) -> Any:
+        if (tracker := self.tracker) is None or sampler_proxy.tracked is not tracker.batch_filter.tracked:
             try:
-                return hand_out(tap, original)
+                return fetch_batch(sampler_proxy, original)
             except StopIteration:
-                self.evaluations.fetches(None) if self.evaluations and not tap.tagger.held else None
+                self.evaluations.fetches(None) if self.evaluations and not sampler_proxy.tracked.held else None
                 raise
-        if tap.fresh:
-            escort.new_pass()
-        data = hand_out(tap, original, escort.supply)
-        escort.run.stepper.speedometer.loaded()
-        escort.begin() if escort.blind else None
+        if sampler_proxy.fresh:
+            tracker.new_pass()
+        data = fetch_batch(sampler_proxy, original, tracker.batch_filter)
+        tracker.run.step_hooks.timer.loaded()
+        tracker.begin() if tracker.blind else None
         return data
 
     # The model
@@ -87,7 +87,7 @@ class Observer:
         """None for a module that is not the model's. Those that it calls come here in turn."""
         if isinstance(module, DistributedDataParallel):
             return None
-        if self.escort is None and self._discovery and next(module.parameters(), None) is None:
+        if self.tracker is None and self._discovery and next(module.parameters(), None) is None:
             return None
         inner = module if module in self._members or not module._modules else unwrap(module, checked=False)
         if (self._model is not None or not self._discovery) and inner not in self._members:
@@ -97,18 +97,18 @@ class Observer:
         self._training = torch.is_grad_enabled() and not torch._C._is_tracing()
         if not self._training:
             return nullcontext()
-        device = self.escort.task.device if self.escort else _device(inner)
+        device = self.tracker.task.device if self.tracker else _device(inner)
         call = Call.now(inner, args, kwargs, device)
-        if self.escort is None:
+        if self.tracker is None:
             self._early = [(call, module)]
-            sure = self._model is not None or any(t.held and t.tap() for t in Tagger.every.values())
+            sure = self._model is not None or any(t.held and t.sampler_proxy() for t in TrackedLoader.every.values())
             if not (sure and module.training and self._open(call, module)):
                 return nullcontext()
-        assert self.escort
+        assert self.tracker
         self._training = inner in self._members
-        if self._training and inner is not self._model and inner not in self.escort.task.examples:
+        if self._training and inner is not self._model and inner not in self.tracker.task.examples:
             self._look_for_forward()
-        return self.escort.enters(call) if self._training else nullcontext()
+        return self.tracker.enters(call) if self._training else nullcontext()
 
     def _look_for_forward(self) -> None:
         """A loop may call `model.forward(x)`, and then it is the model's parts that show."""
@@ -118,55 +118,55 @@ class Observer:
             self.watch_forward(owner)
 
     def left(self, output: Any) -> None:
-        if self.escort is None:
+        if self.tracker is None:
             self._early += [output] * self._training
         elif self._training:
-            self.escort.left(output)
+            self.tracker.left(output)
         elif self.evaluations:
             self.evaluations.left(output)
 
     def loss(self, loss: Loss, result: Tensor) -> None:
-        if self.escort is None:
+        if self.tracker is None:
             self._early += [(loss, result)] * (1 < len(self._early) < 4)
         elif result.requires_grad:
-            self.escort.loss(loss, result)
+            self.tracker.loss(loss, result)
         elif self.evaluations:
             self.evaluations.loss(loss, result)
 
     def backward(self, loss: Tensor) -> None:
-        if self.escort is None:
+        if self.tracker is None:
             early, self._early = self._early, []
             if not self._open(*(early[0] if len(early) > 1 else (None, None))):
                 return
-            assert self.escort
+            assert self.tracker
             if len(early) > 1 and early[0][0].module in self._members:
-                self.escort.enters(early[0][0])
-                self.escort.left(early[1])
+                self.tracker.enters(early[0][0])
+                self.tracker.left(early[1])
                 for seen in early[2:]:
-                    self.escort.loss(*seen)
-        self.escort.backward(loss)
+                    self.tracker.loss(*seen)
+        self.tracker.backward(loss)
 
     # The optimizer
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.escort and optimizer is self.escort.optimizer:
-            self.escort.before_update()
+        if self.tracker and optimizer is self.tracker.optimizer:
+            self.tracker.before_update()
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self.escort and optimizer is self.escort.optimizer:
+        if self.tracker and optimizer is self.tracker.optimizer:
             self._others.stepped(None)
-            self.escort.after_update()
-        elif (escort := self.escort) and plain_optimizer(optimizer) is optimizer:
+            self.tracker.after_update()
+        elif (tracker := self.tracker) and plain_optimizer(optimizer) is optimizer:
             if what := self._others.stepped(optimizer):
-                escort.warn(f"The loop has gone on with {what}, so wlab detaches.")
+                tracker.warn(f"The loop has gone on with {what}, so wlab detaches.")
                 self._detach()
-            elif not escort.begun:  # the script is training something else, and commands need their turn
-                escort.due = True
-                escort.boundary()
+            elif not tracker.begun:  # the script is training something else, and commands need their turn
+                tracker.due = True
+                tracker.boundary()
 
     def scaler_updated(self) -> None:
-        if self.escort:
-            self.escort.scaler_updated()
+        if self.tracker:
+            self.tracker.scaler_updated()
 
     # Opening
 
@@ -180,32 +180,34 @@ class Observer:
         if call and call.module not in self._members:
             return False
         if self._discovery:
-            self._tagger = self._discovery.tagger(tensors_in((call.args, call.kwargs)) if call else [])
+            self._tracked = self._discovery.tracked(tensors_in((call.args, call.kwargs)) if call else [])
         assert self._optimizer
-        self._early, tagger = [], self._tagger
+        self._early, tracked = [], self._tracked
         task, blind = LoopTask(self._model, _device(self._model)), call is None
         if call is None:
-            if tagger is None or tagger.last is None:
+            if tracked is None or tracked.last is None:
                 raise Refused(
                     "wlab saw a backward pass, but no call of the model and no batch to try it on.",
                     code="cannot_attach",
                 )
-            call = task.guess(tagger.last)
-        size = tagger.held[0].size if tagger and tagger.held else call.size
+            call = task.guess(tracked.last)
+        size = tracked.held[0].size if tracked and tracked.held else call.size
         if not parallel_wrappers.is_sharded(self._model):
             task.learn(call, size)
-        self._others = Others(self._model, self._optimizer)
-        run = self._venue.open(task, self._optimizer, tagger, size, self._others.lacks)
+        self._others = ExtraOptimizers(self._model, self._optimizer)
+        run = self._venue.open(task, self._optimizer, tracked, size, self._others.unsupported)
         state = run.state
         state.network.compiled |= blind or (
             called is not None and any("_orig_mod" in m._modules for m in called.modules())
         )
-        if run.team:
+        if run.rank_sync:
             around = [ddp for ddp in alive(DistributedDataParallel) if self._members & set(ddp.modules())]
-            run.team.after_resize = lambda: parallel_wrappers.rebuild(around)
-        counts = run.team is not None or any(name in sys.modules for name in _LIGHTNING) or _accelerated(tagger)
-        self.escort = Escort(run, task, self._optimizer, Supply(state, tagger, keeps_count=counts), self._stop)
-        self.escort.blind = blind
+            run.rank_sync.after_resize = lambda: parallel_wrappers.rebuild(around)
+        counts = run.rank_sync is not None or any(name in sys.modules for name in _LIGHTNING) or _accelerated(tracked)
+        self.tracker = StepTracker(
+            run, task, self._optimizer, BatchFilter(state, tracked, keeps_count=counts), self._stop
+        )
+        self.tracker.blind = blind
         self.evaluations = Evaluations(task, lambda metrics: self._log(metrics, own=True), lambda: state.train.in_order)
         self._log({})
         if call.module is not self._model:
@@ -217,6 +219,6 @@ def _device(module: nn.Module) -> torch.device:
     return next((p.device for p in module.parameters()), torch.device("cpu"))
 
 
-def _accelerated(tagger: Tagger | None) -> bool:
+def _accelerated(tracked: TrackedLoader | None) -> bool:
     wrapped = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
-    return bool(tagger and wrapped and any(plain_loader(outer) is tagger.loader for outer in alive(wrapped)))
+    return bool(tracked and wrapped and any(plain_loader(outer) is tracked.loader for outer in alive(wrapped)))

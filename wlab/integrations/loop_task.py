@@ -14,7 +14,7 @@ from wlab.engine.training.task import Forward, Task, scores_of
 from wlab.errors import Refused
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
 from wlab.launch.model_file import ModelFile
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
 
 _EXAMPLE_SIZE = 3
@@ -61,7 +61,7 @@ class LoopTask(Task):
         for (args, kwargs), samples in ((few, min(size, _EXAMPLE_SIZE)), ((args, kwargs), size)):  # noqa: B020
             example = call._replace(args=args, kwargs=kwargs)
             try:
-                with undisturbed(self.model, self.device), torch.no_grad():
+                with preserve_state(self.model, self.device), torch.no_grad():
                     self._run(example)
             except Exception as error:  # the user's model
                 failure = error

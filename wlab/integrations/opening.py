@@ -15,15 +15,15 @@ from torch.utils.data import DataLoader
 
 from wlab.engine.control import capabilities
 from wlab.engine.control.run import Run
-from wlab.engine.data.batches import Batch, Feed
-from wlab.engine.data.dataset import Source
-from wlab.engine.data.preprocessing import Preparation
+from wlab.engine.data.batches import Batch, BatchIterator
+from wlab.engine.data.dataset import DataSource
+from wlab.engine.data.preprocessing import Preprocessing
 from wlab.engine.data.sample_records import Samples, reordered_note
-from wlab.engine.distributed.control_group import Wires, launched_ranks
-from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.distributed.control_group import ControlGroup, launched_ranks
+from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits.run_edits import MAX_NAME
-from wlab.engine.history.editor import Keeper
-from wlab.engine.training.active_recipe import Regimen
+from wlab.engine.history.editor import Editor
+from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
@@ -32,21 +32,21 @@ from wlab.errors import Refused
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.options import Place
 from wlab.integrations.parallel_wrappers import is_sharded
-from wlab.integrations.sample_ids import Tagger
+from wlab.integrations.sample_ids import TrackedLoader
 from wlab.launch import fingerprints
 from wlab.launch.console import Display
 from wlab.launch.initial_state import DEFAULT_CHECKPOINT_EVERY, check_optimizer
 from wlab.launch.model_file import ModelFile
 from wlab.launch.model_run import Launched
-from wlab.server.grpc_server import Host
-from wlab.server.tensorboard import Mirror, require_tensorboard
-from wlab.storage.database import Store
+from wlab.server.grpc_server import GrpcServer
+from wlab.server.tensorboard import TensorBoardWriter, require_tensorboard
+from wlab.storage.database import Database
 from wlab.storage.run_folder import Folder
 from wlab.surgery.layers import Mask, unwrap
 from wlab.surgery.network import Network
 
 
-class _Passing(Feed):
+class _Passing(BatchIterator):
     """The position of a loop that fetches its own batches."""
 
     def next(self, batch_size: int, denied: Mask) -> Batch:
@@ -79,7 +79,7 @@ class Venue:
                         f"There is no run to resume in {self._folder.path}. Start without resuming.", code="no_such_run"
                     )
                 self._stores = stack.enter_context(ExitStack())
-                self._host = Host(place.access)
+                self._host = GrpcServer(place.access)
                 stack.callback(self._host.stop)
                 self.address = self._host.address
             self._stack = stack.pop_all()
@@ -88,8 +88,13 @@ class Venue:
         self._stack.close()
 
     def open(
-        self, task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, size: int, lacks: capabilities.Lacks
-    ) -> Run | Follower:
+        self,
+        task: LoopTask,
+        optimizer: Optimizer,
+        tracked: TrackedLoader | None,
+        size: int,
+        unsupported: capabilities.Unsupported,
+    ) -> Run | WorkerRun:
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         if grouped and launched_ranks()[1] > self._ranks:
             raise Refused(
@@ -97,84 +102,86 @@ class Venue:
                 "run`, use the Lightning callback, or call wlab.attach on each rank after init_process_group.",
                 code="unsupported_on_ranks",
             )
-        wires = Wires() if grouped and launched_ranks()[1] > 1 else None
+        control_group = ControlGroup() if grouped and launched_ranks()[1] > 1 else None
         name = self._folder.path.name.encode(errors="replace").decode()[:MAX_NAME] if self.address else "run"
-        state = _state(task, optimizer, tagger, name, size * (wires.size if wires else 1))
-        state.lacks |= {key: why for key, why in capabilities.RANKS.items() if wires and key not in state.lacks}
-        state.lacks |= lacks
-        if wires and wires.rank:
-            return Follower(wires, state)
+        state = _state(task, optimizer, tracked, name, size * (control_group.size if control_group else 1))
+        state.unsupported |= {
+            key: why for key, why in capabilities.RANKS.items() if control_group and key not in state.unsupported
+        }
+        state.unsupported |= unsupported
+        if control_group and control_group.rank:
+            return WorkerRun(control_group, state)
         if self.address is None:
             raise Refused(
                 "RANK is set, but there is no process group. Call init_process_group ahead of training.",
                 code="unsupported_on_ranks",
             )
-        launched = self._launch(state, optimizer, wires)
+        launched = self._launch(state, optimizer, control_group)
         self._host.start(launched.run)
         if self._place.tensorboard:
-            self._stack.callback((mirror := Mirror(launched.run)).stop)
-            launched.remarks.append(f"`tensorboard --logdir {mirror.folder}` shows this run.")
+            self._stack.callback((tensorboard_writer := TensorBoardWriter(launched.run)).stop)
+            launched.remarks.append(f"`tensorboard --logdir {tensorboard_writer.folder}` shows this run.")
         display = Display(launched, self._host, self._json)
         display.start()
         self._stack.callback(display.stop)
         return launched.run
 
-    def _launch(self, state: State, optimizer: Optimizer, wires: Wires | None) -> Launched:
+    def _launch(self, state: State, optimizer: Optimizer, control_group: ControlGroup | None) -> Launched:
         folder, place, remarks = self._folder, self._place, []
         source = self._script.read_bytes() if self._script.is_file() else b""
         fingerprint = fingerprints.fingerprint(hashlib.sha256(source).hexdigest(), state)
         if folder.has_run and not place.resume:
             remarks.append(f"The earlier run is now in {folder.move_aside()}.")
-        self._stores.callback((store := Store(folder)).close)
+        self._stores.callback((database := Database(folder)).close)
         if place.resume:
-            capabilities.require(state.lacks, "restore")
-            if not store.last_id("checkpoints"):
+            capabilities.require(state.unsupported, "restore")
+            if not database.last_id("checkpoints"):
                 raise Refused(
                     f"There is no run to resume in {folder.path}. Start without resuming.", code="no_such_run"
                 )
-            store.verify()
-            fingerprints.require_match(store.meta()["fingerprint"], fingerprint, folder, state, resume=True)
-        keeper = Keeper(state, store, exact=False)
-        keeper.checkpoints.remove_leftovers()
-        first_event = keeper.history.last_event + 1
+            database.verify()
+            fingerprints.require_match(database.meta()["fingerprint"], fingerprint, folder, state, resume=True)
+        editor = Editor(state, database, exact=False)
+        editor.checkpoints.remove_leftovers()
+        first_event = editor.history.last_event + 1
         stream = state.train.source.stream
         notes = [f"The samples have no ids: the training data is {stream}."] * bool(stream)
         notes += [reordered_note("collate_fn")] * (not state.train.in_order)
-        run = Run(keeper, notes, paused=place.paused, wires=wires)
+        run = Run(editor, notes, paused=place.paused, control_group=control_group)
         if place.resume:
-            route, saved = keeper.recover(), state.step
-            for entry in route.stops:
-                keeper.replay(entry)
-            state.step = route.step
-            keeper.log("run", f"Resuming with the weights of step {saved:,}, and every edit.")
-            run.stepper.refresh()
+            plan, saved = editor.recover(), state.step
+            for entry in plan.stops:
+                editor.replay(entry)
+            state.step = plan.step
+            editor.log("run", f"Resuming with the weights of step {saved:,}, and every edit.")
+            run.step_hooks.refresh()
         else:
-            ranks, script = wires.size if wires else 1, str(self._script.resolve())
+            ranks, script = control_group.size if control_group else 1, str(self._script.resolve())
             environment = fingerprints.environment(state.network.device, ranks)
-            store.set_meta(
+            database.set_meta(
                 {"id": uuid.uuid4().hex, "fingerprint": fingerprint, "flags": {}, "environment": environment}
             )
-            store.set_meta({"file": script, "no_replay": state.lacks["replay"]})
-            keeper.history.record(0, 0, state.metrics)
-            keeper.log("run", f"Attached to {self._script.name}.")
-        keeper.saver.save("periodic" if place.resume else "start")
+            database.set_meta({"file": script, "no_replay": state.unsupported["replay"]})
+            editor.history.record(0, 0, state.metrics)
+            editor.log("run", f"Attached to {self._script.name}.")
+        editor.checkpoint_manager.save("periodic" if place.resume else "start")
         file = ModelFile(state.task.model, optimizer=optimizer)
         return Launched(run, file, place.resume, first_event, remarks)
 
 
-def _state(task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, name: str, batch_size: int) -> State:
+def _state(task: LoopTask, optimizer: Optimizer, tracked: TrackedLoader | None, name: str, batch_size: int) -> State:
     check_optimizer(optimizer, task.model)
-    loader: DataLoader[Any] | None = tagger.loader if tagger else None
-    source = Source(loader, "loader", shuffle=False, borrowed=True)
-    if tagger and not tagger.has_ids and not source.stream:
+    loader: DataLoader[Any] | None = tracked.loader if tracked else None
+    source = DataSource(loader, "loader", shuffle=False, borrowed=True)
+    if tracked and not tracked.has_ids and not source.stream:
         source.stream, source.size = "a DataLoader whose batches come out of order, or without whole-number ids", 0
-    lacks = dict(capabilities.OWN_LOOP)
+    unsupported = dict(capabilities.OWN_LOOP)
     if is_sharded(task.model):  # an empty model stands in for it
-        lacks |= capabilities.SHARDED
+        unsupported |= capabilities.SHARDED
         network = Network(nn.Module(), torch.optim.SGD([nn.Parameter(torch.zeros(0))]), tuple, task.device)
     else:
         network = Network(task.model, optimizer, task.example, task.device, task.example_size)
-    first = tagger.last if tagger else None
+    first = tracked.last if tracked else None
     labelled = task.labels(task.split(first)[1]) is not None
     return State(
         task,
@@ -183,12 +190,12 @@ def _state(task: LoopTask, optimizer: Optimizer, tagger: Tagger | None, name: st
         _Passing(source, 0),
         NeuronStats(network),
         {"train": Samples("train", source, task, labelled)},
-        Settings(name, batch_size, 0, DEFAULT_CHECKPOINT_EVERY * ("checkpoint" not in lacks), None),
+        Settings(name, batch_size, 0, DEFAULT_CHECKPOINT_EVERY * ("checkpoint" not in unsupported), None),
         0,
         source.class_names(),
         {"model-params": sum(p.numel() for p in unwrap(task.model).parameters())},
         Optimizers(network),
-        Regimen(task, network, Preparation({}, "", None)),
+        ActiveRecipe(task, network, Preprocessing({}, "", None)),
         rewinds=False,
-        lacks=lacks,
+        unsupported=unsupported,
     )

@@ -34,7 +34,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Hints:
+class VariableNames:
     """The names of a script's variables."""
 
     model: str | None = None

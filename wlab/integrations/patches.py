@@ -20,15 +20,15 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from wlab.errors import Refused
 from wlab.integrations.loss_ops import OPS, Loss
-from wlab.integrations.sample_ids import Tagger, Tap
+from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
 
 F = TypeVar("F", bound=Callable[..., Any])
 _compile_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
 
 
 class Listener(Protocol):
-    def before_fetch(self, tagger: Tagger) -> None: ...
-    def fetch(self, tap: Tap, original: Callable[[], Any]) -> Any: ...
+    def before_fetch(self, tracked: TrackedLoader) -> None: ...
+    def fetch(self, sampler_proxy: SamplerProxy, original: Callable[[], Any]) -> Any: ...
     def enters(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any] | None: ...
     def left(self, output: Any) -> None: ...
     def loss(self, loss: Loss, result: Tensor) -> None: ...
@@ -184,14 +184,18 @@ class Patches:
 
         def tapped(loader: DataLoader[Any]) -> Any:
             own = sampler.fget(loader)
-            return Tap(Tagger.of(loader), own) if self.ours else own
+            return SamplerProxy(TrackedLoader.of(loader), own) if self.ours else own
 
         @_eager
         def __next__(iterator: Any) -> Any:
-            if is_compiling() or not isinstance(tap := iterator._index_sampler, Tap) or not self.ours:
+            if (
+                is_compiling()
+                or not isinstance(sampler_proxy := iterator._index_sampler, SamplerProxy)
+                or not self.ours
+            ):
                 return original(iterator)
-            tell(listener.before_fetch, tap.tagger)
-            return tell(listener.fetch, tap, lambda: original(iterator))
+            tell(listener.before_fetch, sampler_proxy.tracked)
+            return tell(listener.fetch, sampler_proxy, lambda: original(iterator))
 
         self._replace(DataLoader, "_index_sampler", property(tapped))
         self._replace(_BaseDataLoaderIter, "__next__", __next__)

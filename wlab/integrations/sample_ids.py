@@ -33,7 +33,7 @@ def _has_rows(tensor: Tensor, size: int) -> bool:
     )
 
 
-class Handed:
+class FetchedBatch:
     """A batch that the loop has been given. Only its target is kept alive."""
 
     def __init__(self, ids: Ints | None, data: Any, token: object) -> None:
@@ -80,42 +80,44 @@ class Handed:
             self.ids, self.rewritten = self.ids[rows], True
 
 
-class Tagger:
+class TrackedLoader:
     """What wlab knows of one DataLoader."""
 
-    every: ClassVar["weakref.WeakKeyDictionary[DataLoader[Any], Tagger]"] = weakref.WeakKeyDictionary()
+    every: ClassVar["weakref.WeakKeyDictionary[DataLoader[Any], TrackedLoader]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, self.dataset = weakref.ref(loader), loader.dataset
         self.has_ids = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
         self.has_ids &= getattr(loader, "in_order", True)
         self.drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))
-        self.held: deque[Handed] = deque(maxlen=_MOST_HELD)  # handed out, and not yet trained on
+        self.held: deque[FetchedBatch] = deque(maxlen=_MOST_HELD)  # handed out, and not yet trained on
         self.last: Any = None  # the newest batch itself
-        self.tap: Callable[[], Tap | None] = lambda: None  # of the pass that is under way
+        self.sampler_proxy: Callable[[], SamplerProxy | None] = lambda: None  # of the pass that is under way
         # Set once the loader is known to be the training data.
         self.denied: Callable[[], Mask | None] = lambda: None
         self.keeps_count = False  # an epoch must have as many batches as len(loader) says
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> "Tagger":
+    def of(cls, loader: DataLoader[Any]) -> "TrackedLoader":
         if loader not in cls.every:
             cls.every[loader] = cls(loader)
-            if (persistent := getattr(loader, "_iterator", None)) and not isinstance(persistent._index_sampler, Tap):
-                persistent._index_sampler = Tap(cls.every[loader], persistent._index_sampler)
+            if (persistent := getattr(loader, "_iterator", None)) and not isinstance(
+                persistent._index_sampler, SamplerProxy
+            ):
+                persistent._index_sampler = SamplerProxy(cls.every[loader], persistent._index_sampler)
         return cls.every[loader]
 
     @property
     def loader(self) -> DataLoader[Any] | None:
         return self._loader()
 
-    def match(self, tensors: Sequence[Tensor]) -> Handed | None:
+    def match(self, tensors: Sequence[Tensor]) -> FetchedBatch | None:
         """The held batch that these tensors are from."""
         if len(self.held) == 1:
             return self.held[0]
         return next((h for by_value in (False, True) for h in self.held if h.among(tensors, by_value=by_value)), None)
 
-    def claim(self, tensors: Sequence[Tensor]) -> Handed | None:
+    def claim(self, tensors: Sequence[Tensor]) -> FetchedBatch | None:
         """Take that batch off the list, with those that the loop has passed over. If none fits, the oldest goes."""
         found = self.match(tensors)
         while self.held and self.held.popleft() is not found and found:
@@ -123,11 +125,11 @@ class Tagger:
         return found
 
 
-class Tap:
+class SamplerProxy:
     """Stands between a loader's iterator and its sampler. Without denials it passes on what the sampler gives."""
 
-    def __init__(self, tagger: Tagger, sampler: Any) -> None:
-        self.tagger, self._sampler = tagger, sampler
+    def __init__(self, tracked: TrackedLoader, sampler: Any) -> None:
+        self.tracked, self._sampler = tracked, sampler
         self.drawn: deque[Any] = deque()  # the ids of the batches that are being loaded
         self.token = object()  # of the pass
         self.fresh = True  # no batch of this pass has been handed out
@@ -142,29 +144,29 @@ class Tap:
     def __iter__(self) -> Iterator[Any]:
         self.drawn, self.fresh, self.token = deque(), True, object()
         source = iter(self._sampler)  # now, since a sampler may draw its seed here
-        return self._batches(source, self.drawn) if self.tagger.has_ids else source
+        return self._batches(source, self.drawn) if self.tracked.has_ids else source
 
     def _batches(self, source: Iterator[Any], drawn: deque[Any]) -> Iterator[Any]:
         while (batch := next(source, None)) is not None:
-            if (denied := self.tagger.denied()) is not None:
-                if self.tagger.keeps_count and not self._spare and denied[ids_of(batch)].all():
+            if (denied := self.tracked.denied()) is not None:
+                if self.tracked.keeps_count and not self._spare and denied[ids_of(batch)].all():
                     source, ahead = tee(source)
                     self._spare = next(filter(None, ([i for i in later if not denied[i]] for later in ahead)), [])
                 if not (batch := self.allowed(batch, denied)):
                     continue
-            elif self.tagger.keeps_count or self.tagger.drop_last:
+            elif self.tracked.keeps_count or self.tracked.drop_last:
                 self._spare = batch
             drawn.append(batch)
             yield batch
 
     def allowed(self, batch: Any, denied: Mask) -> list[Any]:
         """Without its denied ids. Where a batch must not shrink or vanish, ids that were drawn just before fill it."""
-        tagger, kept = self.tagger, [i for i in batch if not denied[i]]
+        tracked, kept = self.tracked, [i for i in batch if not denied[i]]
         spare = kept + [i for i in self._spare if not denied[i] and i not in kept]
         self._spare = spare[: 2 * len(batch)]
-        if not spare or not (kept or tagger.keeps_count):
-            return list(batch) * tagger.keeps_count  # the update is left out
-        size = len(batch) if tagger.drop_last or not kept else min(len(batch), max(len(kept), _SMALLEST))
+        if not spare or not (kept or tracked.keeps_count):
+            return list(batch) * tracked.keeps_count  # the update is left out
+        size = len(batch) if tracked.drop_last or not kept else min(len(batch), max(len(kept), _SMALLEST))
         return [spare[i % len(spare)] for i in range(size)]
 
 

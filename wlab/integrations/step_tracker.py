@@ -18,17 +18,17 @@ from wlab.engine.control.run import Run
 from wlab.engine.data.batches import Batch
 from wlab.engine.data.sample_records import reordered_note
 from wlab.engine.distributed.control_group import RankLost
-from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training import micro_batches
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.task import Forward, scores_of
-from wlab.integrations.batch_filter import Supply
+from wlab.integrations.batch_filter import BatchFilter
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import MEAN, Loss
 from wlab.integrations.parallel_wrappers import is_sharded
-from wlab.integrations.sample_ids import Handed, alike
+from wlab.integrations.sample_ids import FetchedBatch, alike
 from wlab.surgery.combined_optimizer import trained_by
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
@@ -44,15 +44,20 @@ class _Part(NamedTuple):
     batch: Batch
     result: Forward  # its loss is what was backpropagated
     mean: Tensor | None  # the value of its torch loss
-    handed: Handed | None
+    fetched: FetchedBatch | None
     trusted: bool  # no denied sample is in it
 
 
-class Escort:
+class StepTracker:
     def __init__(
-        self, run: Run | Follower, task: LoopTask, optimizer: Optimizer, supply: Supply, stop: Callable[[], object]
+        self,
+        run: Run | WorkerRun,
+        task: LoopTask,
+        optimizer: Optimizer,
+        batch_filter: BatchFilter,
+        stop: Callable[[], object],
     ) -> None:
-        self.run, self.task, self.optimizer, self.supply, self._stop = run, task, optimizer, supply, stop
+        self.run, self.task, self.optimizer, self.batch_filter, self._stop = run, task, optimizer, batch_filter, stop
         self._state, self._lead = run.state, run if isinstance(run, Run) else None
         self._sharded = is_sharded(task.model)
         self.due, self.begun = True, False  # the boundary; the step
@@ -79,14 +84,14 @@ class Escort:
                 state.network.set_rates(tx, {})
         if not self.run.between_steps():
             self._stop()
-        self.supply.rewrite_held()
-        self.run.stepper.speedometer.begin()
+        self.batch_filter.rewrite_held()
+        self.run.step_hooks.timer.begin()
 
     def new_pass(self) -> None:
         """Over the training data. Since the last forward pass the loop may have loaded other weights."""
         if not self._parts and not self._skips:
             self.begun = False
-            self.run.stepper.speedometer.begin()
+            self.run.step_hooks.timer.begin()
 
     def begin(self, call: Call | None = None) -> None:
         self.boundary()
@@ -100,14 +105,14 @@ class Escort:
 
     def _show(self, run: Run, call: Call) -> None:
         """To the debugger."""
-        handed = self.supply.peek(call) if run.debugger.closely else None
-        batch = Batch((call.args, call.kwargs, None), handed.ids if handed else None, handed.size if handed else 1)
+        fetched = self.batch_filter.peek(call) if run.debugger.closely else None
+        batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
         if self._traced:
             run.next_part(batch)
         else:
             self.task.saw(call, None, direct=False)
             run.debugger.abandon()
-            run.debugger.begin(batch, run.stepper.unmeasured)
+            run.debugger.begin(batch, run.step_hooks.unmeasured)
         self._traced = True
 
     def enters(self, call: Call) -> AbstractContextManager[None]:
@@ -118,7 +123,7 @@ class Escort:
         self.blind = False
         self.begin(call)
         self._call = call
-        return self.run.stepper.measured() if call.module.training and not self.closed else nullcontext()
+        return self.run.step_hooks.measured() if call.module.training and not self.closed else nullcontext()
 
     def left(self, output: Any) -> None:
         self._output = output
@@ -134,8 +139,8 @@ class Escort:
     def backward(self, value: Tensor) -> None:
         call, output, losses = self._call, self._output, self._losses
         self.forget()
-        if call is None and self.blind and self.supply.last is not None:
-            call = self.task.guess(self.supply.last)
+        if call is None and self.blind and self.batch_filter.last is not None:
+            call = self.task.guess(self.batch_filter.last)
         if call is None:  # another model's, or a second one through the same graph
             return
         self.begin(call if self.blind else None)
@@ -144,31 +149,34 @@ class Escort:
         own = scores_of(output)
         direct = loss is not None and own is not None and (own is scores or getattr(output, "loss", None) is not None)
         self.task.saw(call, loss and loss.detached(), direct=direct)
-        handed, trusted = self.supply.claim(call, target)
-        if again := bool(self._parts and handed and self._parts[-1].handed is handed):
+        fetched, trusted = self.batch_filter.claim(call, target)
+        if again := bool(self._parts and fetched and self._parts[-1].fetched is fetched):
             self._parts.pop()
-        size = handed.size if handed else len(scores) if scores is not None and scores.ndim else call.size
+        size = fetched.size if fetched else len(scores) if scores is not None and scores.ndim else call.size
         by_sample = loss.by_sample(size) if loss else None
-        labels = target if loss else handed.target if handed and self._state.train.in_order else None
-        if handed and handed.token is not self._pass:
-            self._state.feed.epoch, self._pass = self._state.feed.epoch + (self._pass is not None), handed.token
+        labels = target if loss else fetched.target if fetched and self._state.train.in_order else None
+        if fetched and fetched.token is not self._pass:
+            self._state.batch_iterator.epoch, self._pass = (
+                self._state.batch_iterator.epoch + (self._pass is not None),
+                fetched.token,
+            )
         if self._lessons:
             self._lessons -= 1
-            self._learn(scores, labels, loss, handed, call)
+            self._learn(scores, labels, loss, fetched, call)
         if self.task.classes is None or scores is None or labels is None or scores.shape[:1] != (size,):
             scores = labels = None
-        batch = Batch((call.args, call.kwargs, target), handed.ids if handed else None, size)
+        batch = Batch((call.args, call.kwargs, target), fetched.ids if fetched else None, size)
         scores, labels = (t if t is None else t.detach().to(self.task.device) for t in (scores, labels))
         forward = Forward(value.detach().mean() if value.ndim else value.detach(), scores, labels, by_sample)
         mean = result.detach() if loss and result is not None and loss.reduction == MEAN and not again else None
-        self._parts.append(_Part(batch, forward, mean, handed, trusted))
+        self._parts.append(_Part(batch, forward, mean, fetched, trusted))
 
-    def _learn(self, scores: Any, labels: Any, loss: Loss | None, handed: Handed | None, call: Call) -> None:
+    def _learn(self, scores: Any, labels: Any, loss: Loss | None, fetched: FetchedBatch | None, call: Call) -> None:
         samples = self._state.train
-        if handed and samples.in_order and handed.reordered_in(tensors_in((call.args, call.kwargs, loss and labels))):
+        if fetched and samples.in_order and fetched.reordered_in(tensors_in((call.args, call.kwargs, loss and labels))):
             samples.in_order = False
             self._lead.notes.append(reordered_note("loop")) if self._lead else None
-        own = handed is None or (handed.target is not None and labels is not None and alike(handed.target, labels))
+        own = fetched is None or (fetched.target is not None and labels is not None and alike(fetched.target, labels))
         if self.task.classes is None and scores is not None and labels is not None and (own or not samples.in_order):
             self.task.classify(scores, labels, loss)
 
@@ -203,7 +211,7 @@ class Escort:
             self._note_sample_losses(result.losses is not None)
         every = None if len(ids) < len(batches) else ids[0] if len(ids) == 1 else np.concatenate(ids)
         return Batch(
-            batches[-1].data, every, sum(b.size for b in batches), self._state.feed.epoch, parts=batches
+            batches[-1].data, every, sum(b.size for b in batches), self._state.batch_iterator.epoch, parts=batches
         ), result
 
     def _note_sample_losses(self, seen: bool) -> None:
@@ -213,7 +221,7 @@ class Escort:
 
     def _drop(self, error: BaseException) -> None:
         """Without gradients, the update that follows changes nothing."""
-        with private_random(device=self.task.device):
+        with fork_rng(device=self.task.device):
             self.run.abandon_step(error)
         for parameter in trained_by(self.optimizer):
             parameter.grad = None
@@ -224,7 +232,7 @@ class Escort:
             self.run.after_step(batch)
             self._batch, self._parts, self.due, self.begun = None, [], True, False
             self.forget()
-        if not self.supply.will_fetch:
+        if not self.batch_filter.will_fetch:
             self.boundary()
 
     def scaler_updated(self) -> None:
@@ -238,12 +246,12 @@ class Escort:
 
     def close(self) -> None:
         self.closed = True
-        self.supply.release()
+        self.batch_filter.release()
         self._state.schedule.unscale_groups()
         if self._lead:
             self._lead.debugger.abandon()
-            self._lead.close(save=not self.run.stepper.updating)  # otherwise some weights may have moved
+            self._lead.close(save=not self.run.step_hooks.updating)  # otherwise some weights may have moved
 
     def warn(self, message: str) -> None:
         if self._lead:
-            self._lead.keeper.log("warning", message)
+            self._lead.editor.log("warning", message)

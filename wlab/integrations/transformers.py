@@ -30,7 +30,7 @@ class WlabCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.on_train_end(args, state, control)  # the Trainer tells no callback of an exception
         self._stopping, self.run = False, Attachment(self._place, stop=lambda: setattr(self, "_stopping", True))
-        self.run._observer.follow(parts["model"], parts["optimizer"], parts["train_dataloader"])
+        self.run._detector.follow(parts["model"], parts["optimizer"], parts["train_dataloader"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         control.should_training_stop |= self._stopping

@@ -13,11 +13,11 @@ from rich.live import Live
 from rich.text import Text
 
 from wlab.engine.control.status import Status, summary
-from wlab.engine.data.dataset import Source
+from wlab.engine.data.dataset import DataSource
 from wlab.launch.model_run import Launched
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 from wlab.recipe import optimizer_choice
-from wlab.server.grpc_server import Host
+from wlab.server.grpc_server import GrpcServer
 from wlab.storage.metrics_log import Event
 from wlab.text import code_of, count, event_line, listed, printable
 
@@ -26,7 +26,7 @@ _PLAIN_SECONDS = 10.0
 _STYLES = {"fault": "bold red", "warning": "yellow", "hit": "bold yellow", "edit": "cyan", "checkpoint": "dim"}
 
 
-def describe(launched: Launched, host: Host) -> dict[str, str]:
+def describe(launched: Launched, host: GrpcServer) -> dict[str, str]:
     """The start-up summary: what was found, and under which name."""
     run, file, names = launched.run, launched.file, launched.file.names
     state, settings = run.state, run.state.settings
@@ -34,14 +34,14 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
     def named(part: str, what: str) -> str:
         return f"{what}, from `{names[part]}`" if part in names else what
 
-    def data(part: str, source: Source) -> str:
+    def data(part: str, source: DataSource) -> str:
         size = source.stream or count(source.size, "sample")
         return named(part, size + (f", {count(source.workers, 'worker')}" if source.workers else ""))
 
     network, optimizer = state.network, type(state.optimizers.own).__name__
     size = f"{count(len(network.layers), 'layer')}, {count(network.count_parameters(), 'parameter')}"
     rows = {
-        "run": f"{settings.name}, {'resumed' if launched.resumed else 'new'}, in {run.keeper.store.folder.path}",
+        "run": f"{settings.name}, {'resumed' if launched.resumed else 'new'}, in {run.editor.database.folder.path}",
         "model": named("model", f"{type(network.model).__name__}, {size}"),
         "train": data("train_data", state.train.source),
         "eval": data("eval_data", state.samples["eval"].source) if "eval" in state.samples else "none",
@@ -49,7 +49,7 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
     }
     own = [named("optimizer", f"{optimizer}{'' if file.optimizer else ' (default)'}")] * state.schedule.own_trains
     rows["optimizer"] = "; ".join(own + [optimizer_choice.title(group) for group in state.optimizers.groups])
-    if recipe := state.regimen.recipe:
+    if recipe := state.active_recipe.recipe:
         rows["recipe"] = f"{listed(list(recipe.fields)) or 'the defaults'}; see `wlab config show`"
     if curve := optimizer_choice.curve_of(state.schedule.lead):
         rows["schedule"] = str(curve)
@@ -63,8 +63,8 @@ def describe(launched: Launched, host: Host) -> dict[str, str]:
     flag = "" if host.address == f"{DEFAULT_HOST}:{DEFAULT_PORT}" else f" --server {host.address}"
     rows["serving"] = " with ".join(filter(None, [host.address, " and ".join(host.protection)]))
     rows["try"] = f"`wlab status{flag}` in another terminal. Ctrl-C here saves and exits."
-    if run.team:
-        rows["settings"] += f", on {run.team.wires.size} ranks"
+    if run.rank_sync:
+        rows["settings"] += f", on {run.rank_sync.control_group.size} ranks"
     if state.rewinds:
         return rows
     rows["model"] = f"{type(file.model).__name__}, {size if network.layers else 'with no layers in reach'}"
@@ -84,7 +84,9 @@ def progress(now: Status) -> str:
 class Display:
     """Polls the run from a thread of its own, so that a slow terminal never holds up a step."""
 
-    def __init__(self, launched: Launched, host: Host, json_out: IO[str] | None, remarks: Sequence[str] = ()) -> None:
+    def __init__(
+        self, launched: Launched, host: GrpcServer, json_out: IO[str] | None, remarks: Sequence[str] = ()
+    ) -> None:
         self._run, self._json = launched.run, json_out
         self._address = host.address
         self._rows = describe(launched, host)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from wlab.engine.data.batches import Feed, StreamFeed, size_of
-from wlab.engine.data.dataset import LoadFailure, Source
-from wlab.engine.data.preprocessing import Preparation
+from wlab.engine.data.batches import BatchIterator, IterableBatchIterator, size_of
+from wlab.engine.data.dataset import DataSource, LoadFailure
+from wlab.engine.data.preprocessing import Preprocessing
 from wlab.engine.data.sample_records import Samples
-from wlab.engine.training.active_recipe import Regimen
+from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
@@ -22,10 +22,10 @@ from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.launch.model_file import ModelFile, user_code
 from wlab.recipe.config import Recipe
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 
 DEFAULT_BATCH_SIZE = 64
@@ -49,15 +49,15 @@ def assemble(
             "The model file has no training data. Define `train_data` in it, or give --data.", code="invalid_model_file"
         )
     with user_code("Reading the datasets"):
-        sources = {"train": Source(file.train_data, "train_data", shuffle=True)}
+        sources = {"train": DataSource(file.train_data, "train_data", shuffle=True)}
         if file.eval_data is not None:
-            sources["eval"] = Source(file.eval_data, "eval_data", shuffle=False)
+            sources["eval"] = DataSource(file.eval_data, "eval_data", shuffle=False)
     train = sources["train"]
     batch_size = train.batch_size or file.batch_size or (recipe["batch_size"] if recipe else DEFAULT_BATCH_SIZE)
     class_names = file.class_names or train.class_names()
-    preparation = Preparation(sources, file.box_format, class_names)
+    preprocessing = Preprocessing(sources, file.box_format, class_names)
     with user_code("Reading the datasets"), Transaction() as tx:
-        preparation.arrange(tx, recipe, batch_size)
+        preprocessing.arrange(tx, recipe, batch_size)
     model = file.model.to(device)
     if isinstance(file.loss, nn.Module):
         file.loss.to(device)
@@ -75,7 +75,7 @@ def assemble(
     optimizers = Optimizers(network)
     task.around = optimizers.quantized
     labelled = task.labels(task.split(example)[1]) is not None
-    feed = (StreamFeed if train.stream else Feed)(train, seed, smallest)
+    batch_iterator = (IterableBatchIterator if train.stream else BatchIterator)(train, seed, smallest)
     eval_every = (
         max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
         if train.size
@@ -85,7 +85,7 @@ def assemble(
         task,
         network,
         Schedule(network, file.scheduler, file.scheduler_interval),
-        feed,
+        batch_iterator,
         NeuronStats(network),
         {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()},
         Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None),
@@ -93,7 +93,7 @@ def assemble(
         class_names,
         {"model-params": network.count_parameters()},
         optimizers,
-        Regimen(task, network, preparation),
+        ActiveRecipe(task, network, preprocessing),
     )
 
 
@@ -113,10 +113,10 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
 
 
-def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
+def _candidates(source: DataSource, batch_size: int) -> Iterator[tuple[Any, int]]:
     """A few batches, in case one holds a bad sample; the last has full size, in case the model insists on that."""
     if source.stream:
-        with private_random(0):
+        with fork_rng(0):
             data = next(source.batches(batch_size, 0), None)
         if data is None:
             raise Refused("`train_data` yields no batch.", code="no_batches")
@@ -137,14 +137,14 @@ def _candidates(source: Source, batch_size: int) -> Iterator[tuple[Any, int]]:
         ids[:1],
     ):
         try:
-            with private_random():
+            with fork_rng():
                 data = source.load(np.ascontiguousarray(picked), 0, augment=True)
         except LoadFailure as failure:
             data = failure
         yield data, len(picked)
 
 
-def _probe(task: Task, source: Source, batch_size: int, may_flatten: bool) -> tuple[Any, int, int]:
+def _probe(task: Task, source: DataSource, batch_size: int, may_flatten: bool) -> tuple[Any, int, int]:
     """A batch that the model runs on, its size, and the smallest batch size that it can train with."""
     failures: list[Refused] = []
     with user_code("Loading a first batch"):
@@ -185,7 +185,7 @@ def _try(task: Task, data: Any, size: int) -> int:
                 module.training = training
 
     def adapt() -> None:
-        with undisturbed(task.loss, task.device) if isinstance(task.loss, nn.Module) else nullcontext():
+        with preserve_state(task.loss, task.device) if isinstance(task.loss, nn.Module) else nullcontext():
             task.adapt(tree_map_only(Tensor, Tensor.clone, data), size)
 
     return _smallest_batch(model, task.device, adapt, size)
@@ -202,6 +202,6 @@ def _smallest_batch(model: nn.Module, device: torch.device, forward: Callable[[]
     with ExitStack() as stack:
         for norm in (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
             stack.enter_context(norm.register_forward_pre_hook(note))
-        stack.enter_context(undisturbed(model, device))
+        stack.enter_context(preserve_state(model, device))
         forward()
     return 2 if min(values_per_channel) == 1 else 1

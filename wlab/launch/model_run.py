@@ -14,10 +14,10 @@ from wlab.engine.control import capabilities
 from wlab.engine.control.run import Run
 from wlab.engine.data import user_generators
 from wlab.engine.data.sample_records import reordered_note
-from wlab.engine.distributed.control_group import Wires
-from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.distributed.control_group import ControlGroup
+from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits import run_edits
-from wlab.engine.history.editor import Keeper
+from wlab.engine.history.editor import Editor
 from wlab.engine.training.state import State
 from wlab.errors import Refused, UsageError
 from wlab.launch import data_option, fingerprints, model_file, recipe_flags
@@ -25,10 +25,10 @@ from wlab.launch.initial_state import assemble
 from wlab.launch.model_file import ModelFile, Target
 from wlab.launch.recipe_flags import StartingRecipe
 from wlab.launch.start_flags import apply_flags, flag_edits, resume
-from wlab.storage.database import Store
+from wlab.storage.database import Database
 from wlab.storage.run_folder import Folder
 from wlab.surgery.network import Network
-from wlab.surgery.rng import seed_streams
+from wlab.surgery.rng import seed_rngs
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
@@ -67,11 +67,11 @@ class Launched:
 
     def release(self) -> None:
         """Let go of the run folder, once the run is closed and nothing reads it."""
-        self.run.keeper.store.close()
-        self.run.keeper.store.folder.close()
+        self.run.editor.database.close()
+        self.run.editor.database.folder.close()
 
 
-def launch(options: Options, wires: Wires | None = None) -> Launched:
+def launch(options: Options, control_group: ControlGroup | None = None) -> Launched:
     """Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.", code="conflicting_options")
@@ -84,13 +84,13 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
     with ExitStack() as undo:
         folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
         undo.callback(folder.close, tidy=True)
-        store = None
+        database = None
         if folder.has_run and not options.fresh:
-            undo.callback((store := Store(folder)).close)
+            undo.callback((database := Database(folder)).close)
         earlier = {}
-        if store and store.last_id("checkpoints"):
-            store.verify()
-            earlier = store.meta()
+        if database and database.last_id("checkpoints"):
+            database.verify()
+            earlier = database.meta()
         if options.resume and not earlier:
             raise Refused(
                 f"There is no run to resume in {folder.path}. Leave out --resume to start one.", code="no_such_run"
@@ -99,10 +99,10 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
         before, remarks = earlier.get("flags", {}), list[str]()
         start = start.after(recipe_flags.stored(before))
         fine_tune = None if earlier else lambda network: remarks.extend(start.fine_tuned(network))
-        ranks = wires.size if wires else 1
-        if wires:
-            wires.send((seed, start, earlier.get("environment", {}).get("threads")))
-        file, state = _build(options, target, seed, device, start, fine_tune, wires)
+        ranks = control_group.size if control_group else 1
+        if control_group:
+            control_group.send((seed, start, earlier.get("environment", {}).get("threads")))
+        file, state = _build(options, target, seed, device, start, fine_tune, control_group)
         fingerprint = fingerprints.fingerprint(target.digest, state)
         flags: dict[str, Any] = {
             "lr": options.lr,
@@ -130,19 +130,25 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
             else:
                 remarks += notes
 
-        if store is None:
+        if database is None:
             if folder.has_run:
                 remarks.append(f"The earlier run is now in {folder.move_aside()}.")
-            undo.callback((store := Store(folder)).close)
+            undo.callback((database := Database(folder)).close)
         inexact = _why_inexact(state, options)
-        keeper = Keeper(state, store, exact=not inexact)
-        keeper.checkpoints.remove_leftovers()
-        first_event = keeper.history.last_event + 1
-        run = Run(keeper, inexact + _limits(state), paused=options.paused, unattended=options.exit, wires=wires)
+        editor = Editor(state, database, exact=not inexact)
+        editor.checkpoints.remove_leftovers()
+        first_event = editor.history.last_event + 1
+        run = Run(
+            editor,
+            inexact + _limits(state),
+            paused=options.paused,
+            unattended=options.exit,
+            control_group=control_group,
+        )
         if earlier:
             resume(run, edits, flags, fingerprint)
         else:
-            store.set_meta(
+            database.set_meta(
                 {
                     "id": uuid.uuid4().hex,
                     "fingerprint": fingerprint,
@@ -159,23 +165,23 @@ def launch(options: Options, wires: Wires | None = None) -> Launched:
                     },
                 }
             )
-            keeper.history.record(0, 0, state.metrics)
-            keeper.log("run", f"Started {target.path.name} with seed {seed}.")
-            keeper.saver.save("start")
-        if wires:
-            store.set_meta({"no_replay": state.lacks["replay"]})
+            editor.history.record(0, 0, state.metrics)
+            editor.log("run", f"Started {target.path.name} with seed {seed}.")
+            editor.checkpoint_manager.save("start")
+        if control_group:
+            database.set_meta({"no_replay": state.unsupported["replay"]})
         undo.pop_all()
     return Launched(run, file, bool(earlier), first_event, remarks)
 
 
-def join(options: Options, wires: Wires) -> Follower | None:
+def join(options: Options, control_group: ControlGroup) -> WorkerRun | None:
     """On a rank other than 0. None if rank 0 could not start, which it tells."""
-    if (message := wires.receive(0)) is None:
+    if (message := control_group.receive(0)) is None:
         return None
     seed, start, threads = message
     torch.set_num_threads(threads or torch.get_num_threads())
     target, device = Target.parse(options.file), pick_device(options.device)
-    return Follower(wires, _build(options, target, seed, device, start, None, wires)[1])
+    return WorkerRun(control_group, _build(options, target, seed, device, start, None, control_group)[1])
 
 
 def pick_device(name: str) -> torch.device:
@@ -209,14 +215,14 @@ def _build(
     device: torch.device,
     start: StartingRecipe,
     initialise: Callable[[Network], object] | None,
-    wires: Wires | None,
+    control_group: ControlGroup | None,
 ) -> tuple[ModelFile, State]:
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     splits = None if options.data is None else data_option.load(options.data)
     torch.manual_seed(seed)
-    seed_streams(seed)
+    seed_rngs(seed)
     file = model_file.load(target)
     if options.deterministic:
         torch.backends.cudnn.benchmark = False
@@ -234,11 +240,15 @@ def _build(
             "The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.",
             code="invalid_recipe",
         )
-    if wires:
+    if control_group:
         _require_shareable(file)
     state = assemble(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
-    if wires:
-        state.feed.rank, state.feed.ranks, state.lacks = wires.rank, wires.size, dict(capabilities.RANKS)
+    if control_group:
+        state.batch_iterator.rank, state.batch_iterator.ranks, state.unsupported = (
+            control_group.rank,
+            control_group.size,
+            dict(capabilities.RANKS),
+        )
     return file, state
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from wlab.engine.control import capabilities, training_loop
-from wlab.engine.control.jobs import Route
+from wlab.engine.control.jobs import RecoveryPlan
 from wlab.engine.control.run import Run
 from wlab.engine.edits.run_edits import UndoChange
 from wlab.engine.history import journal
@@ -24,8 +24,8 @@ from wlab.errors import Refused
 from wlab.launch.fingerprints import environment_changes
 from wlab.launch.model_run import Options, launch
 from wlab.storage import checkpoint_files, queries
-from wlab.storage.database import Reader
-from wlab.storage.metrics_log import Past
+from wlab.storage.database import DatabaseReader
+from wlab.storage.metrics_log import MetricsReader
 from wlab.storage.queries import Checkpoint
 from wlab.text import code_of, count
 
@@ -57,8 +57,8 @@ def replay(
     progress: Callable[[int, int], object] = lambda step, steps: None,
 ) -> Replayed:
     """It changes the process's directory, thread count and random streams, as the run's own start did."""
-    with closing(Reader.of(run_dir)) as reader:
-        past, meta = Past(reader), reader.meta()
+    with closing(DatabaseReader.of(run_dir)) as reader:
+        past, meta = MetricsReader(reader), reader.meta()
         saved = queries.checkpoints_on(reader, past.lineage.path)
         entries, losses = journal.since(reader, 0, past.lineage.path), past.curve("train-loss")
     if reason := meta.get("no_replay"):
@@ -77,7 +77,7 @@ def replay(
         stack.callback(launched.run.close, save=False)
         run, result = launched.run, Replayed()
         first = meta.get("launch", {}).get("digest", meta["fingerprint"]["file"])
-        if run.keeper.store.meta()["fingerprint"]["file"] != first:
+        if run.editor.database.meta()["fingerprint"]["file"] != first:
             result.warnings.append(f"The model file has changed since the run began: {options.file}.")
         result.warnings += environment_changes(meta["environment"], run.state.network.device)
         result.warnings += [note for note in run.notes if code_of(note) == "not_exact"]
@@ -119,7 +119,7 @@ class _Replay:
 
     def follow(self, stops: list[Any], end: int, progress: Callable[[int, int], object]) -> None:
         run, result = self._run, self._result
-        run.recover(Route(deque(stops), end, self._visit), lambda arrived: run.request_stop())
+        run.recover(RecoveryPlan(deque(stops), end, self._visit), lambda arrived: run.request_stop())
         while run.before_step():
             training_loop.take_step(run)
             self._compare_losses()
@@ -141,7 +141,7 @@ class _Replay:
                 + f" From there to step {end:,} only the losses are on record, and they agree." * (self._compared < end)
                 + f" No checkpoint follows the last {count(later, 'edit')}." * bool(later)
             )
-        elif not run.keeper.exact and result.distance is not None:
+        elif not run.editor.exact and result.distance is not None:
             result.message += f" At step {self._compared:,} the weights are up to {result.distance:.3g} apart."
 
     def _differs(self, step: int, how: str) -> None:
@@ -149,7 +149,7 @@ class _Replay:
         if result.same:
             result.same, result.first_difference = False, step
             result.message = f"Not the same bits, first at step {step:,}: {how.rstrip('.')}."
-        if self._run.keeper.exact:  # otherwise a difference is expected, and its size at the end is what counts
+        if self._run.editor.exact:  # otherwise a difference is expected, and its size at the end is what counts
             self._run.request_stop()
 
     def _compare_losses(self) -> None:
@@ -161,7 +161,7 @@ class _Replay:
     def _visit(self, stop: Any) -> None:
         self._compare_losses()
         if not isinstance(stop, _Compare):
-            self._run.keeper.replay(stop)
+            self._run.editor.replay(stop)
             self._result.edits += not isinstance(stop.change, UndoChange)
             return
         network, result = self._run.state.network, self._result

@@ -11,20 +11,20 @@ import torch.distributed as dist
 
 from wlab.engine.control import training_loop
 from wlab.engine.control.run import Run
-from wlab.engine.distributed.control_group import RankLost, Wires, launched_ranks
+from wlab.engine.distributed.control_group import ControlGroup, RankLost, launched_ranks
 from wlab.errors import Refused, UsageError
 from wlab.launch.console import Display
 from wlab.launch.model_file import Target
 from wlab.launch.model_run import Options, join, launch, pick_device
-from wlab.server.event_listener.client import Dial, Dialler
-from wlab.server.grpc_server import Access, Host
-from wlab.server.tensorboard import Mirror, require_tensorboard
+from wlab.server.event_listener.client import DebuggerOptions, EventListenerClient
+from wlab.server.grpc_server import Access, GrpcServer
+from wlab.server.tensorboard import TensorBoardWriter, require_tensorboard
 
 
 def serve(
     options: Options,
     access: Access,
-    dial: Dial | None = None,
+    debugger_options: DebuggerOptions | None = None,
     *,
     as_json: bool = False,
     tensorboard: bool = False,
@@ -33,38 +33,38 @@ def serve(
     Target.parse(options.file)
     if tensorboard:
         require_tensorboard()
-    json_out, wires = sys.stdout if as_json else None, None
+    json_out, control_group = sys.stdout if as_json else None, None
     with ExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))  # the model file's own prints
         if launched_ranks()[1] > 1:
-            if dial:
+            if debugger_options:
                 raise UsageError(
                     "--debugger needs a run of one process. Start it without torchrun.", code="unsupported_on_ranks"
                 )
-            wires = Wires.launched(pick_device(options.device))
+            control_group = ControlGroup.launched(pick_device(options.device))
             stack.callback(dist.destroy_process_group)
-            if wires.rank:
-                return _follow(options, wires)
-        if dialler := dial and Dialler(dial):
-            stack.callback(dialler.stop)
+            if control_group.rank:
+                return _follow(options, control_group)
+        if listener_client := debugger_options and EventListenerClient(debugger_options):
+            stack.callback(listener_client.stop)
             options = replace(options, paused=True)
-            remarks = [*remarks, f"The run waits for the commands of the debugger at {dialler.address}."]
+            remarks = [*remarks, f"The run waits for the commands of the debugger at {listener_client.address}."]
         with ExitStack() as failing:
-            failing.callback(_dismiss, wires)
-            failing.callback((host := Host(access)).stop)
-            launched = launch(options, wires)
+            failing.callback(_dismiss, control_group)
+            failing.callback((host := GrpcServer(access)).stop)
+            launched = launch(options, control_group)
             failing.pop_all()
         run = launched.run
         stack.callback(launched.release)
         stack.callback(host.stop)
         _stop_on_signals(run)
         host.start(run)
-        if dialler:
-            dialler.start(run)
+        if listener_client:
+            listener_client.start(run)
         if tensorboard:
-            stack.callback((mirror := Mirror(run)).stop)
-            remarks = [*remarks, f"`tensorboard --logdir {mirror.folder}` shows this run."]
+            stack.callback((tensorboard_writer := TensorBoardWriter(run)).stop)
+            remarks = [*remarks, f"`tensorboard --logdir {tensorboard_writer.folder}` shows this run."]
         display = Display(launched, host, json_out, remarks)
         display.start()
         stack.callback(display.stop)
@@ -74,9 +74,9 @@ def serve(
             run.close(save=False)
             raise
         run.close()
-    if run.team and run.team.lost:
+    if run.rank_sync and run.rank_sync.lost:
         raise Refused(
-            f"{run.team.lost} The run stopped at step {run.state.step:,}, and the same command resumes it.",
+            f"{run.rank_sync.lost} The run stopped at step {run.state.step:,}, and the same command resumes it.",
             code="rank_lost",
         )
     if run.status.fault and options.exit:
@@ -88,20 +88,20 @@ def serve(
     return None
 
 
-def _follow(options: Options, wires: Wires) -> None:
+def _follow(options: Options, control_group: ControlGroup) -> None:
     """A signal reaches every rank. Rank 0 saves, and then ends the others."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    if follower := join(options, wires):
+    if worker := join(options, control_group):
         try:
-            training_loop.train(follower)
+            training_loop.train(worker)
         finally:
-            follower.state.feed.close()
+            worker.state.batch_iterator.close()
 
 
-def _dismiss(wires: Wires | None) -> None:
+def _dismiss(control_group: ControlGroup | None) -> None:
     with suppress(RankLost):  # the error that is on its way says more
-        wires.send(None) if wires else None
+        control_group.send(None) if control_group else None
 
 
 def _stop_on_signals(run: Run) -> None:

@@ -33,22 +33,22 @@ def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[st
             notes += change.notes
         else:
             journal.apply(state, tx, recipe_edits.resolve_recipe(state, edit))
-            notes += state.regimen.notes()
+            notes += state.active_recipe.notes()
     return notes
 
 
 def resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
-    keeper = run.keeper
-    recovery = keeper.recover()
-    keeper.store.set_meta({"fingerprint": fingerprint})
-    keeper.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
+    editor = run.editor
+    recovery = editor.recover()
+    editor.database.set_meta({"fingerprint": fingerprint})
+    editor.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
     run.recover(recovery)
 
     def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
         if error := done.exception():
-            keeper.log("warning", f"The changed flags were not applied. {error}")
+            editor.log("warning", f"The changed flags were not applied. {error}")
         elif all(future.done() and not future.exception() for future in futures):
-            keeper.store.set_meta({"flags": flags})
+            editor.database.set_meta({"flags": flags})
 
     futures = [run.submit(Edit(edit)) for edit in edits]
     for future in futures:

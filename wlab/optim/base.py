@@ -15,7 +15,7 @@ from wlab.optim.rules import RULES, Group, Tensors, clamp_
 _BLOCK = 2**16  # elements for each CPU thread. A rule passes over them many times, and they stay in the cache
 
 
-class Family(Optimizer):
+class RuleOptimizer(Optimizer):
     """The settings are keyword arguments, and a parameter group may override them. Bad ones raise ValueError.
 
     All take `clipping_limits` and `gradient_clipping_limits` as (lower, upper), `weight_decay_factor`,
@@ -30,9 +30,9 @@ class Family(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         rule = param_group.get("rule", self.rule)
-        if rule not in rule_settings.MEMBERS:
-            raise ValueError(f"There is no rule {rule!r}. Choose from: {', '.join(rule_settings.MEMBERS)}.")
-        known = ["lr", *rule_settings.MEMBERS[rule].settings, *rule_settings.COMMON]
+        if rule not in rule_settings.RULES:
+            raise ValueError(f"There is no rule {rule!r}. Choose from: {', '.join(rule_settings.RULES)}.")
+        known = ["lr", *rule_settings.RULES[rule].settings, *rule_settings.COMMON]
         given = (self.defaults if rule == self.rule else {}) | param_group
         param_group |= rule_settings.completed(rule, {name: given[name] for name in known if name in given})
         foreign = self.defaults.keys() - param_group.keys()

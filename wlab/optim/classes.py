@@ -7,45 +7,45 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from wlab.optim.base import Family
+from wlab.optim.base import RuleOptimizer
 from wlab.optim.rules import Group, Tensors
 
 
-class SGD(Family):
+class SGD(RuleOptimizer):
     """Plain gradient descent."""
 
 
-class Momentum(Family):
+class Momentum(RuleOptimizer):
     """`momentum`, `use_nesterov`."""
 
     rule = "momentum"
 
 
-class Adagrad(Family):
+class Adagrad(RuleOptimizer):
     """Without an epsilon: the accumulators start at 0.1."""
 
     rule = "adagrad"
 
 
-class BoundedAdagrad(Family):
+class BoundedAdagrad(RuleOptimizer):
     """`update_accumulator_first`, `max_var_update`, `max_accumulator`. A bound of 0 is off."""
 
     rule = "bounded_adagrad"
 
 
-class ProximalAdagrad(Family):
+class ProximalAdagrad(RuleOptimizer):
     """`l1`, `l2`."""
 
     rule = "proximal_adagrad"
 
 
-class AdagradMomentum(Family):
+class AdagradMomentum(RuleOptimizer):
     """`momentum`, `use_nesterov`, `exponent`, `beta2`, `epsilon`."""
 
     rule = "adagrad_momentum"
 
 
-class Ftrl(Family):
+class Ftrl(RuleOptimizer):
     """`l1`, `l2`, `lr_power`, `beta`, `multiply_linear_by_lr`, `keep_weights`.
 
     FTRL rebuilds the weights from its slots, and so forgets their initial values unless `keep_weights` is set.
@@ -56,43 +56,43 @@ class Ftrl(Family):
     rule = "ftrl"
 
 
-class Adam(Family):
+class Adam(RuleOptimizer):
     """`beta1`, `beta2`, `epsilon`, `use_non_lazy_adam`, `use_sum_inside_sqrt`, `bias_correction` (off by default)."""
 
     rule = "adam"
 
 
-class RMSProp(Family):
+class RMSProp(RuleOptimizer):
     """`rho`, `momentum`, `epsilon`. Unlike in torch's, epsilon is inside the root, and the rate inside the momentum."""
 
     rule = "rms_prop"
 
 
-class CenteredRMSProp(Family):
+class CenteredRMSProp(RuleOptimizer):
     """`rho`, `momentum`, `epsilon`."""
 
     rule = "centered_rms_prop"
 
 
-class Adadelta(Family):
+class Adadelta(RuleOptimizer):
     """`rho`, `epsilon`."""
 
     rule = "adadelta"
 
 
-class OnlineYogi(Family):
+class OnlineYogi(RuleOptimizer):
     """`l1`, `l2`, `beta2`, `keep_weights`. The rule is wlab's reading: FTRL on Yogi's second moment."""
 
     rule = "online_yogi"
 
 
-class ProximalYogi(Family):
+class ProximalYogi(RuleOptimizer):
     """`l1`, `l2`, `beta1`, `beta2`, `epsilon`."""
 
     rule = "proximal_yogi"
 
 
-class FrequencyEstimator(Family):
+class FrequencyEstimator(RuleOptimizer):
     """`tau`, `max_delta`, `outlier_threshold`, `weight_exponent`.
 
     It does not learn: a table of width 1 comes to hold the usual number of steps between two lookups of each row.
@@ -109,13 +109,13 @@ class FrequencyEstimator(Family):
         raise ValueError("That table is not among this optimizer's parameters.")
 
 
-class Assign(Family):
+class Assign(RuleOptimizer):
     """A weight becomes its gradient."""
 
     rule = "assign"
 
 
-class UserDefined(Family):
+class UserDefined(RuleOptimizer):
     """`function(gradient, weight, *slots, lr)` is elementwise, and returns the new weight and the new slots.
 
     `slots` maps their names to the numbers that they start at.

@@ -13,7 +13,7 @@ class OutOfRange(ValueError):
         self.value = value
 
 
-class Member(NamedTuple):
+class RuleSettings(NamedTuple):
     lr: float
     settings: dict[str, float]
     slots: dict[str, float]  # what each starts at
@@ -23,25 +23,25 @@ _L1_L2: dict[str, float] = {"l1": 0.0, "l2": 0.0}
 _RMS = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-10}
 _ACCUMULATORS = {"accumulators": 0.1}
 # By their names in the oneof of OptimizationParameters.
-MEMBERS = {
-    "stochastic_gradient_descent": Member(0.01, {}, {}),
-    "momentum": Member(0.01, {"momentum": 0.9, "use_nesterov": False}, {"momenta": 0.0}),
-    "adagrad": Member(0.001, {}, _ACCUMULATORS),
-    "bounded_adagrad": Member(
+RULES = {
+    "stochastic_gradient_descent": RuleSettings(0.01, {}, {}),
+    "momentum": RuleSettings(0.01, {"momentum": 0.9, "use_nesterov": False}, {"momenta": 0.0}),
+    "adagrad": RuleSettings(0.001, {}, _ACCUMULATORS),
+    "bounded_adagrad": RuleSettings(
         0.001, {"update_accumulator_first": True, "max_var_update": 0.0, "max_accumulator": 0.0}, _ACCUMULATORS
     ),
-    "proximal_adagrad": Member(0.001, _L1_L2, _ACCUMULATORS),
-    "adagrad_momentum": Member(
+    "proximal_adagrad": RuleSettings(0.001, _L1_L2, _ACCUMULATORS),
+    "adagrad_momentum": RuleSettings(
         0.001,
         {"momentum": 0.0, "use_nesterov": False, "exponent": 2.0, "beta2": 1.0, "epsilon": 1e-10},
         {"accumulators": 0.0, "momenta": 0.0},
     ),
-    "ftrl": Member(
+    "ftrl": RuleSettings(
         0.001,
         {**_L1_L2, "lr_power": -0.5, "beta": 0.0, "multiply_linear_by_lr": False, "keep_weights": False},
         _ACCUMULATORS | {"linears": 0.0},
     ),
-    "adam": Member(
+    "adam": RuleSettings(
         0.001,
         {
             "beta1": 0.9,
@@ -53,16 +53,18 @@ MEMBERS = {
         },
         {"momenta": 0.0, "velocities": 0.0},
     ),
-    "rms_prop": Member(0.001, _RMS, {"ms": 1.0, "mom": 0.0}),
-    "centered_rms_prop": Member(0.001, _RMS, {"ms": 1.0, "mom": 0.0, "mg": 0.0}),
-    "adadelta": Member(1.0, {"rho": 0.95, "epsilon": 1e-6}, {"accumulators": 0.0, "updates": 0.0}),
-    "online_yogi": Member(0.01, _L1_L2 | {"beta2": 0.999, "keep_weights": False}, {"vs": 0.1, "linears": 0.0}),
-    "proximal_yogi": Member(0.01, _L1_L2 | {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-3}, {"v": 1e-6, "m": 0.0}),
-    "frequency_estimator": Member(
+    "rms_prop": RuleSettings(0.001, _RMS, {"ms": 1.0, "mom": 0.0}),
+    "centered_rms_prop": RuleSettings(0.001, _RMS, {"ms": 1.0, "mom": 0.0, "mg": 0.0}),
+    "adadelta": RuleSettings(1.0, {"rho": 0.95, "epsilon": 1e-6}, {"accumulators": 0.0, "updates": 0.0}),
+    "online_yogi": RuleSettings(0.01, _L1_L2 | {"beta2": 0.999, "keep_weights": False}, {"vs": 0.1, "linears": 0.0}),
+    "proximal_yogi": RuleSettings(
+        0.01, _L1_L2 | {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-3}, {"v": 1e-6, "m": 0.0}
+    ),
+    "frequency_estimator": RuleSettings(
         1.0, {"tau": 0.1, "max_delta": 1e4, "outlier_threshold": 10.0, "weight_exponent": 1.0}, {"last_hit_step": 0.0}
     ),
-    "assign": Member(1.0, {}, {}),
-    "user_defined_program": Member(1.0, {}, {}),
+    "assign": RuleSettings(1.0, {}, {}),
+    "user_defined_program": RuleSettings(1.0, {}, {}),
 }
 COMMON: dict[str, Any] = {
     "clipping_limits": None,
@@ -81,7 +83,7 @@ _DIVISORS = ("adagrad", "bounded_adagrad", "proximal_adagrad", "ftrl", "online_y
 
 def completed(rule: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """All the settings of a parameter group, checked. It raises ValueError."""
-    member = MEMBERS[rule]
+    member = RULES[rule]
     defaults = {"lr": member.lr} | member.settings | COMMON
     for name in given.keys() - defaults.keys():
         raise ValueError(f"{rule} has no setting {name!r}. {suggest(name, defaults)}")
@@ -141,7 +143,7 @@ def _quantization(value: Any) -> tuple[float, float, int]:
 
 
 def _slots(rule: str, group: dict[str, Any]) -> dict[str, float]:
-    usual, given = MEMBERS[rule].slots, dict(group["initial_slots"] or {})
+    usual, given = RULES[rule].slots, dict(group["initial_slots"] or {})
     for name, start in given.items():
         if name not in usual and rule != "user_defined_program":
             raise ValueError(f"{rule} has no slot {name!r}. {suggest(name, usual) if usual else ''}".strip())

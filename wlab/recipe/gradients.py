@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Shaping:
+class GradientTransform:
     parameters: list[Tensor]
     biases: list[Tensor]
     multiplier: float  # 0 is off, as is a `clip` of 0
@@ -42,23 +42,23 @@ def _values(parameter: Tensor) -> Tensor:
 class Mean:
     """Over micro-batches. Each one's gradient is clipped by itself, as each replica's is in TensorFlow."""
 
-    def __init__(self, shaping: Shaping) -> None:
-        self._shaping = shaping
+    def __init__(self, gradient_transform: GradientTransform) -> None:
+        self._gradient_transform = gradient_transform
         self._totals: dict[Tensor, Tensor] = {}
 
     def backward(self, loss: Tensor, share: float) -> None:
-        if self._shaping.clip <= 0:
+        if self._gradient_transform.clip <= 0:
             (loss * share).backward()
             return
         loss.backward()
-        self._shaping.apply()
-        for parameter in self._shaping.parameters:
+        self._gradient_transform.apply()
+        for parameter in self._gradient_transform.parameters:
             if (gradient := parameter.grad) is not None:
                 parameter.grad, total = None, self._totals.get(parameter)
                 self._totals[parameter] = gradient.mul_(share) if total is None else total.add_(gradient, alpha=share)
 
     def finish(self) -> None:
-        if self._shaping.clip <= 0:
-            self._shaping.apply()
+        if self._gradient_transform.clip <= 0:
+            self._gradient_transform.apply()
         for parameter, total in self._totals.items():
             parameter.grad = total

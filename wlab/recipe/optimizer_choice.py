@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from wlab.errors import Refused
-from wlab.optim.rule_settings import COMMON, MEMBERS, OutOfRange, completed
+from wlab.optim.rule_settings import COMMON, RULES, OutOfRange, completed
 from wlab.optim.schedules import CURVES, Curve
 from wlab.recipe.parsing import XLA_PROGRAM, Fields, Parsed
 from wlab.text import suggest
@@ -22,7 +22,7 @@ _ALIASES = {
     "adamw": "adam",
     "centred_rms_prop": "centered_rms_prop",
 }
-NAMES = [*(name for name in MEMBERS if name not in _REFUSED), "sgd", "adamw", OWN]
+NAMES = [*(name for name in RULES if name not in _REFUSED), "sgd", "adamw", OWN]
 _ADAMW = {"weight_decay_factor": 0.01, "multiply_weight_decay_factor_by_learning_rate": True}
 _SHORT = {"learning_rate": "lr", "weight_decay": "weight_decay_factor", "eps": "epsilon", "nesterov": "use_nesterov"}
 _TPU_ONLY = {
@@ -77,7 +77,7 @@ def _rate(fields: Fields) -> tuple[str, Any]:
 
 
 def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
-    rule, own = fields.chosen(MEMBERS.keys() | _REFUSED)
+    rule, own = fields.chosen(RULES.keys() | _REFUSED)
     if not rule:
         raise Refused("It chooses no optimizer. Add a block such as `adagrad {}`.", code="invalid_optimizer")
     given = own.defaults | own
@@ -169,7 +169,7 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
     if rule in _REFUSED:
         raise Refused(_REFUSED[rule], code="invalid_optimizer")
     given = given | {_key(key): _value(_key(key), text) for key, text in settings.items()}
-    if "keep_weights" in MEMBERS[rule].settings:  # in a run, the weights that the optimizer finds are worth keeping
+    if "keep_weights" in RULES[rule].settings:  # in a run, the weights that the optimizer finds are worth keeping
         if given.get("keep_weights") is False:
             raise Refused(
                 f"Without keep_weights, {rule} would wipe the model's weights. Leave that setting out.",
@@ -178,7 +178,7 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
         given["keep_weights"] = True
     if "initial_slots" in given:
         raise Refused("Give the start of a slot by its name, as in accumulators=0.5.", code="invalid_optimizer")
-    given["initial_slots"] = {name: given.pop(name) for name in MEMBERS[rule].slots if name in given}
+    given["initial_slots"] = {name: given.pop(name) for name in RULES[rule].slots if name in given}
     try:
         return completed(rule, given)
     except ValueError as error:
@@ -187,7 +187,7 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A rule's own settings, and the common ones that are in use."""
-    member = MEMBERS[group["rule"]]
+    member = RULES[group["rule"]]
     common = {name: group[name] for name in COMMON if name not in ("tag", "initial_slots") and group[name]}
     starts = {name: start for name, start in group["initial_slots"].items() if start != member.slots.get(name)}
     return {name: group[name] for name in member.settings} | common | starts

@@ -12,7 +12,7 @@ Path = tuple[Any, ...]  # keys and indices, from a sample inwards
 _IMAGE_KEYS = ("image", "img", "pixel_values", "input", "inputs", "x")
 
 
-class Survey(NamedTuple):
+class SampleLayout(NamedTuple):
     image: Path | None
     low: float  # the smallest and the largest value in the images
     high: float
@@ -56,7 +56,7 @@ def channels_last(image: Tensor) -> bool:
     return image.ndim == 3 and image.shape[0] > 4 and image.shape[2] <= 4
 
 
-def survey(samples: list[Any]) -> Survey:
+def survey(samples: list[Any]) -> SampleLayout:
     parts, holder = _parts(samples[0]), holder_in(samples[0])
     key = next((k for k in (0, *_IMAGE_KEYS) if k in parts), None)
     first = parts.get(key)
@@ -86,7 +86,7 @@ def survey(samples: list[Any]) -> Survey:
         for shape in [tuple(getattr(part, "shape", ()))]
         if name in ("masks", "keypoints") or shape[-2:] == size or (name != "boxes" and shape[1:] == (4,))
     )
-    return Survey(image, low, high, holder, per_box, len(set(counts)) > 1, next(spatial, None))
+    return SampleLayout(image, low, high, holder, per_box, len(set(counts)) > 1, next(spatial, None))
 
 
 def _rows(value: Any) -> int | None:

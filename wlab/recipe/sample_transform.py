@@ -13,15 +13,15 @@ from wlab.errors import Refused
 from wlab.recipe import colour, geometry
 from wlab.recipe.augmentations import NEED_BOXES, SIZES, Step
 from wlab.recipe.geometry import Picture
-from wlab.recipe.sample_layout import Survey, at, channels_last, replaced
+from wlab.recipe.sample_layout import SampleLayout, at, channels_last, replaced
 
 BOX_FORMATS = ("yxyx", "xyxy")  # TensorFlow's, as shares of the image; and torchvision's, in pixels
 _SLACK = 0.02  # resizing leaves values a little outside their range
 
 
 @dataclass(frozen=True)
-class Preparer:
-    survey: Survey
+class SampleTransform:
+    survey: SampleLayout
     box_format: str = "yxyx"
     steps: Sequence[Step] = ()
     merged_classes: int | None = None  # the width of the multi-hot labels, if equal boxes are merged

@@ -11,16 +11,16 @@ from wlab.engine.inspection import doctor, doctor_stats, suspects
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation
-from wlab.server.run_handle import Context, Desk
+from wlab.server.run_handle import Context, RunHandle
 
 
-class Advice:
-    _desk: Desk
+class AdviceService:
+    _handle: RunHandle
 
     def GetSuspects(self, request: pb.SuspectsRequest, context: Context) -> pb.Suspects:
         if request.HasField("top") and request.top < 1:
             raise Refused(f"Ask for 1 or more suspects, not {request.top}.", code="invalid_value")
-        records = self._desk.read_head(suspects.evidence, context)
+        records = self._handle.read_head(suspects.evidence, context)
         found = suspects.rank(records, request.top or None)
         labels = records["label"]
         return pb.Suspects(
@@ -31,26 +31,26 @@ class Advice:
             noise=found.noise,
             judged=found.judged,
             handled=found.handled,
-            class_sizes=np.bincount(labels[labels >= 0], minlength=self._desk.run.state.task.classes or 0).tolist(),
-            class_names=self._desk.run.state.class_names,
+            class_sizes=np.bincount(labels[labels >= 0], minlength=self._handle.run.state.task.classes or 0).tolist(),
+            class_names=self._handle.run.state.class_names,
             notes=[*found.notes, *filter(None, [found.hint])],
         )
 
     def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
-        run = self._desk.run
-        measured, status, waiting = self._desk.read_head(
-            lambda state: (doctor_stats.measure(state), run.status, run.speedometer.waiting), context
+        run = self._handle.run
+        measured, status, waiting = self._handle.read_head(
+            lambda state: (doctor_stats.measure(state), run.status, run.timer.waiting), context
         )
         findings, notes = doctor.diagnose(measured, status, waiting, run.history)
         listed = [finding._replace(evidence=translation.text(finding.evidence))._asdict() for finding in findings]
         return pb.Findings(findings=listed, notes=notes)
 
     def Try(self, request: pb.TryRequest, context: Context) -> Iterator[pb.TryUpdate]:
-        polls = self._desk.polls(context, ticking=True)
+        polls = self._handle.polls(context, ticking=True)
         next(polls)
         try:
             trial = commands.Try(translation.edit(request.edit), request.steps, request.keep)
-            future = self._desk.run.submit(trial)
+            future = self._handle.run.submit(trial)
             if not context.add_callback(trial.cancelled.set):
                 trial.cancelled.set()
             told = None

@@ -7,16 +7,16 @@ from wlab.engine.control import commands
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation
-from wlab.server.run_handle import Context, Desk
+from wlab.server.run_handle import Context, RunHandle
 
 _CHUNK_BYTES = 2**20
 
 
-class Debugging:
-    _desk: Desk
+class DebuggerService:
+    _handle: RunHandle
 
     def GetWatchpoints(self, request: pb.WatchpointsRequest, context: Context) -> pb.Watchpoints:
-        points, reply = self._desk.run.debugger.watchpoints, pb.Watchpoints()
+        points, reply = self._handle.run.debugger.watchpoints, pb.Watchpoints()
         for point in points.all:
             module = point.module if point.only is None else ", ".join(point.only)
             reply.watchpoints.add(
@@ -34,18 +34,18 @@ class Debugging:
             command = commands.Watch(remove=None if request.remove_all else list(request.remove.ids))
         else:
             raise Refused("The request has neither a condition nor watchpoints to remove.", code="invalid_request")
-        return translation.reply(self._desk.ask(command, context))
+        return translation.reply(self._handle.ask(command, context))
 
     def GetGraph(self, request: pb.GraphRequest, context: Context) -> pb.Graph:
-        nodes = self._desk.read(lambda _: self._desk.run.debugger.modules.graph(), context, runs_model=True)
+        nodes = self._handle.read(lambda _: self._handle.run.debugger.modules.graph(), context, runs_model=True)
         outputs = [[{"dtype": dtype, "shape": shape} for dtype, shape in node.outputs] for node in nodes]
         return pb.Graph(nodes=[node._asdict() | {"outputs": own} for node, own in zip(nodes, outputs)])
 
     def GetTensor(self, request: pb.TensorRequest, context: Context) -> Iterator[pb.TensorChunk]:
-        debugger, kind = self._desk.run.debugger, "gradient" * request.gradient
-        for _ in self._desk.polls(context, follow=False):
+        debugger, kind = self._handle.run.debugger, "gradient" * request.gradient
+        for _ in self._handle.polls(context, follow=False):
             try:
-                found = self._desk.read(
+                found = self._handle.read(
                     lambda _: debugger.tensor(request.name, kind, request.slot, previous=request.previous), context
                 )
                 array = arrays.sliced(found.array, request.slice)

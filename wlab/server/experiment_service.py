@@ -15,19 +15,19 @@ from wlab.errors import Refused
 from wlab.protocol import CODE_HEADER
 from wlab.protocol import experiment_service_pb2 as pb
 from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
-from wlab.server.run_handle import Context, Desk
+from wlab.server.run_handle import Context, RunHandle
 from wlab.storage.metrics_log import PAGE, Point
 
 _INT32 = 2**31 - 1
 _OPERATIONS: dict[int, Any] = {number: name for name, number in OPERATIONS.items()}
 
 
-class Experiment:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._run = desk, desk.run
+class ExperimentService:
+    def __init__(self, handle: RunHandle) -> None:
+        self._handle, self._run = handle, handle.run
 
     def ExperimentCommand(self, request: pb.TrainerCommand, context: Context) -> pb.CommandResponse:
-        desk, reply = self._desk, pb.CommandResponse(success=True)
+        handle, reply = self._handle, pb.CommandResponse(success=True)
         origin = request.get_data_records if request.HasField("get_data_records") else None
         single = request.get_single_layer_info_id if request.HasField("get_single_layer_info_id") else None
         # A question that has no answer refuses the request before its changes are made.
@@ -38,7 +38,7 @@ class Experiment:
         notes = []
         changes = _changes(request)
         if changes.edits or changes.then:
-            notes.append(_message(desk.ask(changes, context)))
+            notes.append(_message(handle.ask(changes, context)))
         if request.get_hyper_parameters:
             self._describe_hyper_parameters(reply)
         if request.get_interactive_layers or single is not None:
@@ -47,12 +47,12 @@ class Experiment:
                 ids = range(len(state.network.layers)) if request.get_interactive_layers else [single or 0]
                 return [reads.neurons(state, i) for i in ids]
 
-            for layer, columns in desk.read(read, context):
+            for layer, columns in handle.read(read, context):
                 _describe_layer(reply.layer_representations.add(), layer, columns)
         if origin is not None:
             try:
-                notes += desk.read_labels(origin, None, context)
-                _describe_samples(reply.sample_statistics, origin, desk.sample_columns(origin, context))
+                notes += handle.read_labels(origin, None, context)
+                _describe_samples(reply.sample_statistics, origin, handle.sample_columns(origin, context))
             except Refused as error:  # the web client asks for everything at once, and needs the rest
                 reply.success = False
                 context.set_trailing_metadata(((CODE_HEADER, error.code),))
@@ -93,13 +93,15 @@ class Experiment:
             statistic=operation.sorting_statistic_name,
             count=operation.neurons_to_add,
         )
-        return pb.WeightsOperationResponse(success=True, message=_message(self._desk.ask(commands.Edit(edit), context)))
+        return pb.WeightsOperationResponse(
+            success=True, message=_message(self._handle.ask(commands.Edit(edit), context))
+        )
 
     def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.SampleRequestResponse:
         origin = request.origin if request.HasField("origin") else "train"
         if not request.HasField("sample_id"):
             raise Refused("The request has no sample_id.", code="invalid_request")
-        sample = self._desk.read(lambda state: reads.sample(state, origin, request.sample_id), context)
+        sample = self._handle.read(lambda state: reads.sample(state, origin, request.sample_id), context)
         png = sample_images.png(sample.input)
         return pb.SampleRequestResponse(
             sample_id=request.sample_id,
@@ -117,7 +119,7 @@ class Experiment:
             )
         key, neuron = request.neuron_id.layer_id, request.neuron_id.neuron_id
         ids = None if neuron < 0 else [neuron]
-        found = self._desk.read(lambda state: reads.weights(state, key, ids, request.include_gradients), context)
+        found = self._handle.read(lambda state: reads.weights(state, key, ids, request.include_gradients), context)
         layer = found.layer
         reply = pb.WeightsResponse(
             neuron_id=request.neuron_id,
@@ -142,7 +144,7 @@ class Experiment:
         point_cursor, event_cursor = history.last_point, history.last_event
         finite: dict[str, Point] = {}
         broken: set[str] = set()
-        for _ in self._desk.polls(context):
+        for _ in self._handle.polls(context):
             events = history.events_after(event_cursor)  # first, so that a marker never comes ahead of its metrics
             due: dict[object, Point] = {}
             more = True

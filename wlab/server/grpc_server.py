@@ -19,21 +19,21 @@ from wlab.protocol import (
 )
 from wlab.protocol.pool import POOL
 from wlab.server import translation
-from wlab.server.experiment_service import Experiment
+from wlab.server.experiment_service import ExperimentService
 from wlab.server.port import Access as Access
 from wlab.server.port import Port
-from wlab.server.run_handle import Context, Desk
-from wlab.server.workbench_service import Workbench
+from wlab.server.run_handle import Context, RunHandle
+from wlab.server.workbench_service import WorkbenchService
 
 
-class Host(Port):
-    _desk: Desk | None = None
+class GrpcServer(Port):
+    _handle: RunHandle | None = None
 
     def start(self, run: Run) -> None:
-        self._desk = Desk(run)
+        self._handle = RunHandle(run)
         services = {
-            experiment_service_pb2.DESCRIPTOR.services_by_name["ExperimentService"]: Experiment(self._desk),
-            wlab_v1_pb2.DESCRIPTOR.services_by_name["Workbench"]: Workbench(self._desk),
+            experiment_service_pb2.DESCRIPTOR.services_by_name["ExperimentService"]: ExperimentService(self._handle),
+            wlab_v1_pb2.DESCRIPTOR.services_by_name["Workbench"]: WorkbenchService(self._handle),
         }
         self.server.add_generic_rpc_handlers([_handlers(service, servicer) for service, servicer in services.items()])
         names = [service.full_name for service in services]
@@ -47,8 +47,8 @@ class Host(Port):
         self.server.start()
 
     def stop(self) -> None:
-        if self._desk:
-            self._desk.closing.set()
+        if self._handle:
+            self._handle.closing.set()
         else:
             self.server.start()  # gRPC lets go of a port only for a server that has run
         self.server.stop(grace=2).wait()

@@ -8,16 +8,16 @@ from typing import Any
 
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.storage import metric_digests, queries
-from wlab.storage.database import Reader
-from wlab.storage.metrics_log import PAGE, Past, Point
+from wlab.storage.database import DatabaseReader
+from wlab.storage.metrics_log import PAGE, MetricsReader, Point
 
 
 def _fields(record: Any, message: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in message.DESCRIPTOR.fields_by_name if hasattr(record, name)}
 
 
-class Archive:
-    def __init__(self, past: Past) -> None:
+class HistoryService:
+    def __init__(self, past: MetricsReader) -> None:
         self._past = past
 
     def _polls(self, context: Any, follow: bool, seconds: float = 0) -> Iterator[None]:
@@ -83,8 +83,8 @@ class FolderChannel:
     """Stands in for a client's connection."""
 
     def __init__(self, folder: Path) -> None:
-        self._reader = Reader.of(folder)
-        self._archive, self.address = Archive(Past(self._reader)), str(folder)
+        self._reader = DatabaseReader.of(folder)
+        self._archive, self.address = HistoryService(MetricsReader(self._reader)), str(folder)
 
     def call(self, path: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
         return getattr(self._archive, path.rpartition("/")[2])(request, None)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 Context = grpc.ServicerContext
 
 
-class Desk:
+class RunHandle:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.closing = threading.Event()
@@ -58,9 +58,9 @@ class Desk:
         """For what would mislead if it told of a trial's model, or of one that is being retrained."""
 
         def checked(state: State) -> T:
-            if errand := self.run.errand:
+            if job := self.run.job:
                 raise Refused(
-                    f"The run is {errand.phase}, so its model is not that of its head. Ask again after that.",
+                    f"The run is {job.phase}, so its model is not that of its head. Ask again after that.",
                     code="busy",
                 )
             return function(state)

@@ -20,10 +20,10 @@ def require_tensorboard() -> None:
         )
 
 
-class Mirror:
+class TensorBoardWriter:
     def __init__(self, run: Run) -> None:
         self._run, self._history = run, run.history
-        self.folder = run.keeper.store.path / TENSORBOARD
+        self.folder = run.editor.database.path / TENSORBOARD
         self._writers: dict[int, Any] = {}
         self._point = self._event = 0
         self._done = threading.Event()

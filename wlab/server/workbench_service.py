@@ -14,10 +14,10 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation
-from wlab.server.advice_service import Advice
-from wlab.server.debugger_service import Debugging
-from wlab.server.history_service import Archive
-from wlab.server.run_handle import Context, Desk
+from wlab.server.advice_service import AdviceService
+from wlab.server.debugger_service import DebuggerService
+from wlab.server.history_service import HistoryService
+from wlab.server.run_handle import Context, RunHandle
 from wlab.surgery.layers import Ints
 from wlab.text import code_of
 
@@ -26,14 +26,14 @@ _CHUNK_BYTES = 2**20
 _SAMPLE_NOTES = ("no_sample_losses", "samples_reordered")
 
 
-class Workbench(Archive, Advice, Debugging):
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk.run.history)
-        self._desk, self._run = desk, desk.run
-        self._id = desk.run.keeper.store.meta()["id"]
+class WorkbenchService(HistoryService, AdviceService, DebuggerService):
+    def __init__(self, handle: RunHandle) -> None:
+        super().__init__(handle.run.history)
+        self._handle, self._run = handle, handle.run
+        self._id = handle.run.editor.database.meta()["id"]
 
     def _polls(self, context: Context, follow: bool, seconds: float = 0) -> Iterator[None]:
-        return self._desk.polls(context, follow=follow, seconds=seconds)
+        return self._handle.polls(context, follow=follow, seconds=seconds)
 
     def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         run, now = self._run, self._run.status
@@ -60,8 +60,8 @@ class Workbench(Archive, Advice, Debugging):
             branch=now.branch,
             layout_version=now.layout_version,
             device=str(run.state.network.device),
-            exact=run.keeper.exact,
-            run_dir=translation.text(str(run.keeper.store.folder.path)),
+            exact=run.editor.exact,
+            run_dir=translation.text(str(run.editor.database.folder.path)),
             fault=None
             if fault is None
             else pb.Fault(
@@ -79,7 +79,7 @@ class Workbench(Archive, Advice, Debugging):
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
         reply = pb.Layers()
-        for layer in self._desk.read(reads.layers, context):
+        for layer in self._handle.read(reads.layers, context):
             same: tuple[str, ...] = (
                 "id",
                 "name",
@@ -101,38 +101,38 @@ class Workbench(Archive, Advice, Debugging):
         return reply
 
     def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
-        journal = self._run.keeper.journal
+        journal = self._run.editor.journal
 
         def read(state: State) -> tuple[Columns, Ints, int]:
             layer = state.network.layer(request.layer)
             return state.neurons.columns(layer, state.age), state.neurons.keys(layer), journal.layout_version
 
-        columns, keys, version = self._desk.read(read, context)
+        columns, keys, version = self._handle.read(read, context)
         rows, sizes = _page(columns, request.query)
         table = _table({name: values[rows] for name, values in (columns | {"key": keys}).items()}, **sizes)
         table.layout_version = version
         return table
 
     def GetSamples(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
-        origin, query, desk = request.origin or "train", request.query, self._desk
+        origin, query, handle = request.origin or "train", request.query, self._handle
         if request.HasField("only"):
             rows = np.array(request.only.ids[:MAX_ROWS], dtype=np.int64)
-            return _table(desk.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
+            return _table(handle.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
         fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
-        notes = desk.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
+        notes = handle.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
         needed = fields | {query.sort}
-        arrays = desk.read(lambda state: state.split(origin).lent(needed), context)
+        arrays = handle.read(lambda state: state.split(origin).lent(needed), context)
         rows, sizes = _page(columns_of(arrays, needed), query)
         page = columns_of({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
         if not notes and np.isnan(page["label"]).any():
-            notes = desk.read_labels(origin, rows, context)
-            page["label"] = desk.sample_columns(origin, context, rows)["label"]
+            notes = handle.read_labels(origin, rows, context)
+            page["label"] = handle.sample_columns(origin, context, rows)["label"]
         table = _table(page, **sizes)
         table.notes.extend(notes + [note for note in self._run.notes if code_of(note) in _SAMPLE_NOTES])
         return table
 
     def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.Sample:
-        sample = self._desk.read(lambda state: reads.sample(state, request.origin or "train", request.id), context)
+        sample = self._handle.read(lambda state: reads.sample(state, request.origin or "train", request.id), context)
         names = dict(enumerate(self._run.state.class_names or ()))
         return pb.Sample(
             record=_table(columns_of(sample.record), total=1, matched=1),
@@ -145,12 +145,12 @@ class Workbench(Archive, Advice, Debugging):
         )
 
     def GetConfusion(self, request: pb.ConfusionRequest, context: Context) -> pb.Confusion:
-        pairs: dict[str, Any] = where.confusion(self._desk.sample_columns(request.origin or "train", context))
+        pairs: dict[str, Any] = where.confusion(self._handle.sample_columns(request.origin or "train", context))
         return pb.Confusion(**pairs, class_names=self._run.state.class_names)
 
     def GetWeights(self, request: pb.WeightsRequest, context: Context) -> pb.Weights:
         ids = list(request.neurons.ids) if request.HasField("neurons") else None
-        found = self._desk.read(lambda state: reads.weights(state, request.layer, ids, request.gradients), context)
+        found = self._handle.read(lambda state: reads.weights(state, request.layer, ids, request.gradients), context)
         return pb.Weights(
             layer=found.layer.id,
             name=found.layer.name,
@@ -161,19 +161,21 @@ class Workbench(Archive, Advice, Debugging):
         )
 
     def GetRecipe(self, request: pb.RecipeRequest, context: Context) -> pb.Recipe:
-        return pb.Recipe(**self._desk.read(recipe_report.describe, context))
+        return pb.Recipe(**self._handle.read(recipe_report.describe, context))
 
     def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
-        return translation.reply(self._desk.ask(translation.edit(request), context))
+        return translation.reply(self._handle.ask(translation.edit(request), context))
 
     def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
         action = translation.member(pb.ControlRequest.Action, request.action, "action")
-        return translation.reply(self._desk.ask(commands.Control(action, request.steps, request.node.strip()), context))
+        return translation.reply(
+            self._handle.ask(commands.Control(action, request.steps, request.node.strip()), context)
+        )
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
-        for _ in self._desk.polls(context, follow=False):
+        for _ in self._handle.polls(context, follow=False):
             try:
-                file = self._desk.read_head(lambda state: export.export(state, request.format), context)
+                file = self._handle.read_head(lambda state: export.export(state, request.format), context)
             except WlabError as error:
                 yield pb.ExportChunk(**translation.refusal(error))
                 return

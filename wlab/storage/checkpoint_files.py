@@ -19,8 +19,8 @@ from safetensors.torch import save_file
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage import codec, queries
-from wlab.storage.database import FORMAT, Store, WriteFailed
-from wlab.storage.metrics_log import History
+from wlab.storage.database import FORMAT, Database, WriteFailed
+from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.queries import Checkpoint
 from wlab.storage.run_folder import CHECKPOINTS
 
@@ -28,7 +28,7 @@ KEEP_AUTOMATIC = 10
 KEEP_EDITS = 20
 
 
-class Image(NamedTuple):
+class StateCopy(NamedTuple):
     """A copy of a run's state, ready to be written."""
 
     step: int
@@ -38,7 +38,7 @@ class Image(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
     @classmethod
-    def of(cls, state: State) -> "Image":
+    def of(cls, state: State) -> "StateCopy":
         return cls(state.step, state.age, dict(state.metrics), *codec.encode(state.capture()))
 
     def state(self, device: torch.device) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class Image(NamedTuple):
         return saved
 
 
-class Pending(NamedTuple):
+class PendingCheckpoint(NamedTuple):
     """A checkpoint whose file is being written."""
 
     number: int
@@ -66,25 +66,25 @@ class Damaged(Refused):
         self.problem = problem
 
 
-class Checkpoints:
-    def __init__(self, store: Store, history: History) -> None:
-        self._store, self._history = store, history
-        self._folder = store.folder.path / CHECKPOINTS
+class CheckpointFiles:
+    def __init__(self, database: Database, history: MetricsLog) -> None:
+        self._database, self._history = database, history
+        self._folder = database.folder.path / CHECKPOINTS
 
     def find(self, number: int) -> Checkpoint:
-        found = queries.checkpoints(self._store, "id = ?", number)
+        found = queries.checkpoints(self._database, "id = ?", number)
         if not found or found[0].gone:
             problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
             code = "checkpoint_gone" if found else "no_such_checkpoint"
             raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
         return found[0]
 
-    def save(self, image: Image, kind: str, entry: int) -> int:
+    def save(self, image: StateCopy, kind: str, entry: int) -> int:
         return self.finish(self.begin(image, kind, entry, here=True))
 
-    def begin(self, image: Image, kind: str, entry: int, *, here: bool = False) -> Pending:
+    def begin(self, image: StateCopy, kind: str, entry: int, *, here: bool = False) -> PendingCheckpoint:
         """Write the file on a thread of its own, or `here`. Only one may be under way."""
-        number, file = self._store.last_id("checkpoints") + 1, Future[tuple[int, int]]()
+        number, file = self._database.last_id("checkpoints") + 1, Future[tuple[int, int]]()
 
         def write() -> None:
             try:
@@ -93,9 +93,11 @@ class Checkpoints:
                 file.set_exception(error)
 
         write() if here else threading.Thread(target=write, name="wlab-checkpoint").start()
-        return Pending(number, (self._history.branch, image.step, entry, kind), image.age, image.metrics, file)
+        return PendingCheckpoint(
+            number, (self._history.branch, image.step, entry, kind), image.age, image.metrics, file
+        )
 
-    def _write(self, image: Image, path: Path) -> tuple[int, int]:
+    def _write(self, image: StateCopy, path: Path) -> tuple[int, int]:
         partial = path.with_suffix(".partial")
         try:
             self._folder.mkdir(exist_ok=True)
@@ -111,7 +113,7 @@ class Checkpoints:
             raise WriteFailed(f"Cannot write the checkpoint {path}: {reason}. Older ones are intact.") from None
         return size, crc
 
-    def finish(self, pending: Pending) -> int:
+    def finish(self, pending: PendingCheckpoint) -> int:
         """The file is whole and on disk before the index names it."""
         number, (_, step, _, kind), (size, crc) = pending.number, pending.place, pending.file.result()
         row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
@@ -122,14 +124,14 @@ class Checkpoints:
 
     def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
         """Take them off the list, and leave their files for whoever wants to look."""
-        with self._store.write() as db:
+        with self._database.write() as db:
             db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
 
     def trim(self, every: float = 0) -> None:
         """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
         `every` seconds."""
-        store = self._store
-        listed, current = queries.checkpoints(store), self._history.lineage.path
+        database = self._database
+        listed, current = queries.checkpoints(database), self._history.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
         keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
         due = listed[0].time + every if every and listed else math.inf
@@ -138,32 +140,32 @@ class Checkpoints:
                 keep.add(checkpoint.id)
                 due = checkpoint.time + every
         # A head may be all that is left of hours of training. It is of another kind if it was saved already.
-        leaving = queries.journal(store, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
+        leaving = queries.journal(database, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
         heads = dict.fromkeys(entry.checkpoint or 0 for entry in leaving)
         keep |= set(list(heads)[:KEEP_AUTOMATIC])
         keep |= {c.id for c in queries.on(listed, current)[-1:]}
-        edits = queries.last_edits(store, KEEP_EDITS) + queries.last_edits(store, KEEP_EDITS, current)
+        edits = queries.last_edits(database, KEEP_EDITS) + queries.last_edits(database, KEEP_EDITS, current)
         recent = {(entry.id, entry.branch) for entry in edits}
-        paths = {branch: queries.on(listed, store.path_to(branch)) for branch in {b for _, b in recent}}
+        paths = {branch: queries.on(listed, database.path_to(branch)) for branch in {b for _, b in recent}}
         for entry, branch in recent:
             keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
             keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left
         if dropped := [c.id for c in listed if c.id not in keep]:
-            with self._store.write() as db:
+            with self._database.write() as db:
                 db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", zip(dropped))
             for number in dropped:
                 self._path(number).unlink(missing_ok=True)
 
     def remove_leftovers(self) -> None:
         """Delete what a crash left of a save: files that the index never came to name."""
-        last = self._store.last_id("checkpoints")
+        last = self._database.last_id("checkpoints")
         for path in self._folder.iterdir() if self._folder.is_dir() else ():
             name = re.fullmatch(r"(\d+)\.(partial|safetensors)|\.tmp\w{6}", path.name)
             if name and (name[2] != "safetensors" or int(name[1]) == last + 1):
                 path.unlink()
 
     def _path(self, number: int) -> Path:
-        return _path(self._store.path, number)
+        return _path(self._database.path, number)
 
 
 def _path(folder: Path, number: int) -> Path:

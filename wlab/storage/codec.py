@@ -38,8 +38,8 @@ def encode(state: Any) -> tuple[Any, dict[str, Tensor]]:
             return value if math.isfinite(value) else {"float": repr(value)}
         if isinstance(value, Tensor):
             if value.is_sparse:
-                parts = [value._indices(), value._values(), tuple(value.shape), value.is_coalesced()]
-                return {"sparse": walk(parts, path)}
+                components = [value._indices(), value._values(), tuple(value.shape), value.is_coalesced()]
+                return {"sparse": walk(components, path)}
             if value.is_complex():
                 return {"complex": walk(torch.view_as_real(value.detach()), path)}
             return {"tensor" if value.device.type == "cpu" else "device": store(value, path)}
@@ -79,8 +79,8 @@ def decode(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
             case "array":
                 return tensors[value].numpy().copy()
             case "sparse":
-                *parts, coalesced = walk(value)
-                return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+                *components, coalesced = walk(value)
+                return torch.sparse_coo_tensor(*components, is_coalesced=coalesced, check_invariants=True)
             case "complex":
                 return torch.view_as_complex(walk(value))
             case "scalar":

@@ -55,7 +55,7 @@ class WriteFailed(Refused):
     code = "write_failed"
 
 
-class Stretch(NamedTuple):
+class BranchSegment(NamedTuple):
     """The part of one branch that lies on the way to another. The bounds are inclusive."""
 
     branch: int
@@ -64,10 +64,10 @@ class Stretch(NamedTuple):
     entry: float = float("inf")
 
 
-Path = dict[int, Stretch]  # by branch: the way from step 0 to some point of a run
+BranchPath = dict[int, BranchSegment]  # by branch: the way from step 0 to some point of a run
 
 
-class Reader:
+class DatabaseReader:
     """Any thread may read, through a connection that never holds up a write."""
 
     def __init__(self, folder: pathlib.Path, connection: sqlite3.Connection) -> None:
@@ -81,7 +81,7 @@ class Reader:
             )
 
     @classmethod
-    def of(cls, folder: pathlib.Path) -> "Reader":
+    def of(cls, folder: pathlib.Path) -> "DatabaseReader":
         """A run's database, read-only, whether or not it is being served."""
         folder = folder.expanduser().absolute()
         path = folder / DATABASE
@@ -139,13 +139,13 @@ class Reader:
         with self.decoding("meta"):
             return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
 
-    def path_to(self, branch: int) -> Path:
+    def path_to(self, branch: int) -> BranchPath:
         """The branch, and each ancestor up to the point at which the way leaves it."""
         rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
-        path = {branch: Stretch(branch)}
+        path = {branch: BranchSegment(branch)}
         with self.decoding("branches"):
             while (parent := rows.pop(branch))[0] is not None:
-                path[parent[0]], branch = Stretch(*parent), parent[0]
+                path[parent[0]], branch = BranchSegment(*parent), parent[0]
         return path
 
     def close(self) -> None:
@@ -153,7 +153,7 @@ class Reader:
             self._reader.close()
 
 
-class Store(Reader):
+class Database(DatabaseReader):
     """Only the training thread writes."""
 
     def __init__(self, folder: Folder) -> None:

@@ -3,7 +3,7 @@
 import sqlite3
 from collections import defaultdict
 
-from wlab.storage.database import Path, Reader
+from wlab.storage.database import BranchPath, DatabaseReader
 
 BLOCK = 256  # point ids
 EXACT = 2**17  # the newest points, which are not summed up
@@ -21,7 +21,7 @@ INSERT INTO digests SELECT min(id), max(id), branch, name, {_SUMMARY} FROM (
 """
 
 
-def end(reader: Reader) -> int:
+def end(reader: DatabaseReader) -> int:
     """The first point id that no digest covers."""
     last = reader.read("SELECT max(since) FROM digests")[0][0]
     return 0 if last is None else int(last // BLOCK + 1) * BLOCK
@@ -35,7 +35,7 @@ def extend(db: sqlite3.Connection, start: int, newest: int) -> int:
     return max(start, stop)
 
 
-def read(reader: Reader, path: Path) -> tuple[dict[str, list[float]], int]:
+def read(reader: DatabaseReader, path: BranchPath) -> tuple[dict[str, list[float]], int]:
     """For each metric, seven numbers for each digest on the path; and the last point id that they cover."""
     found, covered = defaultdict[str, list[float]](list), 0
     for since, until, branch, name, *summary in reader.read("SELECT * FROM digests ORDER BY since"):

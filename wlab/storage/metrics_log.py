@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from wlab.storage import metric_digests
-from wlab.storage.database import Path, Reader, Store, WriteFailed
+from wlab.storage.database import BranchPath, Database, DatabaseReader, WriteFailed
 
 PAGE = 20_000
 _SAVE_SECONDS = 1.0
@@ -40,7 +40,7 @@ class Lineage(NamedTuple):
     """Which points make up the current curves. `name` changes whenever that does."""
 
     name: str
-    path: Path
+    path: BranchPath
 
     def holds(self, point: Point) -> bool:
         return point.branch in self.path and point.step <= self.path[point.branch].step
@@ -49,11 +49,11 @@ class Lineage(NamedTuple):
 class _Log:
     """An append-only table whose newest rows are still in memory."""
 
-    def __init__(self, store: Reader, table: str) -> None:
-        self._store, self._table = store, table
+    def __init__(self, database: DatabaseReader, table: str) -> None:
+        self._database, self._table = database, table
         self._lock = threading.Lock()
         self.unsaved: list[Any] = []
-        self.last = self._saved = store.last_id(table)
+        self.last = self._saved = database.last_id(table)
 
     def append(self, row: Any) -> None:
         self.unsaved.append(row)
@@ -72,16 +72,16 @@ class _Log:
             saved, unsaved = self._saved, self.unsaved[max(0, cursor - self._saved) :]
         fields = "".join(f" AND {name} = ?" for name in only)
         sql = f"SELECT * FROM {self._table} WHERE id > ? AND id <= ?{fields} ORDER BY id LIMIT {PAGE}"
-        rows = self._store.read(sql, (cursor, saved, *only.values())) if cursor < saved else []
+        rows = self._database.read(sql, (cursor, saved, *only.values())) if cursor < saved else []
         for name, value in only.items():
             unsaved = [row for row in unsaved if Point._make(row)._asdict()[name] == value]
         return rows if len(rows) == PAGE else rows + unsaved[:PAGE]
 
 
-class Past:
+class MetricsReader:
     """The reading side, which a finished run's folder has too."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: DatabaseReader) -> None:
         self.reader = reader
         self._points, self._events = _Log(reader, "metrics"), _Log(reader, "events")
         self._page: tuple[object, list[Point]] = (None, [])
@@ -122,25 +122,25 @@ class Past:
         return [Event(*row) for row in self._events.after(cursor)]
 
 
-class History(Past):
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self._store = store
+class MetricsLog(MetricsReader):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._database = database
         self._due = 0.0
         self._failing = False
-        self._digested = metric_digests.end(store)
+        self._digested = metric_digests.end(database)
         self.muted = False  # while retraining steps that are on record already
         self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # takes the points in place of the record
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
-        with self._store.write() as db:
+        with self._database.write() as db:
             gone = ("FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
             (first,) = db.execute(f"SELECT min(id) {gone[0]}", gone[1]).fetchone()
             if first is not None:
                 db.execute(f"DELETE {gone[0]} AND id >= ?", (*gone[1], first))
                 db.execute("DELETE FROM digests WHERE since >= ?", (first - first % metric_digests.BLOCK,))
-        self._digested, self._page = metric_digests.end(self._store), (None, [])
+        self._digested, self._page = metric_digests.end(self._database), (None, [])
 
     def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
         if self.aside is not None:
@@ -173,7 +173,7 @@ class History(Past):
     @contextmanager
     def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
         """A transaction that also holds all that came before it, so that no curve has a hole ahead of an edit."""
-        with self._store.write(durable=durable) as db:
+        with self._database.write(durable=durable) as db:
             self._points.insert(db)
             self._events.insert(db)
             digested = metric_digests.extend(db, self._digested, self._points.last)

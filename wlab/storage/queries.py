@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from wlab.storage.database import Path, Reader
+from wlab.storage.database import BranchPath, DatabaseReader
 
 
 class Checkpoint(NamedTuple):
@@ -19,7 +19,7 @@ class Checkpoint(NamedTuple):
     gone: str | None  # why its file is no longer there to use
 
 
-class Logged(NamedTuple):
+class JournalRow(NamedTuple):
     """A journal entry, as its reply told of it."""
 
     id: int
@@ -43,27 +43,27 @@ class Branch(NamedTuple):
     metrics: dict[str, float]  # at its head
 
 
-def checkpoints(reader: Reader, where: str = "gone IS NULL", *values: int) -> list[Checkpoint]:
+def checkpoints(reader: DatabaseReader, where: str = "gone IS NULL", *values: int) -> list[Checkpoint]:
     """Oldest first; by default those that can be restored."""
     rows = reader.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
     with reader.decoding("checkpoints"):
         return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
 
 
-def checkpoints_on(reader: Reader, path: Path) -> list[Checkpoint]:
+def checkpoints_on(reader: DatabaseReader, path: BranchPath) -> list[Checkpoint]:
     return on(checkpoints(reader), path)
 
 
-def on(listed: list[Checkpoint], path: Path) -> list[Checkpoint]:
+def on(listed: list[Checkpoint], path: BranchPath) -> list[Checkpoint]:
     return [c for c in listed if c.branch in path and c.id <= path[c.branch].checkpoint]
 
 
-def journal(reader: Reader, which: str = "ORDER BY id", *values: int) -> list[Logged]:
+def journal(reader: DatabaseReader, which: str = "ORDER BY id", *values: int) -> list[JournalRow]:
     # A change may list a million ids, and only a change of settings needs a look inside.
     sql = "SELECT id, branch, step, eval_due, kind, time, reply, CASE kind WHEN 'settings' THEN change ELSE '{}' END"
     with reader.decoding("journal"):
         return [
-            Logged._make(
+            JournalRow._make(
                 (*row[:6], reply["message"], reply.get("metrics", {}), reply["checkpoint"], _undoable(row[4], row[7]))
             )
             for row in reader.read(f"{sql} FROM journal {which}", values)
@@ -79,22 +79,22 @@ def _undoable(kind: str, text: str) -> bool:
     return kind != "undo"
 
 
-def edits_on(entries: list[Logged], path: Path) -> list[Logged]:
+def edits_on(entries: list[JournalRow], path: BranchPath) -> list[JournalRow]:
     return [e for e in entries if e.undoable and e.branch in path and e.id <= path[e.branch].entry]
 
 
-def last_edits(reader: Reader, number: int, path: Path | None = None) -> list[Logged]:
+def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = None) -> list[JournalRow]:
     """Newest first. It reads no more of the journal than it must."""
-    found, before = list[Logged](), reader.last_id("journal") + 1
+    found, before = list[JournalRow](), reader.last_id("journal") + 1
     while len(found) < number and (page := journal(reader, "WHERE id < ? ORDER BY id DESC LIMIT 50", before)):
         found += [entry for entry in page if entry.undoable] if path is None else edits_on(page, path)
         before = page[-1].id
     return found[:number]
 
 
-def branches(reader: Reader, entries: list[Logged]) -> list[Branch]:
+def branches(reader: DatabaseReader, entries: list[JournalRow]) -> list[Branch]:
     """A branch that was left ends in a checkpoint. For the current one, the newest points tell more."""
-    known: list[Logged | Checkpoint] = [*entries, *checkpoints(reader, "1")]
+    known: list[JournalRow | Checkpoint] = [*entries, *checkpoints(reader, "1")]
     heads = {item.branch: (item.step, item.metrics) for item in sorted(known, key=lambda item: item.step)}
     rows = reader.read("SELECT id, parent, step, entry FROM branches ORDER BY id")
     found = [Branch._make(row + heads.get(row[0], (row[2], {}))) for row in rows]

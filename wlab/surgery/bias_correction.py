@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.freezing import Hold
+from wlab.surgery.freezing import UpdateScaler
 from wlab.surgery.optimizer_state import group_of
 from wlab.surgery.transaction import ABSENT, Transaction, memory_order
 
-GROWN = 2**30  # the age of a weight that needs no correction
+MATURE = 2**30  # the age of a weight that needs no correction
 _NEGLIGIBLE = 0.02  # once both betas to the power of the age are below this, the correction is under 2%
 
 
@@ -32,14 +32,14 @@ def _corrects(optimizer: Optimizer, parameter: Tensor) -> bool:
     return {"step", "exp_avg_sq"} <= state.keys() and "betas" in group and group.get("correct_bias", True)
 
 
-class _Young:
+class _ResetWeights:
     """The young weights of one tensor. Those of one age, frozen or not, are a cohort."""
 
     def __init__(self, parameter: Tensor, ages: Tensor, frozen: Tensor | None, optimizer: Optimizer) -> None:
         self.parameter, self._optimizer, self._order = parameter, optimizer, memory_order(parameter)
         self._group = next(i for i, g in enumerate(optimizer.param_groups) if g is group_of(optimizer, parameter))
         ages = self._flat(ages)
-        self._index = (ages < GROWN).nonzero()[:, 0]
+        self._index = (ages < MATURE).nonzero()[:, 0]
         keys = 2 * ages[self._index].long() + (0 if frozen is None else self._flat(frozen)[self._index])
         keys, self._cohort = keys.unique(return_inverse=True)
         self._ages, still = np.divmod(keys.cpu().numpy(), 2)
@@ -50,7 +50,7 @@ class _Young:
         return tensor.detach().permute(self._order).reshape(-1)
 
     def ages(self) -> Tensor:
-        ages = torch.full_like(self.parameter, GROWN, dtype=torch.int32)
+        ages = torch.full_like(self.parameter, MATURE, dtype=torch.int32)
         self._flat(ages)[self._index] = torch.from_numpy(self._ages).to(ages)[self._cohort]
         return ages
 
@@ -88,10 +88,10 @@ class _Young:
         flat.index_copy_(0, self._index, torch.lerp(before, flat.index_select(0, self._index), weights))
 
 
-class Youth:
+class BiasCorrection:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._young: dict[int, _Young] = {}  # by id of the parameter
+        self._young: dict[int, _ResetWeights] = {}  # by id of the parameter
 
     def __contains__(self, parameter: Tensor) -> bool:
         return id(parameter) in self._young
@@ -102,10 +102,10 @@ class Youth:
             return self._young[id(parameter)].ages()
         corrects = _corrects(self._optimizer, parameter)
         dense = parameter.permute(memory_order(parameter)).is_contiguous() and parameter.is_floating_point()
-        return torch.full_like(parameter, GROWN, dtype=torch.int32) if corrects and dense else None
+        return torch.full_like(parameter, MATURE, dtype=torch.int32) if corrects and dense else None
 
     def set_ages(self, tx: Transaction, parameter: Tensor, ages: Tensor, frozen: Tensor | None = None) -> None:
-        young = _Young(parameter, ages, frozen, self._optimizer)
+        young = _ResetWeights(parameter, ages, frozen, self._optimizer)
         tx.set_item(self._young, id(parameter), ABSENT if young.grown else young)
 
     def use(self, tx: Transaction, optimizer: Optimizer) -> None:
@@ -113,7 +113,7 @@ class Youth:
         tx.set_attribute(self, "_optimizer", optimizer)
         tx.set_attribute(self, "_young", {k: y for k, y in self._young.items() if _corrects(optimizer, y.parameter)})
 
-    def freeze(self, tx: Transaction, holds: list[Hold]) -> None:
+    def freeze(self, tx: Transaction, holds: list[UpdateScaler]) -> None:
         """Frozen weights do not age, since their moments stand still."""
         for young in list(self._young.values()):
             frozen = torch.zeros_like(young.parameter, dtype=torch.bool)
@@ -134,10 +134,10 @@ class Youth:
     def state(self, named: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """For each tensor, the flat positions of its young weights, and their ages."""
         ages = {name: self._young[id(tensor)].ages().flatten() for name, tensor in named.items() if tensor in self}
-        return {name: ((flat < GROWN).nonzero()[:, 0], flat[flat < GROWN]) for name, flat in ages.items()}
+        return {name: ((flat < MATURE).nonzero()[:, 0], flat[flat < MATURE]) for name, flat in ages.items()}
 
     def load_state(self, tx: Transaction, state: dict[str, tuple[Tensor, Tensor]], named: dict[str, Tensor]) -> None:
         tx.set_attribute(self, "_young", {})
         for name, (positions, values) in state.items():
-            ages = values.new_full((named[name].numel(),), GROWN).index_copy_(0, positions, values)
+            ages = values.new_full((named[name].numel(),), MATURE).index_copy_(0, positions, values)
             self.set_ages(tx, named[name], ages.view(named[name].shape).to(named[name].device))

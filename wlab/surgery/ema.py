@@ -11,7 +11,7 @@ from wlab.surgery.transaction import Transaction, laid_out_like
 RESTART = torch.nan  # an edit writes this where the average is to start again from the new weight, and calls `settle`
 
 
-class Averages:
+class EMA:
     def __init__(self) -> None:
         self.of: dict[Tensor, Tensor] = {}  # by parameter
         self._decay = 0.0

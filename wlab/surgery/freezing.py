@@ -123,7 +123,7 @@ def _default(field: str) -> float:
     return 1.0 if field.endswith("factor") else 0.0
 
 
-class Hold:
+class UpdateScaler:
     """Applies the freezes and rates of one tensor: `save` before the update, `apply` after it."""
 
     def __init__(self, part: Part, frozen: Mask, factor: Floats, optimizer: Optimizer) -> None:
@@ -169,8 +169,8 @@ class Hold:
         return [] if self._frozen is None else list(state_along(self._optimizer, self.part.tensor, self.part.axis))
 
 
-def holds_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[Hold]:
+def scalers_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[UpdateScaler]:
     if layer.unsupported:
         return []
     settings = [(part, *rates.of_part(part)) for part in layer.parts()]
-    return [Hold(part, frozen, factor, optimizer) for part, frozen, factor in settings if (factor != 1).any()]
+    return [UpdateScaler(part, frozen, factor, optimizer) for part, frozen, factor in settings if (factor != 1).any()]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from wlab.surgery.rng import CPU, private_random
+from wlab.surgery.rng import CPU, fork_rng
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied
@@ -77,7 +77,7 @@ def _unsynchronised(norm: nn.SyncBatchNorm, values: torch.Tensor) -> torch.Tenso
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
+def preserve_state(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     """Put back the random streams, the weights, the buffers and each module's attributes, its mode among them.
     Of a dict or a list in the user's own modules it puts back the items.
 
@@ -92,7 +92,7 @@ def undisturbed(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
     for norm in (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
         vars(norm)["forward"] = partial(_unsynchronised, norm)  # the other ranks are not in this pass
     try:
-        with private_random(device=device), torch.compiler.set_stance("force_eager"):
+        with fork_rng(device=device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         buffers.restore()

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.bias_correction import Youth
+from wlab.surgery.bias_correction import BiasCorrection
 from wlab.surgery.combined_optimizer import parts_of, trained_by
-from wlab.surgery.ema import Averages
-from wlab.surgery.freezing import Hold, Rates, holds_for
+from wlab.surgery.ema import EMA
+from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for
 from wlab.surgery.isolation import own_attributes
 from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, plain_name, unwrap
 from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
-from wlab.surgery.tracing.graph import Bond, Graph
+from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
 from wlab.text import count, suggest
@@ -42,32 +42,32 @@ class Network:
         self.layers = find_layers(self.model)
         self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
         self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
-        self.youth, self.averages = Youth(optimizer), Averages()
+        self.bias_correction, self.ema = BiasCorrection(optimizer), EMA()
         self._trained = trained_by(optimizer)
-        self._holds: list[Hold] = []
+        self._holds: list[UpdateScaler] = []
         self.forward, self.samples = forward, samples
-        self.graph, followers = trace(self.model, list(self.by_id.values()), forward, device)
+        self.graph, following_ops = trace(self.model, list(self.by_id.values()), forward, device)
         if self.graph.carried:  # only now is it known which of the model's own tensors are such
             self.graph = self.retrace()
-        followers.annotate(self.model, self.graph)
+        following_ops.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
 
     def before_update(self) -> None:
-        self.youth.save()
+        self.bias_correction.save()
         for hold in self._holds:
             hold.save()
 
     def after_update(self) -> None:
         """Call while the optimizer's groups still hold the rates that the update used."""
-        self.youth.apply()
+        self.bias_correction.apply()
         for hold in self._holds:
             hold.apply()
-        self.averages.update()
+        self.ema.update()
 
     def use(self, tx: Transaction, optimizer: Optimizer) -> None:
         """Change to another optimizer of the same parameters."""
         tx.set_attribute(self, "optimizer", optimizer)
-        self.youth.use(tx, optimizer)
+        self.bias_correction.use(tx, optimizer)
         self.set_rates(tx, {})
 
     def trained(self) -> dict[str, Tensor]:
@@ -151,10 +151,10 @@ class Network:
         if read is None or slot is None:
             return np.full(layer.inputs, -1)
         neuron = np.full(len(self.graph.unit), -1)
-        units = self.graph.units(slot, Bond.SAME)
+        units = self.graph.units(slot, Coupling.SAME)
         if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
             neuron[units] = np.arange(slot.size)
-            return neuron[self.graph.classes[Bond.SAME][read.labels]]
+            return neuron[self.graph.classes[Coupling.SAME][read.labels]]
         neuron[slot.labels] = np.arange(slot.size)
         return neuron[read.labels]
 
@@ -170,17 +170,17 @@ class Network:
 
     def follow_new_calls(self) -> None:
         """`forward` now runs more of the model than it did."""
-        self.graph, followers = trace(
+        self.graph, following_ops = trace(
             self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried
         )
-        followers.annotate(self.model, self.graph)
+        following_ops.annotate(self.model, self.graph)
 
     def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
         """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
         tx.set_attribute(self, "rates", self.rates | rates)
-        holds = [hold for i, layer in self.by_id.items() for hold in holds_for(layer, self.rates[i], self.optimizer)]
+        holds = [hold for i, layer in self.by_id.items() for hold in scalers_for(layer, self.rates[i], self.optimizer)]
         tx.set_attribute(self, "_holds", holds)
-        self.youth.freeze(tx, holds)
+        self.bias_correction.freeze(tx, holds)
 
     def forget_shapes(self, tx: Transaction) -> None:
         """Drop what torch has cached about the old shapes."""
@@ -221,8 +221,8 @@ class Network:
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
             "optimizer": self.optimizer.state_dict(),
             "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
-            "youth": self.youth.state(self._tensors()),
-            "averages": self.averages.state(self._tensors()),
+            "youth": self.bias_correction.state(self._tensors()),
+            "averages": self.ema.state(self._tensors()),
         }
 
     def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
@@ -250,8 +250,8 @@ class Network:
             tx.on_rollback(partial(module.set_extra_state, module.get_extra_state()))
             module.set_extra_state(extra)
         self._load_optimizer(tx, state["optimizer"])
-        self.youth.load_state(tx, state.get("youth", {}), self._tensors())
-        self.averages.load_state(tx, state.get("averages", {}), self._tensors())
+        self.bias_correction.load_state(tx, state.get("youth", {}), self._tensors())
+        self.ema.load_state(tx, state.get("averages", {}), self._tensors())
         self.forget_shapes(tx) if reshaped else torch.clear_autocast_cache()
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})

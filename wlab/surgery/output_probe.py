@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
-from wlab.surgery.rng import seed_streams
+from wlab.surgery.rng import seed_rngs
 from wlab.surgery.tracing.rules.along import REDUCTIONS
 from wlab.surgery.tracing.tracer import tensors_in
 
@@ -106,7 +106,7 @@ class Probe:
         network, model, returned, steady = self._network, self._network.model, list[Tensor](), _Steady()  # type: ignore[no-untyped-call]
         kind = network.device.type
         with ExitStack() as stack:
-            stack.enter_context(undisturbed(model, network.device))
+            stack.enter_context(preserve_state(model, network.device))
             stack.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
             stack.enter_context(torch.set_grad_enabled(statistics is not None))
             stack.callback(torch.clear_autocast_cache)
@@ -116,7 +116,7 @@ class Probe:
                     module.register_forward_pre_hook(lambda *_: torch.set_autocast_enabled(kind, False))
                 )
             model.eval()
-            seed_streams(0)
+            seed_rngs(0)
             torch.clear_autocast_cache()
             plain = not network.graph.random and network.graph.precision <= _FINE
             with nullcontext() if plain else steady, statistics or nullcontext():

@@ -9,7 +9,7 @@ from wlab.errors import Refused
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
-from wlab.surgery.tracing.graph import Bond, Graph, Slot, scrambled
+from wlab.surgery.tracing.graph import Coupling, Graph, Slot, scrambled
 from wlab.surgery.tracing.tracer import OUTPUT
 
 
@@ -54,7 +54,9 @@ def why_fixed(graph: Graph, layer: Layer) -> str | None:
         return layer.unsupported or "its weight is not a floating-point parameter"
     if not graph.ran(layer):
         return "the layer is not called in the forward pass, so what reads it is unknown"
-    return graph.pin_reason(slot.labels, Bond.IN_STEP) if graph.pinned(slot.labels, Bond.IN_STEP).all() else None
+    return (
+        graph.pin_reason(slot.labels, Coupling.IN_STEP) if graph.pinned(slot.labels, Coupling.IN_STEP).all() else None
+    )
 
 
 def _refusal(verb: str, layer: Layer, reason: str | None) -> str:
@@ -81,10 +83,10 @@ def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
     return labels
 
 
-def _pinned(graph: Graph, layer: Layer, labels: Ints, bond: Bond, verb: str) -> str | None:
-    if not (reason := graph.pin_reason(labels, bond)):
+def _pinned(graph: Graph, layer: Layer, labels: Ints, coupling: Coupling, verb: str) -> str | None:
+    if not (reason := graph.pin_reason(labels, coupling)):
         return None
-    if not graph.pinned(labels, Bond.TOGETHER).any():
+    if not graph.pinned(labels, Coupling.TOGETHER).any():
         reason = f"its neurons go with others, because of {graph.why_grouped(labels)}, and of those {reason}"
     return _refusal(verb, layer, reason)
 
@@ -104,10 +106,10 @@ def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> list[Plan]:
     graph, verb = network.graph, "remove neurons from"
     chosen = [(layer, _labels(network, layer, neurons, verb)) for layer, neurons in targets if len(neurons)]
     labels, plans = np.concatenate([labels for _, labels in chosen]), []
-    for bond in (Bond.TOGETHER, Bond.IN_STEP, Bond.SQUARE):
-        plans.append(plan := Plan(removes=True, guess=bond != Bond.IN_STEP, square=bond == Bond.SQUARE))
-        plan.problem = next(filter(None, (_pinned(graph, *target, bond, verb) for target in chosen)), None)
-        removed = np.isin(graph.classes[bond], graph.classes[bond][labels])
+    for coupling in (Coupling.TOGETHER, Coupling.IN_STEP, Coupling.SQUARE):
+        plans.append(plan := Plan(removes=True, guess=coupling != Coupling.IN_STEP, square=coupling == Coupling.SQUARE))
+        plan.problem = next(filter(None, (_pinned(graph, *target, coupling, verb) for target in chosen)), None)
+        removed = np.isin(graph.classes[coupling], graph.classes[coupling][labels])
         for slot in graph.slots if plan.problem is None else ():
             gone = removed[slot.start : slot.start + slot.size]
             if gone.all():
@@ -126,12 +128,12 @@ def growth(network: Network, layer: Layer, wanted: int) -> list[Plan]:
     labels = _labels(network, layer, np.array([layer.neurons - 1]), verb)
     own = graph.neuron_slot(layer)
     assert own
-    for bond in (Bond.IN_STEP, Bond.SQUARE):
-        copied = graph.classes[bond] == graph.classes[bond][labels[0]]
+    for coupling in (Coupling.IN_STEP, Coupling.SQUARE):
+        copied = graph.classes[coupling] == graph.classes[coupling][labels[0]]
         copies = -(-wanted // int(copied[own.labels].sum()))
         for cuts in ({}, _cuts(network, copied)):
-            plans.append(plan := Plan(guess=bool(plans), square=bond == Bond.SQUARE))
-            plan.problem = _pinned(graph, layer, labels, bond, verb)
+            plans.append(plan := Plan(guess=bool(plans), square=coupling == Coupling.SQUARE))
+            plan.problem = _pinned(graph, layer, labels, coupling, verb)
             for slot in graph.slots if plan.problem is None else ():
                 if (members := np.flatnonzero(copied[slot.start : slot.start + slot.size])).size:
                     ends = (np.diff(members) > 1) | np.isin(members[1:], cuts.get(slot.size, []))
@@ -170,7 +172,7 @@ def kinds(network: Network, layer: Layer) -> Ints:
         raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)), code="cannot_reshape")
     places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
     digests = np.zeros(len(graph.unit), dtype=np.uint64)
-    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.route[: len(places)]))
+    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.plan[: len(places)]))
     units = graph.unit[labels]
     found: Ints = np.unique(np.where(pinned, scrambled(units), digests[units]), return_inverse=True)[1]
     if found.max() + 1 == len(np.unique(units)) and layer.neurons > 1:

@@ -19,7 +19,7 @@ from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.optimizer_state import initial_value, require_sliceable, state_along
 from wlab.surgery.plan import Move, Plan
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.sizes import Setting
 from wlab.surgery.tracing import hidden_state
 from wlab.surgery.tracing.graph import Graph
@@ -88,7 +88,7 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: b
     if any(move.copy.any() for move in real):
         _initialise(network, real, moved, seed, match_scale=renormalises)
         for move in real:
-            network.averages.settle(move.slot.tensor)
+            network.ema.settle(move.slot.tensor)
     network.forget_shapes(tx)
 
     refusals, guesses = [], sizes.guesses(network.model, settled, *_changes(graph, survivors))
@@ -133,17 +133,17 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
     for move in moves:
         tensor, axis = move.slot.tensor, move.slot.axis
         states, grad = list(state_along(network.optimizer, tensor, axis)), tensor.grad
-        ages = network.youth.ages(tensor) if move.copy.any() or tensor in network.youth else None
+        ages = network.bias_correction.ages(tensor) if move.copy.any() or tensor in network.bias_correction else None
         tx.resize(tensor, _selected(move, tensor, None))
         if grad is not None and grad.layout == torch.strided:
             tensor.grad = laid_out_like(tensor, _selected(move, grad, 0.0))
         for key, state in states:
             values = _selected(move, state, initial_value(network.optimizer, tensor, key))
             tx.set_item(network.optimizer.state[tensor], key, laid_out_like(tensor, values))
-        if (average := network.averages.of.get(tensor)) is not None:
-            tx.set_item(network.averages.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
+        if (average := network.ema.of.get(tensor)) is not None:
+            tx.set_item(network.ema.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
         if ages is not None:
-            network.youth.set_ages(tx, tensor, _selected(move, ages, 0))
+            network.bias_correction.set_ages(tx, tensor, _selected(move, ages, 0))
 
 
 def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
@@ -212,7 +212,7 @@ def _initialise(network: Network, moves: list[Move], moved: list[LayerMove], see
 
     With `match_scale` the fresh weights are no larger than the layer's others, or they would swamp a norm's statistics.
     """
-    with private_random(seed):
+    with fork_rng(seed):
         for layer, neurons, *_ in moved:
             if neurons is not None:
                 new, old = (index_on(layer.weight, np.flatnonzero(side)) for side in (neurons == NEW, neurons != NEW))

@@ -71,14 +71,14 @@ def _window(address: int, size: int) -> Any:
 _numpy, _python = _NumpyStream(), _PythonStream()
 
 
-class RandomState(NamedTuple):
+class RNGState(NamedTuple):
     torch_cpu: torch.Tensor
     numpy: Any
     python: tuple[Any, ...]
     accelerator: torch.Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device = CPU) -> "RandomState":
+    def capture(cls, device: torch.device = CPU) -> "RNGState":
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         return cls(torch.default_generator.get_state(), _numpy.get(), _python.get(), accelerator)
 
@@ -87,7 +87,7 @@ class RandomState(NamedTuple):
         return self.torch_cpu, self.numpy, self.python, self.accelerator
 
     @classmethod
-    def from_tuple(cls, stored: tuple[Any, ...]) -> "RandomState":
+    def from_tuple(cls, stored: tuple[Any, ...]) -> "RNGState":
         return cls(torch_cpu=stored[0], numpy=stored[1], python=stored[2], accelerator=stored[3])
 
     def restore(self, device: torch.device = CPU) -> None:
@@ -103,7 +103,7 @@ def derive_seed(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def seed_streams(seed: int) -> None:
+def seed_rngs(seed: int) -> None:
     """Seed torch's CPU generator, NumPy and `random`. `torch.manual_seed` would take a hundred times as long."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -111,12 +111,12 @@ def seed_streams(seed: int) -> None:
 
 
 @contextmanager
-def private_random(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
+def fork_rng(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
     """Whatever is drawn inside is not missed outside."""
-    state = RandomState.capture(device)
+    state = RNGState.capture(device)
     try:
         if seed is not None:
-            seed_streams(seed)
+            seed_rngs(seed)
         yield
     finally:
         state.restore(device)

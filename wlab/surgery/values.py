@@ -11,7 +11,7 @@ from wlab.surgery.ema import RESTART
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.optimizer_state import initial_value, state_along
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 
 
@@ -45,12 +45,12 @@ def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> N
     for tensor, initial in _with_state(network, tx, part):
         if tensor.shape[:2] == part.tensor.shape[:2]:
             part.put(index, part.take(index, tensor).masked_fill_(mask, initial), tensor)
-    network.averages.settle(part.tensor)
+    network.ema.settle(part.tensor)
 
 
 def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints, seed: int) -> None:
     parts = layer.parts()
-    with private_random(seed):
+    with fork_rng(seed):
         fresh = layer.fresh_parts()
     for part, new in zip(parts, fresh):
         _write(network, tx, part, neurons, new.take(torch.from_numpy(neurons)))
@@ -111,7 +111,7 @@ def override(
     for part, block in zip(parts, table.split(widths, dim=1)):
         rows = block.reshape(-1, *part.rows().shape[1:]).to(part.tensor.dtype).to(part.tensor.device)
         part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))
-        if (average := network.averages.of.get(part.tensor)) is not None:
+        if (average := network.ema.of.get(part.tensor)) is not None:
             part.put(index_on(rows, neurons), rows, tx.writable(average))
 
 
@@ -121,7 +121,7 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
     for tensor, initial in _with_state(network, tx, part):
         part.put(index, initial, tensor)
     part.put(index, values.to(part.tensor) if isinstance(values, Tensor) else values)
-    network.averages.settle(part.tensor)
+    network.ema.settle(part.tensor)
 
 
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
@@ -129,8 +129,8 @@ def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple
     yield tx.writable(part.tensor), 0.0
     for key, state in state_along(network.optimizer, part.tensor, part.axis):
         yield tx.writable(state), initial_value(network.optimizer, part.tensor, key)
-    if (average := network.averages.of.get(part.tensor)) is not None:
+    if (average := network.ema.of.get(part.tensor)) is not None:
         yield tx.writable(average), RESTART
-    if (ages := network.youth.ages(part.tensor)) is not None:
+    if (ages := network.bias_correction.ages(part.tensor)) is not None:
         yield ages, 0
-        network.youth.set_ages(tx, part.tensor, ages)
+        network.bias_correction.set_ages(tx, part.tensor, ages)

@@ -9,7 +9,7 @@ from wlab.surgery import output_probe
 from wlab.surgery.layers import Ints, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.plan import Move, Plan
-from wlab.surgery.tracing.graph import Bond, Graph, Mark, Slot
+from wlab.surgery.tracing.graph import Coupling, Graph, Mark, Slot
 from wlab.surgery.transaction import Transaction
 
 _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a position written into the code."
@@ -68,23 +68,23 @@ def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
     table = np.concatenate(rows, axis=1)
     exempt = after.unit[table[2, np.isin(before.unit[table[0]], lone)]] if left and plan.removes else []
     old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone) & ~np.isin(after.unit[table[2]], exempt)]
-    if (strayed := np.flatnonzero(before.route[old] != after.route[now])).size:
+    if (strayed := np.flatnonzero(before.plan[old] != after.plan[now])).size:
         label = int(old[strayed[0]])
         raise Refused(
             _strayed(before.slot_of(label), _marks(before, label), _marks(after, int(now[strayed[0]]))),
             code="reshape_check_failed",
         )
-    for bond in (Bond.SAME, Bond.TOGETHER):
-        expected, found = copy * len(before.unit) + before.classes[bond][old], after.classes[bond][now]
+    for coupling in (Coupling.SAME, Coupling.TOGETHER):
+        expected, found = copy * len(before.unit) + before.classes[coupling][old], after.classes[coupling][now]
         if len({len(np.unique(keys)) for keys in (expected, found, _paired(expected, found))}) > 1:
             why = before.why_grouped(old[survivors[old] != 1])
             raise Refused(
                 f"Other neurons would end up connected differently{f', through {why}' * bool(why)}. {_ADVICE}",
                 code="reshape_check_failed",
             )
-    changed = before.pinned(old, Bond.TOGETHER) != after.pinned(now, Bond.TOGETHER)
+    changed = before.pinned(old, Coupling.TOGETHER) != after.pinned(now, Coupling.TOGETHER)
     if changed.any():
-        reason = after.pin_reason(now[changed], Bond.TOGETHER) or before.pin_reason(old[changed], Bond.TOGETHER)
+        reason = after.pin_reason(now[changed], Coupling.TOGETHER) or before.pin_reason(old[changed], Coupling.TOGETHER)
         raise Refused(
             f"The forward pass would treat these neurons differently: {reason}. {_ADVICE}", code="reshape_check_failed"
         )

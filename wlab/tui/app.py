@@ -21,7 +21,7 @@ from wlab.errors import NoServer, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.text import code_of
 from wlab.tui import help
-from wlab.tui.connection import Link
+from wlab.tui.connection import Connection
 from wlab.tui.operations import one_whole_number
 from wlab.tui.panes.base import Pane
 from wlab.tui.panes.charts import ChartsPane
@@ -31,7 +31,7 @@ from wlab.tui.panes.doctor import DoctorPane
 from wlab.tui.panes.history import HistoryPane
 from wlab.tui.panes.model import ModelPane
 from wlab.tui.panes.run import RunPane
-from wlab.tui.run_log import MAX_EVENTS, Record
+from wlab.tui.run_log import MAX_EVENTS, RunLog
 from wlab.tui.trials import Trials
 from wlab.tui.typeahead import Typeahead
 from wlab.tui.widgets.bars import KeyBar, NoticeBar, StatusBar, TabBar
@@ -89,8 +89,8 @@ class Dashboard(App[None]):
         """The status is read every `seconds`, and while the run trains, the pane at half that rate."""
         super().__init__()
         self.readonly, self._welcome, self._seconds = readonly, welcome, seconds
-        self.link = Link(client, lambda handle: self.post_message(self.Delivery(handle)))
-        self.record = Record()
+        self.connection = Connection(client, lambda handle: self.post_message(self.Delivery(handle)))
+        self.record = RunLog()
         self.status: Status | None = None
         self.trouble = ""  # why there is no connection
         self.panes: list[Pane] = [
@@ -121,11 +121,11 @@ class Dashboard(App[None]):
         self.action_pane(0)
         if self._welcome:
             self.notice.say("hint", self._welcome)
-        feeds, record = self.link.feeds, self.record
-        self.link.follow(
-            lambda: feeds.metrics(record.history, record.sequence, self._seconds), self._points, self.read_failed
+        reads, record = self.connection.reads, self.record
+        self.connection.follow(
+            lambda: reads.metrics(record.history, record.sequence, self._seconds), self._points, self.read_failed
         )
-        self.link.follow(lambda: feeds.events(MAX_EVENTS), self._events, self.read_failed)
+        self.connection.follow(lambda: reads.events(MAX_EVENTS), self._events, self.read_failed)
         self._poll()
         self.set_interval(self._seconds, self._poll)
 
@@ -136,7 +136,7 @@ class Dashboard(App[None]):
             await super().on_event(event)
 
     def on_unmount(self) -> None:
-        self.link.close()
+        self.connection.close()
 
     def on_dashboard_delivery(self, delivery: Delivery) -> None:
         if self.is_running and self.screen_stack:
@@ -147,10 +147,12 @@ class Dashboard(App[None]):
     def _poll(self) -> None:
         if self.status and not self.trouble and time.monotonic() - self._answered > _SILENT_SECONDS + self._seconds:
             self._lost(
-                NoServer(f"The server at {self.link.client.address} does not answer.", code="server_not_answering")
+                NoServer(
+                    f"The server at {self.connection.client.address} does not answer.", code="server_not_answering"
+                )
             )
-        if not self.link.busy("status"):
-            self.link.read("status", self.link.client.status, self._heard, self._lost)
+        if not self.connection.busy("status"):
+            self.connection.read("status", self.connection.client.status, self._heard, self._lost)
 
     def _heard(self, status: Status) -> None:
         old, returned = self.status, bool(self.trouble)
@@ -179,7 +181,7 @@ class Dashboard(App[None]):
 
     def _lost(self, error: WlabError) -> None:
         gone = isinstance(error, NoServer) and error.code != "server_not_answering"
-        self.trouble = f"The server at {self.link.client.address} has gone." if gone else str(error)
+        self.trouble = f"The server at {self.connection.client.address} has gone." if gone else str(error)
         self._status_bar.redraw()
         self.notice.redraw()
 
@@ -248,10 +250,10 @@ class Dashboard(App[None]):
             applied(reply)
             self._after_request()
 
-        self.link.send(partial(call, dry_run=True) if preview else call, done, failed, slow=slow)
+        self.connection.send(partial(call, dry_run=True) if preview else call, done, failed, slow=slow)
 
     def _after_request(self) -> None:
-        self.link.read("status", self.link.client.status, self._heard, self._lost)
+        self.connection.read("status", self.connection.client.status, self._heard, self._lost)
         self._update(routine=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -263,7 +265,7 @@ class Dashboard(App[None]):
         return not (self.readonly and action in _STEERING)
 
     def action_pause(self) -> None:
-        state, client = self.status and self.status.state, self.link.client
+        state, client = self.status and self.status.state, self.connection.client
         if state is None:  # this server does not say, but a run that trains sends points
             state = "training" if time.monotonic() - self.record.heard < 2 else "paused"
         self.steer("Resume", client.resume) if state in ("paused", "suspended", "fault") else self.steer(
@@ -271,17 +273,19 @@ class Dashboard(App[None]):
         )
 
     def action_skip(self) -> None:
-        self.steer("Skip the batch", partial(self.link.client.resume, skip=True))
+        self.steer("Skip the batch", partial(self.connection.client.resume, skip=True))
 
     def action_deny_fault(self) -> None:
         if self.status and self.status.fault:
-            deny = partial(self.link.client.deny, self.status.fault.samples)
+            deny = partial(self.connection.client.deny, self.status.fault.samples)
             self.steer(
-                "Deny the samples at fault", deny, applied=lambda _: self.steer("Resume", self.link.client.resume)
+                "Deny the samples at fault", deny, applied=lambda _: self.steer("Resume", self.connection.client.resume)
             )
 
     def action_step(self, steps: int = 1) -> None:
-        self.steer("Step" if steps == 1 else f"{steps:,} steps", partial(self.link.client.step, steps), slow=steps > 1)
+        self.steer(
+            "Step" if steps == 1 else f"{steps:,} steps", partial(self.connection.client.step, steps), slow=steps > 1
+        )
 
     def action_steps(self) -> None:
         self.push_screen(
@@ -289,10 +293,10 @@ class Dashboard(App[None]):
         )
 
     def action_evaluate(self) -> None:
-        self.steer("Evaluate", self.link.client.evaluate, slow=True)
+        self.steer("Evaluate", self.connection.client.evaluate, slow=True)
 
     def action_undo(self) -> None:
-        self.steer("Undo", partial(self.link.client.undo, yes=True), preview=True, slow=True)
+        self.steer("Undo", partial(self.connection.client.undo, yes=True), preview=True, slow=True)
 
     def action_try(self) -> None:
         self.trials.ask()
@@ -303,7 +307,7 @@ class Dashboard(App[None]):
         self.pane.action_suspects()
 
     def action_checkpoint(self) -> None:
-        self.steer("Save a checkpoint", self.link.client.checkpoint)
+        self.steer("Save a checkpoint", self.connection.client.checkpoint)
 
     # Getting around
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from wlab import frames
 from wlab.client.api import Client
-from wlab.client.dashboard_reads import Feeds
+from wlab.client.dashboard_reads import DashboardReads
 from wlab.errors import NoServer, WlabError
 
 T = TypeVar("T")
@@ -24,11 +24,11 @@ class _Job(NamedTuple):
     failed: Callable[[WlabError], object]
 
 
-class Link:
+class Connection:
     """`deliver` must run a function on the app's thread, and may be called from any."""
 
     def __init__(self, client: Client, deliver: Callable[[Callable[[], object]], object]) -> None:
-        self.client, self.feeds = client, Feeds(client)
+        self.client, self.reads = client, DashboardReads(client)
         self.deliver = deliver
         self._closed = threading.Event()
         self._running: dict[str, _Job] = {}

@@ -11,7 +11,7 @@ from wlab.tui.curve import FIRST, LAST, Curve
 MAX_EVENTS = 5000
 
 
-class Record:
+class RunLog:
     def __init__(self) -> None:
         self.curves: dict[str, Curve] = {}
         self.abandoned: dict[int, dict[str, Curve]] = {}  # by branch, as far as they have been asked for

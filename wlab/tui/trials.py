@@ -39,7 +39,7 @@ class Trials:
 
         def progress(done: int, total: int) -> None:
             text = f"Trying {title}: {done:,} of {total:,} steps. p ends it."
-            board.link.deliver(lambda: board.notice.say("pending", text))
+            board.connection.deliver(lambda: board.notice.say("pending", text))
 
         def finished(trial: Trial) -> None:
             board.pending -= 1
@@ -58,7 +58,7 @@ class Trials:
 
         board.pending += 1
         board.notice.say("pending", f"Trying {title}")
-        board.link.send(
-            partial(board.link.client.try_edit, edit, steps, progress=progress), finished, failed, slow=True
+        board.connection.send(
+            partial(board.connection.client.try_edit, edit, steps, progress=progress), finished, failed, slow=True
         )
         return True

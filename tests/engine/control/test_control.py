@@ -26,7 +26,7 @@ def test_a_pause_in_a_slow_step_is_not_lost(serve):
     assert run.status().step == 0  # answered in the middle of the step
     pausing = threading.Thread(target=run.pause)
     pausing.start()
-    wait_for(run.run._mailbox._queue.qsize)
+    wait_for(run.run._command_queue._queue.qsize)
     run.module.gate.set()
     pausing.join()
     run.set(batch_size=4)
@@ -43,7 +43,7 @@ def test_an_edit_in_the_middle_of_an_evaluation_starts_it_again(serve):
     assert run.status().state == "evaluating"
     editing = threading.Thread(target=run.prune, args=(0, [1, 2]))
     editing.start()
-    wait_for(run.run._mailbox._queue.qsize)
+    wait_for(run.run._command_queue._queue.qsize)
     run.module.gate.set()
     editing.join()
     evaluating.join()

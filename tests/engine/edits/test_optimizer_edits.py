@@ -8,9 +8,9 @@ import torch
 from harness import CNN, MLP, OnlyExperimentService, bits, command, refused
 
 import wlab
-from wlab.optim.rule_settings import MEMBERS
+from wlab.optim.rule_settings import RULES
 
-LEARNING = [rule for rule in MEMBERS if rule not in ("frequency_estimator", "assign", "user_defined_program")]
+LEARNING = [rule for rule in RULES if rule not in ("frequency_estimator", "assign", "user_defined_program")]
 EXAMPLES = Path(wlab.__file__).parent / "examples"
 SPARSE = """
 X = torch.randint(30, (100, 3))

@@ -7,17 +7,19 @@ from wlab.engine.control import commands as c
 from wlab.errors import Refused
 from wlab.text import Note
 
-Lacks = dict[str, str]  # from the name of a command or a setting to the reason
+Unsupported = dict[str, str]  # from the name of a command or a setting to the reason
 
-OWN_LOOP: Lacks = (
+OWN_LOOP: Unsupported = (
     dict.fromkeys(("undo", "try", "replay"), "wlab cannot rewind your own loop. `wlab restore` brings back weights")
     | dict.fromkeys(("eval", "set eval-every"), "your own loop decides when and how to evaluate")
     | dict.fromkeys(("set batch-size", "optimizer set", "config set"), "your own loop owns its loader and optimizer")
 )
-RANKS: Lacks = dict.fromkeys(("watch add", "step --node"), "one rank cannot stop within a step while the others go on")
+RANKS: Unsupported = dict.fromkeys(
+    ("watch add", "step --node"), "one rank cannot stop within a step while the others go on"
+)
 RANKS["replay"] = "a replay has one process, and the run has several"
 WEIGHT_EDITS = "edits of weights"
-SHARDED: Lacks = dict.fromkeys(
+SHARDED: Unsupported = dict.fromkeys(
     (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node"),
     "under FSDP no rank has the whole model",
 )
@@ -30,19 +32,19 @@ _EDITS = {
 _ACTIONS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint"}
 
 
-def require(lacks: Lacks, name: str) -> None:
-    if name in lacks:
-        raise Refused(_sentence([name], lacks[name]), code="unsupported_by_run")
+def require(unsupported: Unsupported, name: str) -> None:
+    if name in unsupported:
+        raise Refused(_sentence([name], unsupported[name]), code="unsupported_by_run")
 
 
-def check(lacks: Lacks, command: c.Command) -> None:
-    for name in _needs(command) if lacks else ():
-        require(lacks, name)
+def check(unsupported: Unsupported, command: c.Command) -> None:
+    for name in _needs(command) if unsupported else ():
+        require(unsupported, name)
 
 
-def notes(lacks: Lacks) -> list[str]:
+def notes(unsupported: Unsupported) -> list[str]:
     by_reason = defaultdict(list)
-    for name, reason in lacks.items():
+    for name, reason in unsupported.items():
         by_reason[reason].append(name)
     return [Note(_sentence(names, reason), "unsupported_by_run") for reason, names in by_reason.items()]
 

@@ -9,16 +9,16 @@ from typing import Any
 from wlab.engine.control.commands import Command
 from wlab.errors import NoServer, WlabError
 
-Letter = tuple[Command, Future[Any]]
+QueuedCommand = tuple[Command, Future[Any]]
 
 
 def closed_error() -> NoServer:
     return NoServer("The run has stopped, and the request was not carried out.", code="run_stopped")
 
 
-class Mailbox:
+class CommandQueue:
     def __init__(self) -> None:
-        self._queue: SimpleQueue[Letter | None] = SimpleQueue()
+        self._queue: SimpleQueue[QueuedCommand | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
         self._answers: list[tuple[Future[Any], Any]] = []
@@ -36,15 +36,15 @@ class Mailbox:
         """Safe in a signal handler."""
         self._queue.put(None)
 
-    def take(self, *, wait: bool) -> Iterator[Letter]:
+    def take(self, *, wait: bool) -> Iterator[QueuedCommand]:
         """What is there now, and no more: a busy client cannot keep the run from training."""
         for _ in range(self._queue.qsize() or wait):
             try:
-                letter = self._queue.get(timeout=0.25)  # a signal that another thread took is handled on waking
+                queued = self._queue.get(timeout=0.25)  # a signal that another thread took is handled on waking
             except Empty:
                 return
-            if letter is not None:
-                yield letter
+            if queued is not None:
+                yield queued
 
     def answer(self, future: Future[Any], outcome: Any) -> None:
         """Hold a result, or a WlabError, until `send_answers`."""
@@ -56,7 +56,7 @@ class Mailbox:
             if future.running() or future.set_running_or_notify_cancel():
                 future.set_exception(outcome) if isinstance(outcome, WlabError) else future.set_result(outcome)
 
-    def close(self) -> list[Letter]:
+    def close(self) -> list[QueuedCommand]:
         with self._lock:
             self._closed = True
         return list(self.take(wait=False))

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from wlab.engine.control.command_queue import Mailbox
+from wlab.engine.control.command_queue import CommandQueue
 from wlab.engine.control.commands import Reply, Watch
-from wlab.engine.control.run_control import Controls
+from wlab.engine.control.run_control import RunControl
 from wlab.engine.control.status import Suspension
 from wlab.engine.data.batches import Batch
-from wlab.engine.history.editor import Keeper
+from wlab.engine.history.editor import Editor
 from wlab.engine.inspection import nan_tracing
 from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of, statistics_of
-from wlab.engine.inspection.tensor_capture import Found, Record, Recording, outputs_in
+from wlab.engine.inspection.tensor_capture import CapturedStep, CapturedTensor, TensorCapture, outputs_in
 from wlab.engine.inspection.watchpoints import TARGETS, Hit, Values, Watchpoint, parse_condition
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused
 from wlab.storage.database import WriteFailed
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.text import count, ranges, suggest
 
 UPDATE = "update"  # as a node's name: after the backward pass
@@ -46,7 +46,7 @@ class _Pass:
     """A step under the debugger."""
 
     batch: Batch
-    record: Record
+    record: CapturedStep
     position: int = 0  # counts the places at which it could have stopped
     fired: set[int] = field(default_factory=set)  # a watchpoint hits once in a step, at its first module
     tested: tuple[object, ...] = ()  # the last output, which the modules around it hand on
@@ -63,18 +63,23 @@ class _Aside(NamedTuple):
 
 class Debugger:
     def __init__(
-        self, keeper: Keeper, controls: Controls, mailbox: Mailbox, modules: Modules, wait: Callable[[], bool]
+        self,
+        editor: Editor,
+        control: RunControl,
+        command_queue: CommandQueue,
+        modules: Modules,
+        wait: Callable[[], bool],
     ) -> None:
         """`wait` answers commands for a moment, and returns False if one needs the step boundary."""
-        self._keeper, self._state, self._controls, self._mailbox, self._wait = (
-            keeper,
-            keeper.state,
-            controls,
-            mailbox,
+        self._editor, self._state, self._control, self._command_queue, self._wait = (
+            editor,
+            editor.state,
+            control,
+            command_queue,
             wait,
         )
-        self.modules, self.watchpoints = modules, keeper.watchpoints
-        self._recording = Recording(keeper.state, modules)
+        self.modules, self.watchpoints = modules, editor.watchpoints
+        self._capture = TensorCapture(editor.state, modules)
         self._hooks = ExitStack()
         self._pass: _Pass | None = None
         self._goal: _Goal | None = None
@@ -92,7 +97,7 @@ class Debugger:
 
     @property
     def returning(self) -> bool:
-        return self._aside is not None and self._aside.entry == self._keeper.journal.last
+        return self._aside is not None and self._aside.entry == self._editor.journal.last
 
     @property
     def closely(self) -> bool:
@@ -124,7 +129,7 @@ class Debugger:
             if self._state.network.compiled and added.target == "activations":
                 reply.notes.append("The model is compiled, so its activations are watched in an extra, eager pass.")
         if reply.changed:
-            self._keeper.log("run", reply.message)
+            self._editor.log("run", reply.message)
         return reply
 
     def _resolve(self, command: Watch, condition: str) -> Watchpoint:
@@ -148,7 +153,7 @@ class Debugger:
 
     def seek(self, name: str, future: Future[Any], *, strict: bool = True) -> None:
         """Run until the named module has run, or with no name the next node."""
-        if self._goal or self._controls.stepping:
+        if self._goal or self._control.stepping:
             raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         names, goal = set(self.modules.names.values()), None
         if name and not (name not in names and (name == UPDATE or not strict)):
@@ -163,7 +168,7 @@ class Debugger:
             raise Refused(
                 f"{name} only holds modules, and is never called. Name one of those.", code="module_not_called"
             )
-        self._controls.paused, self._controls.fault = True, None
+        self._control.paused, self._control.fault = True, None
         self.go_on()
         self._goal = _Goal(goal if goal is not None else name or None, future)
 
@@ -176,7 +181,7 @@ class Debugger:
         """Stop seeking; with `future`, only if that is who asked."""
         if (goal := self._goal) and future in (None, goal.future):
             self._goal = None
-            self._mailbox.answer(goal.future, Refused(f"Before that node was reached, {why}", code=code))
+            self._command_queue.answer(goal.future, Refused(f"Before that node was reached, {why}", code=code))
 
     def taken_back(self) -> str | None:
         """After a command has changed the run: a note if a suspended step made way for it."""
@@ -188,48 +193,48 @@ class Debugger:
             and f"Step {aside.suspension.step:,} was suspended, and was abandoned first. The run is paused ahead of it."
         )
 
-    def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> Found:
-        fresh = True if self._controls.fault else False if recorded else None
-        return self._recording.find(
-            name, kind, slot, previous, self._keeper.history.branch, inside=self.inside, fresh=fresh
+    def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> CapturedTensor:
+        fresh = True if self._control.fault else False if recorded else None
+        return self._capture.find(
+            name, kind, slot, previous, self._editor.history.branch, inside=self.inside, fresh=fresh
         )
 
     # Within a step
 
     def begin(self, batch: Batch, unmeasured: Callable[[], AbstractContextManager[None]]) -> None:
-        controls, points, state = self._controls, self.watchpoints.all, self._state
+        control, points, state = self._control, self.watchpoints.all, self._state
         self.released = None
         closely = self.closely
-        if controls.errand or not (closely or (controls.stepping and controls.stepping.end - state.step <= 2)):
-            self._recording.records = []
+        if control.job or not (closely or (control.stepping and control.stepping.end - state.step <= 2)):
+            self._capture.records = []
             return
         unchanged = [p for p in points if p.condition == "unchanged" and p.target == "weights"]
         needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
         if closely:
             with unmeasured():
                 self.modules.graph()  # now, so that no pass is needed for it in the middle of this one
-        self._pass = _Pass(batch, self._recording.begin(self._keeper.history.branch, needed))
-        self._recording.keep(INPUT, outputs_in(batch.data), needed=False)
+        self._pass = _Pass(batch, self._capture.begin(self._editor.history.branch, needed))
+        self._capture.keep(INPUT, outputs_in(batch.data), needed=False)
         weights = parameters_of(state.network) | statistics_of(state.network)
         self._reached(None, "at its start", self._test_parameters("weights", weights.items()))
         if not state.network.compiled:
             self._hooks.enter_context(register_module_forward_hook(self._after))
         elif closely:  # hooks would change the compiled graph, and so its bits
-            with undisturbed(state.stateful(), state.network.device), register_module_forward_hook(self._after):
+            with preserve_state(state.stateful(), state.network.device), register_module_forward_hook(self._after):
                 state.task.forward(batch.data)
 
     def next_part(self, part: Batch) -> None:
         """Of a step with micro-batches, hits and activations are those of the one at hand."""
         if self._pass and part is not self._pass.batch and not self._state.network.compiled:
-            self._recording.end_forward()
+            self._capture.end_forward()
             self._pass.batch = part
-            self._recording.keep(INPUT, outputs_in(part.data), needed=False)
+            self._capture.keep(INPUT, outputs_in(part.data), needed=False)
 
     def before_update(self) -> None:
         if self._pass is None:
             return
         self._hooks.close()
-        self._recording.end_forward()
+        self._capture.end_forward()
         parameters = parameters_of(self._state.network)
         gradients = self._pass.record.gradients = {n: p.grad for n, p in parameters.items() if p.grad is not None}
         self._reached(UPDATE, "before its update", self._test_parameters("gradients", gradients.items()))
@@ -238,7 +243,7 @@ class Debugger:
     def abandon(self) -> None:
         self._hooks.close()
         if self._pass:
-            self._pass, self._recording.records = None, self._recording.records[:-1]
+            self._pass, self._capture.records = None, self._capture.records[:-1]
 
     def _after(self, module: nn.Module, args: object, output: object) -> None:
         name, now = self.modules.names.get(module), self._pass
@@ -246,7 +251,7 @@ class Debugger:
             return
         outputs, hits = outputs_in(output), []
         points = [point for point in self.watchpoints.all if point.target == "activations" and point.covers(name)]
-        self._recording.keep(name, outputs, needed=any(point.condition == "unchanged" for point in points))
+        self._capture.keep(name, outputs, needed=any(point.condition == "unchanged" for point in points))
         handed_on = (
             isinstance(output, Tensor)
             and module not in self.modules.nodes
@@ -259,11 +264,11 @@ class Debugger:
                 hits += self._test(points, name, module, slot, Values(tensor, next(iter(before[slot:]), None)))
             now.tested = (output, points)
         if hits and name not in now.record.activations:
-            self._recording.keep(name, outputs, needed=True)
+            self._capture.keep(name, outputs, needed=True)
         self._reached(module, None, hits)
 
-    def _earlier(self, now: _Pass) -> Record:
-        return self._recording.of_step(now.record.branch, now.record.step - 1)
+    def _earlier(self, now: _Pass) -> CapturedStep:
+        return self._capture.of_step(now.record.branch, now.record.step - 1)
 
     def _test_parameters(self, target: str, tensors: Iterable[tuple[str, Tensor]]) -> list[Hit]:
         """In the order in which they are used: weights from the first node on, and gradients from the last."""
@@ -335,20 +340,20 @@ class Debugger:
         self._note(hits)
         if hits and self.unattended and not self.listening:
             raise Interrupted(Fault(now.record.step, hits[0].message, hits[0].module, hits[0].samples))
-        reply = self._keeper.stamp(Reply(message, samples=[i for hit in hits for i in hit.samples]))
-        self._goal, self._controls.paused = None, True
+        reply = self._editor.stamp(Reply(message, samples=[i for hit in hits for i in hit.samples]))
+        self._goal, self._control.paused = None, True
         if goal:
-            self._mailbox.answer(goal.future, reply)
-        self._controls.end_steps(reply)
+            self._command_queue.answer(goal.future, reply)
+        self._control.end_steps(reply)
         self._suspend(Suspension(now.record.step, node, message, hits), now)
 
     def _note(self, hits: list[Hit]) -> None:
         for hit in hits:
-            self._keeper.history.log(hit.step, self._state.age, "hit", hit.message)
+            self._editor.history.log(hit.step, self._state.age, "hit", hit.message)
         try:
             self.watchpoints.note(hits) if hits else None
         except WriteFailed as error:
-            self._keeper.log("warning", str(error))
+            self._editor.log("warning", str(error))
 
     def _suspend(self, suspension: Suspension, now: _Pass) -> None:
         self._suspension, self.inside = suspension, True
@@ -358,8 +363,8 @@ class Debugger:
                     if not self._state.rewinds:
                         self.released = suspension.step
                         return
-                    if self._suspension and not self._controls.stopping:
-                        self._aside = _Aside(suspension, now.position, now.fired, self._keeper.journal.last)
+                    if self._suspension and not self._control.stopping:
+                        self._aside = _Aside(suspension, now.position, now.fired, self._editor.journal.last)
                     raise Interrupted
         finally:
             self._suspension, self.inside = None, False

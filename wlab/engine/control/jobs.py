@@ -10,28 +10,28 @@ from wlab.errors import Refused
 from wlab.text import count
 
 if TYPE_CHECKING:
-    from wlab.engine.control.command_queue import Mailbox
+    from wlab.engine.control.command_queue import CommandQueue
     from wlab.engine.control.debugger import Debugger
-    from wlab.engine.control.run_control import Controls
-    from wlab.engine.history.editor import Keeper
+    from wlab.engine.control.run_control import RunControl
+    from wlab.engine.history.editor import Editor
     from wlab.engine.training.evaluation import Evaluator
-    from wlab.engine.training.step_hooks import Stepper
+    from wlab.engine.training.step_hooks import StepHooks
 
 
 @dataclass(frozen=True)
-class Parts:
+class Components:
     """The parts of a run, for whatever acts on it between two steps."""
 
-    keeper: "Keeper"
-    controls: "Controls"
-    stepper: "Stepper"
+    editor: "Editor"
+    control: "RunControl"
+    step_hooks: "StepHooks"
     evaluator: "Evaluator"
-    mailbox: "Mailbox"
+    command_queue: "CommandQueue"
     debugger: "Debugger"
 
 
 @dataclass
-class Route:
+class RecoveryPlan:
     """What is left to do after loading a checkpoint: train to each stop and visit it, then train to `step`.
 
     A stop has a `step`, and `eval_due` if it comes ahead of that step's evaluation. Usually it is a journal entry.
@@ -42,15 +42,15 @@ class Route:
     visit: Callable[[Any], object]
 
 
-class Errand:
+class Job:
     phase: str  # for the status
 
     @property
     def cancelled(self) -> bool:
         return False
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._state = parts, parts.keeper.state
+    def __init__(self, components: Components) -> None:
+        self._components, self._state = components, components.editor.state
 
     def advance(self) -> bool:
         """Do the next thing. True if that is a step."""
@@ -65,46 +65,48 @@ class Errand:
         raise NotImplementedError
 
 
-class Recovery(Errand):
+class Recovery(Job):
     """Retrains steps that are on record already."""
 
     phase = "recovering"
 
-    def __init__(self, parts: Parts, route: Route, then: Callable[[bool], object] = lambda arrived: None) -> None:
+    def __init__(
+        self, components: Components, plan: RecoveryPlan, then: Callable[[bool], object] = lambda arrived: None
+    ) -> None:
         """`then` is called once: on arriving, or when something gets in the way."""
-        super().__init__(parts)
-        self._route, self._then = route, [then]
-        self._long = route.step > self._state.step
-        parts.controls.errand, parts.keeper.history.muted = self, True
-        parts.stepper.refresh()
+        super().__init__(components)
+        self._plan, self._then = plan, [then]
+        self._long = plan.step > self._state.step
+        components.control.job, components.editor.history.muted = self, True
+        components.step_hooks.refresh()
         if self._long:
-            edits = count(len(route.stops), "edit")
-            parts.keeper.log("run", f"Recovering: retraining to step {route.step:,}, with {edits} on the way.")
+            edits = count(len(plan.stops), "edit")
+            components.editor.log("run", f"Recovering: retraining to step {plan.step:,}, with {edits} on the way.")
 
     def advance(self) -> bool:
-        parts, state, route = self._parts, self._state, self._route
-        stop = route.stops[0] if route.stops else None
-        parts.controls.checkpoint_due = False
+        components, state, plan = self._components, self._state, self._plan
+        stop = plan.stops[0] if plan.stops else None
+        components.control.checkpoint_due = False
         if stop and stop.step == state.step and (stop.eval_due or not state.eval_due):
-            parts.stepper.recorder.flush()
+            components.step_hooks.step_metrics.flush()
             try:
-                route.visit(stop)
+                plan.visit(stop)
             except Refused as error:  # with --resume, the model file may have changed
                 fault = Fault.of(state.step, f"Applying edit {stop.id} again", error)
                 self.absorbs(fault)
-                parts.controls.fail(replace(fault, skippable=False))
+                components.control.fail(replace(fault, skippable=False))
                 return False
-            route.stops.popleft()
-            parts.stepper.refresh()
-        elif not stop and state.step >= route.step:
-            parts.stepper.recorder.flush()
-            parts.controls.errand, parts.keeper.history.muted = None, False
+            plan.stops.popleft()
+            components.step_hooks.refresh()
+        elif not stop and state.step >= plan.step:
+            components.step_hooks.step_metrics.flush()
+            components.control.job, components.editor.history.muted = None, False
             if self._long:
-                parts.keeper.log("run", f"Recovered to step {state.step:,}.")
+                components.editor.log("run", f"Recovered to step {state.step:,}.")
             self._tell(arrived=True)
         elif state.eval_due:
-            parts.stepper.recorder.flush()
-            parts.evaluator.start()
+            components.step_hooks.step_metrics.flush()
+            components.evaluator.start()
         else:
             return True
         return False

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from wlab.engine.control.command_queue import Mailbox
+from wlab.engine.control.command_queue import CommandQueue
 from wlab.engine.control.commands import Reply
-from wlab.engine.control.jobs import Errand
-from wlab.engine.history.editor import Keeper
+from wlab.engine.control.jobs import Job
+from wlab.engine.history.editor import Editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused
 from wlab.text import count
@@ -22,16 +22,16 @@ class Stepping:
     end: int
 
 
-class Controls:
+class RunControl:
     """A fault is not a pause: when one clears, the run does what the user last asked of it."""
 
-    def __init__(self, keeper: Keeper, mailbox: Mailbox, *, paused: bool) -> None:
-        self._keeper, self._state, self._mailbox = keeper, keeper.state, mailbox
+    def __init__(self, editor: Editor, command_queue: CommandQueue, *, paused: bool) -> None:
+        self._editor, self._state, self._command_queue = editor, editor.state, command_queue
         self.paused = paused
         self.stepping: Stepping | None = None
         self.fault: Fault | None = None
         self.pauses = 0  # how often one was asked for
-        self.errand: Errand | None = None
+        self.job: Job | None = None
         self.stopping = self.checkpoint_due = False
 
     @property
@@ -44,7 +44,7 @@ class Controls:
         running = not self.paused or self.stepping is not None
         if not self.paused:
             self.paused = True
-            self._keeper.log("run", "Paused.")
+            self._editor.log("run", "Paused.")
         self.interrupt_steps("the run was paused.")
         return Reply("Paused." if running else "Already paused.", changed=running)
 
@@ -59,12 +59,12 @@ class Controls:
             return Reply("Already training.", changed=False)
         self.paused, self.fault = False, None
         self.interrupt_steps("the run was resumed.")
-        self._keeper.log("run", "Resumed.")
+        self._editor.log("run", "Resumed.")
         return Reply("Resumed.")
 
     def fail(self, fault: Fault) -> None:
         self.fault = fault
-        self._keeper.log("fault", fault.in_full)
+        self._editor.log("fault", fault.in_full)
         self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def leave_head(self, why: str) -> None:
@@ -84,16 +84,16 @@ class Controls:
     def finish_steps(self, stepping: Stepping) -> None:
         self.stepping, state = None, self._state
         reply = Reply(f"Took {count(state.step - stepping.start, 'step')}, and paused.", values=dict(state.metrics))
-        self._mailbox.answer(stepping.future, self._keeper.stamp(reply))
+        self._command_queue.answer(stepping.future, self._editor.stamp(reply))
 
     def end_steps(self, reply: Reply) -> None:
         """The debugger has stopped the run, which is an answer and no refusal."""
         stepping, self.stepping = self.stepping, None
         if stepping:
-            self._mailbox.answer(stepping.future, reply)
+            self._command_queue.answer(stepping.future, reply)
 
     def interrupt_steps(self, why: str, code: str = "interrupted") -> None:
         stepping, self.stepping = self.stepping, None
         if stepping:
             done = f"{self._state.step - stepping.start:,} of {count(stepping.end - stepping.start, 'step')}"
-            self._mailbox.answer(stepping.future, Refused(f"After {done}, {why}", code=code))
+            self._command_queue.answer(stepping.future, Refused(f"After {done}, {why}", code=code))

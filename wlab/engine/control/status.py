@@ -42,7 +42,7 @@ class Status(NamedTuple):
         return None if self.settings.limit is None else max(0, self.settings.limit - self.step)
 
 
-class Speedometer:
+class StepTimer:
     """Samples a second, over about the last second spent in steps."""
 
     def __init__(self) -> None:

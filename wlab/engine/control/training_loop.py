@@ -8,12 +8,12 @@ from torch import Tensor
 from wlab.engine.control.debugger import Interrupted
 from wlab.engine.control.run import Run
 from wlab.engine.data.batches import Batch
-from wlab.engine.distributed.worker_run import Follower
+from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training import micro_batches
 from wlab.engine.training.task import Forward
 from wlab.recipe.gradients import Mean
 
-Boundary = Run | Follower
+Boundary = Run | WorkerRun
 
 
 def train(run: Boundary) -> None:
@@ -23,16 +23,16 @@ def train(run: Boundary) -> None:
 
 
 def take_step(run: Boundary) -> None:
-    optimizer, regimen = run.state.network.optimizer, run.state.regimen
+    optimizer, active_recipe = run.state.network.optimizer, run.state.active_recipe
     try:
         batch = run.next_batch()
         optimizer.zero_grad()
         result = _gradients(run, batch) if batch.size else None  # a short batch may leave a rank without samples
         run.before_update(batch, result)
-        if run.team:
-            run.team.average(batch.size)
-            if regimen.shaping and regimen.micro_batches == 1:
-                regimen.shaping.apply()
+        if run.rank_sync:
+            run.rank_sync.average(batch.size)
+            if active_recipe.gradient_transform and active_recipe.micro_batches == 1:
+                active_recipe.gradient_transform.apply()
         if result and isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step(_closure(run, batch, result.loss))
         else:
@@ -45,18 +45,18 @@ def take_step(run: Boundary) -> None:
 
 def _gradients(run: Boundary, batch: Batch) -> Forward:
     """The forward and the backward pass, and what the recipe does to the gradients of each micro-batch."""
-    task, regimen = run.state.task, run.state.regimen
-    if regimen.shaping is None or (run.team and regimen.micro_batches == 1):
+    task, active_recipe = run.state.task, run.state.active_recipe
+    if active_recipe.gradient_transform is None or (run.rank_sync and active_recipe.micro_batches == 1):
         result = task.forward(batch.data)
         result.loss.backward()
         return result
-    mean, parts, results = Mean(regimen.shaping), micro_batches.of(run.state, batch), []
-    for part in parts:
+    mean, components, results = Mean(active_recipe.gradient_transform), micro_batches.of(run.state, batch), []
+    for part in components:
         run.next_part(part)
         results.append(task.forward(part.data))
         mean.backward(results[-1].loss, part.size / batch.size)
     mean.finish()
-    return micro_batches.joined(results, parts)
+    return micro_batches.joined(results, components)
 
 
 def _closure(run: Boundary, batch: Batch, first: Tensor) -> Callable[[], Tensor]:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from wlab.engine.data.batch_slicing import rows_of
-from wlab.engine.data.dataset import Order, Source
-from wlab.engine.data.prefetch import Loader, Ticket
+from wlab.engine.data.dataset import DataSource, Order
+from wlab.engine.data.prefetch import BatchSpec, Prefetcher
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
-from wlab.surgery.rng import derive_seed, seed_streams
+from wlab.surgery.rng import derive_seed, seed_rngs
 
 _EMPTY_EPOCHS = 100  # a random sampler may draw only denied samples now and then, but not so often
 
@@ -52,15 +52,15 @@ def cut(
         yield order.ids[positions[begin:end]], int(positions[end - 1]) + 1, end == ends[-1]
 
 
-class Feed:
-    def __init__(self, source: Source, seed: int, smallest_batch: int = 1) -> None:
+class BatchIterator:
+    def __init__(self, source: DataSource, seed: int, smallest_batch: int = 1) -> None:
         self.source = source
         self.epoch = 0
         self.position = 0  # in the epoch's order; counts samples consumed, not prefetched
         self._seed = seed
         self.smallest = smallest_batch
         self.rank, self.ranks = 0, 1  # the batch size is global, and each rank loads its slice
-        self._loader = Loader(source)
+        self._loader = Prefetcher(source)
         self._planned: tuple[int, Mask] | None = None
         self._order = lru_cache(maxsize=2)(lambda epoch: source.order(epoch, derive_seed(seed, "order", epoch)))
 
@@ -77,17 +77,17 @@ class Feed:
             raise Refused(
                 "The sampler yields no batch. Allow more samples, or lower the batch size.", code="no_batches"
             )
-        ticket, data = loaded
-        return Batch(data, ticket.ids, len(ticket.ids), ticket.epoch, ticket.end, ticket.last)
+        spec, data = loaded
+        return Batch(data, spec.ids, len(spec.ids), spec.epoch, spec.end, spec.last)
 
     def own_rows(self, size: int) -> slice:
         """Of a batch of this size. The last ranks get none if the slices would be too small to train on."""
         busy = max(1, min(self.ranks, size // self.smallest))
         return slice(min(size, self.rank * size // busy), min(size, (self.rank + 1) * size // busy))
 
-    def _own_part(self, ticket: Ticket) -> Ticket:
-        seed = derive_seed(ticket.seed, self.rank) if self.rank else ticket.seed
-        return ticket._replace(ids=ticket.ids[self.own_rows(len(ticket.ids))], seed=seed)
+    def _own_part(self, spec: BatchSpec) -> BatchSpec:
+        seed = derive_seed(spec.seed, self.rank) if self.rank else spec.seed
+        return spec._replace(ids=spec.ids[self.own_rows(len(spec.ids))], seed=seed)
 
     def consume(self, batch: Batch) -> None:
         self.move_to(batch.epoch + batch.last, 0 if batch.last else batch.end)
@@ -100,7 +100,7 @@ class Feed:
         """Drop what was loaded ahead."""
         self._planned = None
 
-    def upcoming(self, batch_size: int, denied: Mask) -> Ticket | None:
+    def upcoming(self, batch_size: int, denied: Mask) -> BatchSpec | None:
         return next(self._plan(self.epoch, self.position, batch_size, denied), None)
 
     def has_batches(self, batch_size: int, denied: Mask) -> bool:
@@ -112,18 +112,18 @@ class Feed:
     def _cut(self, epoch: int, start: int, batch_size: int, denied: Mask) -> Iterator[tuple[Ints, int, bool]]:
         return cut(self._order(epoch), denied, start, batch_size, self.source.drop_last, self.smallest)
 
-    def _plan(self, first_epoch: int, position: int, batch_size: int, denied: Mask) -> Iterator[Ticket]:
+    def _plan(self, first_epoch: int, position: int, batch_size: int, denied: Mask) -> Iterator[BatchSpec]:
         fruitful = first_epoch
         for epoch in count(first_epoch):
             if epoch - fruitful > _EMPTY_EPOCHS:
                 return
             for ids, end, last in self._cut(epoch, position, batch_size, denied):
-                yield Ticket(ids, derive_seed(self._seed, epoch, position), epoch, end, last)
+                yield BatchSpec(ids, derive_seed(self._seed, epoch, position), epoch, end, last)
                 position, fruitful = end, epoch
             position = 0
 
 
-class StreamFeed(Feed):
+class IterableBatchIterator(BatchIterator):
     """Batches without ids. A stream cannot seek, so after a restart or a restore it begins its epoch again."""
 
     _batches: Iterator[Any] | None = None
@@ -136,7 +136,7 @@ class StreamFeed(Feed):
         epoch, position = self.epoch, self.position
         while self._held is None:
             seed = derive_seed(self._seed, epoch, position)
-            seed_streams(seed)
+            seed_rngs(seed)
             batches, self._batches = self._batches, None  # an iterator that raised is finished
             try:
                 data = next(running := self.source.batches(batch_size, seed) if batches is None else batches)
@@ -158,9 +158,9 @@ class StreamFeed(Feed):
     def move_to(self, epoch: int, position: int) -> None:
         self.epoch, self.position, self._held = epoch, position, None
 
-    def upcoming(self, batch_size: int, denied: Mask) -> Ticket | None:
+    def upcoming(self, batch_size: int, denied: Mask) -> BatchSpec | None:
         held = self._held
-        return Ticket(np.arange(0), 0, held.epoch if held else self.epoch, held.end if held else self.position)
+        return BatchSpec(np.arange(0), 0, held.epoch if held else self.epoch, held.end if held else self.position)
 
     def has_batches(self, batch_size: int, denied: Mask) -> bool:
         return True

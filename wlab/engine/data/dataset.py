@@ -15,9 +15,9 @@ from wlab import frames
 from wlab.engine.data import user_generators
 from wlab.errors import Refused
 from wlab.launch.data_option import ImageFiles
-from wlab.recipe.sample_transform import Preparer
+from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.layers import Ints
-from wlab.surgery.rng import private_random, seed_streams
+from wlab.surgery.rng import fork_rng, seed_rngs
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.transaction import Transaction
 
@@ -40,7 +40,7 @@ class LoadFailure(Exception):
         return f"{self.user_frames}\n{self.message}".strip("\n")
 
 
-class Source:
+class DataSource:
     def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False) -> None:
         """A `borrowed` dataset is being read by a user's own loop."""
         self._borrowed = borrowed
@@ -51,7 +51,7 @@ class Source:
         self.batch_size = None if loader is None else loader.batch_size
         self.drop_last = loader is not None and loader.drop_last
         self.own_workers = 0 if loader is None else loader.num_workers
-        self.preparer: Preparer | None = None
+        self.transform: SampleTransform | None = None
         self.loading: dict[str, Any] = {}  # a recipe's arguments for the DataLoader
         self._collate: Any = default_collate if loader is None else loader.collate_fn
         self._shuffle = shuffle
@@ -87,19 +87,19 @@ class Source:
     @property
     def plain(self) -> bool:
         """Whole batches can be gathered at once, with no user code and so no random draws."""
-        return self.gathers and self.preparer is None
+        return self.gathers and self.transform is None
 
     @property
     def has_lists(self) -> bool:
         """Whether a list in a batch may have an item for each sample. torch's collation does that only with text."""
-        return self.own_collate or (self.preparer is not None and self.preparer.survey.holder is not None)
+        return self.own_collate or (self.transform is not None and self.transform.survey.holder is not None)
 
     @property
     def workers(self) -> int:
         return int(self.loading.get("num_workers", self.own_workers))
 
-    def prepare(self, tx: Transaction, preparer: Preparer | None, loading: dict[str, Any]) -> None:
-        tx.set_attribute(self, "preparer", preparer)
+    def prepare(self, tx: Transaction, transform: SampleTransform | None, loading: dict[str, Any]) -> None:
+        tx.set_attribute(self, "transform", transform)
         tx.set_attribute(self, "loading", loading)
 
     def worker_options(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Source:
         if sampler is None or type(sampler) is torch_data.SequentialSampler:
             shuffled = sampler is None and self._shuffle
             return Order(torch.randperm(self.size, generator=generator).numpy() if shuffled else np.arange(self.size))
-        with private_random(seed):
+        with fork_rng(seed):
             if isinstance(getattr(sampler, "generator", None), torch.Generator):
                 sampler = copy.copy(sampler)
                 sampler.generator = generator
@@ -147,19 +147,19 @@ class Source:
             return None
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
-        seed_streams(seed)
+        seed_rngs(seed)
         with user_generators.kept(self._generators) if self._borrowed else nullcontext():
             user_generators.seed(self._generators, seed)
             return self._fetch(ids, augment)
 
     def _fetch(self, ids: Ints, augment: bool) -> Any:
-        dataset, indices, preparer = self.dataset, ids.tolist(), self.preparer
+        dataset, indices, transform = self.dataset, ids.tolist(), self.transform
         # Subset's own __getitems__ is often a plain loop, which would hide which sample failed.
         one_by_one = not getattr(dataset.dataset if type(dataset) is Subset else dataset, "__getitems__", None)
         items: list[Any] = []
         try:
-            if preparer:
-                items.extend(preparer(dataset[i], augment) for i in indices)
+            if transform:
+                items.extend(transform(dataset[i], augment) for i in indices)
             elif one_by_one:
                 items.extend(map(dataset.__getitem__, indices))
             else:
@@ -167,16 +167,16 @@ class Source:
             indices = []
             return self._collated(items)
         except Exception as error:  # the user's dataset or collate_fn
-            guilty = indices[len(items) : len(items) + 1] if one_by_one or preparer else []
+            guilty = indices[len(items) : len(items) + 1] if one_by_one or transform else []
             headline = f"an error. {error}" if isinstance(error, Refused) else frames.headline(error)
             raise LoadFailure(headline, frames.user_frames(error), guilty) from None
 
     def _collated(self, items: list[Any]) -> Any:
-        boxed = self.preparer and self.preparer.survey.holder is not None and not self.own_collate
-        return self.preparer.collate(items) if self.preparer and boxed else self._collate(items)
+        boxed = self.transform and self.transform.survey.holder is not None and not self.own_collate
+        return self.transform.collate(items) if self.transform and boxed else self._collate(items)
 
     def _prepared(self, items: list[Any]) -> Any:
-        return self._collated([self.preparer(item, True) for item in items] if self.preparer else items)
+        return self._collated([self.transform(item, True) for item in items] if self.transform else items)
 
     def batches(self, batch_size: int, seed: int) -> Iterator[Any]:
         """One pass over a stream."""
@@ -193,7 +193,7 @@ class Source:
             return True
         ids = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
         try:
-            with private_random():
+            with fork_rng():
                 forward, backward = (tensors_in(self.load(order.copy(), 0)) for order in (ids, ids[::-1]))
         except LoadFailure:  # training will report it
             return True

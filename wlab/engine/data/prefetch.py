@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from wlab.engine.data.dataset import LoadFailure, Source
+from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.surgery.layers import Ints
 
 _PR_SET_PDEATHSIG = 1
 
 
-class Ticket(NamedTuple):
+class BatchSpec(NamedTuple):
     """All that decides a batch."""
 
     ids: Ints
@@ -27,27 +27,27 @@ class Ticket(NamedTuple):
     last: bool = False  # of its epoch
 
 
-class Loader:
-    def __init__(self, source: Source) -> None:
+class Prefetcher:
+    def __init__(self, source: DataSource) -> None:
         self._source = source
-        self._plan: Iterator[Ticket] = iter(())
+        self._plan: Iterator[BatchSpec] = iter(())
         self._generation = 0
         self._workers: Any = None
         self._recipe: object = None  # what the workers' copies of the source have of one
 
-    def follow(self, plan: Iterator[Ticket]) -> None:
+    def follow(self, plan: Iterator[BatchSpec]) -> None:
         """Drop whatever was prefetched. The workers live on, unless the recipe has changed."""
-        if self._recipe != (recipe := (self._source.preparer, self._source.loading)):
+        if self._recipe != (recipe := (self._source.transform, self._source.loading)):
             self._recipe = recipe
             self.close()
         self._plan = plan
         self._generation += 1
 
-    def next(self) -> tuple[Ticket, Any] | None:
+    def next(self) -> tuple[BatchSpec, Any] | None:
         """The plan's next batch, or None at its end. This may reseed the process's random streams."""
         if not self._source.workers:
-            ticket = next(self._plan, None)
-            return ticket and (ticket, self._source.load(ticket.ids, ticket.seed, augment=True))
+            spec = next(self._plan, None)
+            return spec and (spec, self._source.load(spec.ids, spec.seed, augment=True))
         try:
             generation = None
             while generation != self._generation:
@@ -59,7 +59,7 @@ class Loader:
             raise
         if isinstance(data, LoadFailure):
             raise data
-        return fields and (Ticket(*fields), data)
+        return fields and (BatchSpec(*fields), data)
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
@@ -67,7 +67,7 @@ class Loader:
             workers._shutdown_workers()
 
     def _start(self) -> Any:
-        def jobs() -> Iterator[tuple[int, Ticket | None]]:
+        def jobs() -> Iterator[tuple[int, BatchSpec | None]]:
             while True:
                 yield self._generation, next(self._plan, None)
 
@@ -85,15 +85,15 @@ class Loader:
 
 
 class _Fetcher(Dataset[Any]):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataSource) -> None:
         self._source = source
 
-    def __getitem__(self, job: tuple[int, Ticket | None]) -> tuple[int, Ticket | None, Any]:
-        generation, ticket = job
+    def __getitem__(self, job: tuple[int, BatchSpec | None]) -> tuple[int, BatchSpec | None, Any]:
+        generation, spec = job
         try:
-            return generation, ticket, ticket and self._source.load(ticket.ids, ticket.seed, augment=True)
+            return generation, spec, spec and self._source.load(spec.ids, spec.seed, augment=True)
         except LoadFailure as failure:  # sent as a value, since this batch may be dropped before its turn
-            return generation, ticket, failure
+            return generation, spec, failure
 
 
 def _as_is(value: Any) -> Any:

@@ -7,36 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from wlab.engine.data.dataset import Source
+from wlab.engine.data.dataset import DataSource
 from wlab.errors import Refused
 from wlab.recipe import explain
 from wlab.recipe.augmentations import NEED_BOXES
 from wlab.recipe.config import Recipe
-from wlab.recipe.sample_layout import Survey, holder_in, survey
-from wlab.recipe.sample_transform import Preparer
-from wlab.surgery.rng import private_random
+from wlab.recipe.sample_layout import SampleLayout, holder_in, survey
+from wlab.recipe.sample_transform import SampleTransform
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 
 _SURVEYED = 16  # samples
 
 
-class Preparation:
+class Preprocessing:
     """Prepares the samples of each split as a recipe says, or with None as is done without one."""
 
-    def __init__(self, sources: dict[str, Source], box_format: str, class_names: list[str] | None) -> None:
+    def __init__(self, sources: dict[str, DataSource], box_format: str, class_names: list[str] | None) -> None:
         self._sources, self._box_format, self._class_names = sources, box_format, class_names
-        self._surveys: dict[str, Survey | None] = {}
+        self._surveys: dict[str, SampleLayout | None] = {}
         self._boxed: dict[str, bool] = {}
 
     def arrange(self, tx: Transaction, recipe: Recipe | None, batch_size: int) -> None:
         for origin, source in self._sources.items():
             loading = self._loading(source, recipe, batch_size) if recipe and origin == "train" else {}
-            source.prepare(tx, self._preparer(origin, recipe), loading)
+            source.prepare(tx, self._transform(origin, recipe), loading)
 
     def idle(self, recipe: Recipe) -> dict[str, str]:
         """The fields that the file gives and that do nothing with this data."""
         source, reasons = self._sources["train"], dict[str, str]()
-        if source.preparer is None or source.preparer.survey.holder is None:
+        if source.transform is None or source.transform.survey.holder is None:
             reasons |= dict.fromkeys((*explain.BOX_FIELDS, *NEED_BOXES), "the samples have no 'boxes'")
         elif source.own_collate:
             reasons |= dict.fromkeys(explain.BOX_FIELDS[1:], "the DataLoader's own collate_fn makes the batches")
@@ -47,7 +47,7 @@ class Preparation:
         given = [*recipe.fields, *(name for name, _ in recipe.steps)]
         return {name: reasons[name] for name in given if name in reasons}
 
-    def _preparer(self, origin: str, recipe: Recipe | None) -> Preparer | None:
+    def _transform(self, origin: str, recipe: Recipe | None) -> SampleTransform | None:
         source, steps = self._sources[origin], recipe.steps if recipe and origin == "train" else []
         if steps and source.batched:
             raise Refused(
@@ -61,34 +61,34 @@ class Preparation:
             raise Refused(
                 "No training sample can be loaded, so the recipe cannot be fitted to them.", code="invalid_data"
             )
-        preparer = Preparer(found, self._box_format, steps)
+        transform = SampleTransform(found, self._box_format, steps)
         if recipe is None:
-            return preparer if found.ragged else None  # torch's own collation would fail
+            return transform if found.ragged else None  # torch's own collation would fail
         if found.holder is not None and recipe["merge_multiple_label_boxes"]:
             if not self._class_names:
                 raise Refused(
                     "merge_multiple_label_boxes needs the number of classes. List `class_names` in the model file.",
                     code="invalid_recipe",
                 )
-            preparer = replace(preparer, merged_classes=len(self._class_names))
+            transform = replace(transform, merged_classes=len(self._class_names))
         padded = not recipe["unpad_groundtruth_tensors"]
         if not source.own_collate and (padded or "max_number_of_boxes" in recipe.fields):
-            preparer = replace(preparer, most_boxes=recipe["max_number_of_boxes"], padded=padded)
-        return preparer
+            transform = replace(transform, most_boxes=recipe["max_number_of_boxes"], padded=padded)
+        return transform
 
     def _has_boxes(self, origin: str) -> bool:
         if origin not in self._boxed:
             self._boxed[origin] = any(holder_in(sample) is not None for sample in _some(self._sources[origin], 1))
         return self._boxed[origin]
 
-    def _survey(self, origin: str) -> Survey | None:
+    def _survey(self, origin: str) -> SampleLayout | None:
         if origin not in self._surveys:
             samples = _some(self._sources[origin], _SURVEYED)
             self._surveys[origin] = survey(samples) if samples else None
         return self._surveys[origin]
 
     @staticmethod
-    def _loading(source: Source, recipe: Recipe, batch_size: int) -> dict[str, Any]:
+    def _loading(source: DataSource, recipe: Recipe, batch_size: int) -> dict[str, Any]:
         """Only what the file gives counts: its default of 8 threads is no reason to start 8 processes."""
         threads, samples, batches = (recipe.fields.get(name) for name in explain.QUEUE_FIELDS)
         if source.stream or (threads, samples, batches) == (None, None, None):
@@ -103,10 +103,10 @@ class Preparation:
         return {"num_workers": workers, "prefetch_factor": max(1, ahead // workers)}
 
 
-def _some(source: Source, number: int) -> list[Any]:
+def _some(source: DataSource, number: int) -> list[Any]:
     """As the dataset gives them. Those that fail are left out: training reports them."""
     samples: list[Any] = []
-    with private_random(0):
+    with fork_rng(0):
         if source.stream:
             return list(islice(source.dataset, number))
         for i in np.unique(np.linspace(0, source.size - 1, _SURVEYED).astype(np.int64)).tolist():

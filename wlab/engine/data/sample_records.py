@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wlab.engine.data.dataset import LoadFailure, Source
-from wlab.engine.training.task import Task, Verdict
+from wlab.engine.data.dataset import DataSource, LoadFailure
+from wlab.engine.training.task import SampleResults, Task
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
@@ -31,7 +31,7 @@ def reordered_note(culprit: str) -> Note:
 
 
 class Samples:
-    def __init__(self, origin: str, source: Source, task: Task, labelled: bool) -> None:
+    def __init__(self, origin: str, source: DataSource, task: Task, labelled: bool) -> None:
         self.origin, self.source, self._task = origin, source, task
         size = source.size
         self.in_order = source.keeps_order()  # otherwise a verdict cannot be matched to its sample
@@ -68,13 +68,13 @@ class Samples:
             )
         return array
 
-    def record(self, ids: Ints, verdict: Verdict) -> None:
+    def record(self, ids: Ints, results: SampleResults) -> None:
         """Take in verdicts in the order in which they were made. An id may come more than once."""
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
-        losses = None if verdict.losses is None else np.where(np.isnan(verdict.losses), np.inf, verdict.losses)
+        losses = None if results.losses is None else np.where(np.isnan(results.losses), np.inf, results.losses)
         labels, predictions, losses, margins, decoys, rivals = (
             values if self.in_order and values is not None and len(values) == len(ids) else None
-            for values in verdict._replace(losses=losses)  # a collate_fn may reorder samples, or drop some
+            for values in results._replace(losses=losses)  # a collate_fn may reorder samples, or drop some
         )
         for column, values in ((self.label, labels), (self.prediction, predictions), (self.loss, losses)):
             if values is not None:
@@ -131,7 +131,7 @@ class Samples:
         """Load samples not yet seen, to learn their labels, for about this long. Returns how many are left."""
         unread = np.flatnonzero(self.label == _UNREAD) if ids is None else ids[self.label[ids] == _UNREAD]
         deadline, done, size = time.monotonic() + seconds, 0, 4
-        with private_random():
+        with fork_rng():
             while done < len(unread) and time.monotonic() < deadline:
                 self._read(unread[done : done + size])
                 done, size = done + size, min(2 * size, 256)

@@ -32,14 +32,14 @@ def launched_ranks() -> tuple[int, int]:
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
 
 
-class Wires:
+class ControlGroup:
     """Every rank must make one, at the same point of its program."""
 
     _made = 0
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        Wires._made += 1
+        ControlGroup._made += 1
         store, keys = dist.distributed_c10d._get_default_store(), [f"wlab/{self._made}/{r}" for r in range(self.size)]
         try:
             store.set(keys[self.rank], "")
@@ -53,7 +53,7 @@ class Wires:
         self._bytes = self._frame.numpy().data
 
     @classmethod
-    def launched(cls, device: torch.device) -> "Wires":
+    def launched(cls, device: torch.device) -> "ControlGroup":
         """For a process that torchrun started."""
         try:
             dist.init_process_group(dist.get_default_backend_for_device(device))

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wlab.engine.distributed.control_group import RankLost, Wires
+from wlab.engine.distributed.control_group import ControlGroup, RankLost
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.neuron_stats import Counts
 from wlab.engine.training.state import State
-from wlab.engine.training.step_metrics import Finished
+from wlab.engine.training.step_metrics import StepResult
 from wlab.engine.training.task import Forward, Task
 from wlab.storage import codec
 from wlab.surgery.combined_optimizer import trained_by
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 class Report(NamedTuple):
-    finished: Finished | None  # with arrays for tensors; None from a rank that had no sample
+    finished: StepResult | None  # with arrays for tensors; None from a rank that had no sample
     counts: Counts
     gradients: bytes
 
@@ -56,16 +56,16 @@ class Agreement(NamedTuple):
     gradients: bytes
 
 
-class Team:
+class RankSync:
     """One rank's part in a step."""
 
-    def __init__(self, wires: Wires, state: State) -> None:
-        self.wires, self._state = wires, state
+    def __init__(self, control_group: ControlGroup, state: State) -> None:
+        self.control_group, self._state = control_group, state
         self.after_resize: Callable[[], object] = lambda: None
         self._agreement = Agreement(0, b"")
         self._reported = True  # for the step at hand
 
-    def agree(self, finished: Finished | None, counts: Counts) -> tuple[Finished | None, Counts]:
+    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         """What to put on record for this step. It raises Faulted if a rank cannot go on."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ class Team:
         """This rank has taken the step back. Returns the fault that tells most."""
         raise NotImplementedError
 
-    def _report(self, finished: Finished | None, counts: Counts) -> Report:
+    def _report(self, finished: StepResult | None, counts: Counts) -> Report:
         gradients = (p.grad for p in trained_by(self._state.network.optimizer))
         kinds = bytes(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients)
         return Report(finished and _portable(self._state.task, finished), counts, kinds)
@@ -84,7 +84,7 @@ class Team:
         state, kinds = self._state, self._agreement.gradients
         share = 1.0 if state.task.sums else size / self._agreement.size
         by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        with self.wires.reaching():
+        with self.control_group.reaching():
             for parameter, kind in zip(trained_by(state.network.optimizer), kinds):
                 if kind and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -101,16 +101,16 @@ class Team:
                 flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
                 end = sum(gradient.numel() for gradient in gradients)
                 flat[:end].mul_(share)
-                if self.wires.rank:
+                if self.control_group.rank:
                     flat[end:].zero_()
                 dist.all_reduce(flat)
                 pieces = flat.split([tensor.numel() for tensor in tensors])
                 torch._foreach_copy_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors)])
 
 
-class Leader(Team):
-    def __init__(self, wires: Wires, state: State) -> None:
-        super().__init__(wires, state)
+class MainRankSync(RankSync):
+    def __init__(self, control_group: ControlGroup, state: State) -> None:
+        super().__init__(control_group, state)
         state.outbox = [None]
         self._resizes = Transaction.resizes
         self.lost: RankLost | None = None
@@ -128,8 +128,8 @@ class Leader(Team):
         else:
             self._order(Update(outbox, None, resized))
         try:
-            for rank in range(1, self.wires.size * (not self.lost)):
-                self.wires.receive(rank)  # so that an edit's reply speaks for all the ranks
+            for rank in range(1, self.control_group.size * (not self.lost)):
+                self.control_group.receive(rank)  # so that an edit's reply speaks for all the ranks
         except RankLost as error:
             self.lost = error
         if resized:
@@ -144,22 +144,22 @@ class Leader(Team):
 
     def _order(self, order: object) -> None:
         try:
-            self.wires.send(order) if not self.lost else None
+            self.control_group.send(order) if not self.lost else None
         except RankLost as error:
             self.lost = error
 
     def _collect(self) -> list[Any]:
         self._reported = True
-        return [self.wires.receive(rank) for rank in range(1, self.wires.size)]
+        return [self.control_group.receive(rank) for rank in range(1, self.control_group.size)]
 
-    def agree(self, finished: Finished | None, counts: Counts) -> tuple[Finished | None, Counts]:
+    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         reports = [self._report(finished, counts), *self._collect()]
         if faults := [report for report in reports if isinstance(report, Fault)]:
-            self.wires.send(None)
+            self.control_group.send(None)
             raise Faulted(_most_telling(faults))
         joined = _joined([report.finished for report in reports if report.finished], self._state.age)
         self._agreement = Agreement(joined.size, bytes(map(max, zip(*(report.gradients for report in reports)))))
-        self.wires.send(self._agreement)
+        self.control_group.send(self._agreement)
         for report in reports[1:]:
             counts = counts | {layer: counts.get(layer, 0) + count for layer, count in report.counts.items()}
         return joined, counts
@@ -169,19 +169,19 @@ class Leader(Team):
             return fault
         try:
             faults = [report for report in self._collect() if isinstance(report, Fault)]
-            self.wires.send(None)
+            self.control_group.send(None)
         except RankLost as error:
             self.lost, faults = error, []
         return _most_telling([fault, *faults])
 
 
-class Member(Team):
+class WorkerRankSync(RankSync):
     """A rank other than 0."""
 
     def expect_step(self) -> None:
         self._reported = False
 
-    def agree(self, finished: Finished | None, counts: Counts) -> tuple[Finished | None, Counts]:
+    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         if (agreement := self._exchange(self._report(finished, counts))) is None:
             raise Faulted(Fault(self._state.step + 1, "Another rank has a fault."))
         self._agreement = agreement
@@ -189,13 +189,13 @@ class Member(Team):
 
     def cancel(self, fault: Fault) -> Fault:
         if not self._reported:
-            self._exchange(replace(fault, message=f"On rank {self.wires.rank}: {fault.message}"))
+            self._exchange(replace(fault, message=f"On rank {self.control_group.rank}: {fault.message}"))
         return fault
 
     def _exchange(self, report: Report | Fault) -> Agreement | None:
         self._reported = True
-        self.wires.send(report, 0)
-        agreement: Agreement | None = self.wires.receive(0)
+        self.control_group.send(report, 0)
+        agreement: Agreement | None = self.control_group.receive(0)
         return agreement
 
 
@@ -204,7 +204,7 @@ def _most_telling(faults: list[Fault]) -> Fault:
     return replace(best, samples=sorted({sample for fault in faults for sample in fault.samples}))
 
 
-def _portable(task: Task, step: Finished) -> Finished:
+def _portable(task: Task, step: StepResult) -> StepResult:
     """Only what the sample records need: scores are left out unless they are of classes."""
     losses = step.losses
     if task.classes is None and task.has_sample_losses:
@@ -214,7 +214,7 @@ def _portable(task: Task, step: Finished) -> Finished:
     return step._replace(**dict(zip(("scores", "target", "losses"), arrays)))  # type: ignore[arg-type]
 
 
-def _joined(steps: list[Finished], age: int) -> Finished:
+def _joined(steps: list[StepResult], age: int) -> StepResult:
     size = sum(step.size for step in steps)
     metrics = {name: sum(s.metrics.get(name, v) * s.size for s in steps) / size for name, v in steps[0].metrics.items()}
 
@@ -224,4 +224,4 @@ def _joined(steps: list[Finished], age: int) -> Finished:
         return np.concatenate(parts) if alike else None
 
     tensors = (None if (a := column(name)) is None else torch.from_numpy(a) for name in ("scores", "target", "losses"))
-    return Finished(steps[0].step, age + size, column("ids"), size, metrics, *tensors)
+    return StepResult(steps[0].step, age + size, column("ids"), size, metrics, *tensors)

@@ -17,7 +17,7 @@ from wlab.errors import Refused
 from wlab.recipe import optimizer_choice, patterns
 from wlab.recipe.config import recipe_of
 from wlab.recipe.parsing import in_full, parse
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.transaction import Transaction
 from wlab.text import count, listed
 
@@ -130,8 +130,8 @@ def _in_force(state: State, change: OptimizerChange) -> bool:
 
 
 def resolve_recipe(state: State, edit: RecipeEdit) -> RecipeChange:
-    new, old, wanted = recipe_of(edit.text), state.regimen.recipe, dict[str, Any]()
-    source = state.feed.source
+    new, old, wanted = recipe_of(edit.text), state.active_recipe.recipe, dict[str, Any]()
+    source = state.batch_iterator.source
     if (
         not source.own_batches
         and "batch_size" in new.fields
@@ -141,17 +141,17 @@ def resolve_recipe(state: State, edit: RecipeEdit) -> RecipeChange:
     if new["num_steps"] != (old["num_steps"] if old else 0):
         wanted |= {"total_steps": new["num_steps"]} if new["num_steps"] else {"steps_left": -1}
     settings = run_edits.resolve_settings(state, SettingsEdit(**wanted)).settings
-    global_clip = state.regimen.global_clip if edit.global_clip is None else edit.global_clip
+    global_clip = state.active_recipe.global_clip if edit.global_clip is None else edit.global_clip
     return RecipeChange(
         edit.text, global_clip, settings, None if old and old.optimizer == new.optimizer else new.optimizer
     )
 
 
 def apply_recipe(state: State, tx: Transaction, change: RecipeChange) -> Reply:
-    regimen, new = state.regimen, recipe_of(change.text)
+    active_recipe, new = state.active_recipe, recipe_of(change.text)
     before, after = (
         recipe and in_full(recipe.fields) | {"eval_config": recipe.eval_averages, "--global-clip": global_clip}
-        for recipe, global_clip in ((regimen.recipe, regimen.global_clip), (new, change.global_clip))
+        for recipe, global_clip in ((active_recipe.recipe, active_recipe.global_clip), (new, change.global_clip))
     )
     assert after
     differing = (
@@ -162,11 +162,11 @@ def apply_recipe(state: State, tx: Transaction, change: RecipeChange) -> Reply:
     parts = [run_edits.apply_settings(state, tx, SettingsChange(change.settings))] if change.settings else []
     if change.group:
         parts.append(apply_optimizer(state, tx, OptimizerChange(change.group, list(state.optimizers.named))))
-    feed = state.feed
-    tx.on_rollback(feed.replan)
-    regimen.adopt(tx, new, change.global_clip, state.settings.batch_size)
-    feed.replan()
-    notes = [line for part in parts if part.changed for line in (part.message, *part.notes)] + regimen.notes()
+    batch_iterator = state.batch_iterator
+    tx.on_rollback(batch_iterator.replan)
+    active_recipe.adopt(tx, new, change.global_clip, state.settings.batch_size)
+    batch_iterator.replan()
+    notes = [line for part in parts if part.changed for line in (part.message, *part.notes)] + active_recipe.notes()
     if "fine_tune_checkpoint" in differing and new["fine_tune_checkpoint"]:
         notes.append(NOT_FINE_TUNED)
     return Reply(notes=notes).describe("Set", "set", f"the recipe: {listed(differing, 8) or 'its defaults'}.")
@@ -177,10 +177,10 @@ NOT_FINE_TUNED = "No effect: fine_tune_checkpoint, since only a new run reads it
 
 def rehearse(state: State) -> None:
     """Refuse a recipe under which the next batch does not get through the model."""
-    if state.feed.source.stream:
+    if state.batch_iterator.source.stream:
         return
     try:
-        with undisturbed(state.stateful(), state.network.device), torch.no_grad():
+        with preserve_state(state.stateful(), state.network.device), torch.no_grad():
             state.task.forward(micro_batches.of(state, state.next_batch())[0].data)
     except Refused:
         raise

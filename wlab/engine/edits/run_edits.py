@@ -184,8 +184,8 @@ def apply_relabel(state: State, tx: Transaction, change: RelabelChange) -> Reply
 
 
 def _require_batches(state: State, batch_size: int, denied: Mask) -> None:
-    if not state.feed.has_batches(batch_size, denied):
-        if state.feed.source.drop_last and not denied.all():
+    if not state.batch_iterator.has_batches(batch_size, denied):
+        if state.batch_iterator.source.drop_last and not denied.all():
             raise Refused(
                 f"That leaves no full batch of {batch_size:,}, and the DataLoader has drop_last=True. "
                 "Use a smaller batch size, or deny fewer samples.",
@@ -209,7 +209,7 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
     ):
         if (value := getattr(edit, name)) is not None:
             change.settings[name] = _whole(name, value, low, high)
-    if edit.batch_size is not None and state.feed.source.own_batches:
+    if edit.batch_size is not None and state.batch_iterator.source.own_batches:
         raise Refused(
             "The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.",
             code="batch_size_fixed",
@@ -279,7 +279,7 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
     tx.set_attribute(state, "settings", new)
     tx.set_attribute(state, "eval_due", state.eval_due and new.eval_every > 0)
     reply, parts = Reply(""), []
-    if new.batch_size != old.batch_size and state.feed.source.stream:
+    if new.batch_size != old.batch_size and state.batch_iterator.source.stream:
         reply.notes.append("The training data is a stream, and starts again from its beginning.")
     for tag, rate in change.tags:
         for group in tagged(state)[tag]:
@@ -319,19 +319,19 @@ def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Rep
 def resolve_skip(state: State) -> SkipChange:
     if state.eval_due:
         return SkipChange(None, [])
-    ticket = state.feed.upcoming(state.settings.batch_size, state.train.denied)
-    if ticket is None:
+    spec = state.batch_iterator.upcoming(state.settings.batch_size, state.train.denied)
+    if spec is None:
         raise Refused("There is no batch to skip. Allow more samples, or lower the batch size.", code="no_batches")
-    return SkipChange([ticket.epoch, ticket.end], ticket.ids.tolist())
+    return SkipChange([spec.epoch, spec.end], spec.ids.tolist())
 
 
 def apply_skip(state: State, tx: Transaction, change: SkipChange) -> Reply:
     if change.position is None:
         tx.set_attribute(state, "eval_due", False)
         return Reply("Skipped this step's evaluation.")
-    feed, old = state.feed, (state.feed.epoch, state.feed.position)
-    tx.on_rollback(lambda: feed.move_to(*old))
-    feed.move_to(*change.position)
+    batch_iterator, old = state.batch_iterator, (state.batch_iterator.epoch, state.batch_iterator.position)
+    tx.on_rollback(lambda: batch_iterator.move_to(*old))
+    batch_iterator.move_to(*change.position)
     return Reply("Skipped the batch.", samples=change.ids)
 
 

@@ -6,18 +6,18 @@ from wlab import frames
 from wlab.engine.history.journal import Journal
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.storage.checkpoint_files import Checkpoints, Image, Pending
+from wlab.storage.checkpoint_files import CheckpointFiles, PendingCheckpoint, StateCopy
 from wlab.storage.database import WriteFailed
 
 
-class Saver:
+class CheckpointManager:
     def __init__(
-        self, state: State, checkpoints: Checkpoints, journal: Journal, log: Callable[[str, str], None]
+        self, state: State, checkpoints: CheckpointFiles, journal: Journal, log: Callable[[str, str], None]
     ) -> None:
         self._state, self._checkpoints, self._journal, self._log = state, checkpoints, journal, log
         self.holding: list[int] = []  # checkpoints that hold the present state
         self.restored: int | None = None  # one that holds it but for the denials and settings carried over
-        self._pending: tuple[Pending, Callable[[int | Refused], object]] | None = None
+        self._pending: tuple[PendingCheckpoint, Callable[[int | Refused], object]] | None = None
         self.wake: Callable[[], object] = lambda: None  # the training thread, when there is something to settle
 
     @property
@@ -64,9 +64,9 @@ class Saver:
             self.trim()
             then(number)
 
-    def image(self) -> Image:
+    def image(self) -> StateCopy:
         try:
-            return Image.of(self._state)
+            return StateCopy.of(self._state)
         except (MemoryError, RuntimeError) as error:
             raise Refused(
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
@@ -75,6 +75,6 @@ class Saver:
 
     def trim(self) -> None:
         try:
-            self._checkpoints.trim(self._state.regimen.keep_seconds)
+            self._checkpoints.trim(self._state.active_recipe.keep_seconds)
         except (WriteFailed, OSError) as error:
             self._log("warning", f"Old checkpoints could not be removed: {error}")

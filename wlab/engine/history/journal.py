@@ -18,8 +18,8 @@ from wlab.engine.edits.run_edits import (
 )
 from wlab.engine.edits.weights import WeightChange
 from wlab.engine.training.state import State
-from wlab.storage.database import Path, Reader, Store, Stretch
-from wlab.storage.metrics_log import History
+from wlab.storage.database import BranchPath, BranchSegment, Database, DatabaseReader
+from wlab.storage.metrics_log import MetricsLog
 from wlab.surgery.transaction import Transaction
 
 Change = (
@@ -63,9 +63,9 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    def __init__(self, store: Store, history: History) -> None:
-        self._store, self._history = store, history
-        rows = store.read("SELECT id, layout_version FROM journal ORDER BY id DESC LIMIT 1")
+    def __init__(self, database: Database, history: MetricsLog) -> None:
+        self._database, self._history = database, history
+        rows = database.read("SELECT id, layout_version FROM journal ORDER BY id DESC LIMIT 1")
         self.last: int = rows[0][0] if rows else 0
         self.layout_version: int = rows[0][1] if rows else 1
 
@@ -76,10 +76,10 @@ class Journal:
         request_id: str,
         eval_due: bool,
         metrics: dict[str, float],
-        fork: Stretch | None = None,
+        fork: BranchSegment | None = None,
     ) -> None:
         """On disk when this returns, at the reply's step. With `fork`, the entry starts a branch at that point."""
-        branch = self._history.branch if fork is None else self._store.last_id("branches") + 1
+        branch = self._history.branch if fork is None else self._database.last_id("branches") + 1
         row = (
             *(self.last + 1, branch, reply.step, eval_due, reply.layout_version, _KIND_OF[type(change)]),
             *(json.dumps(change.to_dict()), time.time(), request_id or None),
@@ -94,12 +94,12 @@ class Journal:
             self._history.switch(branch)
 
     def reply_to(self, request_id: str) -> Reply | None:
-        for (text,) in self._store.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
+        for (text,) in self._database.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,)):
             return Reply.from_dict(json.loads(text))
         return None
 
 
-def since(reader: Reader, entry: int, path: Path) -> list[Entry]:
+def since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[Entry]:
     """The entries on a path after this one."""
     sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
     with reader.decoding("journal"):

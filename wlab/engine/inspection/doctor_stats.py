@@ -14,17 +14,17 @@ from wlab.engine.inspection import suspects
 from wlab.engine.inspection.module_graph import statistics_of
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Layer
 from wlab.surgery.plan import why_fixed
-from wlab.surgery.rng import derive_seed, private_random
+from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import OUTPUT
 
 _DEEP = 3  # times the root mean square of the live neurons' outputs
 _FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 5.0}  # where the slope is a few hundredths of its largest
 
 
-class LayerVitals(NamedTuple):
+class LayerStats(NamedTuple):
     id: int
     title: str
     neurons: int
@@ -37,10 +37,10 @@ class LayerVitals(NamedTuple):
     update: float | None  # one step's mean change, over the weights' mean magnitude
 
 
-class Vitals(NamedTuple):
+class DoctorStats(NamedTuple):
     step: int
     lr: float
-    layers: list[LayerVitals]
+    layers: list[LayerStats]
     peak_update: tuple[float, float, int]  # the largest median over the layers, with its rate and step
     class_names: dict[int, str]
     records: dict[str, NDArray[Any]] | None  # of the training samples, if they have classes
@@ -48,7 +48,7 @@ class Vitals(NamedTuple):
     ruined: list[str]  # running statistics that are not finite
 
 
-def measure(state: State) -> Vitals:
+def measure(state: State) -> DoctorStats:
     network, (saturation, deep) = state.network, _activations(state)
     trained = {id(p) for group in network.optimizer.param_groups for p in group["params"]}
     layers, now, then = [], state.schedule.rate, state.neurons.updates_lr
@@ -62,7 +62,7 @@ def measure(state: State) -> Vitals:
             gradient = float(sizes.sum(dtype=torch.float64) / (sizes != 0).sum().clamp(min=1))
         update = state.neurons.updates.get(layer.id) if learns and (then or not now) else None
         layers.append(
-            LayerVitals(
+            LayerStats(
                 *(
                     layer.id,
                     str(layer),
@@ -82,7 +82,9 @@ def measure(state: State) -> Vitals:
     weighted = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
     ruined = [name for name, buffer in statistics_of(network).items() if not buffer.isfinite().all()]
     names = dict(enumerate(state.class_names or ()))
-    return Vitals(state.step, state.schedule.rate, layers, state.neurons.peak_update, names, records, weighted, ruined)
+    return DoctorStats(
+        state.step, state.schedule.rate, layers, state.neurons.peak_update, names, records, weighted, ruined
+    )
 
 
 def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, NDArray[Any]]]:
@@ -104,7 +106,7 @@ def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, N
     if layers and not source.stream and not source.own_batches:
         ids = allowed[np.linspace(0, len(allowed) - 1, state.settings.batch_size).astype(np.int64)]
         try:
-            with private_random():
+            with fork_rng():
                 data = source.load(ids, derive_seed(state.seed, "doctor"))
         except LoadFailure:  # training reports that; the example batch will do
             data = None
@@ -114,6 +116,6 @@ def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, N
                 (layer.module if layer.norm is None else layer.norm).register_forward_hook(partial(note, layer))
             )
         if layers:
-            with undisturbed(network.model, network.device), torch.no_grad():
+            with preserve_state(network.model, network.device), torch.no_grad():
                 network.forward() if data is None else state.task.example(data)
     return saturation, deep

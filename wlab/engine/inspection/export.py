@@ -19,9 +19,9 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.frames import headline, user_line
 from wlab.surgery import exported_weights, output_probe
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
-from wlab.surgery.rng import seed_streams
+from wlab.surgery.rng import seed_rngs
 from wlab.surgery.tracing.tracer import tensors_in
 
 _LABELS = ("labels", "label", "targets", "target", "y")
@@ -34,13 +34,13 @@ class Exported(NamedTuple):
 
 
 def export(state: State, kind: str) -> Exported:
-    capabilities.require(state.lacks, "export")
+    capabilities.require(state.unsupported, "export")
     if kind == "safetensors":
         return Exported(partial(save, *exported_weights.contents(state.network)), [], state.step)
     if kind != "pt2":
         raise Refused(f"There is no export format {kind!r}. Use pt2 or safetensors.", code="invalid_value")
     network, file = state.network, io.BytesIO()
-    with undisturbed(network.model, network.device), torch.no_grad(), _quiet():
+    with preserve_state(network.model, network.device), torch.no_grad(), _quiet():
         network.model.eval()
         try:
             notes = _write_program(network, file)
@@ -89,7 +89,7 @@ class _Inference(nn.Module):
         super().__init__()
         model, calls = network.model, []
         spy = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
-        with spy, undisturbed(model, network.device):
+        with spy, preserve_state(model, network.device):
             network.forward()
         if not calls:
             raise Refused(
@@ -102,7 +102,7 @@ class _Inference(nn.Module):
             last = parameters[len(args) - 1] if 1 < len(args) <= len(parameters) else None
             args = args[:-1] if last and last.name in _LABELS and last.default is not last.empty else args
             bare = {name: value for name, value in kwargs.items() if name not in _LABELS}
-            with undisturbed(model, network.device):
+            with preserve_state(model, network.device):
                 model(*args, **bare)
             kwargs = bare
         except Exception:  # it needs its labels, as a decoder does that makes its inputs from them
@@ -129,8 +129,8 @@ class _Inference(nn.Module):
 def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     module = _Inference(network)
     args, kwargs = module.args, module.kwargs
-    with undisturbed(network.model, network.device):
-        seed_streams(0)
+    with preserve_state(network.model, network.device):
+        seed_rngs(0)
         expected = tensors_in(module(*args, **kwargs))
     # Token ids may come at any length; for other inputs only the batch's size is left open.
     ways: list[Callable[[Tensor, int], bool]] = [
@@ -141,7 +141,7 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     for way in ways:
         shapes = tree_map(partial(_open_sizes, way), module.inputs)
         try:
-            with undisturbed(network.model, network.device):
+            with preserve_state(network.model, network.device):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             break
         except Exception:  # with fewer sizes open it may work; the last error is reported
@@ -151,7 +151,7 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     torch.export.save(program, file)
 
     file.seek(0)
-    seed_streams(0)
+    seed_rngs(0)
     found = tensors_in(torch.export.load(file).module()(*args, **kwargs))
     before, after = ([t.double() for t in side] for side in (expected, found))
     drift, scale = output_probe.distance(before, after), output_probe.distance(before, [0 * t for t in before])

@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wlab.errors import Refused
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
 from wlab.surgery.tracing.tracer import tensors_in
@@ -77,7 +77,7 @@ class Modules:
         if self._graph[0] is not network.graph:
             flow = _Flow(self, network)
             with (
-                undisturbed(network.model, network.device),
+                preserve_state(network.model, network.device),
                 torch.enable_grad(),
                 register_module_forward_pre_hook(flow.before),
                 register_module_forward_hook(flow.after),

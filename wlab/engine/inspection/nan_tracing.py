@@ -16,7 +16,7 @@ from wlab.engine.training import micro_batches
 from wlab.engine.training.nan_guard import Fault, NonFinite, checked_loss
 from wlab.engine.training.state import State
 from wlab.surgery.combined_optimizer import trained_by
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import ranges
 
@@ -122,7 +122,7 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
         rows = [i for part in (*earlier, guilty) for i in sample_ids(state, part, bad_rows(part.data, part.size) or [])]
         cause = f"The data of sample{'s' * (len(rows) > 1)} {ranges(rows)} is itself not finite." if rows else _UNTRACED
         return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows, non_finite=True)
-    with undisturbed(state.stateful(), state.network.device) if earlier else nullcontext():
+    with preserve_state(state.stateful(), state.network.device) if earlier else nullcontext():
         for part in earlier:
             if _spoils(state, part.data):
                 guilty = part
@@ -133,7 +133,7 @@ def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> 
 
 def _spoils(state: State, data: Any) -> bool:
     state.network.optimizer.zero_grad()
-    with undisturbed(state.stateful(), state.network.device):
+    with preserve_state(state.stateful(), state.network.device):
         loss = state.task.forward(data).loss
         loss.backward()
     try:
@@ -147,7 +147,7 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
     in_data = bad_rows(batch.data, batch.size)
     watcher = _Watcher(modules, batch.size, in_data is not None)
     with ExitStack() as stack:
-        stack.enter_context(undisturbed(state.stateful(), state.network.device))
+        stack.enter_context(preserve_state(state.stateful(), state.network.device))
         with register_module_forward_pre_hook(watcher.before), register_module_forward_hook(watcher.after):
             result = state.task.forward(batch.data)
         watcher.own(result.loss, None)
@@ -196,7 +196,7 @@ def _search(state: State, batch: Batch) -> list[int]:
     def spoiled(kept: range, filler: int) -> bool:
         """The other rows are copies of the filler, so that shapes and random draws stay the same."""
         index = [row if row in kept else filler for row in range(size)]
-        return _spoils(state, rows_of(batch.data, index, size, lists=state.feed.source.has_lists))
+        return _spoils(state, rows_of(batch.data, index, size, lists=state.batch_iterator.source.has_lists))
 
     tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
     order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()

@@ -15,7 +15,7 @@ from wlab.errors import Refused
 from wlab.surgery import plan, values
 from wlab.surgery.freezing import Floats, Rates
 from wlab.surgery.layers import Ints, Layer
-from wlab.surgery.rng import derive_seed, private_random
+from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 
 MAX_WEIGHTS = 2**25  # in one reply
@@ -86,7 +86,7 @@ def layer_view(state: State, layer: Layer) -> LayerView:
 
 
 def layers(state: State) -> list[LayerView]:
-    capabilities.require(state.lacks, "layers")
+    capabilities.require(state.unsupported, "layers")
     return [layer_view(state, layer) for layer in state.network.layers]
 
 
@@ -114,7 +114,7 @@ def sample(state: State, origin: str, number: int) -> SampleView:
     samples = state.split(origin)
     ids = samples.checked([number])
     try:
-        with private_random():
+        with fork_rng():
             data = samples.source.load(ids, derive_seed(state.seed, "view", number))
     except LoadFailure as failure:
         raise Refused(f"Loading {origin} sample {number} failed:\n{failure}", code="user_code_failed") from None

@@ -16,12 +16,12 @@ _UNTOLD = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "cap
 def describe(state: State) -> dict[str, Any]:
     """The fields of `wlab.v1.Recipe`."""
     groups = [_group(state, group) for group in state.network.optimizer.param_groups if group["params"]]
-    regimen, settings = state.regimen, state.settings
-    recipe = regimen.recipe or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
+    active_recipe, settings = state.active_recipe, state.settings
+    recipe = active_recipe.recipe or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
     fields = Fields(
         recipe.fields | {"batch_size": settings.batch_size, "num_steps": settings.limit or 0}, recipe.fields.defaults
     )
-    comments = ["This run has no recipe. These are its settings."] * (regimen.recipe is None)
+    comments = ["This run has no recipe. These are its settings."] * (active_recipe.recipe is None)
     ours, wanted = state.optimizers.groups, json.loads(json.dumps(recipe.optimizer or {}))
     as_written = len(groups) == len(ours) == 1 and bool(wanted)
     if not (
@@ -39,13 +39,13 @@ def describe(state: State) -> dict[str, Any]:
             comments.append(f"{group['optimizer']} trains {listed(group['parameters'])}: lr={group['lr']:.6g} {words}")
     if state.schedule.scale != 1:
         comments.append(f"The rate is multiplied by an lr-scale of {state.schedule.scale:.6g}.")
-    comments += ["All gradients are clipped as one (--global-clip)."] * regimen.global_clip
+    comments += ["All gradients are clipped as one (--global-clip)."] * active_recipe.global_clip
     text = (
         f"train_config {{\n{as_text(fields, '  ')}\n}}"
         + "\neval_config { use_moving_averages: true }" * recipe.eval_averages
     )
     text = "".join(f"# {printable(comment).rstrip()}\n" for comment in comments) + text
-    return {"optimizers": groups, "text": text, "fields": json.dumps(in_full(fields)), "notes": regimen.notes()}
+    return {"optimizers": groups, "text": text, "fields": json.dumps(in_full(fields)), "notes": active_recipe.notes()}
 
 
 def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.inspection.module_graph import INPUT, Modules, parameters_of
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import plain_name
-from wlab.surgery.rng import private_random
+from wlab.surgery.rng import fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import count, suggest
 
@@ -28,7 +28,7 @@ def outputs_in(output: object) -> list[Tensor]:
 
 
 @dataclass
-class Record:
+class CapturedStep:
     branch: int
     step: int
     weights: dict[str, Tensor] = field(default_factory=dict)  # as the step found them
@@ -41,7 +41,7 @@ class Record:
         return any(tensor._version != version for tensor, version in self.live.get(name, ()))
 
 
-class Found(NamedTuple):
+class CapturedTensor(NamedTuple):
     name: str
     kind: str
     step: int
@@ -50,15 +50,15 @@ class Found(NamedTuple):
     notes: list[str]
 
 
-class Recording:
+class TensorCapture:
     def __init__(self, state: State, modules: Modules) -> None:
         self._state, self._modules = state, modules
-        self.records: list[Record] = []
+        self.records: list[CapturedStep] = []
         self._left_alone: set[str] = set()  # the outputs that no later op writes to, which need no copy
 
-    def begin(self, branch: int, needed: set[str]) -> Record:
+    def begin(self, branch: int, needed: set[str]) -> CapturedStep:
         """Start the record of the next step. The `needed` weights are copied whatever their size."""
-        record, room = Record(branch, self._state.step + 1), BUDGET
+        record, room = CapturedStep(branch, self._state.step + 1), BUDGET
         self.records = [old for old in self.records if (old.branch, old.step) == (branch, record.step - 1)] + [record]
         for name, parameter in parameters_of(self._state.network).items():
             if (room := room - parameter.nbytes) >= 0 or name in needed:
@@ -82,12 +82,12 @@ class Recording:
                 del record.activations[name]
         record.live = {}
 
-    def of_step(self, branch: int, step: int) -> Record:
-        return next((r for r in self.records if (r.branch, r.step) == (branch, step)), Record(branch, step))
+    def of_step(self, branch: int, step: int) -> CapturedStep:
+        return next((r for r in self.records if (r.branch, r.step) == (branch, step)), CapturedStep(branch, step))
 
     def find(
         self, name: str, kind: str, slot: int, ago: int, branch: int, *, inside: bool, fresh: bool | None
-    ) -> Found:
+    ) -> CapturedTensor:
         """`inside` says that a step is under way. An activation may come from a pass over the next batch: if
         `fresh` is True always, if it is None where there is no record, and if it is False never.
         """
@@ -132,7 +132,7 @@ class Recording:
             )
         tensor = found[slot].detach().to_dense().to("cpu", copy=True)
         array = (tensor.float() if tensor.is_floating_point() and tensor.dtype not in _IN_NUMPY else tensor).numpy()
-        return Found(name, kind, step, array, len(found), notes)
+        return CapturedTensor(name, kind, step, array, len(found), notes)
 
     def _from_next_batch(self, wanted: nn.Module | None) -> list[Tensor]:
         state, found = self._state, list[Tensor]()
@@ -142,13 +142,13 @@ class Recording:
                 found[:] = [tensor.clone() for tensor in outputs_in(output)]
 
         try:
-            with private_random(device=state.network.device):
+            with fork_rng(device=state.network.device):
                 batch = state.next_batch()
         except LoadFailure as failure:
             raise Refused(f"Loading the next batch failed:\n{failure}", code="user_code_failed") from None
         if wanted is None:
             return outputs_in(batch.data)
-        with undisturbed(state.stateful(), state.network.device), register_module_forward_hook(note):
+        with preserve_state(state.stateful(), state.network.device), register_module_forward_hook(note):
             try:
                 state.task.forward(batch.data)
             except Exception:  # the user's code. What ran ahead of the error is just what they want to see

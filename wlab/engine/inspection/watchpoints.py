@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wlab.engine.inspection.module_graph import ROOT
 from wlab.errors import Refused
-from wlab.storage.database import Store, WriteFailed
+from wlab.storage.database import Database, WriteFailed
 from wlab.text import suggest
 
 TARGETS = ("activations", "weights", "gradients")
@@ -201,8 +201,8 @@ class Hit:
 class Watchpoints:
     """The lists are replaced and never written to, so any thread may read them."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, saved = store, store.meta().get("watchpoints", {})
+    def __init__(self, database: Database) -> None:
+        self._database, saved = database, database.meta().get("watchpoints", {})
         self.all = [Watchpoint.from_dict(fields) for fields in saved.get("list", [])]
         self.hits = [Hit.from_dict(fields) for fields in saved.get("hits", [])]
         self._last: int = saved.get("last", 0)
@@ -235,6 +235,6 @@ class Watchpoints:
         self._save()
 
     def _save(self) -> None:
-        self._store.set_meta(
+        self._database.set_meta(
             {"watchpoints": {"list": self.lasting(), "hits": [hit.to_dict() for hit in self.hits], "last": self._last}}
         )

@@ -4,25 +4,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from wlab.engine.data.preprocessing import Preparation
+from wlab.engine.data.preprocessing import Preprocessing
 from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.recipe import explain
 from wlab.recipe.config import Recipe, recipe_of
-from wlab.recipe.gradients import Shaping
+from wlab.recipe.gradients import GradientTransform
 from wlab.surgery.layers import is_norm
 from wlab.surgery.network import Network
 from wlab.surgery.transaction import Transaction
 from wlab.text import count, listed
 
 
-class Regimen:
-    def __init__(self, task: Task, network: Network, preparation: Preparation) -> None:
-        self._task, self._network, self._preparation = task, network, preparation
+class ActiveRecipe:
+    def __init__(self, task: Task, network: Network, preprocessing: Preprocessing) -> None:
+        self._task, self._network, self._preprocessing = task, network, preprocessing
         self._learning = {name: p for name, p in network.trained().items() if p.requires_grad}
         self.recipe: Recipe | None = None
         self.global_clip = False
-        self.shaping: Shaping | None = None  # None while there is nothing to do to gradients
+        self.gradient_transform: GradientTransform | None = None  # None while there is nothing to do to gradients
         self.micro_batches = 1
         self.frozen: list[str] = []
 
@@ -46,21 +46,21 @@ class Regimen:
         for name in set(frozen) ^ set(self.frozen):
             tx.set_attribute(self._learning[name], "requires_grad", name not in frozen)
         learning, model = [p for p in self._learning.values() if p.requires_grad], self._network.model
-        shaping, decay = None, recipe and recipe.average_decay
+        gradient_transform, decay = None, recipe and recipe.average_decay
         if recipe and (
             recipe["bias_grad_multiplier"] or recipe["gradient_clipping_by_norm"] > 0 or recipe.micro_batches > 1
         ):
             own = (item for m in model.modules() if not is_norm(m) for item in m.named_parameters(recurse=False))
             biases: list[Tensor] = list({p: None for name, p in own if "bias" in name.split("_")})
-            shaping = Shaping(
+            gradient_transform = GradientTransform(
                 learning, biases, recipe["bias_grad_multiplier"], recipe["gradient_clipping_by_norm"], global_clip
             )
-        self._network.averages.track(tx, [] if decay is None else learning, decay or 0.0)
-        self._preparation.arrange(tx, recipe, batch_size)
+        self._network.ema.track(tx, [] if decay is None else learning, decay or 0.0)
+        self._preprocessing.arrange(tx, recipe, batch_size)
         tx.set_attribute(
             self._task, "penalised", _penalised(model) if recipe and recipe["add_regularization_loss"] else []
         )
-        new = {"recipe": recipe, "global_clip": global_clip, "shaping": shaping, "frozen": frozen}
+        new = {"recipe": recipe, "global_clip": global_clip, "gradient_transform": gradient_transform, "frozen": frozen}
         for name, value in (new | {"micro_batches": recipe.micro_batches if recipe else 1}).items():
             tx.set_attribute(self, name, value)
 
@@ -68,7 +68,7 @@ class Regimen:
         """What the recipe comes to with this model and this data, where that may be a surprise."""
         if (recipe := self.recipe) is None:
             return []
-        idle = explain.idle(recipe) | self._preparation.idle(recipe)
+        idle = explain.idle(recipe) | self._preprocessing.idle(recipe)
         if "add_regularization_loss" in recipe.fields and not _penalised(self._network.model):
             idle["add_regularization_loss"] = "no module has a regularization_loss()"
         notes = [f"The recipe freezes {count(len(self.frozen), 'tensor')}: {listed(self.frozen)}."] * bool(self.frozen)

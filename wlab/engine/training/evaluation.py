@@ -11,27 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from wlab.engine.data.batches import Batch, cut, size_of
-from wlab.engine.data.prefetch import Loader, Ticket
-from wlab.engine.training.neuron_stats import Counter, Counts
+from wlab.engine.data.prefetch import BatchSpec, Prefetcher
+from wlab.engine.training.neuron_stats import ActivationCounter, Counts
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import Forward, Verdict
+from wlab.engine.training.task import Forward, SampleResults
 from wlab.errors import Refused
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints
-from wlab.surgery.rng import derive_seed, seed_streams
+from wlab.surgery.rng import derive_seed, seed_rngs
 
 _MOST_KEPT = 2**26  # elements of output. Up to here a user's metric sees the whole pass, as F1 must; then batch means
 
 
 class Evaluation:
-    def __init__(self, state: State, loader: Loader) -> None:
+    def __init__(self, state: State, loader: Prefetcher) -> None:
         self._state, self._loader = state, loader
         self._samples = state.split("eval")
         self._batches = self._load()
-        self._counter = Counter(state.network)
+        self._counter = ActivationCounter(state.network)
         self._counts: Counts = {}
-        self._verdicts: list[tuple[Ints | None, Verdict]] = []
+        self._verdicts: list[tuple[Ints | None, SampleResults]] = []
         self._sums: dict[str, float] = defaultdict(float)
         self._size = 0
         self._kept: list[tuple[Any, Any, int]] = []
@@ -45,7 +45,7 @@ class Evaluation:
             yield from (Batch(data, None, size_of(data)) for data in source.batches(size, seed))
             return
         batches = cut(source.order(0, seed), None, 0, size, source.drop_last, 1)
-        self._loader.follow(Ticket(ids, derive_seed(seed, end)) for ids, end, _ in batches)
+        self._loader.follow(BatchSpec(ids, derive_seed(seed, end)) for ids, end, _ in batches)
         while loaded := self._loader.next():
             yield Batch(loaded[1], loaded[0].ids, len(loaded[0].ids))
 
@@ -55,12 +55,12 @@ class Evaluation:
         with ExitStack() as stack:
             for module in (task.model, task.loss):
                 if isinstance(module, nn.Module):
-                    stack.enter_context(undisturbed(module, task.device))
+                    stack.enter_context(preserve_state(module, task.device))
                     module.eval()
             stack.enter_context(torch.no_grad())
-            if self._state.regimen.eval_averages:
-                stack.enter_context(self._state.network.averages.in_place())
-            seed_streams(derive_seed(self._state.seed, "eval", self._size))
+            if self._state.active_recipe.eval_averages:
+                stack.enter_context(self._state.network.ema.in_place())
+            seed_rngs(derive_seed(self._state.seed, "eval", self._size))
             if (batch := next(self._batches, None)) is None:
                 self._finish()
                 return
@@ -99,15 +99,15 @@ class Evaluation:
             outputs, targets, _ = zip(*self._kept)
             self._kept = [(torch.cat(outputs), torch.cat(targets), self._size)]
             self._measure_kept()
-        right, known = np.sum([accuracy(verdict) for _, verdict in self._verdicts], axis=0).tolist()
+        right, known = np.sum([accuracy(results) for _, results in self._verdicts], axis=0).tolist()
         metrics = {"eval-loss": self._sums.pop("loss") / self._size} | (
             {"eval-acc": 100 * right / known} if known else {}
         )
         self.metrics = metrics | {f"eval-{name[1:]}": total / self._size for name, total in self._sums.items()}
         self._state.neurons.set_evaluation(self._counts)
-        for ids, verdict in self._verdicts:
+        for ids, results in self._verdicts:
             if ids is not None:
-                self._samples.record(ids, verdict)
+                self._samples.record(ids, results)
 
 
 class Evaluator:
@@ -115,7 +115,7 @@ class Evaluator:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._loader: Loader | None = None
+        self._loader: Prefetcher | None = None
         self._pass: Evaluation | None = None
         self.waiters: list[Future[Any]] = []
         self.current = False  # whether the last pass was of the present weights
@@ -125,7 +125,7 @@ class Evaluator:
         return self._pass is not None
 
     def start(self) -> None:
-        self._loader = self._loader or Loader(self._state.split("eval").source)
+        self._loader = self._loader or Prefetcher(self._state.split("eval").source)
         self._pass = Evaluation(self._state, self._loader)
 
     def cancel(self) -> None:

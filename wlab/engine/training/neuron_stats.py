@@ -44,7 +44,7 @@ class _Functional(TorchFunctionMode):
         return output
 
 
-class Counter:
+class ActivationCounter:
     """Counts outputs above zero while it is attached. Nothing leaves the device until `take`."""
 
     def __init__(self, network: Network) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.optim.base import Family
+from wlab.optim.base import RuleOptimizer
 from wlab.optim.quantization import quantized
 from wlab.surgery.combined_optimizer import Combined
 from wlab.surgery.network import Network
@@ -28,7 +28,7 @@ class Optimizers:
     def __init__(self, network: Network) -> None:
         self._network, self.own = network, network.optimizer
         self._own_groups = [{k: list(g[k]) for k in ("params", "param_names") if k in g} for g in self.own.param_groups]
-        self._ours: Family | None = None
+        self._ours: RuleOptimizer | None = None
         self.named = network.trained()
 
     @property
@@ -77,7 +77,7 @@ class Optimizers:
     def _arrange(self, tx: Transaction, groups: Sequence[Group]) -> None:
         listed = [group | {"params": [self.named[name] for name in group["names"]]} for group in groups]
         try:
-            tx.set_attribute(self, "_ours", Family(listed) if listed else None)
+            tx.set_attribute(self, "_ours", RuleOptimizer(listed) if listed else None)
         except ValueError as error:
             raise Refused(f"{error} Choose others with --match.", code="invalid_optimizer") from None
         taken = {parameter for group in listed for parameter in group["params"]}

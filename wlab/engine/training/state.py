@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from wlab.engine.data.batches import Batch, Feed
+from wlab.engine.data.batches import Batch, BatchIterator
 from wlab.engine.data.sample_records import Samples
-from wlab.engine.training.active_recipe import Regimen
+from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
@@ -16,7 +16,7 @@ from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.storage import codec
 from wlab.surgery.network import Network
-from wlab.surgery.rng import RandomState
+from wlab.surgery.rng import RNGState
 from wlab.surgery.transaction import Transaction
 
 
@@ -52,7 +52,7 @@ class State:
     task: Task
     network: Network
     schedule: Schedule
-    feed: Feed
+    batch_iterator: BatchIterator
     neurons: NeuronStats
     samples: dict[str, Samples]  # by origin
     settings: Settings
@@ -60,14 +60,14 @@ class State:
     class_names: list[str] | None
     metrics: dict[str, float]  # the latest value of each
     optimizers: Optimizers
-    regimen: Regimen
+    active_recipe: ActiveRecipe
     step: int = 0  # updates done
     age: int = 0  # samples trained on
     draws: int = 0  # edits that drew random weights, so that no two draw the same
     eval_due: bool = False  # this step's scheduled evaluation has not finished
     watching: Callable[[], list[dict[str, Any]]] = list  # the watchpoints, which only an exact restore takes back
     rewinds: bool = True  # false in a user's own loop, whose data, schedule and random streams only go forward
-    lacks: dict[str, str] = field(default_factory=dict)  # see `abilities`
+    unsupported: dict[str, str] = field(default_factory=dict)  # see `abilities`
     outbox: list[Any] | None = None  # on rank 0 of several: changes that the others lack, with None for "everything"
 
     def tell_ranks(self, change: object = None) -> None:
@@ -84,7 +84,7 @@ class State:
 
     def next_batch(self) -> Batch:
         """The same one, until it is consumed. This may reseed the process's random streams."""
-        batch = self.feed.next(self.settings.batch_size, self.train.denied)
+        batch = self.batch_iterator.next(self.settings.batch_size, self.train.denied)
         if self.train.relabels and batch.ids is not None:
             return batch._replace(data=self.train.relabelled(batch.ids, batch.data))
         return batch
@@ -98,7 +98,7 @@ class State:
 
     def capture(self) -> dict[str, Any]:
         """The tensors are the live ones: encode the result before anything changes."""
-        recipe = {"optimizers": self.optimizers.layout(), "recipe": self.regimen.state()}
+        recipe = {"optimizers": self.optimizers.layout(), "recipe": self.active_recipe.state()}
         return self._light() | recipe | {"network": self.network.state(), "watchpoints": self.watching()}
 
     def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ class State:
         old = codec.decode(*codec.encode(live), device)
         tx.on_rollback(lambda: self._load_light(old))
         self.optimizers.load_layout(tx, saved.get("optimizers", []))
-        self.regimen.load_state(tx, saved.get("recipe"), saved["settings"]["batch_size"])
+        self.active_recipe.load_state(tx, saved.get("recipe"), saved["settings"]["batch_size"])
         network = saved["network"]
         for part in ("optimizer", "extra"):
             network[part] = codec.fill_opaque(network[part], self.network.state()[part])
@@ -123,19 +123,19 @@ class State:
         loss = self.task.loss
         return {
             "counters": (self.step, self.age, self.draws, self.eval_due),
-            "position": (self.feed.epoch, self.feed.position),
+            "position": (self.batch_iterator.epoch, self.batch_iterator.position),
             "settings": self.settings.to_dict(),
             "metrics": self.metrics,
             "schedule": self.schedule.state(),
             "neurons": self.neurons.state(),
             "samples": {origin: samples.saved() for origin, samples in self.samples.items()},
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else None,
-            "random": RandomState.capture(self.network.device).to_tuple(),
+            "random": RNGState.capture(self.network.device).to_tuple(),
         }
 
     def _load_light(self, saved: dict[str, Any]) -> None:
         self.step, self.age, self.draws, self.eval_due = saved["counters"]
-        self.feed.move_to(*saved["position"])
+        self.batch_iterator.move_to(*saved["position"])
         self.settings = Settings.from_dict(saved["settings"])
         self.metrics = saved["metrics"]
         self.schedule.load_state(saved["schedule"])
@@ -147,4 +147,4 @@ class State:
             loss.load_state_dict(
                 {k: v for k, v in saved["loss"].items() if k in live and live[k].shape == v.shape}, strict=False
             )
-        RandomState.from_tuple(saved["random"]).restore(self.network.device)
+        RNGState.from_tuple(saved["random"]).restore(self.network.device)

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from wlab.engine.data.sample_records import Samples
-from wlab.engine.training.task import Forward, Task, Verdict, scores_of
+from wlab.engine.training.task import Forward, SampleResults, Task, scores_of
 from wlab.surgery.layers import Ints
 
 _MOST_ELEMENTS = 2**18
 _MOST_SECONDS = 0.7
 
 
-class Finished(NamedTuple):
+class StepResult(NamedTuple):
     step: int
     age: int
     ids: Ints | None
@@ -34,7 +34,7 @@ class Finished(NamedTuple):
     @classmethod
     def of(
         cls, step: int, age: int, ids: Ints | None, size: int, metrics: dict[str, float], result: Forward
-    ) -> "Finished":
+    ) -> "StepResult":
         scores = scores_of(result.output)
         target = result.target.detach() if isinstance(result.target, Tensor) else None
         return cls(step, age, ids, size, metrics, None if scores is None else scores.detach(), target, result.losses)
@@ -46,29 +46,29 @@ class Finished(NamedTuple):
         return [self.ids is None, self.size, *shapes]
 
 
-def accuracy(verdict: Verdict) -> tuple[int, int]:
+def accuracy(results: SampleResults) -> tuple[int, int]:
     """How many samples were right, and how many had a class."""
-    (right,), (known,) = _accuracies(verdict, np.array([sys.maxsize]))
+    (right,), (known,) = _accuracies(results, np.array([sys.maxsize]))
     return right, known
 
 
-def _accuracies(verdict: Verdict, ends: Ints) -> list[list[int]]:
+def _accuracies(results: SampleResults, ends: Ints) -> list[list[int]]:
     """The same for each stretch of rows."""
-    if verdict.labels is None or verdict.predictions is None:
+    if results.labels is None or results.predictions is None:
         return [[0] * len(ends)] * 2
-    masks = (verdict.labels == verdict.predictions, verdict.labels >= 0)
+    masks = (results.labels == results.predictions, results.labels >= 0)
     return [np.diff(np.searchsorted(np.flatnonzero(mask), ends), prepend=0).tolist() for mask in masks]
 
 
-class Recorder:
+class StepMetrics:
     def __init__(self, task: Task, samples: Samples, emit: Callable[[int, int, dict[str, float]], None]) -> None:
         self._task, self._samples, self._emit = task, samples, emit
-        self._steps: list[Finished] = []
+        self._steps: list[StepResult] = []
         self._form: list[Any] = []
         self._each = 0  # elements that a step of that form keeps alive
         self._due = 0.0
 
-    def add(self, step: Finished) -> None:
+    def add(self, step: StepResult) -> None:
         form = step.form
         if () in form[2:4]:  # no row for each sample
             form = (step := step._replace(scores=None, target=None)).form
@@ -89,11 +89,11 @@ class Recorder:
             for column in zip(*((s.scores, s.target, s.losses) for s in steps))
         )
         ids = None if steps[0].ids is None else np.concatenate([s.ids for s in steps])
-        verdict = self._task.judge(Forward(torch.empty(()), scores, target, losses), ids)
+        results = self._task.judge(Forward(torch.empty(()), scores, target, losses), ids)
         if ids is not None:
-            self._samples.record(ids, verdict)
+            self._samples.record(ids, results)
         ends = np.cumsum([step.size if step.target is None else step.target.shape[0] for step in steps])
-        for step, right, known in zip(steps, *_accuracies(verdict, ends)):
+        for step, right, known in zip(steps, *_accuracies(results, ends)):
             self._emit(
                 step.step, step.age, {"train-acc": 100 * right / known} | step.metrics if known else step.metrics
             )

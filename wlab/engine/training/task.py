@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from wlab.engine.training.losses import default_loss, is_torchs, name_of, threshold_of, unreduced
 from wlab.errors import Refused
 from wlab.launch.model_file import ModelFile
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints, unwrap
 from wlab.surgery.tracing.graph import scrambled
 
@@ -29,7 +29,7 @@ class Forward(NamedTuple):
     losses: Tensor | None  # one for each sample, if the user's code gave them
 
 
-class Verdict(NamedTuple):
+class SampleResults(NamedTuple):
     """Arrays with an entry for each sample; None for what this task does not have."""
 
     labels: NDArray[np.int32] | None
@@ -135,7 +135,7 @@ class Task:
         inputs, target = self.split(data)
         output = self.call(inputs)
         if self.loss is not None and not is_torchs(self.loss) and self.model.training:
-            with undisturbed(self.loss, self.device) if isinstance(self.loss, nn.Module) else nullcontext():
+            with preserve_state(self.loss, self.device) if isinstance(self.loss, nn.Module) else nullcontext():
                 self.loss(output, target)
         return output
 
@@ -223,17 +223,17 @@ class Task:
         return labels.clamp(min=-1).numpy()  # an ignore_index is no class
 
     @torch.no_grad()
-    def judge(self, result: Forward, ids: Ints | None = None) -> Verdict:
+    def judge(self, result: Forward, ids: Ints | None = None) -> SampleResults:
         """With the samples' ids, it also finds their decoy margins."""
         losses = self.sample_losses(result) if self.has_sample_losses else None
-        verdict = Verdict(self.labels(result.target), None, None if losses is None else _floats(losses), None)
+        results = SampleResults(self.labels(result.target), None, None if losses is None else _floats(losses), None)
         scores = scores_of(result.output)
-        if self.classes is None or scores is None or verdict.labels is None:
-            return verdict
+        if self.classes is None or scores is None or results.labels is None:
+            return results
         if self._threshold is not None:
             above = scores.reshape(-1, 1).float() - self._threshold
             scores = torch.cat([torch.zeros_like(above), above], 1)
-        labels = verdict.labels.clip(0, self.classes - 1).astype(np.int64)
+        labels = results.labels.clip(0, self.classes - 1).astype(np.int64)
         columns = [labels]
         if ids is not None and len(ids) == len(labels):
             columns.append(
@@ -246,11 +246,11 @@ class Task:
         first, runner_up = (t.to("cpu", torch.int32).numpy() for t in (predictions, seconds))
         with np.errstate(invalid="ignore"):
             margins = own - np.where(chosen == first, _floats(second), _floats(best))
-        margins[verdict.labels < 0] = np.nan
-        verdict = verdict._replace(predictions=first[:, 0], margins=margins[:, 0])
+        margins[results.labels < 0] = np.nan
+        results = results._replace(predictions=first[:, 0], margins=margins[:, 0])
         if len(columns) == 1:
-            return verdict
-        return verdict._replace(decoys=margins[:, 1], rivals=np.where(chosen[:, :1] == first, runner_up, first)[:, 0])
+            return results
+        return results._replace(decoys=margins[:, 1], rivals=np.where(chosen[:, :1] == first, runner_up, first)[:, 0])
 
     @torch.no_grad()
     def user_metrics(self, output: Any, target: Any) -> dict[str, float]:

@@ -34,36 +34,36 @@ _ENDLESS = 2**53
 
 
 @dataclass(frozen=True)
-class Dial:
+class DebuggerOptions:
     address: str
     chunked_graph: bool = False
     tls_ca: Path | None = None
     insecure: bool = False
 
 
-class Dialler:
+class EventListenerClient:
     _graph: WireGraph
     _layout: int
     _reason = ""  # for the last stop, if it was not the listener's doing
     _last_run = (0.0, 0)  # when it ended, and the run's count of pauses as it began
 
-    def __init__(self, dial: Dial) -> None:
-        host, port = parse_address(dial.address)
-        if not is_loopback(host) and dial.tls_ca is None and not dial.insecure:
+    def __init__(self, debugger_options: DebuggerOptions) -> None:
+        host, port = parse_address(debugger_options.address)
+        if not is_loopback(host) and debugger_options.tls_ca is None and not debugger_options.insecure:
             raise UsageError(
-                f"--debugger {dial.address} needs --debugger-ca, or --insecure to send tensors in clear.",
+                f"--debugger {debugger_options.address} needs --debugger-ca, or --insecure to send tensors in clear.",
                 code="insecure_connection",
             )
-        self.address, self._chunked = f"{host}:{port}", dial.chunked_graph
+        self.address, self._chunked = f"{host}:{port}", debugger_options.chunked_graph
         self._headers = ((TOKEN_HEADER, header),) if (header := bearer()) else ()
         options = [
             *(("grpc.enable_http_proxy", int(not is_loopback(host))), ("grpc.use_local_subchannel_pool", 1)),
             *(("grpc.max_reconnect_backoff_ms", 1000), ("grpc.keepalive_time_ms", 300_000)),
         ]
-        if dial.tls_ca is None:
+        if debugger_options.tls_ca is None:
             self._channel: Any = grpc.insecure_channel(self.address, options)
         else:
-            credentials = grpc.ssl_channel_credentials(read_pem(dial.tls_ca, "--debugger-ca"))
+            credentials = grpc.ssl_channel_credentials(read_pem(debugger_options.tls_ca, "--debugger-ca"))
             self._channel = grpc.secure_channel(self.address, credentials, options)
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._converse, name="wlab-debugger", daemon=True)
@@ -179,7 +179,7 @@ class Dialler:
         def change(state: State) -> None:
             debugger.listening = listening
             debugger.watchpoints.all = [point for point in debugger.watchpoints.all if point.listener is None]
-            self._run.keeper.log(kind, message)
+            self._run.editor.log(kind, message)
 
         self._read(change)
 
@@ -194,7 +194,7 @@ class Dialler:
             raise Refused("it answered FAILED.", code="rpc_failed")
         match reply.WhichOneof("cmd") if reply.status == pb.EventReply.OK else None:
             case "exit":
-                self._read(lambda _: self._run.keeper.log("run", "The debugger has ended the run."))
+                self._read(lambda _: self._run.editor.log("run", "The debugger has ended the run."))
                 self._run.debugger.listening = False
                 self._run.request_stop()
                 raise NoServer("The run has ended.", code="run_stopped")
@@ -253,7 +253,7 @@ class Dialler:
         if command.delete:
             return
         if number not in pb.WatchCondition.Condition.values():
-            return self._run.keeper.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+            return self._run.editor.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
         point = Watchpoint(0, pb.WatchCondition.Condition.Name(number), "", listener=command.id)
         for target, names in zip(("activations", "weights"), self._graph.matching(command.watch_nodes)):
             if names:

@@ -33,7 +33,7 @@ class Trainer:
     watchpoints: dict[int, pb.SetCMD] = field(default_factory=dict)  # those that it has been sent
 
 
-class Listener:
+class EventListenerServer:
     """The methods without a leading capital are for one other thread, and wait for the trainer."""
 
     def __init__(self, server: grpc.Server) -> None:

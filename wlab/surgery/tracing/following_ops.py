@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from wlab.surgery.layers import CHANNEL_NORMS, Layer, norm_axis
-from wlab.surgery.tracing.graph import Bond, Graph
+from wlab.surgery.tracing.graph import Coupling, Graph
 
 _RECTIFIERS = frozenset("relu leaky_relu _prelu_kernel rrelu_with_noise threshold gelu silu mish hardswish".split())
 _CLAMPS = ("hardtanh", "clamp", "clamp_min")  # rectifiers when their floor is 0, as in ReLU6
@@ -21,7 +21,7 @@ class _Output(NamedTuple):
     direct: bool  # nothing but its layout has changed since the layer made it
 
 
-class Followers:
+class FollowingOps:
     def __init__(self) -> None:
         self._outputs: dict[int, _Output] = {}  # by id of a tensor, which the tracer keeps alive
         self._uses: dict[Layer, set[str]] = defaultdict(set)
@@ -85,4 +85,4 @@ def _scales_neurons(norm: nn.Module, layer: Layer, graph: Graph) -> bool:
     weight, neurons = getattr(norm, "weight", None), graph.neuron_slot(layer)
     if weight is None or neurons is None or (slot := graph.slot(weight, 0)) is None:
         return weight is None
-    return np.array_equal(graph.units(slot, Bond.SAME), graph.units(neurons, Bond.SAME))
+    return np.array_equal(graph.units(slot, Coupling.SAME), graph.units(neurons, Coupling.SAME))

@@ -21,7 +21,7 @@ from wlab.surgery.tracing.planes import MIXED, Plane, Planes
 NEURONS, COLUMNS = -1, -2  # in place of an axis: a layer's neurons or inputs, where no axis of its weight is just that
 
 
-class Bond(IntEnum):
+class Coupling(IntEnum):
     """How tightly labels are joined. Each kind's classes are made of those of the kinds before it."""
 
     SAME = 0  # they are one neuron, as a row and the column that reads it
@@ -82,7 +82,7 @@ class Graph:
         self.precision = 0.0  # the coarsest floating-point step that was computed with
         self.flops = 0  # of the products and convolutions in eval mode, for the whole example batch
         self._count = 0
-        self._joins: list[list[tuple[Ints, Ints]]] = [[] for _ in Bond]
+        self._joins: list[list[tuple[Ints, Ints]]] = [[] for _ in Coupling]
         self._pins: list[tuple[Ints, str, str]] = []
         self._bonds: list[tuple[Ints, str]] = []
         self._met: set[int] = set()  # the first label of each side of each join
@@ -122,7 +122,7 @@ class Graph:
             return
         if layer.kind in ("recurrent", "heads"):
             neurons = self._add(first.name, weight, NEURONS, layer.neurons).labels
-            self.join(first.labels.reshape(part.gates, -1), neurons, Bond(layer.kind == "heads"))
+            self.join(first.labels.reshape(part.gates, -1), neurons, Coupling(layer.kind == "heads"))
         elif part.groups > 1:
             neurons = self._add(first.name, weight, NEURONS, layer.neurons).labels.reshape(part.groups, -1)
             if part.groups == layer.inputs:
@@ -134,14 +134,14 @@ class Graph:
         if layer.kind == "heads" and (outputs := self.slot(layer.module.out_proj.weight, 0)):
             reason = f"{layer.name or layer.type}, whose inputs and outputs are as wide as its heads together"
             for side in (outputs, second):
-                self.join(neurons, side.labels, Bond.IN_STEP, reason)
+                self.join(neurons, side.labels, Coupling.IN_STEP, reason)
 
     # While tracing
 
-    def join(self, a: Ints, b: Ints, bond: Bond = Bond.SAME, reason: str = "") -> None:
+    def join(self, a: Ints, b: Ints, coupling: Coupling = Coupling.SAME, reason: str = "") -> None:
         if a is not b:
             left, right = np.broadcast_arrays(a, b)
-            self._joins[bond].append((left.ravel(), right.ravel()))
+            self._joins[coupling].append((left.ravel(), right.ravel()))
             self._met.update((left.flat[0], right.flat[0]))
             if reason:
                 self._bonds.append((left, reason))
@@ -162,7 +162,7 @@ class Graph:
         """Each row of `labels` is treated apart from the others, and all must stay equally long."""
         if len(labels) > 1:
             self.mark(labels, np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1)), reason)
-            self.join(labels, labels[0], Bond.IN_STEP, reason)
+            self.join(labels, labels[0], Coupling.IN_STEP, reason)
 
     def fixed(self, dims: tuple[int, ...], shape: tuple[int, ...], reason: str) -> Plane:
         """Labels for indices that belong to no neuron."""
@@ -175,13 +175,13 @@ class Graph:
         """Work out the classes of each bond. A class is named by its smallest label."""
         self.classes: list[Ints] = []
         self._reasons: list[Ints] = []
-        for bond in Bond:
-            if bond == Bond.IN_STEP:
+        for coupling in Coupling:
+            if coupling == Coupling.IN_STEP:
                 self._keep_views_even()
-            elif bond == Bond.SQUARE:
+            elif coupling == Coupling.SQUARE:
                 self._guess_squares()
-            start = self.classes[-1].copy() if bond else np.arange(self._count, dtype=np.int64)
-            self.classes.append(_joined(start, self._joins[bond]))
+            start = self.classes[-1].copy() if coupling else np.arange(self._count, dtype=np.int64)
+            self.classes.append(_joined(start, self._joins[coupling]))
         self._joins = []
         lone = np.isin(self.unit, [self.unit[block[0, 0]] for block in self.heads if len(block) == 1])
         resizing, sorting = np.full(self._count, -1), np.full(self._count, -1)
@@ -194,9 +194,9 @@ class Graph:
             by_class = np.full(self._count, -1)
             np.maximum.at(by_class, classes, reasons)
             self._reasons.append(by_class[classes])
-        self.route = np.zeros(self._count, dtype=np.uint64)  # for each label, a digest of its marks
+        self.plan = np.zeros(self._count, dtype=np.uint64)  # for each label, a digest of its marks
         for mark in self.marks:
-            self.route[mark.labels] += mark.codes()
+            self.plan[mark.labels] += mark.codes()
 
     def _keep_views_even(self) -> None:
         """Where the rows of a split axis are not units, as heads are, it is their number that is fixed."""
@@ -204,20 +204,20 @@ class Graph:
             units = self.unit[labels]
             if all(np.ptp(units, axis=axis).any() for axis in range(units.ndim)):
                 rows = labels.reshape(-1, labels.shape[-1])
-                self.join(rows, rows[0], Bond.IN_STEP, "a view that splits them into equal groups")
+                self.join(rows, rows[0], Coupling.IN_STEP, "a view that splits them into equal groups")
 
     def _guess_squares(self) -> None:
         for block in self.heads:
             slot = self.slot_of(int(block[0, 0]))
             inputs = self.slot(slot.tensor, 1 - slot.axis)
             if inputs and inputs.size == block.size:
-                self.join(block.ravel(), inputs.labels, Bond.SQUARE)
+                self.join(block.ravel(), inputs.labels, Coupling.SQUARE)
 
     # After closing
 
     @property
     def unit(self) -> Ints:
-        return self.classes[Bond.TOGETHER]
+        return self.classes[Coupling.TOGETHER]
 
     def slot(self, tensor: Tensor, axis: int) -> Slot | None:
         return self._by_axis.get((id(tensor), axis))
@@ -247,21 +247,21 @@ class Graph:
             return self.slot(layer.weight, COLUMNS)
         return self.input_slot(layer)
 
-    def units(self, slot: Slot, bond: Bond = Bond.TOGETHER) -> Ints:
-        return self.classes[bond][slot.start : slot.start + slot.size]
+    def units(self, slot: Slot, coupling: Coupling = Coupling.TOGETHER) -> Ints:
+        return self.classes[coupling][slot.start : slot.start + slot.size]
 
-    def pinned(self, labels: Ints, bond: Bond | None) -> Mask:
+    def pinned(self, labels: Ints, coupling: Coupling | None) -> Mask:
         """Whether the classes of this bond cannot be removed or copied; with None, whether units cannot be moved."""
-        mask: Mask = self._reasons[bond or 0][labels] >= 0
+        mask: Mask = self._reasons[coupling or 0][labels] >= 0
         return mask
 
-    def pin_reason(self, labels: Ints, bond: Bond | None) -> str | None:
-        last = int(self._reasons[bond or 0][labels].max())
+    def pin_reason(self, labels: Ints, coupling: Coupling | None) -> str | None:
+        last = int(self._reasons[coupling or 0][labels].max())
         return self._pins[last][1] if last >= 0 else None
 
     def why_grouped(self, labels: Ints) -> str | None:
         """What makes these neurons come and go with others."""
-        classes = self.classes[Bond.IN_STEP]
+        classes = self.classes[Coupling.IN_STEP]
         involved = np.isin(classes, classes[labels])
         return next((reason for joined, reason in reversed(self._bonds) if involved[joined].any()), None)
 

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from wlab.surgery.isolation import undisturbed
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Layer, is_norm, norm_axis
-from wlab.surgery.rng import seed_streams
+from wlab.surgery.rng import seed_rngs
 from wlab.surgery.tracing import hidden_state
-from wlab.surgery.tracing.following_ops import Followers
+from wlab.surgery.tracing.following_ops import FollowingOps
 from wlab.surgery.tracing.graph import Graph
 from wlab.surgery.tracing.planes import Plane
 from wlab.surgery.tracing.rules import products, recurrent, rule_for
@@ -44,54 +44,56 @@ def trace(
     forward: Callable[[], object],
     device: torch.device,
     follow: Collection[hidden_state.Place] = (),
-) -> tuple[Graph, Followers]:
+) -> tuple[Graph, FollowingOps]:
     """Run `forward` in the model's training modes and in eval mode. Nothing about the model is left changed.
 
     The tensors in the places to `follow` are moved along by an edit, so they fix no size.
     """
     graph = Graph(model, layers)
-    recorder = _Recorder(graph)
+    step_metrics = _Recorder(graph)
     kept = hidden_state.tensors(model)
-    recorder.known.uniform.update(id(kept[p]) for p in follow if p in kept and id(kept[p]) not in recorder.known.planes)
+    step_metrics.known.uniform.update(
+        id(kept[p]) for p in follow if p in kept and id(kept[p]) not in step_metrics.known.planes
+    )
     returned: list[Tensor] = []
-    whole_functions = _Functions(recorder) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
+    whole_functions = _Functions(step_metrics) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
     with ExitStack() as hooks:
         for layer in (layer for layer in layers if layer.kind != "heads"):
-            hooks.enter_context(layer.module.register_forward_hook(partial(recorder.after_layer, layer)))
+            hooks.enter_context(layer.module.register_forward_hook(partial(step_metrics.after_layer, layer)))
         for norm in filter(is_norm, model.modules()):
-            hooks.enter_context(norm.register_forward_pre_hook(recorder.before_norm))
-            hooks.enter_context(norm.register_forward_hook(recorder.after_norm))
+            hooks.enter_context(norm.register_forward_pre_hook(step_metrics.before_norm))
+            hooks.enter_context(norm.register_forward_hook(step_metrics.after_norm))
         hooks.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
         for evaluating in (False, True):
             # Gradients stay on: without them, torch fuses whole blocks into one op.
-            with undisturbed(model, device), torch.enable_grad():
+            with preserve_state(model, device), torch.enable_grad():
                 if evaluating:
                     model.eval()
-                seed_streams(0)
+                seed_rngs(0)
                 torch.clear_autocast_cache()
                 graph.random, graph.flops = False, 0
-                with recorder, whole_functions:
+                with step_metrics, whole_functions:
                     returned += tensors_in(forward())
                 for place, tensor in hidden_state.tensors(model).items():
-                    if tensor is not kept.get(place) and (planes := recorder.known.planes.get(id(tensor))):
+                    if tensor is not kept.get(place) and (planes := step_metrics.known.planes.get(id(tensor))):
                         graph.carried[place] = planes
                 torch.clear_autocast_cache()
     for tensor in returned:
         graph.shapes.append(tuple(tensor.shape))
-        recorder.used(tensor)
-        recorder.followers.returned(tensor)
-        for plane in recorder.known.planes.get(id(tensor), []):
+        step_metrics.used(tensor)
+        step_metrics.following_ops.returned(tensor)
+        for plane in step_metrics.known.planes.get(id(tensor), []):
             if plane.dims:
                 graph.pin(plane.labels, OUTPUT)
     graph.close()
-    return graph, recorder.followers
+    return graph, step_metrics.following_ops
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
-        self.followers = Followers()
+        self.following_ops = FollowingOps()
         self.known = Known()
         self.suspended = False
         self._alive: list[Tensor] = []  # tensors are known by id, which must not be reused
@@ -112,7 +114,7 @@ class _Recorder(TorchDispatchMode):
         if name in _FACTORIES:
             uniform.add(id(out))
             return result
-        self.followers.op(name, args, inputs, out, masked=any(id(t) in uniform for t in inputs))
+        self.following_ops.op(name, args, inputs, out, masked=any(id(t) in uniform for t in inputs))
 
         elementwise = name in _FILLS or torch.Tag.pointwise in func.tags
         operands = inputs[:1] if name in _KEEPS_UNIFORM else inputs if elementwise else []
@@ -150,7 +152,7 @@ class _Recorder(TorchDispatchMode):
         self.graph.called.add(layer.module)
         if isinstance(output, Tensor):
             self._alive.append(output)
-            self.followers.layer_ran(layer, output)
+            self.following_ops.layer_ran(layer, output)
 
     def before_norm(self, norm: nn.Module, args: tuple[Tensor, ...]) -> None:
         if not args or not isinstance(args[0], Tensor):
@@ -159,33 +161,33 @@ class _Recorder(TorchDispatchMode):
         for plane in planes:
             if plane.dims == (norm_axis(norm, args[0]),):
                 self.graph.norm_inputs[norm] = plane.labels
-        layer = self.followers.direct_source(args[0])
+        layer = self.following_ops.direct_source(args[0])
         slot = self.graph.neuron_slot(layer) if layer else None
         own = next((plane for plane in planes if slot and self.graph.whole_slot(plane.labels) is slot), None)
-        self.followers.enter_norm(norm, args[0], layer if own else None, own.dims[0] if own else 0)
+        self.following_ops.enter_norm(norm, args[0], layer if own else None, own.dims[0] if own else 0)
 
     def after_norm(self, norm: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         if args and isinstance(args[0], Tensor):
-            self.followers.leave_norm(norm, args[0], output)
+            self.following_ops.leave_norm(norm, args[0], output)
 
 
 class _Functions(TorchFunctionMode):
     """Hides the ops of those functions that have a rule as a whole."""
 
-    def __init__(self, recorder: _Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, step_metrics: _Recorder) -> None:
+        self._step_metrics = step_metrics
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder = self._recorder
+        step_metrics = self._step_metrics
         if func not in recurrent.FUNCTIONS:
             return func(*args, **(kwargs or {}))
-        recorder.suspended = True
+        step_metrics.suspended = True
         try:
             result = func(*args, **(kwargs or {}))
-            call = recorder.call(func.__name__, args, kwargs, result)
-            recorder.followers.op(call.name, args, call.inputs, call.out, masked=False)
-            recorder.graph.flops += recurrent.flops(call)
-            recorder.apply(recurrent.FUNCTIONS[func], call)
+            call = step_metrics.call(func.__name__, args, kwargs, result)
+            step_metrics.following_ops.op(call.name, args, call.inputs, call.out, masked=False)
+            step_metrics.graph.flops += recurrent.flops(call)
+            step_metrics.apply(recurrent.FUNCTIONS[func], call)
         finally:
-            recorder.suspended = False
+            step_metrics.suspended = False
         return result

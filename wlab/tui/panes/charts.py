@@ -51,7 +51,7 @@ class Charts(Canvas, can_focus=True):
 
             def fetch() -> dict[str, Curve]:
                 curves: dict[str, Curve] = {}
-                for series in (series for batch in board.link.feeds.branch(missing) for series in batch.series):
+                for series in (series for batch in board.connection.reads.branch(missing) for series in batch.series):
                     curves.setdefault(series.name, Curve()).extend(list(series.steps), list(series.values))
                 return curves
 
@@ -59,7 +59,7 @@ class Charts(Canvas, can_focus=True):
                 board.record.abandoned[missing] = curves
                 self.show_branches(self.branches)
 
-            board.link.read(f"branch of {self.id}", fetch, fetched, board.read_failed)
+            board.connection.read(f"branch of {self.id}", fetch, fetched, board.read_failed)
         self.redraw()
 
     def choose(self, by: int) -> None:

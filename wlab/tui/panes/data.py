@@ -98,23 +98,23 @@ class DataPane(TablePane):
         if self.suspects is not None:
             return partial(self._suspect_page, list(self.suspects), **more)
         query = {"where": self.condition, "sort": self.order[0], "descending": self.order[1], **more}
-        return partial(self.board.link.feeds.samples, self.origin, **query)
+        return partial(self.board.connection.reads.samples, self.origin, **query)
 
     def _suspect_page(
         self, ids: list[int], limit: int, offset: int = 0, find: int | None = None
     ) -> tuple[Page[SampleRecord], int | None]:
-        page = Page(self.board.link.feeds.samples_by_id("train", ids[offset : offset + limit]))
+        page = Page(self.board.connection.reads.samples_by_id("train", ids[offset : offset + limit]))
         page.total = page.matched = len(ids)
         return page, ids.index(find) if find in ids else None
 
     def update(self, *, routine: bool) -> bool:
-        link, asked = self.board.link, self._read_matrix(routine=routine)
+        connection, asked = self.board.connection, self._read_matrix(routine=routine)
         if not routine or not self.grid.count:
             return self._list(self.current, routine=routine) and asked
         self._read_missing()
         ids = [record.id for place in self.grid.in_view if (record := self._record(place))]
-        call, show = partial(link.feeds.samples_by_id, self.origin, ids), partial(self._refresh, self._listing)
-        return link.read("values", call, show, self.board.read_failed, routine=True) and asked
+        call, show = partial(connection.reads.samples_by_id, self.origin, ids), partial(self._refresh, self._listing)
+        return connection.read("values", call, show, self.board.read_failed, routine=True) and asked
 
     def _list(self, anchor: SampleRecord | None, *, routine: bool = False) -> bool:
         """List the rows anew. The cursor goes to where `anchor` is now, or else stays on its line."""
@@ -129,7 +129,9 @@ class DataPane(TablePane):
                 place, (page, found) = wanted, query(offset=wanted // PAGE * PAGE)
             return place, page
 
-        asked = self.board.link.read("list", call, partial(self._show_list, anchor), self._list_failed, routine=routine)
+        asked = self.board.connection.read(
+            "list", call, partial(self._show_list, anchor), self._list_failed, routine=routine
+        )
         self._relisting |= asked
         return asked
 
@@ -160,7 +162,7 @@ class DataPane(TablePane):
         ]
         if missing and self.grid.count and not self._relisting:
             show = partial(self._show_page, self._listing, missing[0])
-            self.board.link.read(
+            self.board.connection.read(
                 "page", self._query(offset=missing[0] * PAGE, limit=PAGE), show, self.board.read_failed
             )
 
@@ -191,17 +193,17 @@ class DataPane(TablePane):
                 self.matrix.confusion, self.matrix.problem = self.matrix.confusion._replace(counts={}), str(error)
                 self.matrix.redraw()
 
-        link = self.board.link
-        return link.read(
-            "matrix", partial(link.feeds.confusion, self.origin), self.matrix.show, failed, routine=routine
+        connection = self.board.connection
+        return connection.read(
+            "matrix", partial(connection.reads.confusion, self.origin), self.matrix.show, failed, routine=routine
         )
 
     def _moved(self) -> None:
         self._read_missing()
         if record := self.current:
-            link = self.board.link
-            call = partial(link.client.sample, record.id, self.origin)
-            link.read("sample", call, self._show_sample, lambda error: self._show_sample(None, str(error)))
+            connection = self.board.connection
+            call = partial(connection.client.sample, record.id, self.origin)
+            connection.read("sample", call, self._show_sample, lambda error: self._show_sample(None, str(error)))
         else:
             self._show_sample(None)
 
@@ -247,7 +249,7 @@ class DataPane(TablePane):
                 self.relist({suspect.id: suspect for suspect in found})
 
         if "margin" in self.fields:
-            self.board.link.read("suspects", self.board.link.client.suspects, show, self.board.read_failed)
+            self.board.connection.read("suspects", self.board.connection.client.suspects, show, self.board.read_failed)
         else:  # a server with only ExperimentService
             self.order = ("loss", True)
             self.filter_by("label != prediction and not denied")
@@ -257,7 +259,9 @@ class DataPane(TablePane):
             return self.board.notice.say("refused", "Put the cursor on a training sample first.")
 
         def apply(label: str) -> None:
-            self.board.steer(f"Relabel sample {record.id}", partial(self.board.link.client.relabel, record.id, label))
+            self.board.steer(
+                f"Relabel sample {record.id}", partial(self.board.connection.client.relabel, record.id, label)
+            )
 
         likely = (self.suspects or {}).get(record.id)
         guess = likely.likely_label if likely else record.prediction
@@ -317,10 +321,10 @@ class DataPane(TablePane):
                 if listing == self._listing:
                     mark(result[0])
 
-            self.board.link.read("marks", self._query(limit=MAX_MARKS), fetched, self.board.read_failed)
+            self.board.connection.read("marks", self._query(limit=MAX_MARKS), fetched, self.board.read_failed)
 
     def action_deny(self, deny: bool) -> None:
-        if self.board.link.busy("marks"):
+        if self.board.connection.busy("marks"):
             return self.board.notice.say("refused", "The samples are still being marked. Press the key again.")
         ids = sorted(self.marks) or ([record.id] if self.grid.has_focus and (record := self.current) else [])
         if self.origin != "train" or not ids:
@@ -333,6 +337,6 @@ class DataPane(TablePane):
             self.marks = set()
             self.show_marks()
 
-        client = self.board.link.client
+        client = self.board.connection.client
         title = f"{'Deny' if deny else 'Allow'} {count(len(ids), 'sample')}"
         self.board.steer(title, partial(client.deny if deny else client.allow, ids), applied=applied)

@@ -79,12 +79,12 @@ class DebugPane(Pane):
         self.watches.place(0, 0)
 
     def update(self, *, routine: bool) -> bool:
-        link, client = self.board.link, self.board.link.client
+        connection, client = self.board.connection, self.board.connection.client
 
         def read() -> tuple[list[Node], list[Watchpoint | Hit]]:
             return client.graph(), [*client.watchpoints(), *reversed(client.hits())]
 
-        return link.read("debug", read, partial(self._show, routine), self._failed, routine=routine)
+        return connection.read("debug", read, partial(self._show, routine), self._failed, routine=routine)
 
     def _failed(self, error: WlabError) -> None:
         if not isinstance(error, NoServer):
@@ -140,20 +140,23 @@ class DebugPane(Pane):
             self.view.shown = found if isinstance(found, Tensor) else str(found)
             self.view.redraw()
 
-        link, (name, gradient, slot) = self.board.link, self._chosen or (self.nodes[self.grid.cursor].name, False, 0)
+        connection, (name, gradient, slot) = (
+            self.board.connection,
+            self._chosen or (self.nodes[self.grid.cursor].name, False, 0),
+        )
         options = {"gradient": gradient, "slot": slot, "previous": self._previous, "slice": self._slice}
-        link.read("tensor", partial(link.client.tensor, name, **options), show, show)  # type: ignore[arg-type]
+        connection.read("tensor", partial(connection.client.tensor, name, **options), show, show)  # type: ignore[arg-type]
 
     def on_grid_chosen(self) -> None:
         self.app.simulate_key("enter")
 
     def action_node(self) -> None:
-        self.board.steer("Next node", self.board.link.client.step_node)
+        self.board.steer("Next node", self.board.connection.client.step_node)
 
     def action_run_to(self) -> None:
         if self.nodes:
             name = self.nodes[self.grid.cursor].name
-            self.board.steer(f"Run to {name}", partial(self.board.link.client.step_node, name), slow=True)
+            self.board.steer(f"Run to {name}", partial(self.board.connection.client.step_node, name), slow=True)
 
     def action_read(self) -> None:
         if self.entries and isinstance(hit := self.entries[self.watches.cursor], Hit):
@@ -162,7 +165,7 @@ class DebugPane(Pane):
     def action_watch(self) -> None:
         def ask(target: str, module: str | None) -> None:
             def add(condition: str) -> None:
-                self.board.steer("Watch", partial(self.board.link.client.watch, condition, module, on=target))
+                self.board.steer("Watch", partial(self.board.connection.client.watch, condition, module, on=target))
 
             self.app.push_screen(Prompt(f"Watch the {target} of {module or 'all'}", _CONDITIONS, str, add, "nonfinite"))
 
@@ -176,7 +179,7 @@ class DebugPane(Pane):
 
     def action_unwatch(self) -> None:
         if self.entries and isinstance(point := self.entries[self.watches.cursor], Watchpoint):
-            self.board.steer("Remove the watchpoint", partial(self.board.link.client.unwatch, [point.id]))
+            self.board.steer("Remove the watchpoint", partial(self.board.connection.client.unwatch, [point.id]))
 
     def action_choose(self) -> None:
         def show(*chosen: object) -> None:

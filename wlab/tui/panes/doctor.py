@@ -65,7 +65,7 @@ class DoctorPane(Pane):
 
     def update(self, *, routine: bool) -> bool:
         if not routine:
-            self.board.link.read("doctor", self.board.link.client.doctor, self._show, self._failed)
+            self.board.connection.read("doctor", self.board.connection.client.doctor, self._show, self._failed)
         return True
 
     def action_examine(self) -> None:
@@ -104,7 +104,7 @@ class DoctorPane(Pane):
         finding = self.findings[self.grid.cursor]
         if finding.kind == "wrong_labels":
             self.board.show_suspects()
-        elif call := remedy(self.board.link.client, finding.command):
+        elif call := remedy(self.board.connection.client, finding.command):
             self.board.steer(finding.command.rpartition(" -- ")[2], call, preview=True)
         else:
             self.board.notice.say("hint", finding.advice)

@@ -49,8 +49,8 @@ class HistoryPane(Pane):
         yield from (self.grid, self.charts)
 
     def update(self, *, routine: bool) -> bool:
-        link = self.board.link
-        return link.read("history", link.client.history, self._show, self._failed, routine=routine)
+        connection = self.board.connection
+        return connection.read("history", connection.client.history, self._show, self._failed, routine=routine)
 
     def forget(self) -> None:
         self.lines, self.marks = [], set()
@@ -96,7 +96,7 @@ class HistoryPane(Pane):
     def action_restore(self) -> None:
         node = self.lines[self.grid.cursor].node if self.lines else None
         if node and node.kind == "checkpoint":
-            call = partial(self.board.link.client.restore, node.id)
+            call = partial(self.board.connection.client.restore, node.id)
             self.board.steer(f"Restore checkpoint {node.id}", call, preview=True)
         elif node and node.kind == "edit":
             self.app.push_screen(Dialog(f"Edit {node.id}, at step {node.step:,}", node.text))
@@ -114,7 +114,7 @@ class HistoryPane(Pane):
 
         def start() -> None:
             board.notice.say("pending", "Replay")
-            board.link.send(partial(replay, folder), done, board.read_failed, slow=True)
+            board.connection.send(partial(replay, folder), done, board.read_failed, slow=True)
 
         question = f"This runs the model file of {folder} on this machine, and takes as long as the training did."
         self.app.push_screen(Confirm("Replay the run", question, start))

@@ -103,8 +103,10 @@ class ModelPane(TablePane):
     # Reading
 
     def update(self, *, routine: bool) -> bool:
-        link = self.board.link
-        asked = link.read("layers", link.client.layers, self._show_layers, self.board.read_failed, routine=routine)
+        connection = self.board.connection
+        asked = connection.read(
+            "layers", connection.client.layers, self._show_layers, self.board.read_failed, routine=routine
+        )
         return self._read_neurons(routine=routine) and asked
 
     def _show_layers(self, layers: list[Layer]) -> None:
@@ -126,8 +128,10 @@ class ModelPane(TablePane):
     def _read_neurons(self, *, routine: bool) -> bool:
         if (layer := self.current) is None:
             return True
-        link, show = self.board.link, partial(self._show_neurons, layer.id, routine)
-        return link.read("neurons", lambda: link.feeds.neurons(layer.id), show, self.board.read_failed, routine=routine)
+        connection, show = self.board.connection, partial(self._show_neurons, layer.id, routine)
+        return connection.read(
+            "neurons", lambda: connection.reads.neurons(layer.id), show, self.board.read_failed, routine=routine
+        )
 
     def _show_neurons(self, layer: int, routine: bool, table: NeuronTable) -> None:
         if self.current is None or layer != self.current.id:
@@ -182,12 +186,12 @@ class ModelPane(TablePane):
     def _show_cursor(self) -> None:
         self.show_marks()
         if layer := self.current:
-            link, neuron = self.board.link, self.neuron
+            connection, neuron = self.board.connection, self.neuron
 
             def failed(error: WlabError) -> None:
                 self.weights.show(None, str(error))
 
-            link.read("weights", lambda: link.client.weights(layer.id, [neuron]), self.weights.show, failed)
+            connection.read("weights", lambda: connection.client.weights(layer.id, [neuron]), self.weights.show, failed)
 
     def show_marks(self) -> None:
         if self.table and self.current:
@@ -351,7 +355,7 @@ class ModelPane(TablePane):
                 return
         if not operation.whole_layer:
             arguments = arguments | {"neurons": selection.neurons}
-        method = getattr(self.board.link.client, operation.method)
+        method = getattr(self.board.connection.client, operation.method)
         call = partial(method, selection.layer, **arguments, layout_version=selection.layout_version)
 
         def refused() -> None:

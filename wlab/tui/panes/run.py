@@ -85,9 +85,9 @@ class RunPane(Pane):
     def update(self, *, routine: bool) -> bool:
         self.settings.place(self.settings.cursor, len(SETTINGS) if self.board.status else 0)
         self._show_events()
-        link = self.board.link
-        return link.read(
-            "checkpoints", link.client.checkpoints, self._show_checkpoints, self._unlisted, routine=routine
+        connection = self.board.connection
+        return connection.read(
+            "checkpoints", connection.client.checkpoints, self._show_checkpoints, self._unlisted, routine=routine
         )
 
     def _show_checkpoints(self, listed: list[Checkpoint]) -> None:
@@ -153,7 +153,7 @@ class RunPane(Pane):
         name = list(SETTINGS)[self.settings.cursor]
 
         def apply(settings: dict[str, Any]) -> None:
-            self.board.steer(f"Set {name}", partial(self.board.link.client.set, **settings))
+            self.board.steer(f"Set {name}", partial(self.board.connection.client.set, **settings))
 
         self.app.push_screen(
             Prompt(name, SETTINGS[name], lambda text: parse_settings([f"{name}={text}"]), apply, self._value(name))
@@ -162,7 +162,7 @@ class RunPane(Pane):
     def action_restore(self, exact: bool) -> None:
         if self.saved:
             number = self.saved[self.checkpoints.cursor].id
-            call = partial(self.board.link.client.restore, number, exact=exact)
+            call = partial(self.board.connection.client.restore, number, exact=exact)
             self.board.steer(f"Restore checkpoint {number}", call, preview=True)
 
     def action_read(self) -> None:

@@ -41,7 +41,7 @@ class StatusBar(Canvas):
             state = "✗ disconnected", "error reverse"
         facts = self._facts(now, wide=width >= 110) if now else []
         line: Line = [(" ", ""), (state[0], f"{state[1]} bold"), *((f"  {fact}", "") for fact in facts)]
-        name = printable(now.run if now else board.link.client.address)
+        name = printable(now.run if now else board.connection.client.address)
         return [[(fit(name, min(width_of([(name, "")]), max(6, width - width_of(line) - 1))) + " ", "bold"), *line]]
 
     def _facts(self, now: Status, *, wide: bool) -> list[str]:
@@ -84,7 +84,7 @@ class TabBar(_Clickable):
             )
             line.append((" " * (width >= 96), ""))
             self.spans[0].append((width_of(line), str(number)))
-        right = "read-only  " * self.board.readonly + self.board.link.client.address
+        right = "read-only  " * self.board.readonly + self.board.connection.client.address
         right = right if len(right) <= width - width_of(line) or not self.board.readonly else "read-only"
         return [[*line, (fit(right, width - width_of(line), right=True), "dim")]]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wlab.frames import user_line
 from wlab.surgery.layers import Ints, index_on
-from wlab.surgery.tracing.graph import Bond, Graph
+from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.planes import MIXED, Plane, Planes
 
 UNTRACED = "ties it to values that no layer of the model controls"
@@ -87,7 +87,7 @@ class Call:
     def collapse(self, plane: Plane, dims: Collection[int]) -> Plane:
         """Make one unit of the labels along these axes. Returns a label for each such unit."""
         rest = plane.first(dims)
-        self.graph.join(plane.labels, rest.over(plane.dims).labels, Bond.TOGETHER, self.reason())
+        self.graph.join(plane.labels, rest.over(plane.dims).labels, Coupling.TOGETHER, self.reason())
         return rest
 
     def tie(self, plane: Plane, dims: Collection[int], what: str) -> Plane | None:
@@ -149,7 +149,7 @@ class Call:
 
     def _meet(self, a: Plane, b: Plane) -> Plane:
         if a.dims == b.dims:
-            self.graph.join(a.labels, b.labels, Bond(a.head or b.head))
+            self.graph.join(a.labels, b.labels, Coupling(a.head or b.head))
             if a.sources is None or b.sources is None:
                 return b if b.active else a
             return a._replace(sources=np.where(a.sources == b.sources, a.sources, MIXED))
@@ -160,7 +160,7 @@ class Call:
             self.pin([small], "shares it between heads")
             self.collapse(big, small.dims)
         else:
-            self.graph.join(big.labels, small.over(big.dims).labels, Bond.TOGETHER, self.reason())
+            self.graph.join(big.labels, small.over(big.dims).labels, Coupling.TOGETHER, self.reason())
         return big.mixed() if small.active and not small.head else big
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from wlab.surgery.tracing.graph import NEURONS, Bond
+from wlab.surgery.tracing.graph import NEURONS, Coupling
 from wlab.surgery.tracing.planes import Plane, Planes
 from wlab.surgery.tracing.rules.call import Call, Operand, produced, rule, unknown
 
@@ -34,7 +34,7 @@ def _heads(call: Call, plane: Plane, dim: int) -> Plane:
     rows = np.moveaxis(plane.labels, plane.dims.index(dim), -1)
     call.graph.heads.append(np.unique(np.sort(rows.reshape(-1, rows.shape[-1])), axis=0))
     rest = plane.first([dim])
-    call.graph.join(plane.labels, rest.over(plane.dims).labels, Bond.TOGETHER, "attention, which takes whole heads")
+    call.graph.join(plane.labels, rest.over(plane.dims).labels, Coupling.TOGETHER, "attention, which takes whole heads")
     return rest.mixed()._replace(head=True)
 
 
@@ -61,7 +61,7 @@ def matmul(call: Call) -> Planes:
     if values and values.active and (scores := next((p for p in lefts if p.head and rows not in p.dims), None)):
         heads = _heads(call, values, columns)
         if not scores.dims:
-            call.graph.join(heads.labels, scores.labels, Bond.TOGETHER)
+            call.graph.join(heads.labels, scores.labels, Coupling.TOGETHER)
             lefts = [plane for plane in lefts if plane is not scores]
     left_shape, right_shape = list(call.operand(left).shape), list(call.operand(right).shape)
     left_shape[columns] = right_shape[rows] = 1
@@ -86,7 +86,7 @@ def attention(call: Call) -> Planes:
     call.graph.join(q.over((1, 3)).labels, k.over((1, 3)).labels)
     heads = [_heads(call, plane, 3) for plane in planes]
     for other in heads[1:]:
-        call.graph.join(heads[0].over((1,)).labels, other.over((1,)).labels, Bond.TOGETHER)
+        call.graph.join(heads[0].over((1,)).labels, other.over((1,)).labels, Coupling.TOGETHER)
     scores = Operand((*query.shape[:3], key.shape[2]), heads[:1])
     call.merge([scores, *map(call.operand, call.inputs[3:])])  # a mask, or a bias for each head
     return [v]
