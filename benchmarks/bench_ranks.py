@@ -42,7 +42,7 @@ def plain() -> tuple[Callable[[], None], list[object]]:
 def measure(folder: Path) -> None:
     control_group = ControlGroup.launched(torch.device("cpu"))
     options, bare = Options(f"{models.__file__}:cnn", folder / "served", device="cpu"), plain()[0]
-    run = join(options, control_group) if control_group.rank else launch(options, control_group).run
+    run = join(options, control_group) if control_group.rank else launch(options, None, control_group).host.run
 
     def served() -> None:
         for _ in range(BLOCK):

@@ -85,7 +85,7 @@ def page(run: Run, client: wlab.Client, name: str) -> None:
 
 def points() -> None:
     def load(run: Run, address: str) -> None:
-        record, last = RunLog(), run.history.last_point
+        record, last = RunLog(), run.metrics_log.last_point
         with wlab.connect(address) as client:
             for batch in DashboardReads(client).metrics("", 0, 0):
                 record.add_points(batch)
@@ -104,7 +104,7 @@ def points() -> None:
 
 
 def _database_bytes(run: Run) -> int:
-    return run.editor.database.read("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0]
+    return run.history.database.read("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0]
 
 
 def parameters() -> None:
@@ -118,8 +118,8 @@ def parameters() -> None:
             run._control.checkpoint_due = True
             stall = seconds(run.between_steps)
             slowed.append(seconds(lambda: steps(run, 2)) / plain)
-            run.editor.checkpoint_manager._pending and run.editor.checkpoint_manager._pending[0].file.result()
-            ratios.append((stall + seconds(run.editor.checkpoint_manager.settle)) / copy)
+            run.history.checkpoints._pending and run.history.checkpoints._pending[0].file.result()
+            ratios.append((stall + seconds(run.history.checkpoints.wait)) / copy)
         print(f"a checkpoint of {network.count_parameters():,} parameters stalls training for ", end="")
         print(f"{statistics.median(ratios):.2f}x a copy ({copy:.2f} s); target 2x.", end=" ")
         print(f"Steps beside the write take {statistics.median(slowed):.2f}x")

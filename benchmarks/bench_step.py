@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader
 from wlab.engine.control.commands import Watch
 from wlab.integrations.attachment import Attachment, attach
 from wlab.integrations.discovery import Discovery
-from wlab.integrations.options import Place, VariableNames
 from wlab.integrations.patches import Patches
+from wlab.launch.options import AttachOptions, VariableNames
 
 # Steps in a block, and pairs. A block lasts about a second, so that each has its share of the periodic work.
 SIZES = {"cnn": (64, 24), "resnet18": (8, 20), "transformer": (32, 24), "mlp": (400, 16), "mlp_tensors": (400, 16)}
@@ -75,7 +75,9 @@ def own_loop(title: str, name: str, target: float, *, found: bool = False) -> No
     ours, parts = loop(name, block)
     with tempfile.TemporaryDirectory() as folder:
         place = {"port": 0, "run_dir": Path(folder) / "run"}
-        with Attachment(Place(**place), Discovery(VariableNames())) if found else attach(*parts, **place) as run:
+        with (
+            Attachment(AttachOptions(**place), Discovery(VariableNames())) if found else attach(*parts, **place) as run
+        ):
             for _ in range(-(-70 // block)):
                 ours()
             bare = loop(name, block)[0]

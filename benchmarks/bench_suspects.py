@@ -15,7 +15,8 @@ from serving import served, steps
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from wlab.engine.control.commands import Edit, Read, SampleEdit
+from wlab.engine.control.commands import Read
+from wlab.engine.edits.requests import Edit, SampleEdit
 from wlab.engine.inspection import suspects
 
 SIZE, EPOCHS, BATCH, FOLDS = 20_000, 10, 128, 3
@@ -79,7 +80,7 @@ def case(noise, seed):
     def run_without(denied):
         with served("bench_suspects.py:build", seed) as (run, _):
             run.submit(Edit(SampleEdit(True, denied)))
-            while run.state.batch_iterator.epoch < EPOCHS:
+            while run.state.epoch < EPOCHS:
                 steps(run, 1)
             yield run
 

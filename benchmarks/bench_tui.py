@@ -33,8 +33,8 @@ def add_points(run: Run, count: int) -> None:
     def add(state: State) -> None:
         for loss, accuracy in np.random.default_rng(0).random((count // 2, 2)).tolist():
             state.step += 1
-            run.history.record(state.step, 0, {"train-loss": loss, "train-acc": 100 * accuracy})
-            run.history.save(state.step, 0) if state.step % 2000 == 0 else None
+            run.metrics_log.record(state.step, 0, {"train-loss": loss, "train-acc": 100 * accuracy})
+            run.metrics_log.save(state.step, 0) if state.step % 2000 == 0 else None
         chance, records = np.random.default_rng(1), state.train
         records.loss[:], records.margin[:] = chance.random(len(records.loss)), chance.normal(size=len(records.loss))
         records.prediction[:] = chance.integers(10, size=len(records.loss))

@@ -10,22 +10,21 @@ from wlab.engine.control import training_loop
 from wlab.engine.control.commands import Control
 from wlab.engine.control.run import Run
 from wlab.launch.model_run import Options, launch
-from wlab.server.grpc_server import Access, GrpcServer
+from wlab.server.port import Access
 
 
 @contextmanager
 def served(target: str, seed: int = 0) -> Iterator[tuple[Run, str]]:
     """With every default: statistics, sample records, the fault guard, metrics and checkpoints on disk."""
     with tempfile.TemporaryDirectory() as folder:
-        launched = launch(Options(str(Path(__file__).parent / target), Path(folder) / "run", seed, device="cpu"))
-        host = GrpcServer(Access(port=0))
-        host.start(launched.run)
+        options = Options(str(Path(__file__).parent / target), Path(folder) / "run", seed, device="cpu")
+        host = launch(options, Access(port=0)).host
+        host.start_server()
         try:
-            yield launched.run, host.address
+            yield host.run, host.address
         finally:
-            launched.run.close(save=False)
-            host.stop()
-            launched.release()
+            host.run.close(save=False)
+            host.close()
 
 
 def steps(run: Run, count: int) -> None:

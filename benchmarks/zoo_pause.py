@@ -5,7 +5,7 @@ import torchvision
 from pairs import compare
 from serving import served, steps
 
-from wlab.engine.control.commands import Edit, Target, WeightEdit
+from wlab.engine.edits.requests import Edit, Target, WeightEdit
 
 
 def resnet():

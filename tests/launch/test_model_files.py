@@ -110,8 +110,7 @@ def test_which_name_wins(serve):
         "del train_data, eval_data\ntrain_loader = DataLoader(train_dataset, 5)\nnet = nn.Linear(1, 1)",
     )
     assert (
-        run.launched.file.names.items()
-        >= {"train_data": "train_loader", "eval_data": "val_dataset", "model": "model"}.items()
+        run.file.names.items() >= {"train_data": "train_loader", "eval_data": "val_dataset", "model": "model"}.items()
     )
     assert (run.status().batch_size, run.status().eval_samples) == (5, 20)
 

@@ -63,7 +63,7 @@ def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas)
         IN_ORDER,
         global_clip=globally,
     )
-    assert any("'nothing' of freeze_variables matches no parameter" in note for note in run.launched.remarks)
+    assert any("'nothing' of freeze_variables matches no parameter" in note for note in run.host.remarks)
     twin = copy.deepcopy(run.model)
     named = {name: p for name, p in twin.named_parameters() if name != "1.bias"}
     first, second = (
@@ -241,7 +241,7 @@ def test_fine_tuning(cook, tmp_path, fields, bare, loaded):
     text = f"{optimizer()} fine_tune_checkpoint: 'start' {fields}"
     run = cook(text, BACKBONE)
     assert [name[:-7] for name, p in run.model.named_parameters() if (p == 1).all()] == loaded
-    assert "shapes differ: backbone.2.weight" in " ".join(run.launched.remarks)
+    assert "shapes differ: backbone.2.weight" in " ".join(run.host.remarks)
     run.step(1)
     end = everything(run)
     run.close()

@@ -14,7 +14,8 @@ from harness import MLP, command, refused
 
 import wlab
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.server.grpc_server import Access, GrpcServer
+from wlab.server.grpc_server import GrpcServer
+from wlab.server.port import Access
 from wlab.server.run_handle import MAX_STREAMS
 
 

@@ -62,7 +62,7 @@ def test_every_acknowledged_edit_survives_and_the_run_replays(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_checkpoint_after_any_edit_goes_on_to_the_same_whole_state(serve, seed):
     def whole():
-        tensors = run.read(lambda state: codec.encode(state.network.state())[1])
+        tensors = run.read(lambda state: codec.encode(state.network.state_dict())[1])
         return {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
     run, chance = serve(CNN, NOISY), random.Random(seed)

@@ -139,13 +139,13 @@ def test_an_edit_that_cannot_be_journalled_is_taken_back(serve):
     run.step(2)
     run.checkpoint()
     before = run.bits(), run.status(), run.neurons(1)
-    run.read(lambda _: run.run.editor.database._writer.execute("PRAGMA query_only = ON"))
+    run.read(lambda _: run.run.history.database._writer.execute("PRAGMA query_only = ON"))
     for edit in (lambda: run.prune(1, [0]), lambda: run.freeze(1), lambda: run.deny([3]), lambda: run.restore(1)):
         with refused("write_failed"):
             edit()
         assert (run.bits(), run.status(), run.neurons(1)) == before
     run.step(3)
-    run.read(lambda _: run.run.editor.database._writer.execute("PRAGMA query_only = OFF"))
+    run.read(lambda _: run.run.history.database._writer.execute("PRAGMA query_only = OFF"))
     assert list(serve().metrics()["train-loss"]) == [1, 2, 3, 4, 5]
 
 

@@ -16,7 +16,7 @@ def chart(run):
     record = RunLog()
     for batch in DashboardReads(run.client).metrics("", 0, 0):
         record.add_points(batch)
-        if batch.sequence >= run.run.history.last_point:
+        if batch.sequence >= run.run.metrics_log.last_point:
             return record.curves
 
 

@@ -21,7 +21,7 @@ import wlab
 from wlab.engine.control import training_loop
 from wlab.engine.control.commands import Read
 from wlab.launch.model_run import Options, launch
-from wlab.server.grpc_server import Access, GrpcServer
+from wlab.server.port import Access
 
 ROOT = Path(__file__).resolve().parents[2]
 WLAB = [sys.executable, "-m", "wlab"]
@@ -110,12 +110,11 @@ class Served:
 
     def __init__(self, path, access=None, token=None, **options):
         options = {"run_dir": path.parent / "run", "paused": True, "eval_every": 0, "device": "cpu"} | options
-        self.launched = launch(Options(str(path), **options))
-        self.run, self.state, self.run_dir = self.launched.run, self.launched.run.state, options["run_dir"]
+        self.host, self.file = launch(Options(str(path), **options), access or Access(port=0), token=token)
+        self.run, self.state, self.run_dir = self.host.run, self.host.run.state, options["run_dir"]
         self.model, self.optimizer = self.state.network.model, self.state.network.optimizer
         self.module = sys.modules.get(Path(str(path).split(":")[0]).stem)
-        self.host = GrpcServer(access or Access(port=0), token)
-        self.host.start(self.run)
+        self.host.start_server()
         self.address = self.host.address
         self.client = wlab.connect(self.address, token=token)
         self._save = True
@@ -148,9 +147,8 @@ class Served:
             self._save = save
             self.run.request_stop()
             self._thread.join(60)
-            self.host.stop()
+            self.host.close()
             self.client.close()
-            self.launched.release()
             self.host = None
 
 

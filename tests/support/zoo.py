@@ -180,7 +180,7 @@ def shuffle(network, layer):
 
 
 def everything(network):
-    state = network.state()
+    state = network.state_dict()
     slots = [t for slots in state["optimizer"]["state"].values() for t in slots.values()]
     tensors = [*state["tensors"].values(), *slots, torch.get_rng_state()]
     return [(t.shape, t.detach().numpy().tobytes()) for t in tensors], state["sizes"]

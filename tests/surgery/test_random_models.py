@@ -126,7 +126,7 @@ def frozen_keys(state):
 
 def whole(run):
     def rest(state):
-        network = state.network.state()
+        network = state.network.state_dict()
         rates = [[np.asarray(v).tolist() for v in own.values()] for own in network["rates"].values()]
         ages = {name: [t.tolist() for t in pair] for name, pair in network["youth"].items()}
         return torch.get_rng_state().tolist(), network["sizes"], network["attributes"], rates, ages

@@ -105,7 +105,7 @@ def test_the_correction_is_in_checkpoints_and_comes_to_an_end(serve):
     assert run.bits() == unbroken
     run.unfreeze(0)
     run.step(45)
-    assert not run.read(lambda state: state.network.state()["youth"])
+    assert not run.read(lambda state: state.network.state_dict()["youth"])
 
 
 def test_a_schedule_and_its_groups_go_on(serve):

@@ -13,7 +13,7 @@ from textual import events
 from textual.screen import ModalScreen
 
 import wlab
-from wlab.server.grpc_server import Access
+from wlab.server.port import Access
 from wlab.tui.app import Dashboard
 from wlab.tui.operations import OPERATIONS
 

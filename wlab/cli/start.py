@@ -134,11 +134,11 @@ def run(
       wlab run --paused train.py --epochs 3
     """
     with reporting(as_json):
-        from wlab.integrations.options import Place, VariableNames
         from wlab.integrations.script import run as run_script
+        from wlab.launch.options import AttachOptions, VariableNames
 
-        place = Place(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure)
-        status = run_script(script, arguments or [], place, VariableNames(model, optimizer, loader), as_json=as_json)
+        options = AttachOptions(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure)
+        status = run_script(script, arguments or [], options, VariableNames(model, optimizer, loader), as_json=as_json)
     raise typer.Exit(status)
 
 
@@ -185,7 +185,7 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
         from wlab.launch import serve
         from wlab.launch.model_run import Options
         from wlab.server.event_listener.client import DebuggerOptions
-        from wlab.server.grpc_server import Access
+        from wlab.server.port import Access
 
         address, chunks, ca = (flags.pop(name, None) for name in ("debugger", "debugger_chunks", "debugger_ca"))
         if address is None and (chunks or ca):

@@ -1,5 +1,5 @@
-"""A run: the step boundary, and all that it keeps. Knows nothing of gRPC.
+"""A run: its state, its step boundary and its history. It knows nothing of gRPC.
 
-One thread owns the model. Other threads use only `Run.submit`, `Run.status` and the reading side of `History` and
-`Store`.
+Code outside the engine and `launch` imports only `wlab.engine.api`. The sub-packages import each other in one
+direction: control, history, distributed, inspection, edits, training, data.
 """

@@ -13,15 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.engine.control.run import Run
-from wlab.engine.control.status import summary
+from wlab.engine.api import Run, format_metrics
 from wlab.errors import Refused, UsageError
 from wlab.integrations.discovery import Discovery, plain_loader
 from wlab.integrations.loop_detector import LoopDetector
-from wlab.integrations.opening import Venue
-from wlab.integrations.options import Place
 from wlab.integrations.patches import Patches
 from wlab.integrations.sample_ids import TrackedLoader
+from wlab.launch.options import AttachOptions
+from wlab.launch.own_loop import OwnLoopLauncher
 
 MAX_METRICS = 1000
 MAX_METRIC_NAME = 200
@@ -46,7 +45,7 @@ def attach(
                 f"attach(model, optimizer, loader) got a {type(value).__name__} for its {kind.__name__}.",
                 code="invalid_value",
             )
-    attachment = Attachment(Place(**options))
+    attachment = Attachment(AttachOptions(**options))
     try:
         attachment._detector.follow(model, optimizer, loader)
     except BaseException:
@@ -63,7 +62,7 @@ class Attachment:
 
     def __init__(
         self,
-        place: Place,
+        options: AttachOptions,
         discovery: Discovery | None = None,
         stop: Callable[[], object] = sys.exit,
         json_out: IO[str] | None = None,
@@ -72,9 +71,9 @@ class Attachment:
         self._waiting: dict[str, float] = {}  # logged ahead of the first step
         self._names: set[str] = set()
         Patches.require_free()
-        self._venue = Venue(place, json_out)
-        self.address = self._venue.address
-        self._detector = LoopDetector(self._venue, discovery, self._stopped, self._record, self.detach)
+        self._launcher = OwnLoopLauncher(options, json_out)
+        self.address = self._launcher.address
+        self._detector = LoopDetector(self._launcher, discovery, self._stopped, self._record, self.detach)
         self._patches = Patches(self._detector)
         self._detector.watch_forward = self._patches.watch_forward
         # Ahead of Python's wait for other threads, which an open stream would hold up.
@@ -120,7 +119,7 @@ class Attachment:
         if metrics and self._attached and tracker and isinstance(run := tracker.run, Run):
             run.record(metrics)
             if own:
-                run.editor.log("eval", summary(metrics))
+                run.history.log("eval", format_metrics(metrics))
 
     def detach(self) -> None:
         """Save, close the server, and leave torch as it was. Freezes, rates and denials end; shapes stay."""
@@ -137,7 +136,7 @@ class Attachment:
         finally:
             self._attached = False
             TrackedLoader.every.clear()
-            self._venue.close()
+            self._launcher.close()
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is _exit and threading.current_thread() is threading.main_thread():
                     signal.signal(number, signal.SIG_DFL)

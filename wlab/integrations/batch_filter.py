@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from wlab.engine.training.state import State
+from wlab.engine.api import State
 from wlab.integrations.loop_task import Call
 from wlab.integrations.sample_ids import FetchedBatch, SamplerProxy, TrackedLoader, alike, ids_of
 from wlab.surgery.layers import Mask

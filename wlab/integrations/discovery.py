@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from wlab import frames
 from wlab.errors import UsageError
-from wlab.integrations.options import VariableNames
 from wlab.integrations.sample_ids import TrackedLoader
+from wlab.launch.options import VariableNames
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.layers import unwrap
 from wlab.text import suggest

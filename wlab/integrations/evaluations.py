@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import Forward, scores_of
+from wlab.engine.api import Forward, accuracy, scores_of
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import SUM, Loss
 from wlab.integrations.sample_ids import TrackedLoader

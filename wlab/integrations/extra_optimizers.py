@@ -5,10 +5,10 @@ import weakref
 from torch import nn
 from torch.optim import Optimizer
 
-from wlab.engine.control import capabilities
-from wlab.engine.edits.weights import RESHAPING
+from wlab.engine.api import WEIGHT_EDITS, Unsupported
 from wlab.integrations.discovery import alive, plain_optimizer
 from wlab.integrations.parallel_wrappers import is_sharded
+from wlab.operations import WEIGHT_OPERATIONS
 from wlab.surgery.combined_optimizer import trained_by
 
 # Steps of another optimizer in a row, after which the script is taken to have left the model. One that was there from
@@ -20,14 +20,14 @@ class ExtraOptimizers:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         found = [o for o in map(plain_optimizer, alive(Optimizer)) if o is not optimizer and hasattr(o, "param_groups")]
         self._own, self._known, self._in_a_row = set(trained_by(optimizer)), weakref.WeakSet(found), 0
-        self.unsupported: capabilities.Unsupported = {}
+        self.unsupported: Unsupported = {}
         rest = set(model.parameters()) - self._own
         if other := next((o for o in found if rest & set(trained_by(o))), None):
             reason = f"a second optimizer ({type(other).__name__}) trains part of the model"
-            self.unsupported = dict.fromkeys((capabilities.WEIGHT_EDITS, "restore"), reason)
+            self.unsupported = dict.fromkeys((WEIGHT_EDITS, "restore"), reason)
         elif not is_sharded(model) and any(_is_copy(twin, model) for twin in alive(type(model))):
             reason = "the script has a copy of the model, as for a moving average, which would no longer fit it"
-            self.unsupported = dict.fromkeys(RESHAPING, reason)
+            self.unsupported = {row.command: reason for row in WEIGHT_OPERATIONS.values() if row.changes_shapes}
 
     def stepped(self, optimizer: Optimizer | None) -> str | None:
         """With None, the run's own has. Returns why wlab should leave, if it should."""

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from wlab.errors import Refused
 from wlab.integrations.attachment import Attachment
-from wlab.integrations.options import Place
+from wlab.launch.options import AttachOptions
 
 if TYPE_CHECKING:
     Callback = object
@@ -27,7 +27,7 @@ class WlabCallback(Callback):
     """
 
     def __init__(self, **options: Any) -> None:
-        self._place = Place(**options)
+        self._options = AttachOptions(**options)
         self.run: Attachment | None = None
         self._logged: dict[str, Any] = {}
 
@@ -36,7 +36,7 @@ class WlabCallback(Callback):
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """Early, since Lightning starts the loader's first pass ahead of `on_train_start`."""
-        self.run = Attachment(self._place, stop=lambda: setattr(trainer, "should_stop", True))
+        self.run = Attachment(self._options, stop=lambda: setattr(trainer, "should_stop", True))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         assert self.run

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from wlab.engine.control.run import Run
+from wlab.engine.api import Run
 from wlab.errors import Refused
 from wlab.integrations import parallel_wrappers
 from wlab.integrations.batch_filter import BatchFilter, fetch_batch
@@ -21,9 +21,9 @@ from wlab.integrations.evaluations import Evaluations
 from wlab.integrations.extra_optimizers import ExtraOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import Loss
-from wlab.integrations.opening import Venue
 from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
 from wlab.integrations.step_tracker import StepTracker
+from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 from wlab.surgery.tracing.tracer import tensors_in
 
@@ -33,13 +33,13 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")  # its loop goes by len(
 class LoopDetector:
     def __init__(
         self,
-        venue: Venue,
+        launcher: OwnLoopLauncher,
         discovery: Discovery | None,
         stop: Callable[[], object],
         log: Callable[..., None],
         detach: Callable[[], None],
     ) -> None:
-        self._venue, self._discovery, self._stop, self._log = venue, discovery, stop, log
+        self._launcher, self._discovery, self._stop, self._log = launcher, discovery, stop, log
         self._detach = detach
         self._model: nn.Module | None = None
         self._members: set[nn.Module] = set()
@@ -192,14 +192,25 @@ class LoopDetector:
                 )
             call = task.guess(tracked.last)
         size = tracked.held[0].size if tracked and tracked.held else call.size
-        if not parallel_wrappers.is_sharded(self._model):
+        sharded = parallel_wrappers.is_sharded(self._model)
+        if not sharded:
             task.learn(call, size)
         self._others = ExtraOptimizers(self._model, self._optimizer)
-        run = self._venue.open(task, self._optimizer, tracked, size, self._others.unsupported)
-        state = run.state
-        state.network.compiled |= blind or (
-            called is not None and any("_orig_mod" in m._modules for m in called.modules())
+        found = LoopObjects(
+            task=task,
+            optimizer=self._optimizer,
+            example_size=None if sharded else task.example_size,
+            loader=tracked.loader if tracked else None,
+            has_ids=tracked is None or tracked.has_ids,
+            first_batch=tracked.last if tracked else None,
+            batch_size=size,
+            unsupported=self._others.unsupported,
         )
+        run = self._launcher.open(found)
+        state = run.state
+        compiled = blind or (called is not None and any("_orig_mod" in m._modules for m in called.modules()))
+        if compiled and not sharded:
+            state.network.compiled = True
         if run.rank_sync:
             around = [ddp for ddp in alive(DistributedDataParallel) if self._members & set(ddp.modules())]
             run.rank_sync.after_resize = lambda: parallel_wrappers.rebuild(around)

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from wlab import frames
-from wlab.engine.data.batch_slicing import rows_of
-from wlab.engine.training.task import Forward, Task, scores_of
+from wlab.engine.api import Forward, Task, rows_of, scores_of
 from wlab.errors import Refused
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
-from wlab.launch.model_file import ModelFile
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
 
@@ -41,8 +39,10 @@ class Call(NamedTuple):
 class LoopTask(Task):
     """The data of a step is `(args, kwargs, target)`."""
 
+    observed = True
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__(ModelFile(model), device)
+        super().__init__(model, device)
         self.loss_name, self.repeatable = "your loop's", False
         self.examples: dict[nn.Module, Call] = {}
         self.example_size = 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from wlab.engine.training.task import target_of
+from wlab.engine.api import target_of
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.tracing.tracer import tensors_in
 

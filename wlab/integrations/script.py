@@ -12,7 +12,7 @@ from typing import Any
 
 from wlab import frames
 from wlab.errors import Refused, UsageError, WlabError
-from wlab.integrations.options import Place, VariableNames
+from wlab.launch.options import AttachOptions, VariableNames
 
 
 class _AfterTorch:
@@ -40,7 +40,9 @@ class _AfterTorch:
         return spec  # type: ignore[no-any-return]
 
 
-def run(script: str, arguments: Sequence[str], place: Place, variables: VariableNames, *, as_json: bool = False) -> int:
+def run(
+    script: str, arguments: Sequence[str], options: AttachOptions, variables: VariableNames, *, as_json: bool = False
+) -> int:
     """Returns the exit status."""
     path, json_out, attached = os.path.abspath(script), sys.stdout if as_json else None, []
     if not os.path.isfile(path):
@@ -58,7 +60,7 @@ def run(script: str, arguments: Sequence[str], place: Place, variables: Variable
         from wlab.integrations.attachment import Attachment
         from wlab.integrations.discovery import Discovery
 
-        attached.append(stack.enter_context(Attachment(place, Discovery(variables), json_out=json_out)))
+        attached.append(stack.enter_context(Attachment(options, Discovery(variables), json_out=json_out)))
 
     with ExitStack() as stack:
         if as_json:

@@ -13,15 +13,19 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.engine.control.debugger import Interrupted
-from wlab.engine.control.run import Run
-from wlab.engine.data.batches import Batch
-from wlab.engine.data.sample_records import reordered_note
-from wlab.engine.distributed.control_group import RankLost
-from wlab.engine.distributed.worker_run import WorkerRun
-from wlab.engine.training import micro_batches
-from wlab.engine.training.nan_guard import Fault, Faulted
-from wlab.engine.training.task import Forward, scores_of
+from wlab.engine.api import (
+    Batch,
+    Fault,
+    Faulted,
+    Forward,
+    Interrupted,
+    RankLost,
+    Run,
+    WorkerRun,
+    join_results,
+    reordered_note,
+    scores_of,
+)
 from wlab.integrations.batch_filter import BatchFilter
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import MEAN, Loss
@@ -108,11 +112,11 @@ class StepTracker:
         fetched = self.batch_filter.peek(call) if run.debugger.closely else None
         batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
         if self._traced:
-            run.next_part(batch)
+            run.next_micro_batch(batch)
         else:
             self.task.saw(call, None, direct=False)
             run.debugger.abandon()
-            run.debugger.begin(batch, run.step_hooks.unmeasured)
+            run.debugger.begin(batch)
         self._traced = True
 
     def enters(self, call: Call) -> AbstractContextManager[None]:
@@ -156,10 +160,9 @@ class StepTracker:
         by_sample = loss.by_sample(size) if loss else None
         labels = target if loss else fetched.target if fetched and self._state.train.in_order else None
         if fetched and fetched.token is not self._pass:
-            self._state.batch_iterator.epoch, self._pass = (
-                self._state.batch_iterator.epoch + (self._pass is not None),
-                fetched.token,
-            )
+            if self._pass is not None:
+                self._state.observed_epoch += 1
+            self._pass = fetched.token
         if self._lessons:
             self._lessons -= 1
             self._learn(scores, labels, loss, fetched, call)
@@ -206,13 +209,11 @@ class StepTracker:
             results = [p.result._replace(loss=p.result.loss * len(parts) if p.mean is None else p.mean) for p in parts]
         if len({tuple(value is None for value in result) for result in results}) > 1:
             results = [Forward(result.loss, None, None, None) for result in results]
-        result, ids = micro_batches.joined(results, batches), [b.ids for b in batches if b.ids is not None]
+        result, ids = join_results(results, batches), [b.ids for b in batches if b.ids is not None]
         if not self.task.has_sample_losses:
             self._note_sample_losses(result.losses is not None)
         every = None if len(ids) < len(batches) else ids[0] if len(ids) == 1 else np.concatenate(ids)
-        return Batch(
-            batches[-1].data, every, sum(b.size for b in batches), self._state.batch_iterator.epoch, parts=batches
-        ), result
+        return Batch(batches[-1].data, every, sum(b.size for b in batches), self._state.epoch, parts=batches), result
 
     def _note_sample_losses(self, seen: bool) -> None:
         self.task.has_sample_losses |= seen
@@ -254,4 +255,4 @@ class StepTracker:
 
     def warn(self, message: str) -> None:
         if self._lead:
-            self._lead.editor.log("warning", message)
+            self._lead.history.log("warning", message)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from wlab.integrations.attachment import Attachment
-from wlab.integrations.options import Place
+from wlab.launch.options import AttachOptions
 
 if TYPE_CHECKING:
     TrainerCallback = object
@@ -23,13 +23,13 @@ class WlabCallback(TrainerCallback):
     """
 
     def __init__(self, **options: Any) -> None:
-        self._place = Place(**options)
+        self._options = AttachOptions(**options)
         self.run: Attachment | None = None
         self._stopping = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.on_train_end(args, state, control)  # the Trainer tells no callback of an exception
-        self._stopping, self.run = False, Attachment(self._place, stop=lambda: setattr(self, "_stopping", True))
+        self._stopping, self.run = False, Attachment(self._options, stop=lambda: setattr(self, "_stopping", True))
         self.run._detector.follow(parts["model"], parts["optimizer"], parts["train_dataloader"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

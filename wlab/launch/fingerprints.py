@@ -9,6 +9,7 @@ import wlab
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage.run_folder import Folder
+from wlab.surgery.layers import unwrap
 
 _SOFT = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
 _HARD = {
@@ -22,8 +23,8 @@ _HARD = {
 SERVED, OWN_LOOP = "wlab's", "a script's own"  # stored in fingerprints, so they cannot be reworded
 
 
-def fingerprint(digest: str, state: State) -> dict[str, Any]:
-    model, optimizer, scheduler = state.network.model, state.network.optimizer, state.schedule.scheduler
+def fingerprint(digest: str, state: State, loop: str) -> dict[str, Any]:
+    model, optimizer, scheduler = unwrap(state.task.model), state.optimizer, state.schedule.scheduler
     groups = "+".join(str(len(group["params"])) for group in optimizer.param_groups)
     return {
         "file": digest,
@@ -33,7 +34,7 @@ def fingerprint(digest: str, state: State) -> dict[str, Any]:
         "eval_samples": state.samples["eval"].source.size if "eval" in state.samples else "no",
         "optimizer": f"{type(optimizer).__name__} over {groups} tensors",
         "scheduler": "none" if scheduler is None else type(scheduler).__name__,
-        "loop": SERVED if state.rewinds else OWN_LOOP,
+        "loop": loop,
     }
 
 
@@ -47,7 +48,7 @@ def require_match(old: dict[str, Any], new: dict[str, Any], folder: Folder, stat
     )
     if stream := state.train.source.stream:
         soft.append(f"the training data is {stream}, which cannot be resumed exactly")
-    if hard and not state.rewinds:
+    if hard and new["loop"] == OWN_LOOP:
         raise Refused(
             f"The run in {folder.path} cannot be resumed: {'; '.join(hard)}. Start without resuming.",
             code="run_incompatible",

@@ -17,6 +17,7 @@ from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
+from wlab.engine.training.parts import NetworkPart, RNGPart
 from wlab.engine.training.state import Settings, State
 from wlab.engine.training.task import Task
 from wlab.errors import Refused
@@ -33,7 +34,7 @@ DEFAULT_CHECKPOINT_EVERY = 1000
 _PROBE_SIZE = 3
 
 
-def assemble(
+def build_state(
     file: ModelFile,
     name: str,
     seed: int,
@@ -64,7 +65,7 @@ def assemble(
     if not model.training:  # otherwise the modes are the user's own: a backbone may be kept in eval mode
         model.train()
 
-    task = Task(file, device)
+    task = Task(file.model, device, file.loss, file.metrics, file.step)
     example, size, smallest = _probe(task, train, batch_size, may_flatten)
     optimizer = file.optimizer or torch.optim.Adam(model.parameters(), 1e-3)
     check_optimizer(optimizer, model)
@@ -75,26 +76,25 @@ def assemble(
     optimizers = Optimizers(network)
     task.around = optimizers.quantized
     labelled = task.labels(task.split(example)[1]) is not None
-    batch_iterator = (IterableBatchIterator if train.stream else BatchIterator)(train, seed, smallest)
+    batches = (IterableBatchIterator if train.stream else BatchIterator)(train, seed, smallest)
     eval_every = (
         max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
         if train.size
         else 1000
     )  # once an epoch
-    return State(
-        task,
-        network,
-        Schedule(network, file.scheduler, file.scheduler_interval),
-        batch_iterator,
-        NeuronStats(network),
-        {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()},
-        Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None),
-        seed,
-        class_names,
-        {"model-params": network.count_parameters()},
-        optimizers,
-        ActiveRecipe(task, network, preprocessing),
-    )
+    samples = {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()}
+    settings = Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None)
+    schedule = Schedule(lambda: network.optimizer, file.scheduler, file.scheduler_interval)
+    state = State(task, schedule, samples, settings, seed, class_names)
+    state.parts |= {
+        "network": NetworkPart(network),
+        "neurons": NeuronStats(network),
+        "position": batches,
+        "random": RNGPart(device),
+        "optimizers": optimizers,
+        "recipe": ActiveRecipe(task, network, preprocessing, lambda: state.settings.batch_size),
+    }
+    return state
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

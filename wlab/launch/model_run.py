@@ -1,32 +1,26 @@
 """Starts a run from a model file, or resumes the one in its folder."""
 
 import os
-import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from wlab.engine.control import capabilities
-from wlab.engine.control.run import Run
 from wlab.engine.data import user_generators
 from wlab.engine.data.sample_records import reordered_note
 from wlab.engine.distributed.control_group import ControlGroup
 from wlab.engine.distributed.worker_run import WorkerRun
-from wlab.engine.edits import run_edits
-from wlab.engine.history.editor import Editor
 from wlab.engine.training.state import State
 from wlab.errors import Refused, UsageError
-from wlab.launch import data_option, fingerprints, model_file, recipe_flags
-from wlab.launch.initial_state import assemble
+from wlab.launch import data_option, fingerprints, model_file, recipe_flags, start_flags
+from wlab.launch.initial_state import build_state
 from wlab.launch.model_file import ModelFile, Target
 from wlab.launch.recipe_flags import StartingRecipe
-from wlab.launch.start_flags import apply_flags, flag_edits, resume
-from wlab.storage.database import Database
-from wlab.storage.run_folder import Folder
+from wlab.launch.run_host import Origin, RunHost, name_from
+from wlab.server.port import Access
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
 from wlab.surgery.transaction import Transaction
@@ -57,121 +51,107 @@ class Options:
     recipe: dict[str, Any] | None = None  # in place of those four: what a run folder has kept of them
 
 
-@dataclass
-class Launched:
-    run: Run
+class Launched(NamedTuple):
+    host: RunHost
     file: ModelFile
-    resumed: bool
-    first_event: int
-    remarks: list[str] = field(default_factory=list)  # about this start
-
-    def release(self) -> None:
-        """Let go of the run folder, once the run is closed and nothing reads it."""
-        self.run.editor.database.close()
-        self.run.editor.database.folder.close()
 
 
-def launch(options: Options, control_group: ControlGroup | None = None) -> Launched:
+def launch(
+    options: Options,
+    access: Access | None = None,
+    control_group: ControlGroup | None = None,
+    *,
+    tensorboard: bool = False,
+    token: str | None = None,
+) -> Launched:
     """Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.", code="conflicting_options")
-    target, device, directory = Target.parse(options.file), pick_device(options.device), os.getcwd()
-    start = (
-        recipe_flags.stored({"recipe": options.recipe})
-        if options.recipe
-        else StartingRecipe.read(options.config, options.optimizer, options.fine_tune, options.global_clip)
-    )
-    with ExitStack() as undo:
-        folder = Folder(options.run_dir or Path("wlab-runs") / target.path.stem)
-        undo.callback(folder.close, tidy=True)
-        database = None
-        if folder.has_run and not options.fresh:
-            undo.callback((database := Database(folder)).close)
-        earlier = {}
-        if database and database.last_id("checkpoints"):
-            database.verify()
-            earlier = database.meta()
-        if options.resume and not earlier:
-            raise Refused(
-                f"There is no run to resume in {folder.path}. Leave out --resume to start one.", code="no_such_run"
-            )
-        seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
-        before, remarks = earlier.get("flags", {}), list[str]()
-        start = start.after(recipe_flags.stored(before))
-        fine_tune = None if earlier else lambda network: remarks.extend(start.fine_tuned(network))
-        ranks = control_group.size if control_group else 1
-        if control_group:
-            control_group.send((seed, start, earlier.get("environment", {}).get("threads")))
-        file, state = _build(options, target, seed, device, start, fine_tune, control_group)
-        fingerprint = fingerprints.fingerprint(target.digest, state)
-        flags: dict[str, Any] = {
-            "lr": options.lr,
-            "batch_size": options.batch_size,
-            "eval_every": options.eval_every,
-            "checkpoint_every": options.checkpoint_every,
-            "steps": options.steps,
-            "recipe": start.to_dict(),
-        }
-        if earlier:
-            fingerprints.require_match(earlier["fingerprint"], fingerprint, folder, state, resume=options.resume)
-            remarks += fingerprints.environment_changes(earlier["environment"], device, ranks)
-            if seed != options.seed and options.seed:
-                remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {seed}.")
-        flags["file"] = {"lr": state.schedule.peak, "batch_size": state.settings.batch_size}
-        edits = flag_edits(flags, before or {"file": flags["file"]})
-        if earlier and earlier["fingerprint"]["file"] != fingerprint["file"]:
-            remarks.append(
-                "The file's rate and batch size are taken over. Other optimizer and scheduler settings stay the run's."
-            )
-        with Transaction() as tx:
-            notes = apply_flags(state, tx, edits)  # a bad flag is refused here
-            if earlier:
-                tx.rollback()
-            else:
-                remarks += notes
+    target, device = Target.parse(options.file), pick_device(options.device)
+    if options.recipe:
+        recipe = StartingRecipe.from_dict(options.recipe)
+    else:
+        recipe = StartingRecipe.read(options.config, options.optimizer, options.fine_tune, options.global_clip)
+    run_dir = options.run_dir or Path("wlab-runs") / target.path.stem
+    host = RunHost(run_dir, access, fresh=options.fresh, resume=options.resume, tensorboard=tensorboard, token=token)
+    with ExitStack() as on_failure:
+        on_failure.callback(host.close)
+        file = _open(host, options, target, device, recipe, control_group)
+        on_failure.pop_all()
+    return Launched(host, file)
 
-        if database is None:
-            if folder.has_run:
-                remarks.append(f"The earlier run is now in {folder.move_aside()}.")
-            undo.callback((database := Database(folder)).close)
-        inexact = _why_inexact(state, options)
-        editor = Editor(state, database, exact=not inexact)
-        editor.checkpoints.remove_leftovers()
-        first_event = editor.history.last_event + 1
-        run = Run(
-            editor,
-            inexact + _limits(state),
-            paused=options.paused,
-            unattended=options.exit,
-            control_group=control_group,
-        )
+
+def _open(
+    host: RunHost,
+    options: Options,
+    target: Target,
+    device: torch.device,
+    recipe: StartingRecipe,
+    control_group: ControlGroup | None,
+) -> ModelFile:
+    earlier, directory = host.earlier, os.getcwd()  # the model file may change the directory
+    seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
+    earlier_flags = earlier.get("flags", {})
+    recipe = recipe.after(recipe_flags.stored(earlier_flags))
+    if control_group:
+        control_group.send((seed, recipe, earlier.get("environment", {}).get("threads")))
+
+    def fine_tune(network: Network) -> None:
+        host.remarks += recipe.fine_tuned(network)
+
+    file, state = _build(options, target, seed, device, recipe, None if earlier else fine_tune, control_group)
+    flags = {
+        "lr": options.lr,
+        "batch_size": options.batch_size,
+        "eval_every": options.eval_every,
+        "checkpoint_every": options.checkpoint_every,
+        "steps": options.steps,
+        "recipe": recipe.to_dict(),
+        "file": {"lr": state.schedule.peak, "batch_size": state.settings.batch_size},
+    }
+    for_replay = {
+        "file": f"{target.path.resolve()}:{target.function}" if target.function else str(target.path.resolve()),
+        "digest": target.digest,
+        "directory": directory,
+        "flags": flags,
+        "data": options.data,
+        "deterministic": options.deterministic,
+    }
+    origin = Origin(
+        file=target.path,
+        fingerprint=fingerprints.fingerprint(target.digest, state, fingerprints.SERVED),
+        first_event=f"Started {target.path.name} with seed {seed}.",
+        meta={"flags": flags, "launch": for_replay},
+    )
+    host.check_resumable(state, origin)  # before the flags, whose refusal would hide the real cause
+    if earlier:
+        host.remarks += _resume_remarks(earlier, options, origin, state, control_group.size if control_group else 1)
+
+    edits = start_flags.flag_edits(flags, earlier_flags or {"file": flags["file"]})
+    with Transaction() as tx:
+        notes = start_flags.apply_flags(state, tx, edits)  # a bad flag is refused here
         if earlier:
-            resume(run, edits, flags, fingerprint)
+            tx.rollback()
         else:
-            database.set_meta(
-                {
-                    "id": uuid.uuid4().hex,
-                    "fingerprint": fingerprint,
-                    "flags": flags,
-                    "environment": fingerprints.environment(device, ranks),
-                    "file": str(target.path.resolve()),
-                    "launch": {
-                        "file": str(target.path.resolve()) + (f":{target.function}" if target.function else ""),
-                        "digest": target.digest,
-                        "directory": directory,
-                        "flags": flags,
-                        "data": options.data,
-                        "deterministic": options.deterministic,
-                    },
-                }
-            )
-            editor.history.record(0, 0, state.metrics)
-            editor.log("run", f"Started {target.path.name} with seed {seed}.")
-            editor.checkpoint_manager.save("start")
-        if control_group:
-            database.set_meta({"no_replay": state.unsupported["replay"]})
-        undo.pop_all()
-    return Launched(run, file, bool(earlier), first_event, remarks)
+            host.remarks += notes
+    why_inexact = _why_inexact(state, options)
+    origin.exact, origin.notes = not why_inexact, why_inexact + _limits(state)
+    run = host.open(state, origin, control_group, paused=options.paused, unattended=options.exit)
+    if earlier:
+        start_flags.submit_changed_flags(run, edits, flags)
+    return file
+
+
+def _resume_remarks(earlier: dict[str, Any], options: Options, origin: Origin, state: State, ranks: int) -> list[str]:
+    remarks = fingerprints.environment_changes(earlier["environment"], state.device, ranks)
+    if options.seed and options.seed != state.seed:
+        remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {state.seed}.")
+    if earlier["fingerprint"]["file"] != origin.fingerprint["file"]:
+        remarks.append(
+            "The run takes over the file's learning rate and batch size, and keeps its other optimizer and "
+            "scheduler settings."
+        )
+    return remarks
 
 
 def join(options: Options, control_group: ControlGroup) -> WorkerRun | None:
@@ -233,8 +213,7 @@ def _build(
             splits.class_names or file.class_names,
         )
         file.names |= {"train_data": f"--data {options.data}", "eval_data": f"--data {options.data}"}
-    name = options.run_dir.resolve().name if options.run_dir else target.path.stem
-    name = name.encode(errors="replace").decode()[: run_edits.MAX_NAME] or "run"
+    name = name_from(options.run_dir.resolve().name if options.run_dir else target.path.stem)
     if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
         raise Refused(
             "The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.",
@@ -242,13 +221,9 @@ def _build(
         )
     if control_group:
         _require_shareable(file)
-    state = assemble(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
+    state = build_state(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
     if control_group:
-        state.batch_iterator.rank, state.batch_iterator.ranks, state.unsupported = (
-            control_group.rank,
-            control_group.size,
-            dict(capabilities.RANKS),
-        )
+        state.batches.rank, state.batches.ranks = control_group.rank, control_group.size
     return file, state
 
 
@@ -269,7 +244,7 @@ def _require_shareable(file: ModelFile) -> None:
 
 def _why_inexact(state: State, options: Options) -> list[str]:
     reasons = []
-    if state.network.device.type != "cpu" and not options.deterministic:
+    if state.device.type != "cpu" and not options.deterministic:
         reasons.append(
             "The run is not exact: it is on an accelerator without --deterministic. Every edit takes a snapshot."
         )

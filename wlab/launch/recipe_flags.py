@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wlab.engine.control.commands import OptimizerEdit, RecipeEdit
+from wlab.engine.edits.requests import OptimizerEdit, RecipeEdit
 from wlab.errors import UsageError
 from wlab.recipe import explain, files, fine_tuning, optimizer_arguments
 from wlab.recipe.config import Recipe, recipe_of

@@ -5,10 +5,10 @@ The run's folder is only read, so the run may still be going.
 
 import os
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 
 from wlab.engine.control import capabilities, training_loop
-from wlab.engine.control.jobs import RecoveryPlan
 from wlab.engine.control.run import Run
-from wlab.engine.edits.run_edits import UndoChange
-from wlab.engine.history import journal
+from wlab.engine.history.recovery import JournalledEdit, RecoveryPlan, edits_since
+from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.launch.fingerprints import environment_changes
 from wlab.launch.model_run import Options, launch
@@ -42,11 +41,16 @@ class Replayed:
     warnings: list[str] = field(default_factory=list)
 
 
-class _Compare(NamedTuple):
-    id: int
+class _Action(NamedTuple):
+    """Something for the recovery to do at a step: apply a journalled edit, or compare with a checkpoint."""
+
+    id: int  # of the journal entry, or of the last one that the checkpoint includes
     step: int
-    checkpoint: Checkpoint
-    eval_due: bool = True  # an evaluation changes no tensor, so there is no need to wait for it
+    eval_due: bool
+    function: Callable[[], None]
+
+    def run(self, state: State) -> None:
+        self.function()
 
 
 def replay(
@@ -60,30 +64,27 @@ def replay(
     with closing(DatabaseReader.of(run_dir)) as reader:
         past, meta = MetricsReader(reader), reader.meta()
         saved = queries.checkpoints_on(reader, past.lineage.path)
-        entries, losses = journal.since(reader, 0, past.lineage.path), past.curve("train-loss")
+        entries, losses = edits_since(reader, 0, past.lineage.path), past.curve("train-loss")
     if reason := meta.get("no_replay"):
         capabilities.require({"replay": reason}, "replay")
     if not saved:
         raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.", code="no_such_checkpoint")
-    stops: list[Any] = [*entries, *(_Compare(c.entry, c.step, c) for c in saved)]
-    stops.sort(key=lambda stop: (stop.step, stop.id, isinstance(stop, _Compare)))
-    end = max([stops[-1].step, *losses])
-
+    end = max([*(edit.step for edit in entries), *(checkpoint.step for checkpoint in saved), *losses])
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wlab-replay-")))
         options = _options(meta, scratch / "run", file, device)
-        launched = launch(options)
-        stack.callback(launched.release)
-        stack.callback(launched.run.close, save=False)
-        run, result = launched.run, Replayed()
+        host = launch(options).host
+        stack.callback(host.close)
+        stack.callback(host.run.close, save=False)
+        run, result = host.run, Replayed()
         first = meta.get("launch", {}).get("digest", meta["fingerprint"]["file"])
-        if run.editor.database.meta()["fingerprint"]["file"] != first:
+        if run.history.database.meta()["fingerprint"]["file"] != first:
             result.warnings.append(f"The model file has changed since the run began: {options.file}.")
-        result.warnings += environment_changes(meta["environment"], run.state.network.device)
+        result.warnings += environment_changes(meta["environment"], run.state.device)
         result.warnings += [note for note in run.notes if code_of(note) == "not_exact"]
         for warning in result.warnings:
             warn(warning)
-        _Replay(run, reader.path, losses, result, warn).follow(stops, end, progress)
+        _Replay(run, reader.path, losses, result, warn).follow(entries, saved, end, progress)
     return result
 
 
@@ -114,12 +115,22 @@ class _Replay:
         self, run: Run, folder: Path, losses: dict[int, float], result: Replayed, warn: Callable[[str], object]
     ) -> None:
         self._run, self._folder, self._losses, self._result, self._warn = run, folder, losses, result, warn
-        self._points = run.history.aside = []
+        self._points = run.metrics_log.aside = []
         self._compared = self._edits_compared = 0  # as of the last checkpoint
 
-    def follow(self, stops: list[Any], end: int, progress: Callable[[int, int], object]) -> None:
+    def follow(
+        self,
+        edits: list[JournalledEdit],
+        checkpoints: list[Checkpoint],
+        end: int,
+        progress: Callable[[int, int], object],
+    ) -> None:
         run, result = self._run, self._result
-        run.recover(RecoveryPlan(deque(stops), end, self._visit), lambda arrived: run.request_stop())
+        actions = [_Action(edit.id, edit.step, edit.eval_due, partial(self._apply, edit)) for edit in edits]
+        # An evaluation changes no tensor, so a comparison need not wait for it.
+        actions += [_Action(saved.entry, saved.step, True, partial(self._compare, saved)) for saved in checkpoints]
+        actions.sort(key=lambda action: (action.step, action.id))  # stable, so an edit stays ahead of its checkpoint
+        run.recover(RecoveryPlan(actions, end), lambda arrived: run.request_stop())
         while run.before_step():
             training_loop.take_step(run)
             self._compare_losses()
@@ -141,7 +152,7 @@ class _Replay:
                 + f" From there to step {end:,} only the losses are on record, and they agree." * (self._compared < end)
                 + f" No checkpoint follows the last {count(later, 'edit')}." * bool(later)
             )
-        elif not run.editor.exact and result.distance is not None:
+        elif not run.history.exact and result.distance is not None:
             result.message += f" At step {self._compared:,} the weights are up to {result.distance:.3g} apart."
 
     def _differs(self, step: int, how: str) -> None:
@@ -149,7 +160,7 @@ class _Replay:
         if result.same:
             result.same, result.first_difference = False, step
             result.message = f"Not the same bits, first at step {step:,}: {how.rstrip('.')}."
-        if self._run.editor.exact:  # otherwise a difference is expected, and its size at the end is what counts
+        if self._run.history.exact:  # otherwise a difference is expected, and its size at the end is what counts
             self._run.request_stop()
 
     def _compare_losses(self) -> None:
@@ -158,29 +169,35 @@ class _Replay:
                 self._differs(step, f"the loss was {recorded!r}, and is now {metrics['train-loss']!r}")
         self._points.clear()
 
-    def _visit(self, stop: Any) -> None:
+    def _apply(self, edit: JournalledEdit) -> None:
         self._compare_losses()
-        if not isinstance(stop, _Compare):
-            self._run.editor.replay(stop)
-            self._result.edits += not isinstance(stop.change, UndoChange)
-            return
+        edit.run(self._run.state)
+        if edit.change.row.name != "undo":
+            self._result.edits += 1
+
+    def _compare(self, checkpoint: Checkpoint) -> None:
+        self._compare_losses()
         network, result = self._run.state.network, self._result
         try:
-            saved = checkpoint_files.read(self._folder, stop.checkpoint, torch.device("cpu"))["network"]
+            saved = checkpoint_files.read(self._folder, checkpoint, torch.device("cpu"))["network"]
         except checkpoint_files.Damaged as error:
             result.warnings.append(f"{error.problem} It is left out.")
             self._warn(result.warnings[-1])
             return
-        then, now = dict(_tensors(saved)), dict(_tensors(network.state()))
+        then, now = dict(_tensors(saved)), dict(_tensors(network.state_dict()))
         different = [
             name for name in then | now if name not in then or name not in now or not _same(then[name], now[name])
         ]
         weights = [name for name in saved["tensors"] if name in now and now[name].shape == then[name].shape]
         gaps = [float((then[name] * 1.0 - now[name] * 1.0).abs().max()) for name in weights if then[name].numel()]
-        result.checkpoints, result.distance, self._compared = result.checkpoints + 1, max(gaps, default=0.0), stop.step
+        result.checkpoints, result.distance, self._compared = (
+            result.checkpoints + 1,
+            max(gaps, default=0.0),
+            checkpoint.step,
+        )
         self._edits_compared = result.edits
         if different:
-            self._differs(stop.step, f"{different[0]} differs from checkpoint {stop.checkpoint.id}")
+            self._differs(checkpoint.step, f"{different[0]} differs from checkpoint {checkpoint.id}")
 
 
 def _tensors(network: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -13,12 +13,11 @@ from wlab.engine.control import training_loop
 from wlab.engine.control.run import Run
 from wlab.engine.distributed.control_group import ControlGroup, RankLost, launched_ranks
 from wlab.errors import Refused, UsageError
-from wlab.launch.console import Display
+from wlab.launch import summary
 from wlab.launch.model_file import Target
 from wlab.launch.model_run import Options, join, launch, pick_device
 from wlab.server.event_listener.client import DebuggerOptions, EventListenerClient
-from wlab.server.grpc_server import Access, GrpcServer
-from wlab.server.tensorboard import TensorBoardWriter, require_tensorboard
+from wlab.server.port import Access
 
 
 def serve(
@@ -31,8 +30,6 @@ def serve(
     remarks: Sequence[str] = (),
 ) -> None:
     Target.parse(options.file)
-    if tensorboard:
-        require_tensorboard()
     json_out, control_group = sys.stdout if as_json else None, None
     with ExitStack() as stack:
         if as_json:
@@ -50,24 +47,17 @@ def serve(
             stack.callback(listener_client.stop)
             options = replace(options, paused=True)
             remarks = [*remarks, f"The run waits for the commands of the debugger at {listener_client.address}."]
-        with ExitStack() as failing:
-            failing.callback(_dismiss, control_group)
-            failing.callback((host := GrpcServer(access)).stop)
-            launched = launch(options, control_group)
-            failing.pop_all()
-        run = launched.run
-        stack.callback(launched.release)
-        stack.callback(host.stop)
+        with ExitStack() as on_failure:
+            on_failure.callback(_dismiss, control_group)
+            host, file = launch(options, access, control_group, tensorboard=tensorboard)
+            on_failure.pop_all()
+        stack.callback(host.close)
+        run = host.run
         _stop_on_signals(run)
-        host.start(run)
+        rows = summary.of_model_file(file, run.state, control_group.size if control_group else 1)
+        host.serve(rows, json_out, remarks, owns_terminal=True)
         if listener_client:
             listener_client.start(run)
-        if tensorboard:
-            stack.callback((tensorboard_writer := TensorBoardWriter(run)).stop)
-            remarks = [*remarks, f"`tensorboard --logdir {tensorboard_writer.folder}` shows this run."]
-        display = Display(launched, host, json_out, remarks)
-        display.start()
-        stack.callback(display.stop)
         try:
             training_loop.train(run)
         except BaseException:  # perhaps in the middle of an update, so the last checkpoint and the journal must do
@@ -96,7 +86,7 @@ def _follow(options: Options, control_group: ControlGroup) -> None:
         try:
             training_loop.train(worker)
         finally:
-            worker.state.batch_iterator.close()
+            worker.state.batches.close()
 
 
 def _dismiss(control_group: ControlGroup | None) -> None:

@@ -3,10 +3,10 @@
 from concurrent.futures import Future
 from typing import Any
 
-from wlab.engine.control.commands import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
 from wlab.engine.control.run import Run
-from wlab.engine.edits import recipe_edits, run_edits
-from wlab.engine.history import journal
+from wlab.engine.edits import changes
+from wlab.engine.edits.recipe import OptimizerChange, RecipeChange
+from wlab.engine.edits.requests import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
 from wlab.engine.training.state import State
 from wlab.launch import recipe_flags
 from wlab.surgery.transaction import Transaction
@@ -26,29 +26,24 @@ def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[st
     """Returns what is worth telling about the recipe and the optimizer."""
     notes: list[str] = []
     for edit in edits:
-        if isinstance(edit, SettingsEdit):
-            journal.apply(state, tx, run_edits.resolve_settings(state, edit))
-        elif isinstance(edit, OptimizerEdit):
-            journal.apply(state, tx, change := recipe_edits.resolve_optimizer(state, edit))
+        change = changes.resolve(state, edit)
+        changes.apply(state, tx, change)
+        if isinstance(change, OptimizerChange):
             notes += change.notes
-        else:
-            journal.apply(state, tx, recipe_edits.resolve_recipe(state, edit))
-            notes += state.active_recipe.notes()
+        elif isinstance(change, RecipeChange):
+            notes += state.recipe.notes()
     return notes
 
 
-def resume(run: Run, edits: list[FlagEdit], flags: dict[str, Any], fingerprint: dict[str, Any]) -> None:
-    editor = run.editor
-    recovery = editor.recover()
-    editor.database.set_meta({"fingerprint": fingerprint})
-    editor.log("run", f"Resuming from the checkpoint at step {run.state.step:,}.")
-    run.recover(recovery)
+def submit_changed_flags(run: Run, edits: list[FlagEdit], flags: dict[str, Any]) -> None:
+    """For a run that is resumed. They are applied as edits, once it has recovered."""
+    history = run.history
 
     def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
         if error := done.exception():
-            editor.log("warning", f"The changed flags were not applied. {error}")
+            history.log("warning", f"The changed flags were not applied. {error}")
         elif all(future.done() and not future.exception() for future in futures):
-            editor.database.set_meta({"flags": flags})
+            history.database.set_meta({"flags": flags})
 
     futures = [run.submit(Edit(edit)) for edit in edits]
     for future in futures:

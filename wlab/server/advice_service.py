@@ -6,8 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from wlab.engine.control import commands
-from wlab.engine.inspection import doctor, doctor_stats, suspects
+from wlab.engine.api import commands, doctor, doctor_stats, suspects
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation
@@ -38,10 +37,10 @@ class AdviceService:
 
     def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
         run = self._handle.run
-        measured, status, waiting = self._handle.read_head(
-            lambda state: (doctor_stats.measure(state), run.status, run.timer.waiting), context
+        measured, fault, waiting = self._handle.read_head(
+            lambda state: (doctor_stats.measure(state), run.status.fault, run.step_hooks.timer.waiting), context
         )
-        findings, notes = doctor.diagnose(measured, status, waiting, run.history)
+        findings, notes = doctor.diagnose(measured, fault, waiting, run.metrics_log)
         listed = [finding._replace(evidence=translation.text(finding.evidence))._asdict() for finding in findings]
         return pb.Findings(findings=listed, notes=notes)
 
@@ -55,7 +54,7 @@ class AdviceService:
                 trial.cancelled.set()
             told = None
             while not wait([future], 0.1).done:
-                if told != (told := trial.done[0]):
+                if told != (told := trial.steps_done):
                     yield pb.TryUpdate(done=told, total=2 * request.steps)
             outcome = future.result()
         except WlabError as error:

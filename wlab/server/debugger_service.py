@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from wlab import arrays
-from wlab.engine.control import commands
+from wlab.engine.api import commands
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.server import translation

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from wlab.engine.control import commands
-from wlab.engine.inspection import reads, sample_images
-from wlab.engine.inspection.reads import Columns, LayerView
-from wlab.engine.training.state import State
+from wlab.engine.api import Reply, State, commands, reads, requests
 from wlab.errors import Refused
 from wlab.protocol import CODE_HEADER
 from wlab.protocol import experiment_service_pb2 as pb
 from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
+from wlab.server import sample_images
 from wlab.server.run_handle import Context, RunHandle
 from wlab.storage.metrics_log import PAGE, Point
 
@@ -43,8 +41,8 @@ class ExperimentService:
             self._describe_hyper_parameters(reply)
         if request.get_interactive_layers or single is not None:
 
-            def read(state: State) -> list[tuple[LayerView, Columns]]:
-                ids = range(len(state.network.layers)) if request.get_interactive_layers else [single or 0]
+            def read(state: State) -> list[tuple[reads.LayerView, reads.Columns]]:
+                ids = range(len(state.layers)) if request.get_interactive_layers else [single or 0]
                 return [reads.neurons(state, i) for i in ids]
 
             for layer, columns in handle.read(read, context):
@@ -73,17 +71,17 @@ class ExperimentService:
         operation = request.weight_operation
         if not operation.HasField("op_type") or operation.op_type not in _OPERATIONS:
             raise Refused("The request has no op_type that this server knows.", code="invalid_request")
-        targets = [commands.Target(n.layer_id, [n.neuron_id]) for n in operation.neuron_ids]
+        targets = [requests.Target(n.layer_id, [n.neuron_id]) for n in operation.neuron_ids]
         if operation.HasField("layer_id"):
             if stray := [target.layer for target in targets if target.layer != operation.layer_id]:
                 raise Refused(
                     f"layer_id is {operation.layer_id}, but a listed neuron is in layer {stray[0]}.",
                     code="invalid_request",
                 )
-            targets = [commands.Target(operation.layer_id, [n.neuron_id for n in operation.neuron_ids] or None)]
+            targets = [requests.Target(operation.layer_id, [n.neuron_id for n in operation.neuron_ids] or None)]
         incoming = operation.incoming_neuron_id if operation.HasField("incoming_neuron_id") else None
         has_factor = operation.HasField("individual_learning_rate")
-        edit = commands.WeightEdit(
+        edit = requests.WeightEdit(
             _OPERATIONS[operation.op_type],
             targets,
             incoming=None if incoming is None else incoming.neuron_id,
@@ -94,7 +92,7 @@ class ExperimentService:
             count=operation.neurons_to_add,
         )
         return pb.WeightsOperationResponse(
-            success=True, message=_message(self._handle.ask(commands.Edit(edit), context))
+            success=True, message=_message(self._handle.ask(requests.Edit(edit), context))
         )
 
     def GetSample(self, request: pb.SampleRequest, context: Context) -> pb.SampleRequestResponse:
@@ -140,7 +138,7 @@ class ExperimentService:
         return reply
 
     def StreamStatus(self, request: pb.Empty, context: Context) -> Iterator[pb.TrainingStatusEx]:
-        history = self._run.history
+        history = self._run.metrics_log
         point_cursor, event_cursor = history.last_point, history.last_event
         finite: dict[str, Point] = {}
         broken: set[str] = set()
@@ -183,31 +181,31 @@ def _unquoted(name: str) -> str:
     return name.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}")
 
 
-def _message(reply: commands.Reply) -> str:
+def _message(reply: Reply) -> str:
     return " ".join([f"{reply.run}, step {reply.step:,}: {reply.message}", *reply.notes])
 
 
 def _changes(request: pb.TrainerCommand) -> commands.Together:
     changes: list[Any] = []
     if request.HasField("load_checkpoint_operation"):
-        changes.append(commands.Restore(request.load_checkpoint_operation.checkpoint_id, pause=True))
+        changes.append(requests.Restore(request.load_checkpoint_operation.checkpoint_id, pause=True))
     if request.HasField("deny_samples_operation"):
-        changes.append(commands.SampleEdit(True, list(request.deny_samples_operation.sample_ids)))
+        changes.append(requests.SampleEdit(True, list(request.deny_samples_operation.sample_ids)))
     given = request.hyper_parameter_change.hyper_parameters
     settings = {name: getattr(given, field) for name, field in SETTINGS.items() if given.HasField(field)}
     if "lr" in settings:
         settings["lr"] = decimal(settings["lr"])
     if settings:
-        changes.append(commands.SettingsEdit(**settings))
+        changes.append(requests.SettingsEdit(**settings))
     then = commands.Control("resume" if given.is_training else "pause") if given.HasField("is_training") else None
-    return commands.Together([commands.Edit(change) for change in changes], then)
+    return commands.Together([requests.Edit(change) for change in changes], then)
 
 
 def _shared(rates: list[dict[int, float]]) -> dict[int, float]:
     return {key: factor for key, factor in rates[0].items() if all(other.get(key) == factor for other in rates)}
 
 
-def _describe_layer(out: pb.LayerRepresentation, layer: LayerView, columns: Columns) -> None:
+def _describe_layer(out: pb.LayerRepresentation, layer: reads.LayerView, columns: reads.Columns) -> None:
     out.MergeFrom(
         pb.LayerRepresentation(
             layer_id=layer.id,
@@ -231,7 +229,7 @@ def _describe_layer(out: pb.LayerRepresentation, layer: LayerView, columns: Colu
         )
 
 
-def _describe_samples(out: pb.SampleStatistics, origin: str, columns: Columns) -> None:
+def _describe_samples(out: pb.SampleStatistics, origin: str, columns: reads.Columns) -> None:
     out.origin, out.sample_count = origin, len(columns["id"])
     maps: list[tuple[Any, str, type]] = [
         (out.sample_label, "label", int),

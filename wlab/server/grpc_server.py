@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from wlab import frames
-from wlab.engine.control.run import Run
+from wlab.engine.api import Run
 from wlab.errors import NoServer, Refused, WlabError
 from wlab.protocol import (
     CODE_HEADER,
@@ -20,7 +20,6 @@ from wlab.protocol import (
 from wlab.protocol.pool import POOL
 from wlab.server import translation
 from wlab.server.experiment_service import ExperimentService
-from wlab.server.port import Access as Access
 from wlab.server.port import Port
 from wlab.server.run_handle import Context, RunHandle
 from wlab.server.workbench_service import WorkbenchService

@@ -8,11 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from wlab.engine.control.commands import Command, Read
-from wlab.engine.control.run import Run
-from wlab.engine.data.sample_records import columns_of
-from wlab.engine.inspection.reads import Columns
-from wlab.engine.training.state import State
+from wlab.engine.api import Run, State, commands, reads
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints
 
@@ -35,7 +31,7 @@ class RunHandle:
         threading.Thread(target=self._announce, name="wlab-news", daemon=True).start()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
-    def ask(self, command: Command, context: Context) -> Any:
+    def ask(self, command: commands.Command, context: Context) -> Any:
         """Wait for the outcome. A command whose caller has gone before its turn is dropped."""
         future = self.run.submit(command)
 
@@ -51,7 +47,7 @@ class RunHandle:
             raise Refused("The request was cancelled.", code="cancelled") from None
 
     def read(self, function: Callable[[State], T], context: Context, *, runs_model: bool = False) -> T:
-        result: T = self.ask(Read(function, runs_model), context)
+        result: T = self.ask(commands.Read(function, runs_model), context)
         return result
 
     def read_head(self, function: Callable[[State], T], context: Context) -> T:
@@ -75,16 +71,12 @@ class RunHandle:
                 return [f"The labels of {left:,} samples that the run has not seen yet are still unread. Ask again."]
         return []
 
-    def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> Columns:
-        def copy(state: State) -> Columns:
-            samples = state.split(origin)
-            samples.require_ids()
-            return samples.state(slice(None) if rows is None else samples.checked(rows))
-
-        return columns_of(self.read(copy, context)) | ({} if rows is None else {"id": rows})
+    def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> reads.Columns:
+        columns = reads.as_table(self.read(lambda state: reads.sample_columns(state, origin, rows), context))
+        return columns if rows is None else columns | {"id": rows}
 
     def _mark(self) -> object:
-        history = self.run.history
+        history = self.run.metrics_log
         return history.last_point, history.last_event, history.lineage.name, self.closing.is_set()
 
     def _announce(self) -> None:

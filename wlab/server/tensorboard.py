@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from wlab import frames
-from wlab.engine.control.run import Run
+from wlab.engine.api import Run
 from wlab.errors import Refused
 from wlab.storage.run_folder import TENSORBOARD
 
@@ -22,8 +22,8 @@ def require_tensorboard() -> None:
 
 class TensorBoardWriter:
     def __init__(self, run: Run) -> None:
-        self._run, self._history = run, run.history
-        self.folder = run.editor.database.path / TENSORBOARD
+        self._run, self._history = run, run.metrics_log
+        self.folder = run.history.database.path / TENSORBOARD
         self._writers: dict[int, Any] = {}
         self._point = self._event = 0
         self._done = threading.Event()

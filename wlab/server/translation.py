@@ -2,37 +2,37 @@
 
 from typing import Any
 
-from wlab.engine.control import commands
+from wlab.engine.api import Reply, requests
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.text import code_of
 
 
-def edit(request: pb.EditRequest) -> commands.Edit:
+def edit(request: pb.EditRequest) -> requests.Edit:
     change: Any
     match request.WhichOneof("edit"):
         case "weights":
             change = _weight_edit(request.weights)
         case "samples":
             condition = optional(request.samples, "where")
-            change = commands.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
+            change = requests.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
         case "settings":
             given = {field.name: value for field, value in request.settings.ListFields() if field.name != "tags"}
-            change = commands.SettingsEdit(**given, tags=dict(request.settings.tags))
+            change = requests.SettingsEdit(**given, tags=dict(request.settings.tags))
         case "optimizer":
             name, text, match = (optional(request.optimizer, field) for field in ("name", "text", "match"))
-            change = commands.OptimizerEdit(name, text, dict(request.optimizer.settings), match)
+            change = requests.OptimizerEdit(name, text, dict(request.optimizer.settings), match)
         case "recipe":
-            change = commands.RecipeEdit(request.recipe.text)
+            change = requests.RecipeEdit(request.recipe.text)
         case "restore":
-            change = commands.Restore(request.restore.checkpoint, request.restore.exact)
+            change = requests.Restore(request.restore.checkpoint, request.restore.exact)
         case "relabel":
-            change = commands.Relabel(request.relabel.sample, request.relabel.label)
+            change = requests.Relabel(request.relabel.sample, request.relabel.label)
         case "undo":
-            change = commands.Undo(request.undo.confirmed, optional(request.undo, "entry"))
+            change = requests.Undo(request.undo.confirmed, optional(request.undo, "entry"))
         case _:
             raise Refused("The request holds no edit that this server knows.", code="invalid_request")
-    return commands.Edit(change, request.request_id, optional(request, "layout_version"), request.dry_run)
+    return requests.Edit(change, request.request_id, optional(request, "layout_version"), request.dry_run)
 
 
 def text(words: str) -> str:
@@ -55,10 +55,10 @@ def member(enum: Any, number: int, what: str) -> Any:
     return enum.Name(number).lower()
 
 
-def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
-    return commands.WeightEdit(
+def _weight_edit(edit: pb.WeightEdit) -> requests.WeightEdit:
+    return requests.WeightEdit(
         member(pb.WeightEdit.Operation, edit.operation, "operation"),
-        [commands.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
+        [requests.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
         where=optional(edit, "where"),
         incoming=optional(edit, "incoming"),
         values=list(edit.values),
@@ -69,7 +69,7 @@ def _weight_edit(edit: pb.WeightEdit) -> commands.WeightEdit:
     )
 
 
-def reply(given: commands.Reply) -> pb.Reply:
+def reply(given: Reply) -> pb.Reply:
     nested = {name: [item._asdict() for item in getattr(given, name)] for name in ("layers", "tensors")}
     fields: dict[str, Any] = vars(given) | nested
     del fields["dry_run_message"]

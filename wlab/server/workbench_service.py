@@ -6,14 +6,10 @@ from typing import Any
 import numpy as np
 
 from wlab import where
-from wlab.engine.control import commands
-from wlab.engine.data.sample_records import columns_of
-from wlab.engine.inspection import export, reads, recipe_report, sample_images
-from wlab.engine.inspection.reads import Columns
-from wlab.engine.training.state import State
+from wlab.engine.api import State, commands, describe_recipe, export, reads
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.server import translation
+from wlab.server import sample_images, translation
 from wlab.server.advice_service import AdviceService
 from wlab.server.debugger_service import DebuggerService
 from wlab.server.history_service import HistoryService
@@ -28,9 +24,9 @@ _SAMPLE_NOTES = ("no_sample_losses", "samples_reordered")
 
 class WorkbenchService(HistoryService, AdviceService, DebuggerService):
     def __init__(self, handle: RunHandle) -> None:
-        super().__init__(handle.run.history)
+        super().__init__(handle.run.metrics_log)
         self._handle, self._run = handle, handle.run
-        self._id = handle.run.editor.database.meta()["id"]
+        self._id = handle.run.history.database.meta()["id"]
 
     def _polls(self, context: Context, follow: bool, seconds: float = 0) -> Iterator[None]:
         return self._handle.polls(context, follow=follow, seconds=seconds)
@@ -59,9 +55,9 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
             denied=int(np.count_nonzero(now.denied)),
             branch=now.branch,
             layout_version=now.layout_version,
-            device=str(run.state.network.device),
-            exact=run.editor.exact,
-            run_dir=translation.text(str(run.editor.database.folder.path)),
+            device=str(run.state.device),
+            exact=run.history.exact,
+            run_dir=translation.text(str(run.history.database.folder.path)),
             fault=None
             if fault is None
             else pb.Fault(
@@ -101,9 +97,9 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         return reply
 
     def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
-        journal = self._run.editor.journal
+        journal = self._run.history.journal
 
-        def read(state: State) -> tuple[Columns, Ints, int]:
+        def read(state: State) -> tuple[reads.Columns, Ints, int]:
             layer = state.network.layer(request.layer)
             return state.neurons.columns(layer, state.age), state.neurons.keys(layer), journal.layout_version
 
@@ -122,8 +118,8 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         notes = handle.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
         needed = fields | {query.sort}
         arrays = handle.read(lambda state: state.split(origin).lent(needed), context)
-        rows, sizes = _page(columns_of(arrays, needed), query)
-        page = columns_of({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
+        rows, sizes = _page(reads.as_table(arrays, needed), query)
+        page = reads.as_table({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
         if not notes and np.isnan(page["label"]).any():
             notes = handle.read_labels(origin, rows, context)
             page["label"] = handle.sample_columns(origin, context, rows)["label"]
@@ -135,7 +131,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         sample = self._handle.read(lambda state: reads.sample(state, request.origin or "train", request.id), context)
         names = dict(enumerate(self._run.state.class_names or ()))
         return pb.Sample(
-            record=_table(columns_of(sample.record), total=1, matched=1),
+            record=_table(reads.as_table(sample.record), total=1, matched=1),
             png=sample_images.png(sample.input),
             input=sample_images.in_words(sample.input),
             target=sample_images.in_words(sample.target),
@@ -161,7 +157,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         )
 
     def GetRecipe(self, request: pb.RecipeRequest, context: Context) -> pb.Recipe:
-        return pb.Recipe(**self._handle.read(recipe_report.describe, context))
+        return pb.Recipe(**self._handle.read(describe_recipe, context))
 
     def Edit(self, request: pb.EditRequest, context: Context) -> pb.Reply:
         return translation.reply(self._handle.ask(translation.edit(request), context))
@@ -175,7 +171,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
         for _ in self._handle.polls(context, follow=False):
             try:
-                file = self._handle.read_head(lambda state: export.export(state, request.format), context)
+                file = self._handle.read_head(lambda state: export(state, request.format), context)
             except WlabError as error:
                 yield pb.ExportChunk(**translation.refusal(error))
                 return
@@ -185,7 +181,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
                 yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])
 
 
-def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
+def _page(columns: reads.Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
         raise Refused(
             f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.",
@@ -199,6 +195,6 @@ def _page(columns: Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     ], sizes
 
 
-def _table(columns: Columns, **sizes: Any) -> pb.Table:
+def _table(columns: reads.Columns, **sizes: Any) -> pb.Table:
     listed = [pb.Column(name=name, values=values.astype(np.float64).tolist()) for name, values in columns.items()]
     return pb.Table(columns=listed, **sizes)

@@ -16,7 +16,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage import codec, queries
 from wlab.storage.database import FORMAT, Database, WriteFailed
@@ -36,12 +35,9 @@ class StateCopy(NamedTuple):
     metrics: dict[str, float]
     tree: Any
     tensors: dict[str, torch.Tensor]
+    revision: int  # of the state when it was copied
 
-    @classmethod
-    def of(cls, state: State) -> "StateCopy":
-        return cls(state.step, state.age, dict(state.metrics), *codec.encode(state.capture()))
-
-    def state(self, device: torch.device) -> dict[str, Any]:
+    def state_dict(self, device: torch.device) -> dict[str, Any]:
         saved: dict[str, Any] = codec.decode(self.tree, self.tensors, device)
         return saved
 
@@ -67,8 +63,8 @@ class Damaged(Refused):
 
 
 class CheckpointFiles:
-    def __init__(self, database: Database, history: MetricsLog) -> None:
-        self._database, self._history = database, history
+    def __init__(self, database: Database, metrics_log: MetricsLog) -> None:
+        self._database, self._metrics_log = database, metrics_log
         self._folder = database.folder.path / CHECKPOINTS
 
     def find(self, number: int) -> Checkpoint:
@@ -79,29 +75,29 @@ class CheckpointFiles:
             raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
         return found[0]
 
-    def save(self, image: StateCopy, kind: str, entry: int) -> int:
-        return self.finish(self.begin(image, kind, entry, here=True))
-
-    def begin(self, image: StateCopy, kind: str, entry: int, *, here: bool = False) -> PendingCheckpoint:
-        """Write the file on a thread of its own, or `here`. Only one may be under way."""
-        number, file = self._database.last_id("checkpoints") + 1, Future[tuple[int, int]]()
+    def begin(self, copy: StateCopy, kind: str, entry: int, *, in_background: bool) -> PendingCheckpoint:
+        """Write the file. Only one may be under way, and `finish` adds it to the index."""
+        number = self._database.last_id("checkpoints") + 1
+        file = Future[tuple[int, int]]()
 
         def write() -> None:
             try:
-                file.set_result(self._write(image, self._path(number)))
-            except Exception as error:  # the end of the thread; `finish` raises it
+                file.set_result(self._write(copy, self._path(number)))
+            except Exception as error:  # `finish` raises it on the training thread
                 file.set_exception(error)
 
-        write() if here else threading.Thread(target=write, name="wlab-checkpoint").start()
-        return PendingCheckpoint(
-            number, (self._history.branch, image.step, entry, kind), image.age, image.metrics, file
-        )
+        if in_background:
+            threading.Thread(target=write, name="wlab-checkpoint").start()
+        else:
+            write()
+        place = (self._metrics_log.branch, copy.step, entry, kind)
+        return PendingCheckpoint(number, place, copy.age, copy.metrics, file)
 
-    def _write(self, image: StateCopy, path: Path) -> tuple[int, int]:
+    def _write(self, copy: StateCopy, path: Path) -> tuple[int, int]:
         partial = path.with_suffix(".partial")
         try:
             self._folder.mkdir(exist_ok=True)
-            save_file(image.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(image.tree)})
+            save_file(copy.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(copy.tree)})
             size, crc = partial.stat().st_size, _crc32(partial)
             _sync(partial)
             partial.replace(path)
@@ -117,9 +113,9 @@ class CheckpointFiles:
         """The file is whole and on disk before the index names it."""
         number, (_, step, _, kind), (size, crc) = pending.number, pending.place, pending.file.result()
         row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
-        with self._history.write() as db:
+        with self._metrics_log.write() as db:
             db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
-        self._history.log(step, pending.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
+        self._metrics_log.log(step, pending.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
         return number
 
     def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
@@ -131,7 +127,7 @@ class CheckpointFiles:
         """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
         `every` seconds."""
         database = self._database
-        listed, current = queries.checkpoints(database), self._history.lineage.path
+        listed, current = queries.checkpoints(database), self._metrics_log.lineage.path
         keep = {c.id for c in listed if c.kind in ("start", "manual")}
         keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
         due = listed[0].time + every if every and listed else math.inf

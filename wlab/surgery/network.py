@@ -210,7 +210,7 @@ class Network:
         first = self._first_attributes
         return {k: v for k, v in self._attributes().items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Everything about the model and the optimizer. The tensors are the live ones."""
         modules = dict(self.model.named_modules())
         first = self._first_attributes
@@ -225,7 +225,7 @@ class Network:
             "averages": self.ema.state(self._tensors()),
         }
 
-    def load_state(self, tx: Transaction, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         live = self._tensors()
         reshaped = any(name in live and live[name].shape != t.shape for name, t in state["tensors"].items())
         for name, values in state["tensors"].items():

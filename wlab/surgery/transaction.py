@@ -68,6 +68,11 @@ class Transaction:
         self.on_rollback(lambda: setattr(owner, name, old))
         setattr(owner, name, value)
 
+    def preserve_attributes(self, owner: object) -> None:
+        """A rollback gives each attribute of `owner` the value that it has now."""
+        attributes = dict(vars(owner))
+        self.on_rollback(lambda: vars(owner).update(attributes))
+
     def set_item(self, owner: MutableMapping[Any, Any], key: object, value: object) -> None:
         """ABSENT deletes the item."""
 

@@ -11,13 +11,13 @@ from sample_edits import EDITS, SCHEDULED
 
 import wlab
 from wlab.client import history_tree
-from wlab.engine.history import editor
+from wlab.engine.history import run_history
 
 
 @pytest.fixture(params=["from memory", "by retraining"])
 def way_back(request, monkeypatch):
     if request.param == "by retraining":
-        monkeypatch.setattr(editor, "_REMEMBERED_BYTES", 0)
+        monkeypatch.setattr(run_history, "RECENT_STATES_BYTES", 0)
 
 
 def test_each_edit_and_its_undo_leave_the_same_run(serve, way_back):

@@ -1,35 +1,43 @@
-"""What a run cannot do, given whose loop it is and how many processes it has. docs/own-loop.md has the table."""
+"""Which commands a run does not offer, and why. docs/own-loop.md has the table for users.
+
+That follows from the parts that its state lacks, and from whether it has several ranks.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from wlab.engine.control import commands as c
+from wlab.engine.control.commands import Command, Control, Together, Try, Watch
+from wlab.engine.edits.requests import Edit, SettingsEdit
+from wlab.engine.training.state import OWN_LOOP, SHARDED, State
 from wlab.errors import Refused
 from wlab.text import Note
 
-Unsupported = dict[str, str]  # from the name of a command or a setting to the reason
+Unsupported = dict[str, str]  # from a command, as it is typed after `wlab`, to the reason
 
-OWN_LOOP: Unsupported = (
-    dict.fromkeys(("undo", "try", "replay"), "wlab cannot rewind your own loop. `wlab restore` brings back weights")
-    | dict.fromkeys(("eval", "set eval-every"), "your own loop decides when and how to evaluate")
-    | dict.fromkeys(("set batch-size", "optimizer set", "config set"), "your own loop owns its loader and optimizer")
-)
-RANKS: Unsupported = dict.fromkeys(
-    ("watch add", "step --node"), "one rank cannot stop within a step while the others go on"
-)
-RANKS["replay"] = "a replay has one process, and the run has several"
 WEIGHT_EDITS = "edits of weights"
-SHARDED: Unsupported = dict.fromkeys(
-    (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node"),
-    "under FSDP no rank has the whole model",
+# Each row is a part of the state, the commands that need it, and the reason to give where it is absent.
+_NEEDS = (
+    ("position", ("undo", "try", "replay"), "wlab cannot rewind your own loop. `wlab restore` brings back weights"),
+    ("position", ("eval", "set eval-every"), "your own loop decides when and how to evaluate"),
+    ("position", ("set batch-size",), OWN_LOOP),
+    ("optimizers", ("optimizer set",), OWN_LOOP),
+    ("recipe", ("config set",), OWN_LOOP),
+    ("network", (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node"), SHARDED),
 )
-_EDITS = {
-    c.Undo: "undo",
-    c.Restore: "restore",
-    c.OptimizerEdit: "optimizer set",
-    c.RecipeEdit: "config set",
-}
-_ACTIONS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint"}
+_NEEDS_ONE_PROCESS = (
+    (("watch add", "step --node"), "one rank cannot stop within a step while the others go on"),
+    (("replay",), "a replay has one process, and the run has several"),
+)
+_CONTROL_COMMANDS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint"}
+
+
+def unsupported_by(state: State, ranks: int) -> Unsupported:
+    unsupported = {command: reason for part, commands, reason in _NEEDS if not state.has(part) for command in commands}
+    if ranks > 1:
+        for commands, reason in _NEEDS_ONE_PROCESS:
+            for command in commands:
+                unsupported.setdefault(command, reason)
+    return unsupported
 
 
 def require(unsupported: Unsupported, name: str) -> None:
@@ -37,8 +45,8 @@ def require(unsupported: Unsupported, name: str) -> None:
         raise Refused(_sentence([name], unsupported[name]), code="unsupported_by_run")
 
 
-def check(unsupported: Unsupported, command: c.Command) -> None:
-    for name in _needs(command) if unsupported else ():
+def check(unsupported: Unsupported, command: Command) -> None:
+    for name in _names_of(command):
         require(unsupported, name)
 
 
@@ -54,21 +62,23 @@ def _sentence(names: list[str], reason: str) -> str:
     return f"This run does not offer {listed}: {reason}."
 
 
-def _needs(command: c.Command) -> Iterator[str]:
+def _names_of(command: Command) -> Iterator[str]:
     match command:
-        case c.Together():
+        case Together():
             for edit in command.edits:
-                yield from _needs(edit)
-        case c.Edit(change=c.SettingsEdit() as settings):
-            yield from ["set batch-size"] * (settings.batch_size is not None)
-            yield from ["set eval-every"] * bool(settings.eval_every)
-        case c.Edit(change=c.WeightEdit(operation=operation)):
-            yield from (WEIGHT_EDITS, operation)
-        case c.Edit():
-            yield _EDITS.get(type(command.change), "")
-        case c.Control():
-            yield _ACTIONS.get(command.action, "")
-        case c.Watch(condition=str()):
+                yield from _names_of(edit)
+        case Edit(request=SettingsEdit() as settings):
+            if settings.batch_size is not None:
+                yield "set batch-size"
+            if settings.eval_every:
+                yield "set eval-every"
+        case Edit():
+            if command.request.row.kind == "weights":
+                yield WEIGHT_EDITS
+            yield command.request.row.command
+        case Control() if command.action in _CONTROL_COMMANDS:
+            yield _CONTROL_COMMANDS[command.action]
+        case Watch(condition=str()):
             yield "watch add"
-        case c.Try():
+        case Try():
             yield "try"

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from wlab.engine.control.command_queue import CommandQueue
-from wlab.engine.control.commands import Reply, Watch
+from wlab.engine.control.commands import Watch
 from wlab.engine.control.run_control import RunControl
 from wlab.engine.control.status import Suspension
 from wlab.engine.data.batches import Batch
-from wlab.engine.history.editor import Editor
+from wlab.engine.edits.reply import Reply
+from wlab.engine.history.run_history import RunHistory
 from wlab.engine.inspection import nan_tracing
 from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of, statistics_of
 from wlab.engine.inspection.tensor_capture import CapturedStep, CapturedTensor, TensorCapture, outputs_in
@@ -24,7 +26,7 @@ from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused
 from wlab.storage.database import WriteFailed
 from wlab.surgery.isolation import preserve_state
-from wlab.text import count, ranges, suggest
+from wlab.text import Note, count, ranges, suggest
 
 UPDATE = "update"  # as a node's name: after the backward pass
 
@@ -64,22 +66,17 @@ class _Aside(NamedTuple):
 class Debugger:
     def __init__(
         self,
-        editor: Editor,
+        history: RunHistory,
         control: RunControl,
         command_queue: CommandQueue,
-        modules: Modules,
         wait: Callable[[], bool],
+        *,
+        unattended: bool,
     ) -> None:
         """`wait` answers commands for a moment, and returns False if one needs the step boundary."""
-        self._editor, self._state, self._control, self._command_queue, self._wait = (
-            editor,
-            editor.state,
-            control,
-            command_queue,
-            wait,
-        )
-        self.modules, self.watchpoints = modules, editor.watchpoints
-        self._capture = TensorCapture(editor.state, modules)
+        self._history, self._state, self.watchpoints = history, history.state, history.watchpoints
+        self._control, self._command_queue, self._wait = control, command_queue, wait
+        self._unattended = unattended
         self._hooks = ExitStack()
         self._pass: _Pass | None = None
         self._goal: _Goal | None = None
@@ -87,9 +84,16 @@ class Debugger:
         self._suspension: Suspension | None = None
         self.inside = False  # commands are being answered in the middle of a step
         self.listening = False  # a debugger is connected
-        self.unattended = False
         # A user's own loop cannot be left, so there a suspended step runs to its end for a command. This is that step.
         self.released: int | None = None
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self._state.network)
+
+    @cached_property
+    def _capture(self) -> TensorCapture:
+        return TensorCapture(self._state, self.modules)
 
     @property
     def suspension(self) -> Suspension | None:
@@ -97,7 +101,7 @@ class Debugger:
 
     @property
     def returning(self) -> bool:
-        return self._aside is not None and self._aside.entry == self._editor.journal.last
+        return self._aside is not None and self._aside.entry == self._history.journal.last
 
     @property
     def closely(self) -> bool:
@@ -129,7 +133,7 @@ class Debugger:
             if self._state.network.compiled and added.target == "activations":
                 reply.notes.append("The model is compiled, so its activations are watched in an extra, eager pass.")
         if reply.changed:
-            self._editor.log("run", reply.message)
+            self._history.log("run", reply.message)
         return reply
 
     def _resolve(self, command: Watch, condition: str) -> Watchpoint:
@@ -183,25 +187,29 @@ class Debugger:
             self._goal = None
             self._command_queue.answer(goal.future, Refused(f"Before that node was reached, {why}", code=code))
 
-    def taken_back(self) -> str | None:
-        """After a command has changed the run: a note if a suspended step made way for it."""
-        aside, self._aside, released, self.released = self._aside, None, self.released, None
+    def taken_back(self) -> list[str]:
+        """Call this after a command has changed the run. Returns a note if a suspended step made way for it."""
+        aside, released = self._aside, self.released
+        self._aside = self.released = None
         if released:
-            return f"Step {released:,} was suspended, and was finished first. The run is paused after it."
-        return (
-            aside
-            and f"Step {aside.suspension.step:,} was suspended, and was abandoned first. The run is paused ahead of it."
-        )
+            text = f"Step {released:,} was suspended, and was finished first. The run is paused after it."
+            return [Note(text, "step_finished_first")]
+        if aside:
+            text = (
+                f"Step {aside.suspension.step:,} was suspended, and was abandoned first. The run is paused before it."
+            )
+            return [Note(text, "step_abandoned_first")]
+        return []
 
     def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> CapturedTensor:
         fresh = True if self._control.fault else False if recorded else None
         return self._capture.find(
-            name, kind, slot, previous, self._editor.history.branch, inside=self.inside, fresh=fresh
+            name, kind, slot, previous, self._history.metrics_log.branch, inside=self.inside, fresh=fresh
         )
 
     # Within a step
 
-    def begin(self, batch: Batch, unmeasured: Callable[[], AbstractContextManager[None]]) -> None:
+    def begin(self, batch: Batch) -> None:
         control, points, state = self._control, self.watchpoints.all, self._state
         self.released = None
         closely = self.closely
@@ -211,19 +219,18 @@ class Debugger:
         unchanged = [p for p in points if p.condition == "unchanged" and p.target == "weights"]
         needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
         if closely:
-            with unmeasured():
-                self.modules.graph()  # now, so that no pass is needed for it in the middle of this one
-        self._pass = _Pass(batch, self._capture.begin(self._editor.history.branch, needed))
+            self.modules.graph()  # now, so that no pass is needed for it in the middle of this one
+        self._pass = _Pass(batch, self._capture.begin(self._history.metrics_log.branch, needed))
         self._capture.keep(INPUT, outputs_in(batch.data), needed=False)
         weights = parameters_of(state.network) | statistics_of(state.network)
         self._reached(None, "at its start", self._test_parameters("weights", weights.items()))
         if not state.network.compiled:
             self._hooks.enter_context(register_module_forward_hook(self._after))
         elif closely:  # hooks would change the compiled graph, and so its bits
-            with preserve_state(state.stateful(), state.network.device), register_module_forward_hook(self._after):
+            with preserve_state(state.stateful_modules(), state.device), register_module_forward_hook(self._after):
                 state.task.forward(batch.data)
 
-    def next_part(self, part: Batch) -> None:
+    def next_micro_batch(self, part: Batch) -> None:
         """Of a step with micro-batches, hits and activations are those of the one at hand."""
         if self._pass and part is not self._pass.batch and not self._state.network.compiled:
             self._capture.end_forward()
@@ -338,9 +345,9 @@ class Debugger:
         where = f"after {self.modules.title(place)}" if isinstance(place, nn.Module) else words
         message = " ".join([*(hit.message for hit in hits), f"Step {now.record.step:,} is suspended {where}."])
         self._note(hits)
-        if hits and self.unattended and not self.listening:
+        if hits and self._unattended and not self.listening:
             raise Interrupted(Fault(now.record.step, hits[0].message, hits[0].module, hits[0].samples))
-        reply = self._editor.stamp(Reply(message, samples=[i for hit in hits for i in hit.samples]))
+        reply = self._history.stamp(Reply(message, samples=[i for hit in hits for i in hit.samples]))
         self._goal, self._control.paused = None, True
         if goal:
             self._command_queue.answer(goal.future, reply)
@@ -349,22 +356,22 @@ class Debugger:
 
     def _note(self, hits: list[Hit]) -> None:
         for hit in hits:
-            self._editor.history.log(hit.step, self._state.age, "hit", hit.message)
+            self._history.metrics_log.log(hit.step, self._state.age, "hit", hit.message)
         try:
             self.watchpoints.note(hits) if hits else None
         except WriteFailed as error:
-            self._editor.log("warning", str(error))
+            self._history.log("warning", str(error))
 
     def _suspend(self, suspension: Suspension, now: _Pass) -> None:
         self._suspension, self.inside = suspension, True
         try:
             while self._suspension:
                 if not self._wait():
-                    if not self._state.rewinds:
+                    if not self._state.can_repeat_steps:
                         self.released = suspension.step
                         return
                     if self._suspension and not self._control.stopping:
-                        self._aside = _Aside(suspension, now.position, now.fired, self._editor.journal.last)
+                        self._aside = _Aside(suspension, now.position, now.fired, self._history.journal.last)
                     raise Interrupted
         finally:
             self._suspension, self.inside = None, False

@@ -5,27 +5,39 @@ Between two steps the run answers commands, evaluates, saves and waits. Nothing 
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from wlab.engine.control import capabilities
+from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.command_queue import CommandQueue, closed_error
-from wlab.engine.control.commands import Command, Read, Reply
+from wlab.engine.control.commands import Command, Read
+from wlab.engine.control.components import Components
 from wlab.engine.control.debugger import Debugger, Interrupted
 from wlab.engine.control.dispatcher import Dispatcher
-from wlab.engine.control.jobs import Components, Job, Recovery, RecoveryPlan
+from wlab.engine.control.jobs import Job
+from wlab.engine.control.recovery_job import RecoveryJob
 from wlab.engine.control.run_control import RunControl
-from wlab.engine.control.status import Status, summary
+from wlab.engine.control.status import Status, format_metrics
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
 from wlab.engine.distributed.rank_sync import MainRankSync
-from wlab.engine.history.editor import Editor
+from wlab.engine.edits.reply import Reply
+from wlab.engine.history import recovery
+from wlab.engine.history.recovery import RecoveryPlan
+from wlab.engine.history.run_history import RunHistory
+from wlab.engine.inspection import nan_tracing
 from wlab.engine.training.evaluation import Evaluator
 from wlab.engine.training.nan_guard import Fault
 from wlab.engine.training.step_hooks import StepHooks
+from wlab.engine.training.step_metrics import StepMetrics
 from wlab.engine.training.task import Forward
-from wlab.errors import Refused, WlabError
+from wlab.errors import NoServer, Refused, WlabError
 from wlab.text import count
+
+_STANDING_STILL = ("paused", "suspended", "fault", "stopped")
 
 
 class Run:
@@ -33,33 +45,37 @@ class Run:
 
     def __init__(
         self,
-        editor: Editor,
+        history: RunHistory,
         notes: list[str],
+        unsupported: Unsupported,
         *,
         paused: bool = False,
         unattended: bool = False,
         control_group: ControlGroup | None = None,
     ) -> None:
         """An unattended run ends at its step limit, and at a fault."""
-        self.editor, self.state, self.history, self.notes = editor, editor.state, editor.history, notes
-        notes += capabilities.notes(self.state.unsupported)
+        self.history, self.state, self.metrics_log = history, history.state, history.metrics_log
+        self.notes = notes + capabilities.notes(unsupported)
         self.rank_sync = MainRankSync(control_group, self.state) if control_group else None
-        self._between = False  # only then do the other ranks listen
+        self.step_hooks = StepHooks(self.state, nan_tracing.diagnose, self.rank_sync)
         self._unattended, self._closed = unattended, False
+        self._between_steps = False  # only then do the other ranks listen
         self._command_queue = CommandQueue()
-        editor.checkpoint_manager.wake = self._command_queue.wake
-        self._control = RunControl(editor, self._command_queue, paused=paused)
-        self.step_hooks = StepHooks(self.state, self.history.record, self.rank_sync)
+        self._control = RunControl(history, self._command_queue, paused=paused)
+        self._step_metrics = StepMetrics(self.state, self.metrics_log.record)
         self._evaluator = Evaluator(self.state)
-        self.debugger = Debugger(
-            editor, self._control, self._command_queue, self.step_hooks.modules, self._wait_in_step
-        )
-        self.debugger.unattended = unattended
+        self.debugger = Debugger(history, self._control, self._command_queue, self._wait_in_step, unattended=unattended)
         self._components = Components(
-            editor, self._control, self.step_hooks, self._evaluator, self._command_queue, self.debugger
+            history,
+            self._control,
+            self.step_hooks,
+            self._step_metrics,
+            self._evaluator,
+            self._command_queue,
+            self.debugger,
         )
-        self._dispatcher = Dispatcher(self._components)
-        self.timer = self.step_hooks.timer
+        self._dispatcher = Dispatcher(self._components, unsupported)
+        history.checkpoints.call_soon = self._call_soon
         self._publish()
 
     # From any thread
@@ -89,82 +105,81 @@ class Run:
         if (stepping := self._control.stepping) and stepping.future is future:
             stepping.end = stepping.start
         elif self.debugger.seeking:
-            self.submit(Read(lambda _: self.debugger.give_up("the request was cancelled.", future)))
+            self._call_soon(partial(self.debugger.give_up, "the request was cancelled.", future))
+
+    def _call_soon(self, function: Callable[[], object]) -> None:
+        """Have the training thread call this, unless the run has ended."""
+        with suppress(NoServer):
+            self.submit(Read(lambda _: function()))
 
     # The boundary
 
     def before_step(self) -> bool:
         """Returns True when it is time for a step, and False when the run is to end."""
         if stepping := self.between_steps():
+            self.step_hooks.timer.begin()
             self.begin_step()
         return stepping
 
     def between_steps(self) -> bool:
-        """The first half of `before_step`, for a loop that runs code of its own ahead of the forward pass."""
-        self._between = True
+        """The first half of `before_step`, for a loop that runs code of its own before the forward pass."""
+        self._between_steps = True
         while True:
-            self.editor.checkpoint_manager.settle(wait=False)
-            self._answer(wait=False)
-            stepping = not self._control.stopping and self._next_is_a_step()
+            self._answer_commands(wait=False)
+            stepping = not self._control.stopping
+            if stepping and (work := self._next_work()):
+                stepping = False
+                self._perform(work)
             self._publish()
             ending = not stepping and self._control.stopping
             if self.rank_sync:
-                self.rank_sync.order_step() if stepping else self.rank_sync.dismiss() if ending else None
-                if self.rank_sync.lost:
-                    self._lose(self.rank_sync.lost)
+                if stepping:
+                    self.rank_sync.order_step()
+                elif ending:
+                    self.rank_sync.dismiss()
+                if lost := self.rank_sync.lost:
+                    self._control.stopping = True
+                    self._control.fail(Fault(self.state.step + 1, str(lost), skippable=False))
                     stepping, ending = False, True
             if stepping or ending:
-                self._between = False
+                self._between_steps = False
                 return stepping
 
     def begin_step(self) -> None:
         self.step_hooks.begin()
 
-    def record(self, metrics: dict[str, float]) -> None:
-        """A user's own numbers, at the present step."""
-        self.step_hooks.emit(self.state.step, self.state.age, metrics)
-        self.status = self.status._replace(metrics=self.state.metrics)
-
-    def answer_reads(self) -> None:
-        """For a user's own loop that is busy with something else than steps. Other commands go on waiting."""
-        self.editor.checkpoint_manager.settle(wait=False)
-        self._dispatcher.reads_only = True
-        try:
-            self._answer(wait=False)
-            self._command_queue.send_answers()
-        finally:
-            self._dispatcher.reads_only = False
-
     def next_batch(self) -> Batch:
         """From here to the update, the debugger may suspend the step, or leave it by raising Interrupted."""
         batch = self.step_hooks.next_batch()
-        self.debugger.begin(batch, self.step_hooks.unmeasured)
+        self.debugger.begin(batch)
         return batch
 
-    def next_part(self, part: Batch) -> None:
-        self.debugger.next_part(part)
+    def next_micro_batch(self, micro_batch: Batch) -> None:
+        self.debugger.next_micro_batch(micro_batch)
 
-    def before_update(self, batch: Batch, result: Forward | None) -> None:
-        """Call after the backward pass. It raises if the loss or a gradient is not finite."""
+    def before_update(self, batch: Batch, forward: Forward | None) -> None:
+        """Call this after the backward pass. It raises if the loss or a gradient is not finite."""
         self.debugger.before_update()
-        if self.debugger.released and self._dispatcher.skips:
+        if self.debugger.released and self._dispatcher.skip_is_waiting:
             raise Interrupted
-        self.step_hooks.before_update(batch, result)
+        self.step_hooks.before_update(batch, forward)
 
     def after_step(self, batch: Batch) -> None:
-        state, every = self.state, self.state.settings
-        self.step_hooks.after_update(batch)
-        self.editor.checkpoint_manager.moved_on()
+        state, settings, control = self.state, self.state.settings, self._control
+        if result := self.step_hooks.after_update(batch):
+            self._step_metrics.add(result)
         self._evaluator.current = False
-        state.eval_due = bool(every.eval_every) and state.step % every.eval_every == 0
-        self._control.checkpoint_due = bool(every.checkpoint_every) and state.step % every.checkpoint_every == 0
+        state.eval_due = bool(settings.eval_every) and state.step % settings.eval_every == 0
+        control.checkpoint_due = bool(settings.checkpoint_every) and state.step % settings.checkpoint_every == 0
+        if control.job:
+            control.job.after_step(self.step_hooks.timer.last)
         self._advance_schedule("step")
         if batch.last:
             self._advance_schedule("epoch")
 
     def abandon_step(self, error: BaseException) -> None:
         """Take back a step that raised, and stop at a fault."""
-        updating = self.step_hooks.updating
+        was_updating = self.step_hooks.updating
         if self.rank_sync and isinstance(error, RankLost):
             self.rank_sync.lost = error
         self.debugger.abandon()
@@ -172,148 +187,155 @@ class Run:
         if isinstance(error, RankLost):  # the next boundary ends the run
             self._control.stopping = True
         elif isinstance(error, Interrupted):
-            self._fail(error.fault) if error.fault else None
-        elif updating and self._control.job is None:
-            # Some weights may have moved already. The way back is the one that a crash would take.
-            self.step_hooks.step_metrics.flush()
-            self.recover(self.editor.recover(self.state.step), lambda arrived: self._fail(fault) if arrived else None)
+            if error.fault:
+                self._fail(error.fault)
+        elif was_updating and self._control.job is None:
+            self._perform(partial(self._recover_from_half_an_update, fault))
         else:
             self._fail(fault)
 
+    def _recover_from_half_an_update(self, fault: Fault) -> None:
+        """Some weights may have moved already, so the way back is the one that a crash would take."""
+
+        def fail(arrived: bool) -> None:
+            if arrived:
+                self._fail(fault)
+
+        self.recover(recovery.load_and_plan(self.history, self.state.step), fail)
+
+    # For a user's own loop
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """Record the script's own numbers at the present step."""
+        self._step_metrics.record_now(metrics)
+        self.status = self.status._replace(metrics=self.state.metrics)
+
+    def answer_reads(self) -> None:
+        """For a loop that is busy with something other than steps. Commands that change the run go on waiting."""
+        self._dispatcher.reads_only = True
+        try:
+            self._answer_commands(wait=False)
+            self._command_queue.send_answers()
+        finally:
+            self._dispatcher.reads_only = False
+
+    # Starting and ending
+
+    def resume_from_disk(self) -> None:
+        """Load the newest checkpoint, and go on from there to the last edit in the journal."""
+        plan = recovery.load_and_plan(self.history)
+        if self.state.can_repeat_steps:
+            self.history.log("run", f"Resuming from the checkpoint at step {self.state.step:,}.")
+            self.recover(plan)
+            return
+        saved_step = self.state.step
+        for edit in plan.actions:
+            edit.run(self.state)
+        self.state.step = plan.step
+        self.history.log("run", f"Resuming with the weights of step {saved_step:,}, and every edit.")
+        self.history.checkpoints.save("periodic")
+        self._publish()
+
     def recover(self, plan: RecoveryPlan, then: Callable[[bool], object] = lambda arrived: None) -> None:
-        recovery = Recovery(self._components, plan, then)
-        if not plan.stops and plan.step <= self.state.step:
-            recovery.advance()
+        job = RecoveryJob(self._components, plan, then)
+        if job.has_arrived:
+            job.advance()
         self._publish()
 
     def close(self, *, save: bool = True) -> None:
-        """Save, and turn away whoever is still waiting. It raises if the checkpoint cannot be written."""
+        """Save, and refuse the commands that are still waiting. It raises if the checkpoint cannot be written."""
         outcome: Reply | WlabError = closed_error()
         try:
-            self.step_hooks.step_metrics.flush()
-            self.editor.checkpoint_manager.settle()
-            job = self._control.job
-            number = self.editor.checkpoint_manager.save("exit") if save and (job is None or job.abort()) else None
-            kept = (
-                f"Checkpoint {number} holds it."
-                if number
-                else "Not saved: it will go on from its last checkpoint or edit."
-            )
-            outcome = self.editor.stamp(Reply(f"Stopped. {kept}", checkpoint=number))
-            self.editor.log("run", outcome.message)
+            outcome = self._perform(partial(self._save_at_exit, save))
         except WlabError as error:
             outcome = error
             raise
         finally:
             self._closed = True
-            self.state.batch_iterator.close()
+            if self.state.has("position"):
+                self.state.batches.close()
             self._evaluator.close()
             self._control.interrupt_steps("the run was stopped.")
             self._dispatcher.close(outcome)
             self._publish()
 
+    def _save_at_exit(self, save: bool) -> Reply:
+        checkpoints, job = self.history.checkpoints, self._control.job
+        checkpoints.wait()
+        if save and (job is None or job.abort()):
+            number = checkpoints.save("exit")
+            what = "The run is saved" if self.state.has("network") else "wlab's records, but no weights, are saved"
+            reply = Reply(f"Stopped. {what} in checkpoint {number}.", checkpoint=number)
+        else:
+            reply = Reply("Stopped without saving. The run will resume from its last checkpoint or edit.")
+        self.history.log("run", reply.message)
+        return self.history.stamp(reply)
+
     # Between steps
 
-    def _lose(self, error: RankLost) -> None:
-        self._control.stopping = True
-        self.step_hooks.step_metrics.flush()
-        self._control.fail(Fault(self.state.step + 1, str(error), skippable=False))
+    def _perform(self, work: Callable[[], Any]) -> Any:
+        """Everything that is not a step goes through here, so that it finds the records of all earlier steps."""
+        self._step_metrics.flush()
+        return work()
 
-    def _publish(self) -> None:
-        """Replies go out after the status, so that a read after a reply sees its effect."""
-        if self.rank_sync and self._between and not self._closed:
-            self.rank_sync.update()
-        state, schedule, control = self.state, self.state.schedule, self._control
-        suspension = None if self._closed else self.debugger.suspension
-        if self._closed or control.fault is not None:
-            phase = "stopped" if self._closed else "fault"
-        elif suspension and not control.job:
-            phase = "suspended"
-        elif control.job or self._evaluator.busy:
-            phase = control.job.phase if control.job else "evaluating"
-        else:
-            phase = "paused" if control.paused and not (control.stepping or self.debugger.seeking) else "training"
-        self.status = Status(
-            *(phase, state.step, state.batch_iterator.epoch, state.age, state.settings, schedule.rate, schedule.scale),
-            self.step_hooks.timer.speed if phase not in ("paused", "suspended", "fault", "stopped") else 0.0,
-            *(state.metrics, state.train.denied, self.history.branch, self.editor.journal.layout_version),
-            *(control.fault, len(state.train.relabels), suspension),
-        )
-        self._command_queue.send_answers()
+    def _answer_commands(self, *, wait: bool) -> None:
+        for command, future in self._dispatcher.take_ready(wait=wait):
+            self._perform(partial(self._dispatcher.carry_out, command, future))
+            self._publish()
 
-    def _next_is_a_step(self) -> bool:
-        """If it is not, do the one thing that comes first, or wait for a command."""
-        state, control = self.state, self._control
-        if control.job and control.fault is None and (control.job.cancelled or not self._evaluator.busy):
-            return control.job.advance()
+    def _next_work(self) -> Callable[[], object] | None:
+        """What comes next, or None if that is a step."""
+        state, control, job = self.state, self._control, self._control.job
+        if job and control.fault is None and (job.cancelled or not self._evaluator.busy):
+            return None if job.wants_step else job.advance
         if self._evaluator.busy:
-            self._evaluate_a_batch()
-        elif control.fault is not None:
-            self._control.stopping |= self._unattended
-            self._rest()
-        elif state.eval_due:
-            self._start_evaluation()
-        elif self._control.checkpoint_due:
-            self._checkpoint()
-        elif self.debugger.seeking or self.debugger.returning:
-            return True
-        elif control.stepping:
-            if state.step < control.stepping.end:
-                return True
-            self.step_hooks.step_metrics.flush()
-            self.editor.checkpoint_manager.settle()
-            self.history.save(state.step, state.age)  # ahead of the reply, since `wlab history` reads the database
-            control.finish_steps(control.stepping)
-        elif control.at_limit and not control.paused:
-            control.paused = True
-            self.editor.log("run", f"Reached the limit of {count(state.settings.limit or 0, 'step')}.")
-            if state.settings.eval_every and not self._evaluator.current:
-                self._start_evaluation()
-        elif control.paused:
-            self._control.stopping |= self._unattended and control.at_limit
-            self._rest()
-        else:
-            return True
-        return False
+            return self._evaluate_a_batch
+        if control.fault is not None:
+            return self._idle
+        if state.eval_due:
+            return self._evaluator.start
+        if control.checkpoint_due:
+            return self._save_periodic_checkpoint
+        if self.debugger.seeking or self.debugger.returning:
+            return None
+        if control.stepping:
+            return None if state.step < control.stepping.end else self._finish_stepping
+        if control.paused:
+            return self._idle
+        return self._pause_at_limit if control.at_limit else None
 
-    def _rest(self) -> None:
-        self.step_hooks.step_metrics.flush()
-        self.history.save(self.state.step, self.state.age)
+    def _idle(self) -> None:
+        control = self._control
+        if self._unattended and (control.fault is not None or control.at_limit):
+            control.stopping = True
+        self.history.write_metrics()
         self._publish()
-        self._answer(wait=not self._control.stopping)
+        self._answer_commands(wait=not control.stopping)
 
-    def _checkpoint(self) -> None:
+    def _finish_stepping(self) -> None:
+        """The reply to `wlab step` promises that the run folder shows these steps."""
+        self.history.checkpoints.wait()
+        self.history.write_metrics()
+        self._control.finish_steps()
+
+    def _pause_at_limit(self) -> None:
+        settings = self.state.settings
+        self._control.paused = True
+        self.history.log("run", f"Reached the limit of {count(settings.limit or 0, 'step')}.")
+        if settings.eval_every and not self._evaluator.current:
+            self._evaluator.start()
+
+    def _save_periodic_checkpoint(self) -> None:
         self._control.checkpoint_due = False
-        self.step_hooks.step_metrics.flush()
 
         def warn(outcome: int | Refused) -> None:
             if isinstance(outcome, Refused):
-                self.editor.log("warning", f"{outcome} Training goes on.")
+                self.history.log("warning", f"{outcome} Training goes on.")
 
         try:
-            self.editor.checkpoint_manager.save_meanwhile("periodic", warn)
+            self.history.checkpoints.save_in_background("periodic", warn)
         except Refused as error:
             warn(error)
-
-    def _advance_schedule(self, interval: str, *measure: float) -> None:
-        try:
-            self.state.schedule.advance(interval, *measure)
-        except Exception as error:  # the user's scheduler
-            fault = Fault.of(self.state.step, f"The scheduler, after step {self.state.step:,}", error)
-            if self._control.job is None:
-                message = f"{fault.message}\nResuming trains on at the last rate."
-                self._fail(replace(fault, message=message, skippable=False))
-
-    def _fail(self, fault: Fault) -> None:
-        self.step_hooks.step_metrics.flush()
-        if not (self._control.job and self._control.job.absorbs(fault)):
-            self._control.fail(fault)
-            self.debugger.go_on()
-            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}", code="fault")
-
-    def _start_evaluation(self) -> None:
-        self.step_hooks.step_metrics.flush()
-        self._evaluator.start()
 
     def _evaluate_a_batch(self) -> None:
         state = self.state
@@ -326,33 +348,83 @@ class Run:
             if (state.eval_due or self._control.job) and self._control.fault is None:
                 self._fail(fault)
             else:
-                self.editor.log("warning", fault.in_full)
+                self.history.log("warning", fault.in_full)
         else:
             if metrics is None:
                 return
-            self.step_hooks.emit(state.step, state.age, metrics | {"model-params": state.network.count_parameters()})
-            if self._control.job is None:
-                self.editor.log("eval", summary(metrics))
-            if state.eval_due:  # only this kind feeds the scheduler, or asking for an evaluation would change the run
-                state.eval_due = False
-                self.editor.checkpoint_manager.moved_on()
-                if state.schedule.interval == "evaluation":
-                    self._advance_schedule("evaluation", state.schedule.plateau_measure(metrics))
-                    state.tell_ranks()
-            outcome = self.editor.stamp(Reply(f"Evaluated: {summary(metrics)}.", changed=False, values=metrics))
+            self._record_evaluation(metrics)
+            outcome = self.history.stamp(Reply(f"Evaluated: {format_metrics(metrics)}.", changed=False, values=metrics))
         while self._evaluator.waiters:
             self._command_queue.answer(self._evaluator.waiters.pop(), outcome)
 
+    def _record_evaluation(self, metrics: dict[str, float]) -> None:
+        state = self.state
+        self._step_metrics.record_now(metrics | {"model-params": state.count_parameters()})
+        if self._control.job is None:
+            self.history.log("eval", format_metrics(metrics))
+        if state.eval_due:  # only a scheduled one steps the scheduler, or asking for one would change the run
+            state.finish_evaluation()
+            if state.schedule.interval == "evaluation":
+                self._advance_schedule("evaluation", state.schedule.plateau_measure(metrics))
+                state.record_change()
+
+    def _advance_schedule(self, interval: str, *measure: float) -> None:
+        try:
+            self.state.schedule.advance(interval, *measure)
+        except Exception as error:  # the user's scheduler
+            fault = Fault.of(self.state.step, f"The scheduler, after step {self.state.step:,}", error)
+            if self._control.job is None:
+                message = f"{fault.message}\nIf you resume, training goes on at the last learning rate."
+                self._fail(replace(fault, message=message, skippable=False))
+
+    def _fail(self, fault: Fault) -> None:
+        if not (self._control.job and self._control.job.handle_fault(fault)):
+            self._control.fail(fault)
+            self.debugger.go_on()
+            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}", code="fault")
+
     def _wait_in_step(self) -> bool:
-        self.editor.checkpoint_manager.settle(wait=False)
-        self.step_hooks.step_metrics.flush()
-        self._publish()
+        """Answer commands for a moment, inside a suspended step. Returns False if one of them needs the boundary."""
+        self._perform(self._publish)
         if not (self._dispatcher.needs_boundary or self._control.stopping):
-            self._answer(wait=True)
-        self.timer.begin()
+            self._answer_commands(wait=True)
+        self.step_hooks.timer.begin()
         return not (self._control.stopping or (self._dispatcher.needs_boundary and self.debugger.suspension))
 
-    def _answer(self, *, wait: bool) -> None:
-        for queued in self._dispatcher.take_ready(wait=wait):
-            self._dispatcher.carry_out(*queued)
-            self._publish()
+    def _publish(self) -> None:
+        """Replies go out after the status, so that a read after a reply sees its effect."""
+        if self.rank_sync and self._between_steps and not self._closed:
+            self.rank_sync.update()
+        state, phase = self.state, self._phase()
+        self.status = Status(
+            state=phase,
+            step=state.step,
+            epoch=state.epoch,
+            age=state.age,
+            settings=state.settings,
+            lr=state.schedule.rate,
+            lr_scale=state.schedule.scale,
+            samples_per_second=0.0 if phase in _STANDING_STILL else self.step_hooks.timer.speed,
+            metrics=state.metrics,
+            denied=state.train.denied,
+            branch=self.metrics_log.branch,
+            layout_version=self.history.journal.layout_version,
+            fault=self._control.fault,
+            relabelled=len(state.train.relabels),
+            suspension=None if self._closed else self.debugger.suspension,
+        )
+        self._command_queue.send_answers()
+
+    def _phase(self) -> str:
+        control = self._control
+        if self._closed:
+            return "stopped"
+        if control.fault is not None:
+            return "fault"
+        if control.job:
+            return control.job.phase
+        if self.debugger.suspension:
+            return "suspended"
+        if self._evaluator.busy:
+            return "evaluating"
+        return "paused" if control.paused and not (control.stepping or self.debugger.seeking) else "training"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from wlab.engine.control.command_queue import CommandQueue
-from wlab.engine.control.commands import Reply
 from wlab.engine.control.jobs import Job
-from wlab.engine.history.editor import Editor
+from wlab.engine.edits.reply import Reply
+from wlab.engine.history.run_history import RunHistory
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused
 from wlab.text import count
@@ -25,8 +25,8 @@ class Stepping:
 class RunControl:
     """A fault is not a pause: when one clears, the run does what the user last asked of it."""
 
-    def __init__(self, editor: Editor, command_queue: CommandQueue, *, paused: bool) -> None:
-        self._editor, self._state, self._command_queue = editor, editor.state, command_queue
+    def __init__(self, history: RunHistory, command_queue: CommandQueue, *, paused: bool) -> None:
+        self._history, self._state, self._command_queue = history, history.state, command_queue
         self.paused = paused
         self.stepping: Stepping | None = None
         self.fault: Fault | None = None
@@ -44,7 +44,7 @@ class RunControl:
         running = not self.paused or self.stepping is not None
         if not self.paused:
             self.paused = True
-            self._editor.log("run", "Paused.")
+            self._history.log("run", "Paused.")
         self.interrupt_steps("the run was paused.")
         return Reply("Paused." if running else "Already paused.", changed=running)
 
@@ -59,12 +59,12 @@ class RunControl:
             return Reply("Already training.", changed=False)
         self.paused, self.fault = False, None
         self.interrupt_steps("the run was resumed.")
-        self._editor.log("run", "Resumed.")
+        self._history.log("run", "Resumed.")
         return Reply("Resumed.")
 
     def fail(self, fault: Fault) -> None:
         self.fault = fault
-        self._editor.log("fault", fault.in_full)
+        self._history.log("fault", fault.in_full)
         self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def leave_head(self, why: str) -> None:
@@ -81,10 +81,12 @@ class RunControl:
         self.paused, self.fault = True, None
         self.stepping = Stepping(future, self._state.step, self._state.step + steps)
 
-    def finish_steps(self, stepping: Stepping) -> None:
-        self.stepping, state = None, self._state
+    def finish_steps(self) -> None:
+        state, stepping = self._state, self.stepping
+        assert stepping
+        self.stepping = None
         reply = Reply(f"Took {count(state.step - stepping.start, 'step')}, and paused.", values=dict(state.metrics))
-        self._command_queue.answer(stepping.future, self._editor.stamp(reply))
+        self._command_queue.answer(stepping.future, self._history.stamp(reply))
 
     def end_steps(self, reply: Reply) -> None:
         """The debugger has stopped the run, which is an answer and no refusal."""

@@ -23,16 +23,19 @@ def train(run: Boundary) -> None:
 
 
 def take_step(run: Boundary) -> None:
-    optimizer, active_recipe = run.state.network.optimizer, run.state.active_recipe
+    optimizer, recipe = run.state.optimizer, run.state.recipe
     try:
         batch = run.next_batch()
         optimizer.zero_grad()
-        result = _gradients(run, batch) if batch.size else None  # a short batch may leave a rank without samples
+        result = None
+        if batch.size:  # a short batch may leave a rank without samples
+            with run.step_hooks.measured():
+                result = _gradients(run, batch)
         run.before_update(batch, result)
         if run.rank_sync:
             run.rank_sync.average(batch.size)
-            if active_recipe.gradient_transform and active_recipe.micro_batches == 1:
-                active_recipe.gradient_transform.apply()
+            if recipe.gradient_transform and recipe.micro_batches == 1:
+                recipe.gradient_transform.apply()
         if result and isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step(_closure(run, batch, result.loss))
         else:
@@ -45,18 +48,18 @@ def take_step(run: Boundary) -> None:
 
 def _gradients(run: Boundary, batch: Batch) -> Forward:
     """The forward and the backward pass, and what the recipe does to the gradients of each micro-batch."""
-    task, active_recipe = run.state.task, run.state.active_recipe
-    if active_recipe.gradient_transform is None or (run.rank_sync and active_recipe.micro_batches == 1):
+    task, recipe = run.state.task, run.state.recipe
+    if recipe.gradient_transform is None or (run.rank_sync and recipe.micro_batches == 1):
         result = task.forward(batch.data)
         result.loss.backward()
         return result
-    mean, components, results = Mean(active_recipe.gradient_transform), micro_batches.of(run.state, batch), []
+    mean, components, results = Mean(recipe.gradient_transform), micro_batches.of(run.state, batch), []
     for part in components:
-        run.next_part(part)
+        run.next_micro_batch(part)
         results.append(task.forward(part.data))
         mean.backward(results[-1].loss, part.size / batch.size)
     mean.finish()
-    return micro_batches.joined(results, components)
+    return micro_batches.join_results(results, components)
 
 
 def _closure(run: Boundary, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
@@ -66,7 +69,7 @@ def _closure(run: Boundary, batch: Batch, first: Tensor) -> Callable[[], Tensor]
     def closure() -> Tensor:
         if known:
             return known.pop()
-        run.state.network.optimizer.zero_grad()
+        run.state.optimizer.zero_grad()
         return _gradients(run, batch).loss
 
     return closure

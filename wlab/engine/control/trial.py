@@ -1,18 +1,21 @@
 """`wlab try`: the same steps without an edit and with it. Nothing reaches the disk unless the edit is kept."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wlab import frames
-from wlab.engine.control.commands import Reply, Restore, Try, Undo
-from wlab.engine.control.jobs import Components, Job
-from wlab.engine.history import journal
+from wlab.engine.control.commands import Try
+from wlab.engine.control.components import Components
+from wlab.engine.control.jobs import Job
+from wlab.engine.edits import changes
+from wlab.engine.edits.reply import Reply
+from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
 from wlab.surgery.transaction import Transaction
-from wlab.text import count
+from wlab.text import Note, count
 
 MAX_STEPS = 1_000_000
 _MEAN_OF = 50  # a training metric is reported as its mean over this many last steps
@@ -20,6 +23,8 @@ _MEAN_OF = 50  # a training metric is reported as its mean over this many last s
 
 @dataclass
 class Arm:
+    """One side of a trial: without the edit, or with it."""
+
     steps: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     parameters: int = 0
@@ -42,33 +47,44 @@ class Trial(Job):
     phase = "trying"
 
     def __init__(self, components: Components, request: Try, future: Future[Any]) -> None:
-        super().__init__(components)
-        editor, state, edit = components.editor, self._state, request.edit
+        self._components, self._history, self._state = components, components.history, components.history.state
+        self._request, self._future = request, future
+        self._check()
+        history, control = self._history, components.control
+        history.checkpoints.wait()  # so that none joins the index while the state is the trial's
+        self._change = changes.resolve(self._state, request.edit.request)
+        self._start = history.checkpoints.copy_state()
+        self._fault_before, self._checkpoint_was_due = control.fault, control.checkpoint_due
+        self._layout_version = history.journal.layout_version
+        self._work = self._both_arms()
+        self._training = False  # an arm is under way
+        self._fault: Fault | None = None  # of that arm
+        self._step_seconds: list[float] = []
+        # No edit can name this version, so none that was chosen on the trial's model can reach the run's.
+        history.journal.layout_version = -1
+        control.job, control.fault = self, None
+        components.evaluator.cancel()
+
+    def _check(self) -> None:
+        request, components = self._request, self._components
         if not 0 <= request.steps <= MAX_STEPS:
             raise Refused(f"A trial has 0 to {MAX_STEPS:,} steps, not {request.steps:,}.", code="invalid_value")
-        if isinstance(edit.change, Restore | Undo):
-            raise Refused("Only edits of weights, samples and settings can be tried.", code="cannot_try")
+        if not (row := request.edit.request.row).can_be_tried:
+            raise Refused(
+                f"`wlab {row.command}` cannot be tried. Try an edit of weights, samples or settings.", code="cannot_try"
+            )
         if components.control.stepping or components.debugger.seeking:
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
-        if request.steps and (stream := state.train.source.stream):
+        if request.steps and (stream := self._state.train.source.stream):
             raise Refused(
                 f"The training data is {stream}, which cannot give the same batches twice. Use --steps 0.",
                 code="cannot_try",
             )
-        editor.checkpoint_manager.settle()
-        preview = editor.edit(replace(edit, dry_run=True))
+        dry_run = replace(request.edit, dry_run=True)
+        self._history.check_safeguards(dry_run)
+        preview = editor.apply_edit(self._history, dry_run)
         if not preview.changed:
             raise Refused(f"There is nothing to try. {preview.message}", code="nothing_to_try")
-        self._request, self._future = request, future
-        self._change, self._start = editor.resolve(edit), editor.checkpoint_manager.image()
-        self._before = (components.control.fault, components.control.checkpoint_due, editor.checkpoint_manager.standing)
-        self._layout_version = editor.journal.layout_version
-        self._fault: Fault | None = None
-        self._work = self._both_arms()
-        # No edit can name this version, so none that was chosen on the trial's model can land on the run's.
-        editor.journal.layout_version = -1
-        components.control.job, components.control.fault = self, None
-        components.evaluator.cancel()
 
     @property
     def cancelled(self) -> bool:
@@ -77,12 +93,27 @@ class Trial(Job):
     def cancel(self) -> None:
         self._request.cancelled.set()
 
-    def advance(self) -> bool:
+    @property
+    def _steps_done(self) -> int:
+        return self._state.step - self._start.step
+
+    @property
+    def wants_step(self) -> bool:
+        if not self._training or self.cancelled or self._fault or self._state.eval_due:
+            return False
+        return self._steps_done < self._request.steps
+
+    def after_step(self, seconds: float) -> None:
+        self._step_seconds.append(seconds)
+        self._request.steps_done += 1
+
+    def advance(self) -> None:
         outcome: Outcome | WlabError
         try:
             if self.cancelled:
                 raise Refused("The trial was interrupted, and the run is back where it was.", code="interrupted")
-            return next(self._work)
+            next(self._work)
+            return
         except StopIteration as end:
             outcome = end.value
         except WlabError as error:
@@ -93,9 +124,8 @@ class Trial(Job):
                 code="user_code_failed",
             )
         self._end(outcome)
-        return False
 
-    def absorbs(self, fault: Fault) -> bool:
+    def handle_fault(self, fault: Fault) -> bool:
         self._fault = fault
         return True
 
@@ -104,77 +134,88 @@ class Trial(Job):
         return True
 
     def _end(self, outcome: Outcome | WlabError) -> None:
-        editor, control = self._components.editor, self._components.control
+        history, control = self._history, self._components.control
         if not (isinstance(outcome, Outcome) and outcome.kept):
             self._go_back()
-            control.fault, control.checkpoint_due, editor.checkpoint_manager.standing = self._before
-            editor.journal.layout_version = self._layout_version
-        control.job, editor.history.aside = None, None
-        editor.log("run", outcome.message if isinstance(outcome, Outcome) else str(outcome))
+            control.fault, control.checkpoint_due = self._fault_before, self._checkpoint_was_due
+            history.journal.layout_version = self._layout_version
+        control.job = None
+        history.metrics_log.aside = None
+        history.log("run", outcome.message if isinstance(outcome, Outcome) else str(outcome))
         self._components.command_queue.answer(self._future, outcome)
 
     def _go_back(self) -> None:
-        self._components.step_hooks.step_metrics.flush()
-        self._components.evaluator.cancel()
-        self._components.evaluator.current = False
+        self._components.evaluator.forget()
         with Transaction() as tx:
-            self._state.load(tx, self._start.state(self._state.network.device))
-        self._components.step_hooks.refresh()
+            self._state.load_state_dict(self._start.state_dict(self._state.device), tx)
+        self._state.revision = self._start.revision  # a checkpoint that held the state then holds it again
 
-    def _both_arms(self) -> Generator[bool, None, Outcome]:
-        components, state, request = self._components, self._state, self._request
-        editor, name, baseline, edited = components.editor, state.settings.name, Arm(), Arm()
-        yield from self._train(baseline, 0)
+    def _both_arms(self) -> Generator[None, None, Outcome]:
+        state, request = self._state, self._request
+        name = state.settings.name
+        baseline = yield from self._train_arm()
         self._go_back()
+        request.steps_done = request.steps
         with Transaction() as tx:
-            reply = journal.apply(state, tx, self._change)
-        reply.run, reply.step, eval_due = name, state.step, state.eval_due
-        components.step_hooks.refresh()
-        yield from self._train(edited, request.steps)
+            reply = changes.apply(state, tx, self._change)
+        reply.run, reply.step = name, state.step
+        eval_due = state.eval_due
+        edited = yield from self._train_arm()
 
-        kept, notes = request.keep and edited.fault is None, []
+        notes: list[str] = []
         if "eval" not in state.samples:
-            notes.append("This run has no evaluation data, so there are no evaluation metrics to compare.")
-        if not editor.exact and request.steps:
-            notes.append("The run is not exact, so part of the difference is chance.")
+            text = "This run has no evaluation data, so there are no evaluation metrics to compare."
+            notes.append(Note(text, "no_eval_data"))
+        if not self._history.exact and request.steps:
+            notes.append(Note("The run is not exact, so part of the difference is chance.", "not_exact"))
+        kept = request.keep and edited.fault is None
         if kept:
-            notes += filter(None, [components.debugger.taken_back()])
-            if state.settings.limit is not None and state.step > state.settings.limit:
-                notes.append(f"That is past the limit of {count(state.settings.limit, 'step')}.")
-            editor.journal.layout_version = self._layout_version
-            editor.keep(self._start, eval_due, self._change, reply, request.edit.request_id)
-            components.control.checkpoint_due = bool(state.settings.checkpoint_every and request.steps)
-            components.control.paused |= self._before[0] is not None
-        fate = (
-            f"Kept: the run is at step {state.step:,}." if kept else f"Back at step {self._start.step:,}, without it."
-        )
+            notes += self._keep(reply, eval_due)
+            fate = f"The edit is kept, and the run is at step {state.step:,}."
+        else:
+            fate = f"The run is back at step {self._start.step:,}, without the edit."
         message = f"Tried for {count(request.steps, 'step')}: {reply.message} {fate}"
         return Outcome(reply, baseline, edited, kept, message, notes)
 
-    def _train(self, arm: Arm, done_before: int) -> Iterator[bool]:
-        components, state, request = self._components, self._state, self._request
-        points = components.editor.history.aside = []
-        components.step_hooks.note_size()
-        self._fault, seconds = None, []
+    def _keep(self, reply: Reply, eval_due: bool) -> list[str]:
+        """Put the edit on record at the step where it was made, and then the metrics since. Returns notes."""
+        state, history, control = self._state, self._history, self._components.control
+        notes = self._components.debugger.taken_back()
+        if state.settings.limit is not None and state.step > state.settings.limit:
+            notes.append(f"That is past the limit of {count(state.settings.limit, 'step')}.")
+        history.journal.layout_version = self._layout_version
+        points, history.metrics_log.aside = history.metrics_log.aside or [], None
+        request_id = self._request.edit.request_id
+        editor.record_edit(history, self._change, reply, request_id, before=self._start, eval_due=eval_due)
+        for point in points:
+            history.metrics_log.record(*point)
+        control.checkpoint_due = bool(state.settings.checkpoint_every and self._request.steps)
+        control.paused |= self._fault_before is not None
+        return notes
+
+    def _train_arm(self) -> Generator[None, None, Arm]:
+        """It yields while the run takes steps or evaluates, and ends with an evaluation or at a fault."""
+        state, evaluator = self._state, self._components.evaluator
+        points = self._history.metrics_log.aside = []
+        self._components.step_metrics.record_size()
+        self._fault, self._step_seconds, self._training = None, [], True
         while self._fault is None:
-            arm.steps = state.step - self._start.step
-            request.done[0] = done_before + arm.steps
-            unevaluated = arm.steps == request.steps and "eval" in state.samples and not components.evaluator.current
-            if state.eval_due or unevaluated:
-                components.step_hooks.step_metrics.flush()
-                components.evaluator.start()
-                yield False
-            elif arm.steps < request.steps:
-                yield True
-                seconds.append(components.step_hooks.timer.last)
-            else:
+            finished = self._steps_done >= self._request.steps
+            if state.eval_due or (finished and "eval" in state.samples and not evaluator.current):
+                evaluator.start()
+            elif finished:
                 break
-        components.step_hooks.step_metrics.flush()
+            yield
+        self._training = False
+
+        arm = Arm(self._steps_done, parameters=state.count_parameters(), flops=state.network.count_flops())
         for name in {name for *_, metrics in points for name in metrics if name.startswith("train-")}:
-            values = [metrics[name] for *_, metrics in points if name in metrics]
-            arm.metrics[name] = sum(values[-_MEAN_OF:]) / len(values[-_MEAN_OF:])
-        if self._fault is None:
+            values = [metrics[name] for *_, metrics in points if name in metrics][-_MEAN_OF:]
+            arm.metrics[name] = sum(values) / len(values)
+        if self._fault:
+            arm.fault = self._fault.in_full
+        else:
             arm.metrics |= {name: value for name, value in state.metrics.items() if name.startswith("eval-")}
-        arm.parameters, arm.flops = state.network.count_parameters(), state.network.count_flops()
-        arm.step_seconds = sorted(seconds)[len(seconds) // 4] if seconds else None
-        arm.fault = self._fault and self._fault.in_full
+        if self._step_seconds:
+            arm.step_seconds = sorted(self._step_seconds)[len(self._step_seconds) // 4]
+        return arm

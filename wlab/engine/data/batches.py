@@ -1,7 +1,7 @@
 """Training batches. Each is a pure function of the seed, epoch, position, batch size and denied set."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from wlab.engine.data.prefetch import BatchSpec, Prefetcher
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.rng import derive_seed, seed_rngs
+from wlab.surgery.transaction import Transaction
 
 _EMPTY_EPOCHS = 100  # a random sampler may draw only denied samples now and then, but not so often
 
@@ -95,6 +96,13 @@ class BatchIterator:
 
     def move_to(self, epoch: int, position: int) -> None:
         self.epoch, self.position, self._planned = epoch, position, None
+
+    def state_dict(self) -> tuple[int, int]:
+        return self.epoch, self.position
+
+    def load_state_dict(self, saved: tuple[int, int], tx: Transaction) -> None:
+        tx.on_rollback(partial(self.move_to, self.epoch, self.position))
+        self.move_to(*saved)
 
     def replan(self) -> None:
         """Drop what was loaded ahead."""

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 
 from wlab import frames
 from wlab.engine.data import user_generators
+from wlab.engine.data.image_files import ImageFiles
 from wlab.errors import Refused
-from wlab.launch.data_option import ImageFiles
 from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.layers import Ints
 from wlab.surgery.rng import fork_rng, seed_rngs
@@ -41,8 +41,8 @@ class LoadFailure(Exception):
 
 
 class DataSource:
-    def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False) -> None:
-        """A `borrowed` dataset is being read by a user's own loop."""
+    def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False, has_ids: bool = True) -> None:
+        """An own loop is reading a `borrowed` dataset. Without `has_ids`, wlab cannot tell which samples it reads."""
         self._borrowed = borrowed
         self.loader: DataLoader[Any] | None = data if isinstance(data, DataLoader) else None
         loader = self.loader
@@ -72,6 +72,8 @@ class DataSource:
             self.stream = "an IterableDataset"
         elif self.own_batches and batches is None:
             self.stream = "a DataLoader with batch_size=None"
+        elif not has_ids:
+            self.stream = "a DataLoader whose batches come out of order, or without whole-number ids"
         elif not hasattr(self.dataset, "__len__"):
             raise Refused(
                 f"`{name}` has no length. Give its class a __len__, or make it an IterableDataset.", code="invalid_data"

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wlab.engine.data.dataset import DataSource, LoadFailure
-from wlab.engine.training.task import SampleResults, Task
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.rng import fork_rng
@@ -25,13 +24,32 @@ _EVIDENCE = ("judged", "margin_sum", "decoy_sum", "rival", "votes")
 EVIDENCE_BUDGET = 45.0
 
 
+class SampleResults(NamedTuple):
+    """Arrays with an entry for each sample; None for what this task does not have."""
+
+    labels: NDArray[np.int32] | None
+    predictions: NDArray[np.int32] | None
+    losses: NDArray[np.float32] | None
+    margins: NDArray[np.float32] | None
+    decoys: NDArray[np.float32] | None = None  # the margin of a wrong label that is fixed for each sample
+    rivals: NDArray[np.int32] | None = None  # the best class but for the label
+
+
+class Labeller(Protocol):
+    """Knows where a batch keeps its labels."""
+
+    def split(self, data: Any) -> tuple[Any, Any]: ...
+    def labels(self, target: Any) -> NDArray[np.int32] | None: ...
+    def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any: ...
+
+
 def reordered_note(culprit: str) -> Note:
     text = f"There are no per-sample records: the {culprit} reorders or mixes the samples of a batch."
     return Note(text, "samples_reordered")
 
 
 class Samples:
-    def __init__(self, origin: str, source: DataSource, task: Task, labelled: bool) -> None:
+    def __init__(self, origin: str, source: DataSource, task: Labeller, labelled: bool) -> None:
         self.origin, self.source, self._task = origin, source, task
         size = source.size
         self.in_order = source.keeps_order()  # otherwise a verdict cannot be matched to its sample
@@ -150,15 +168,15 @@ class Samples:
             for half in np.array_split(ids, 2):
                 self._read(half)
 
-    def state(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
+    def copy_columns(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
         return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
 
     def lent(self, copied: Collection[str]) -> dict[str, NDArray[Any]]:
-        """As `state`, but training goes on writing to the arrays that are not `copied`."""
+        """As `copy_columns`, but training goes on writing to the arrays that are not `copied`."""
         self.require_ids()
         return {name: getattr(self, name).copy() if name in copied else getattr(self, name) for name in _ARRAYS}
 
-    def saved(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "label": self.label,
             "prediction": self.prediction,
@@ -175,7 +193,8 @@ class Samples:
             "_gathered": self._gathered,
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
+        tx.preserve_attributes(self)
         self.label, self.prediction = state["label"].copy(), state["prediction"].copy()
         self.loss, self.margin = state["loss"].copy(), state["margin"].copy()
         self.encounters, self.denied = state["encounters"].copy(), state["denied"].copy()
@@ -186,7 +205,7 @@ class Samples:
 
 
 def columns_of(state: dict[str, NDArray[Any]], needed: Collection[str] = _ARRAYS) -> dict[str, NDArray[Any]]:
-    """A table for `wlab.where`, from `Samples.state()`. Any thread may do this."""
+    """A table for `wlab.where`, from `Samples.copy_columns()`. Any thread may do this."""
     classes = {name: state[name].astype(np.float64) for name in ("label", "prediction") if name in needed}
     for column in classes.values():
         column[column < 0] = np.nan

@@ -7,7 +7,7 @@ each update they report to rank 0, so that a fault on one rank stops them all.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
+from wlab.engine.edits.changes import Change
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.neuron_stats import Counts
 from wlab.engine.training.state import State
@@ -25,16 +26,13 @@ from wlab.storage import codec
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.transaction import Transaction
 
-if TYPE_CHECKING:
-    from wlab.engine.history.journal import Change
-
 _NONE, _DENSE, _SPARSE = range(3)  # a parameter's gradient
 
 
 class Update(NamedTuple):
     """An order: what has changed between two steps."""
 
-    changes: "list[Change]"
+    changes: list[Change]
     whole: tuple[Any, bytes] | None
     resized: bool  # a parameter was given new storage, if only by an edit that was taken back
 
@@ -46,7 +44,7 @@ class Step(NamedTuple):
 
 
 class Report(NamedTuple):
-    finished: StepResult | None  # with arrays for tensors; None from a rank that had no sample
+    result: StepResult | None  # with arrays for tensors; None from a rank that had no sample
     counts: Counts
     gradients: bytes
 
@@ -65,7 +63,7 @@ class RankSync:
         self._agreement = Agreement(0, b"")
         self._reported = True  # for the step at hand
 
-    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
+    def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         """What to put on record for this step. It raises Faulted if a rank cannot go on."""
         raise NotImplementedError
 
@@ -73,10 +71,10 @@ class RankSync:
         """This rank has taken the step back. Returns the fault that tells most."""
         raise NotImplementedError
 
-    def _report(self, finished: StepResult | None, counts: Counts) -> Report:
-        gradients = (p.grad for p in trained_by(self._state.network.optimizer))
+    def _report(self, result: StepResult | None, counts: Counts) -> Report:
+        gradients = (p.grad for p in trained_by(self._state.optimizer))
         kinds = bytes(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients)
-        return Report(finished and _portable(self._state.task, finished), counts, kinds)
+        return Report(result and _portable(self._state.task, result), counts, kinds)
 
     @torch.no_grad()
     def average(self, size: int) -> None:
@@ -111,22 +109,23 @@ class RankSync:
 class MainRankSync(RankSync):
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         super().__init__(control_group, state)
-        state.outbox = [None]
+        # The edits that the other ranks lack. None stands for a change that only the whole state can convey.
+        self._unsent: list[Any] = [None]
+        state.change_listeners.append(lambda change: self._unsent.append(change))
         self._resizes = Transaction.resizes
         self.lost: RankLost | None = None
 
     def update(self) -> None:
         """Call between two steps."""
-        outbox, resized = self._state.outbox, self._resizes != Transaction.resizes
-        if not outbox and not resized:
+        unsent, resized = self._unsent, self._resizes != Transaction.resizes
+        if not unsent and not resized:
             return
-        assert outbox is not None
-        self._state.outbox, self._resizes = [], Transaction.resizes
-        if None in outbox:
-            tree, tensors = codec.encode(self._state.capture())
+        self._unsent, self._resizes = [], Transaction.resizes
+        if None in unsent:
+            tree, tensors = codec.encode(self._state.state_dict())
             self._order(Update([], (tree, safetensors.torch.save(tensors)), resized))
         else:
-            self._order(Update(outbox, None, resized))
+            self._order(Update(unsent, None, resized))
         try:
             for rank in range(1, self.control_group.size * (not self.lost)):
                 self.control_group.receive(rank)  # so that an edit's reply speaks for all the ranks
@@ -136,7 +135,8 @@ class MainRankSync(RankSync):
             self.after_resize()
 
     def order_step(self) -> None:
-        self._order(Step(self._state.neurons.wants(self._state.step)))
+        state = self._state
+        self._order(Step(measuring=state.has("neurons") and state.neurons.wants(state.step)))
         self._reported = bool(self.lost)
 
     def dismiss(self) -> None:
@@ -152,12 +152,12 @@ class MainRankSync(RankSync):
         self._reported = True
         return [self.control_group.receive(rank) for rank in range(1, self.control_group.size)]
 
-    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
-        reports = [self._report(finished, counts), *self._collect()]
+    def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
+        reports = [self._report(result, counts), *self._collect()]
         if faults := [report for report in reports if isinstance(report, Fault)]:
             self.control_group.send(None)
             raise Faulted(_most_telling(faults))
-        joined = _joined([report.finished for report in reports if report.finished], self._state.age)
+        joined = _joined([report.result for report in reports if report.result], self._state.age)
         self._agreement = Agreement(joined.size, bytes(map(max, zip(*(report.gradients for report in reports)))))
         self.control_group.send(self._agreement)
         for report in reports[1:]:
@@ -181,8 +181,8 @@ class WorkerRankSync(RankSync):
     def expect_step(self) -> None:
         self._reported = False
 
-    def agree(self, finished: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
-        if (agreement := self._exchange(self._report(finished, counts))) is None:
+    def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
+        if (agreement := self._exchange(self._report(result, counts))) is None:
             raise Faulted(Fault(self._state.step + 1, "Another rank has a fault."))
         self._agreement = agreement
         return None, {}

@@ -8,7 +8,8 @@ import torch
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
 from wlab.engine.distributed.rank_sync import Step, Update, WorkerRankSync
-from wlab.engine.history import journal
+from wlab.engine.edits import changes
+from wlab.engine.inspection import nan_tracing
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.state import State
 from wlab.engine.training.step_hooks import StepHooks
@@ -22,7 +23,7 @@ from wlab.surgery.transaction import Transaction
 class WorkerRun:
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         self.state, self.rank_sync = state, WorkerRankSync(control_group, state)
-        self.step_hooks = StepHooks(state, lambda step, age, metrics: None, self.rank_sync)
+        self.step_hooks = StepHooks(state, nan_tracing.diagnose, self.rank_sync)
         self._order = Step(measuring=False)
 
     def between_steps(self) -> bool:
@@ -37,25 +38,24 @@ class WorkerRun:
         state, resizes = self.state, Transaction.resizes
         with Transaction() as tx:
             if update.whole:
-                state.load(
-                    tx, codec.decode(update.whole[0], safetensors.torch.load(update.whole[1]), state.network.device)
-                )
+                tree, tensors = update.whole
+                state.load_state_dict(codec.decode(tree, safetensors.torch.load(tensors), state.device), tx)
             for change in update.changes:
-                journal.apply(state, tx, change)
-        if resizes != Transaction.resizes and not update.resized and not state.rewinds:
+                changes.apply(state, tx, change)
+        if resizes != Transaction.resizes and not update.resized and not state.can_repeat_steps:
             raise Refused(
                 f"Rank {self.rank_sync.control_group.rank} has a model of other shapes than rank 0's.",
                 code="ranks_differ",
             )
-        self.step_hooks.refresh()
         if update.resized:
             self.rank_sync.after_resize()
 
     def begin_step(self) -> None:
-        if (state := self.state).rewinds:  # dropout that differs from the other ranks', and is the same after a restart
+        state = self.state
+        if state.has("random"):  # so that dropout differs from the other ranks', and is the same after a restart
             seed = derive_seed(state.seed, "rank", self.rank_sync.control_group.rank, state.step)
             seed_rngs(seed)
-            if (device := state.network.device).type != "cpu":
+            if (device := state.device).type != "cpu":
                 torch.get_device_module(device).manual_seed(seed)
         self.step_hooks.begin(self._order.measuring)
 
@@ -67,7 +67,7 @@ class WorkerRun:
     def next_batch(self) -> Batch:
         return self.step_hooks.next_batch()
 
-    def next_part(self, part: Batch) -> None:
+    def next_micro_batch(self, part: Batch) -> None:
         pass
 
     def before_update(self, batch: Batch, result: Forward | None) -> None:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from wlab.engine.control.commands import LayerChange, Operation, Reply, TensorChange
+from wlab.engine.edits.reply import LayerChange, Reply, TensorChange
+from wlab.engine.edits.weight_change import Implementation, Selection, WeightChange
 from wlab.engine.training.state import State
 from wlab.surgery import plan
 from wlab.surgery.freezing import NEW
@@ -13,30 +14,32 @@ from wlab.surgery.transaction import Transaction
 from wlab.text import count, ranges
 
 
-def prune(state: State, tx: Transaction, targets: list[tuple[Layer, Ints]], what: str) -> Reply:
+def prune(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
+    targets = [(part.layer, part.neurons) for part in selection.layers]
     reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
     reply = _reshape(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
-    reply.describe("Removed", "remove", f"{what}{_along(reply, len(targets))}.")
-    gone = {change.layer: change.neurons for change in reply.layers}
+    reply.describe("Removed", "remove", f"{selection.description}{_along(reply, len(targets))}.")
+    gone = {listed.layer: listed.neurons for listed in reply.layers}
     for layer, ids in targets:
         if len(ids) < len(gone.get(layer.id, ())):
             reply.notes.insert(0, _in_groups(layer, gone[layer.id], reasons[layer]))
     return reply
 
 
-def grow(state: State, tx: Transaction, layer: Layer, number: int, seed: int) -> Reply:
-    network = state.network
-    plans = plan.growth(network, layer, number)
+def grow(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
+    network, layer = state.network, selection.layers[0].layer
+    plans = plan.growth(network, layer, change.count)
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
-    reply = _reshape(state, tx, "grow", plans, [layer], seed)
+    reply = _reshape(state, tx, "grow", plans, [layer], change.seed)
     added = reply.layers[0].neurons
     reply.describe("Added", "add", f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_along(reply, 1)}.")
-    if len(added) > number:
+    if len(added) > change.count:
         reply.notes.insert(0, _in_groups(layer, added, reason))
     return reply
 
 
-def sort(state: State, tx: Transaction, layer: Layer, order: Ints, statistic: str) -> Reply:
+def sort(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
+    layer, order, _ = selection.layers[0]
     network, slot = state.network, state.network.graph.neuron_slot(layer)
     kinds = len(np.unique(plan.kinds(network, layer)))
     assert slot
@@ -46,9 +49,9 @@ def sort(state: State, tx: Transaction, layer: Layer, order: Ints, statistic: st
     if kinds > 1:
         notes.append(f"These neurons fall into {kinds:,} sets that cannot swap places. Each set was sorted on its own.")
     if (order == np.arange(len(order))).all():
-        return Reply(f"Already in order of falling {statistic}: {layer}. Nothing changed.", False, notes)
+        return Reply(f"Already in order of falling {change.statistic}: {layer}. Nothing changed.", False, notes)
     reply = _reshape(state, tx, "sort", plan.permutation(network, layer, order), [layer])
-    reply.describe("Sorted", "sort", f"{layer} by falling {statistic}.")
+    reply.describe("Sorted", "sort", f"{layer} by falling {change.statistic}.")
     reply.notes[:0] = notes
     return reply
 
@@ -69,7 +72,7 @@ def _in_groups(layer: Layer, changed: list[int], reason: str | None) -> str:
 
 
 def _reshape(
-    state: State, tx: Transaction, operation: Operation, plans: list[plan.Plan], asked: list[Layer], seed: int = 0
+    state: State, tx: Transaction, operation: str, plans: list[plan.Plan], asked: list[Layer], seed: int = 0
 ) -> Reply:
     network = state.network
     reply = Reply("", values={"parameters_before": network.count_parameters(), "flops_before": network.count_flops()})
@@ -85,7 +88,7 @@ def _reshape(
     return reply
 
 
-def _follow(state: State, tx: Transaction, operation: Operation, move: LayerMove) -> LayerChange:
+def _follow(state: State, tx: Transaction, operation: str, move: LayerMove) -> LayerChange:
     layer, origins = move.layer, np.arange(move.neurons_before) if move.neurons is None else move.neurons
     state.neurons.follow(tx, layer, move.neurons, state.age)
     state.neurons.move_keys(tx, layer, origins)
@@ -98,7 +101,7 @@ def _follow(state: State, tx: Transaction, operation: Operation, move: LayerMove
     return LayerChange(layer.id, layer.name, changed.tolist(), *sizes)
 
 
-def _notes(network: Network, operation: Operation, result: Reshaped, asked: list[Layer]) -> list[str]:
+def _notes(network: Network, operation: str, result: Reshaped, asked: list[Layer]) -> list[str]:
     notes = []
     if result.obstacle:
         notes.append(
@@ -122,3 +125,6 @@ def _notes(network: Network, operation: Operation, result: Reshaped, asked: list
         moved = "the others' outputs changed" if operation == "prune" else "the outputs changed"
         notes.append(f"A norm spans these neurons, so {moved}: by up to {result.drift:.3g} on an example batch.")
     return list(dict.fromkeys(notes))
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {"prune": prune, "grow": grow, "sort": sort}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wlab.engine.control.status import Status
 from wlab.engine.inspection import suspects
 from wlab.engine.inspection.doctor_stats import DoctorStats
 from wlab.engine.training.nan_guard import Fault
@@ -44,14 +43,12 @@ class Losses(NamedTuple):
 
 
 def diagnose(
-    stats: DoctorStats, status: Status, waiting: tuple[float, float], past: MetricsReader
+    stats: DoctorStats, fault: Fault | None, waiting: tuple[float, float], past: MetricsReader
 ) -> tuple[list[Finding], list[str]]:
     """The findings, and notes on what could not be checked."""
     train, evaluated = (past.curve(name) for name in ("train-loss", "eval-loss"))
     losses = Losses([v for v in train.values() if math.isfinite(v)], {k: v for k, v in evaluated.items() if v == v})
-    findings = list(
-        _fault(stats, status.fault, losses) if status.fault and status.fault.non_finite else _gradients(stats, losses)
-    )
+    findings = list(_fault(stats, fault, losses) if fault and fault.non_finite else _gradients(stats, losses))
     if stats.ruined:
         evidence = f"{stats.ruined[0]} is not finite, so the model is wrong in eval mode. A huge sample does that."
         advice = "Watch for it, and restore a checkpoint from before."
@@ -59,7 +56,7 @@ def diagnose(
     findings += _neurons(stats)
     imbalance = [] if stats.records is None else list(_imbalance(stats))
     if losses.train:
-        findings += [*_updates(stats, losses), *_plateau(stats, losses, status.metrics.get("train-acc", 0))]
+        findings += [*_updates(stats, losses), *_plateau(stats, losses, stats.accuracy)]
         findings += imbalance or _overfitting(losses, past)  # which an imbalance would look like
     if stats.records is not None:
         findings += _wrong_labels(stats)
@@ -68,7 +65,7 @@ def diagnose(
     unchecked = {
         f"a plateau, before step {FEWEST_STEPS}": len(losses.train) < FEWEST_STEPS,
         "overfitting, before an evaluation": not losses.eval,
-        "dead neurons, before 1,000 samples": status.age < 1000,
+        "dead neurons, before 1,000 samples": stats.age < 1000,
         "gradients, until the next step": all(layer.gradient is None for layer in stats.layers),
         "labels, since the samples have no classes on record": stats.records is None,
     }

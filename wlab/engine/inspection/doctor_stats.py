@@ -39,7 +39,9 @@ class LayerStats(NamedTuple):
 
 class DoctorStats(NamedTuple):
     step: int
+    age: int  # samples trained on
     lr: float
+    accuracy: float  # on the latest training batch
     layers: list[LayerStats]
     peak_update: tuple[float, float, int]  # the largest median over the layers, with its rate and step
     class_names: dict[int, str]
@@ -49,7 +51,31 @@ class DoctorStats(NamedTuple):
 
 
 def measure(state: State) -> DoctorStats:
-    network, (saturation, deep) = state.network, _activations(state)
+    try:
+        records = suspects.evidence(state)
+    except Refused:
+        records = None
+    layers, peak_update, ruined = list[LayerStats](), (0.0, 0.0, 0), list[str]()
+    if state.has("network"):
+        layers, peak_update = _measure_layers(state), state.neurons.peak_update
+        ruined = [name for name, buffer in statistics_of(state.network).items() if not buffer.isfinite().all()]
+    return DoctorStats(
+        step=state.step,
+        age=state.age,
+        lr=state.schedule.rate,
+        accuracy=state.metrics.get("train-acc", 0),
+        layers=layers,
+        peak_update=peak_update,
+        class_names=dict(enumerate(state.class_names or ())),
+        records=records,
+        weighted=any(getattr(state.task.loss, name, None) is not None for name in ("weight", "pos_weight")),
+        ruined=ruined,
+    )
+
+
+def _measure_layers(state: State) -> list[LayerStats]:
+    network = state.network
+    saturation, deep = _activations(state)
     trained = {id(p) for group in network.optimizer.param_groups for p in group["params"]}
     layers, now, then = [], state.schedule.rate, state.neurons.updates_lr
     for layer in network.layers:
@@ -74,17 +100,7 @@ def measure(state: State) -> DoctorStats:
                 *(saturation.get(layer), gradient, update and update * (now / then if then else 1)),
             )
         )
-    try:
-        records = suspects.evidence(state)
-    except Refused:
-        records = None
-    loss = state.task.loss
-    weighted = any(getattr(loss, name, None) is not None for name in ("weight", "pos_weight"))
-    ruined = [name for name, buffer in statistics_of(network).items() if not buffer.isfinite().all()]
-    names = dict(enumerate(state.class_names or ()))
-    return DoctorStats(
-        state.step, state.schedule.rate, layers, state.neurons.peak_update, names, records, weighted, ruined
-    )
+    return layers
 
 
 def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, NDArray[Any]]]:

@@ -14,7 +14,6 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from wlab.engine.control import capabilities
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.frames import headline, user_line
@@ -34,7 +33,6 @@ class Exported(NamedTuple):
 
 
 def export(state: State, kind: str) -> Exported:
-    capabilities.require(state.unsupported, "export")
     if kind == "safetensors":
         return Exported(partial(save, *exported_weights.contents(state.network)), [], state.step)
     if kind != "pt2":

@@ -115,25 +115,25 @@ class _Watcher:
             self.backward = _Origin(module, self.backward.rows, words)
 
 
-def diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
+def diagnose(state: State, batch: Batch, error: NonFinite) -> Fault:
     """Call with the buffers and random streams as at the step's start."""
     *earlier, guilty = micro_batches.of(state, batch)
-    if not state.rewinds and not (state.task.repeatable and any(_spoils(state, p.data) for p in (*earlier, guilty))):
+    if state.task.observed and not (state.task.repeatable and any(_spoils(state, p.data) for p in (*earlier, guilty))):
         rows = [i for part in (*earlier, guilty) for i in sample_ids(state, part, bad_rows(part.data, part.size) or [])]
         cause = f"The data of sample{'s' * (len(rows) > 1)} {ranges(rows)} is itself not finite." if rows else _UNTRACED
         return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows, non_finite=True)
-    with preserve_state(state.stateful(), state.network.device) if earlier else nullcontext():
+    with preserve_state(state.stateful_modules(), state.device) if earlier else nullcontext():
         for part in earlier:
             if _spoils(state, part.data):
                 guilty = part
                 break
             state.task.forward(part.data)  # so that the next one finds buffers and random streams as it did
-        return _diagnose(state, modules, guilty, error)
+        return _diagnose(state, Modules(state.network), guilty, error)
 
 
 def _spoils(state: State, data: Any) -> bool:
     state.network.optimizer.zero_grad()
-    with preserve_state(state.stateful(), state.network.device):
+    with preserve_state(state.stateful_modules(), state.device):
         loss = state.task.forward(data).loss
         loss.backward()
     try:
@@ -147,7 +147,7 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
     in_data = bad_rows(batch.data, batch.size)
     watcher = _Watcher(modules, batch.size, in_data is not None)
     with ExitStack() as stack:
-        stack.enter_context(preserve_state(state.stateful(), state.network.device))
+        stack.enter_context(preserve_state(state.stateful_modules(), state.device))
         with register_module_forward_pre_hook(watcher.before), register_module_forward_hook(watcher.after):
             result = state.task.forward(batch.data)
         watcher.own(result.loss, None)
@@ -196,7 +196,7 @@ def _search(state: State, batch: Batch) -> list[int]:
     def spoiled(kept: range, filler: int) -> bool:
         """The other rows are copies of the filler, so that shapes and random draws stay the same."""
         index = [row if row in kept else filler for row in range(size)]
-        return _spoils(state, rows_of(batch.data, index, size, lists=state.batch_iterator.source.has_lists))
+        return _spoils(state, rows_of(batch.data, index, size, lists=state.train.source.has_lists))
 
     tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
     order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from wlab.engine.control import capabilities
+from wlab.engine.data import sample_records
 from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.state import State
 from wlab.errors import Refused
@@ -86,7 +86,6 @@ def layer_view(state: State, layer: Layer) -> LayerView:
 
 
 def layers(state: State) -> list[LayerView]:
-    capabilities.require(state.unsupported, "layers")
     return [layer_view(state, layer) for layer in state.network.layers]
 
 
@@ -126,4 +125,16 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         None,
     )
     target = tree_map_only(torch.Tensor, lambda t: (t[0] if t.ndim else t).detach().to("cpu", copy=True), target)
-    return SampleView(samples.state(ids) | {"id": ids}, first, target, samples.relabels.get(number, (0, None))[1])
+    return SampleView(
+        samples.copy_columns(ids) | {"id": ids}, first, target, samples.relabels.get(number, (0, None))[1]
+    )
+
+
+def sample_columns(state: State, origin: str, rows: Ints | None = None) -> Columns:
+    """A copy of the records of these samples, or of all. `as_table` makes a table of it, on any thread."""
+    samples = state.split(origin)
+    samples.require_ids()
+    return samples.copy_columns(slice(None) if rows is None else samples.checked(rows))
+
+
+as_table = sample_records.columns_of

@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from torch import Tensor
+
 from wlab.engine.training.state import State
 from wlab.recipe import optimizer_choice
 from wlab.recipe.config import recipe_of
@@ -13,16 +15,17 @@ from wlab.text import listed, printable
 _UNTOLD = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
 
 
-def describe(state: State) -> dict[str, Any]:
+def describe_recipe(state: State) -> dict[str, Any]:
     """The fields of `wlab.v1.Recipe`."""
-    groups = [_group(state, group) for group in state.network.optimizer.param_groups if group["params"]]
-    active_recipe, settings = state.active_recipe, state.settings
-    recipe = active_recipe.recipe or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
+    groups = [_group(state, group) for group in state.optimizer.param_groups if group["params"]]
+    active, settings = state.recipe if state.has("recipe") else None, state.settings
+    in_force = active.recipe if active else None
+    recipe = in_force or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
     fields = Fields(
         recipe.fields | {"batch_size": settings.batch_size, "num_steps": settings.limit or 0}, recipe.fields.defaults
     )
-    comments = ["This run has no recipe. These are its settings."] * (active_recipe.recipe is None)
-    ours, wanted = state.optimizers.groups, json.loads(json.dumps(recipe.optimizer or {}))
+    comments = ["This run has no recipe. These are its settings."] * (in_force is None)
+    ours, wanted = _wlab_groups(state), json.loads(json.dumps(recipe.optimizer or {}))
     as_written = len(groups) == len(ours) == 1 and bool(wanted)
     if not (
         as_written
@@ -39,26 +42,42 @@ def describe(state: State) -> dict[str, Any]:
             comments.append(f"{group['optimizer']} trains {listed(group['parameters'])}: lr={group['lr']:.6g} {words}")
     if state.schedule.scale != 1:
         comments.append(f"The rate is multiplied by an lr-scale of {state.schedule.scale:.6g}.")
-    comments += ["All gradients are clipped as one (--global-clip)."] * active_recipe.global_clip
+    if active and active.global_clip:
+        comments.append("All gradients are clipped by their global norm (--global-clip).")
     text = (
         f"train_config {{\n{as_text(fields, '  ')}\n}}"
         + "\neval_config { use_moving_averages: true }" * recipe.eval_averages
     )
     text = "".join(f"# {printable(comment).rstrip()}\n" for comment in comments) + text
-    return {"optimizers": groups, "text": text, "fields": json.dumps(in_full(fields)), "notes": active_recipe.notes()}
+    return {
+        "optimizers": groups,
+        "text": text,
+        "fields": json.dumps(in_full(fields)),
+        "notes": active.notes() if active else [],
+    }
+
+
+def _wlab_groups(state: State) -> list[dict[str, Any]]:
+    """The parameter groups that wlab's own optimizers have taken over."""
+    return state.optimizers.groups if state.has("optimizers") else []
+
+
+def _named_parameters(state: State) -> dict[str, Tensor]:
+    return state.network.trained() if state.has("network") else dict(state.task.model.named_parameters())
 
 
 def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
-    names = {parameter: name for name, parameter in state.optimizers.named.items()}
-    ours, scheduler = any(group is other for other in state.optimizers.groups), state.schedule.scheduler
+    names = {parameter: name for name, parameter in _named_parameters(state).items()}
+    ours, scheduler = any(group is other for other in _wlab_groups(state)), state.schedule.scheduler
     settings = (
         optimizer_choice.settings_of(group) if "rule" in group else {k: v for k, v in group.items() if k not in _UNTOLD}
     )
+    own = state.optimizers.own if state.has("optimizers") else state.optimizer
     schedule = optimizer_choice.curve_of(group) if ours else scheduler and type(scheduler).__name__
     return {
-        "optimizer": group["rule"] if "rule" in group else type(state.optimizers.own).__name__,
+        "optimizer": group["rule"] if "rule" in group else type(own).__name__,
         "origin": "wlab" if ours else "model file",
-        "parameters": [names[parameter] for parameter in group["params"]],
+        "parameters": [names.get(parameter, "(unnamed)") for parameter in group["params"]],
         "size": sum(parameter.numel() for parameter in group["params"]),
         "lr": state.schedule.effective(group),
         "schedule": schedule and str(schedule),

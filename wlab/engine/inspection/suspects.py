@@ -45,7 +45,7 @@ def evidence(state: State) -> dict[str, NDArray[Any]]:
         )
     handled = state.train.denied.copy()
     handled[list(state.train.relabels)] = True
-    return state.train.state(evidence=True) | {"handled": handled}
+    return state.train.copy_columns(evidence=True) | {"handled": handled}
 
 
 def rank(records: dict[str, NDArray[Any]], top: int | None = None) -> Suspects:

@@ -136,19 +136,24 @@ class TensorCapture:
 
     def _from_next_batch(self, wanted: nn.Module | None) -> list[Tensor]:
         state, found = self._state, list[Tensor]()
+        if not state.has("position"):
+            raise Refused(
+                "Your own loop has not fetched its next batch yet. `wlab step` records the tensors of a step.",
+                code="tensor_unavailable",
+            )
 
         def note(module: nn.Module, args: object, output: object) -> None:
             if module is wanted:
                 found[:] = [tensor.clone() for tensor in outputs_in(output)]
 
         try:
-            with fork_rng(device=state.network.device):
+            with fork_rng(device=state.device):
                 batch = state.next_batch()
         except LoadFailure as failure:
             raise Refused(f"Loading the next batch failed:\n{failure}", code="user_code_failed") from None
         if wanted is None:
             return outputs_in(batch.data)
-        with preserve_state(state.stateful(), state.network.device), register_module_forward_hook(note):
+        with preserve_state(state.stateful_modules(), state.device), register_module_forward_hook(note):
             try:
                 state.task.forward(batch.data)
             except Exception:  # the user's code. What ran ahead of the error is just what they want to see

@@ -1,5 +1,6 @@
 """The recipe in force, and its hold on a run's data, parameters and gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,10 @@ from wlab.text import count, listed
 
 
 class ActiveRecipe:
-    def __init__(self, task: Task, network: Network, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, task: Task, network: Network, preprocessing: Preprocessing, batch_size: Callable[[], int]
+    ) -> None:
+        self._batch_size = batch_size
         self._task, self._network, self._preprocessing = task, network, preprocessing
         self._learning = {name: p for name, p in network.trained().items() if p.requires_grad}
         self.recipe: Recipe | None = None
@@ -35,7 +39,7 @@ class ActiveRecipe:
         """One automatic checkpoint in this time is spared; 0 spares none."""
         return 3600.0 * self.recipe["keep_checkpoint_every_n_hours"] if self.recipe else 0.0
 
-    def adopt(self, tx: Transaction, recipe: Recipe | None, global_clip: bool, batch_size: int) -> None:
+    def adopt(self, tx: Transaction, recipe: Recipe | None, global_clip: bool) -> None:
         """All but the optimizer and the settings, which other edits change too."""
         frozen = recipe.frozen(list(self._learning))[0] if recipe else []
         if frozen and len(frozen) == len(self._learning):
@@ -56,7 +60,7 @@ class ActiveRecipe:
                 learning, biases, recipe["bias_grad_multiplier"], recipe["gradient_clipping_by_norm"], global_clip
             )
         self._network.ema.track(tx, [] if decay is None else learning, decay or 0.0)
-        self._preprocessing.arrange(tx, recipe, batch_size)
+        self._preprocessing.arrange(tx, recipe, self._batch_size())
         tx.set_attribute(
             self._task, "penalised", _penalised(model) if recipe and recipe["add_regularization_loss"] else []
         )
@@ -75,11 +79,14 @@ class ActiveRecipe:
         notes += recipe.frozen(list(self._network.trained()))[1] + explain.warnings_of(recipe)
         return notes + [f"No effect: {name}, since {why}." for name, why in idle.items()]
 
-    def state(self) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any] | None:
         return {"text": self.recipe.text, "global_clip": self.global_clip} if self.recipe else None
 
-    def load_state(self, tx: Transaction, saved: dict[str, Any] | None, batch_size: int) -> None:
-        self.adopt(tx, recipe_of(saved["text"]) if saved else None, bool(saved and saved["global_clip"]), batch_size)
+    def load_state_dict(self, saved: dict[str, Any] | None, tx: Transaction) -> None:
+        if saved:
+            self.adopt(tx, recipe_of(saved["text"]), saved["global_clip"])
+        else:
+            self.adopt(tx, None, global_clip=False)
 
 
 def _penalised(model: nn.Module) -> list[nn.Module]:

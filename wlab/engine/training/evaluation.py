@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from wlab.engine.data.batches import Batch, cut, size_of
 from wlab.engine.data.prefetch import BatchSpec, Prefetcher
+from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.training.neuron_stats import ActivationCounter, Counts
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import Forward, SampleResults
+from wlab.engine.training.task import Forward
 from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints
@@ -58,7 +59,7 @@ class Evaluation:
                     stack.enter_context(preserve_state(module, task.device))
                     module.eval()
             stack.enter_context(torch.no_grad())
-            if self._state.active_recipe.eval_averages:
+            if self._state.recipe.eval_averages:
                 stack.enter_context(self._state.network.ema.in_place())
             seed_rngs(derive_seed(self._state.seed, "eval", self._size))
             if (batch := next(self._batches, None)) is None:
@@ -130,6 +131,10 @@ class Evaluator:
 
     def cancel(self) -> None:
         self._pass = None
+
+    def forget(self) -> None:
+        """The run has gone to another point, so neither the last pass nor one that is under way counts."""
+        self._pass, self.current = None, False
 
     def outdate(self) -> None:
         """The weights were edited. A pass begins again, or half of it would be of another model."""

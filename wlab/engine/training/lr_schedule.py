@@ -5,6 +5,8 @@ never sees the multiplier.
 """
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,14 +14,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from wlab.recipe.optimizer_choice import curve_of
 from wlab.storage.codec import fill_opaque
-from wlab.surgery.network import Network
 from wlab.surgery.transaction import Transaction
 
 
 class Schedule:
-    def __init__(self, network: Network, scheduler: Any, interval: str, *, external: bool = False) -> None:
-        """With `external`, a user's own loop may set the rate."""
-        self._network, self._own, self._external = network, network.optimizer, external
+    def __init__(
+        self, optimizer: Callable[[], Optimizer], scheduler: Any, interval: str, *, external: bool = False
+    ) -> None:
+        """`optimizer` gives the one in use, which an edit may replace. With `external`, an own loop steps it."""
+        self._get_optimizer, self._own, self._external = optimizer, optimizer(), external
         self.scheduler = scheduler
         self.interval = "evaluation" if isinstance(scheduler, ReduceLROnPlateau) else interval
         self.peak = self._peak()  # the rate that the file gives
@@ -30,17 +33,17 @@ class Schedule:
         self._held: list[Any] | None = None
 
     @property
-    def _optimizer(self) -> Optimizer:
-        return self._network.optimizer
+    def optimizer(self) -> Optimizer:
+        return self._get_optimizer()
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups
+        return self.optimizer.param_groups
 
     @property
     def lead(self) -> dict[str, Any]:
         """The group whose rate is the run's: the first that trains anything."""
-        groups = self._optimizer.param_groups
+        groups = self.optimizer.param_groups
         return next((group for group in groups if group["params"]), groups[0])
 
     def _peak(self) -> float:
@@ -73,8 +76,8 @@ class Schedule:
 
     def follow(self, step: int) -> None:
         """Set the groups that have a curve to their rate after this many updates."""
-        if self._optimizer is not self._own:
-            for group in self._optimizer.param_groups:
+        if self.optimizer is not self._own:
+            for group in self.optimizer.param_groups:
                 if curve := curve_of(group):
                     group["lr"] = curve(step)
                     self.rising = curve(step + 1) > group["lr"] if group is self.lead else self.rising
@@ -90,13 +93,13 @@ class Schedule:
     def scale_groups(self) -> None:
         wanted, reference = self.ratio
         if wanted != reference:
-            self._held = [group["lr"] for group in self._optimizer.param_groups]
-            for group in self._optimizer.param_groups:
+            self._held = [group["lr"] for group in self.optimizer.param_groups]
+            for group in self.optimizer.param_groups:
                 group["lr"] = wanted * (group["lr"] / reference)
 
     def unscale_groups(self) -> None:
         held, self._held = self._held, None
-        for group, rate in zip(self._optimizer.param_groups, held or ()):
+        for group, rate in zip(self.optimizer.param_groups, held or ()):
             group["lr"] = rate
 
     def advance(self, interval: str, *measure: float) -> None:
@@ -113,7 +116,7 @@ class Schedule:
             return metrics["eval-loss"]
         return better_high[0] if better_high else -metrics["eval-loss"]
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()
         return {
             "scheduler": scheduler,
@@ -123,8 +126,11 @@ class Schedule:
             "peak": self.peak,
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
+        tx.preserve_attributes(self)
         self.ratio, self.ended, self.rising = state["ratio"], state["ended"], state["rising"]
         self.peak = state["peak"]
         if self.scheduler is not None:
-            self.scheduler.load_state_dict(copy.copy(fill_opaque(state["scheduler"], self.scheduler.state_dict())))
+            live = self.scheduler.state_dict()
+            tx.on_rollback(partial(self.scheduler.load_state_dict, copy.copy(live)))
+            self.scheduler.load_state_dict(copy.copy(fill_opaque(state["scheduler"], live)))

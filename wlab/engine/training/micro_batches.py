@@ -18,21 +18,17 @@ def of(state: State, batch: Batch) -> list[Batch]:
     if batch.parts:
         return list(batch.parts)
     size = batch.size
-    if (
-        number := min(
-            -(-state.active_recipe.micro_batches // state.batch_iterator.ranks), size // state.batch_iterator.smallest
-        )
-    ) < 2:
+    if (number := min(-(-state.recipe.micro_batches // state.batches.ranks), size // state.batches.smallest)) < 2:
         return [batch]
     parts = []
     for i in range(number):
         rows = slice(i * size // number, (i + 1) * size // number)
-        data = rows_of(batch.data, rows, size, lists=state.batch_iterator.source.has_lists, strict=True)
+        data = rows_of(batch.data, rows, size, lists=state.train.source.has_lists, strict=True)
         parts.append(Batch(data, None if batch.ids is None else batch.ids[rows], rows.stop - rows.start))
     return parts
 
 
-def joined(results: list[Forward], parts: list[Batch]) -> Forward:
+def join_results(results: list[Forward], parts: list[Batch]) -> Forward:
     """As if from one pass over the whole batch."""
     if len(results) == 1:
         return results[0]

@@ -231,11 +231,12 @@ class NeuronStats:
             "frozen_inputs": np.zeros_like(ids) if rates.frozen_links is None else rates.frozen_links.sum(axis=1),
         }
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         state = {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
         return state | {"updates": self.updates, "updates_lr": self.updates_lr, "peak_update": self.peak_update}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
+        tx.preserve_attributes(self)
         self._keys, self._before_step, self.updates_lr = state["keys"], {}, state.get("updates_lr", 0.0)
         self.updates, self.peak_update = state.get("updates", {}), state.get("peak_update", (0.0, 0.0, 0))
         self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]

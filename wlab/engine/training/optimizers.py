@@ -90,20 +90,21 @@ class Optimizers:
     def _combined(self) -> torch.optim.Optimizer:
         return Combined(self.own, self._ours) if self._ours else self.own
 
-    def layout(self) -> list[Group]:
+    def state_dict(self) -> list[Group]:
         return [{"rule": group["rule"], "names": group["names"]} for group in self.groups]
 
-    def load_layout(self, tx: Transaction, layout: list[Group]) -> None:
+    def load_state_dict(self, layout: list[Group], tx: Transaction) -> None:
         """The settings and the state come with the optimizer's own state dict."""
-        if layout != self.layout():
+        if layout != self.state_dict():
             self._arrange(tx, layout)
             self._network.use(tx, self._combined())
 
-    def keep_weights(self, tx: Transaction) -> list[str]:
-        """Call with any edit of weights or rates, which FTRL would otherwise undo. Returns notes."""
-        groups = [group for group in self._network.optimizer.param_groups if group.get("keep_weights") is False]
-        for group in groups:
-            tx.set_item(group, "keep_weights", True)
-        return [
-            f"{group['rule']} has keep_weights=True from here on, or its slots would undo this." for group in groups[:1]
-        ]
+
+def keep_ftrl_weights(optimizer: torch.optim.Optimizer, tx: Transaction) -> list[str]:
+    """FTRL computes the weights from its own state, which would undo an edit. Turns that off, and returns a note."""
+    groups = [group for group in optimizer.param_groups if group.get("keep_weights") is False]
+    for group in groups:
+        tx.set_item(group, "keep_weights", True)
+    if not groups:
+        return []
+    return [f"{groups[0]['rule']} has keep_weights=True from here on, or its optimizer state would undo this edit."]

@@ -1,9 +1,22 @@
-"""Everything that a checkpoint holds."""
+"""A run's state: a dict of named parts, each with `state_dict` and `load_state_dict`.
 
+A part's name is its key in a checkpoint. Kinds of run differ in which parts they have, and `control/capabilities.py`
+derives from that what each kind offers.
+
+| Part | `wlab serve` | own loop | own loop under FSDP |
+|---|---|---|---|
+| counters, settings, metrics, schedule, samples, loss | yes | yes | yes |
+| network, neurons | yes | yes | no |
+| position, random, optimizers, recipe | yes | no | no |
+"""
+
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import nn
 
 from wlab.engine.data.batches import Batch, BatchIterator
@@ -12,12 +25,39 @@ from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
+from wlab.engine.training.parts import LossPart, NetworkPart, SamplesPart
 from wlab.engine.training.task import Task
 from wlab.errors import Refused
-from wlab.storage import codec
+from wlab.surgery.layers import Layer, Mask
 from wlab.surgery.network import Network
-from wlab.surgery.rng import RNGState
 from wlab.surgery.transaction import Transaction
+
+T = TypeVar("T")
+OWN_LOOP = "your own loop owns its loader and optimizer"
+SHARDED = "under FSDP no rank has the whole model"
+# Each part needs those before it: the optimizer's state needs its parameter groups, and the schedule needs both.
+_LOAD_ORDER = (
+    "counters",
+    "settings",
+    "metrics",
+    "position",
+    "optimizers",
+    "recipe",
+    "network",
+    "schedule",
+    "neurons",
+    "samples",
+    "loss",
+    "random",
+)
+
+
+class Part(Protocol):
+    def state_dict(self) -> Any:
+        """The tensors are the live ones, so encode the result before anything changes."""
+
+    def load_state_dict(self, saved: Any, tx: Transaction) -> None:
+        """Rolling back `tx` takes the load back."""
 
 
 @dataclass(frozen=True)
@@ -47,44 +87,162 @@ class Settings:
         return Settings.from_dict(self.to_dict() | changes)
 
 
-@dataclass
-class State:
-    task: Task
-    network: Network
-    schedule: Schedule
-    batch_iterator: BatchIterator
-    neurons: NeuronStats
-    samples: dict[str, Samples]  # by origin
-    settings: Settings
-    seed: int
-    class_names: list[str] | None
-    metrics: dict[str, float]  # the latest value of each
-    optimizers: Optimizers
-    active_recipe: ActiveRecipe
-    step: int = 0  # updates done
-    age: int = 0  # samples trained on
-    draws: int = 0  # edits that drew random weights, so that no two draw the same
-    eval_due: bool = False  # this step's scheduled evaluation has not finished
-    watching: Callable[[], list[dict[str, Any]]] = list  # the watchpoints, which only an exact restore takes back
-    rewinds: bool = True  # false in a user's own loop, whose data, schedule and random streams only go forward
-    unsupported: dict[str, str] = field(default_factory=dict)  # see `abilities`
-    outbox: list[Any] | None = None  # on rank 0 of several: changes that the others lack, with None for "everything"
+class _Attributes:
+    """A part that is a few attributes of the state itself."""
 
-    def tell_ranks(self, change: object = None) -> None:
-        if self.outbox is not None:
-            self.outbox.append(change)
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        self._read, self._write = read, write
+
+    def state_dict(self) -> Any:
+        return self._read()
+
+    def load_state_dict(self, saved: Any, tx: Transaction) -> None:
+        tx.on_rollback(partial(self._write, self._read()))
+        self._write(saved)
+
+
+class State:
+    def __init__(
+        self,
+        task: Task,
+        schedule: Schedule,
+        samples: dict[str, Samples],
+        settings: Settings,
+        seed: int,
+        class_names: list[str] | None,
+    ) -> None:
+        """This makes the parts that every run has. Whoever builds the state adds the others to `parts`."""
+        self.task, self.schedule, self.settings = task, schedule, settings
+        self.samples = samples  # by origin: "train", and "eval" if the run has evaluation data
+        self.train = samples["train"]
+        self.seed, self.class_names = seed, class_names
+        self.step = 0  # updates made
+        self.age = 0  # samples trained on
+        self.draws = 0  # edits that drew random weights, so that no two draw the same
+        self.eval_due = False  # this step's scheduled evaluation has not finished
+        self.observed_epoch = 0  # of an own loop, which has no position
+        self.metrics: dict[str, float] = {"model-params": self.count_parameters()}  # the latest value of each
+        self.parts: dict[str, Part] = {
+            "counters": _Attributes(self._counters, self._set_counters),
+            "settings": _Attributes(lambda: self.settings.to_dict(), self._set_settings),
+            "metrics": _Attributes(lambda: self.metrics, self._set_metrics),
+            "schedule": schedule,
+            "samples": SamplesPart(samples),
+            "loss": LossPart(task),
+        }
+        # What is derived from the state is keyed by these, so that nobody has to invalidate it.
+        self._revisions = itertools.count(1)
+        self.revision = 0  # new after a step, a scheduled evaluation, an edit or a load
+        self.last_change = 0  # the revision that the latest edit or load made
+        self.change_listeners: list[Callable[[Any], object]] = []
+
+    # The parts that only some runs have. Asking for one that is absent refuses the request.
+
+    def has(self, part: str) -> bool:
+        return part in self.parts
+
+    @cached_property
+    def network(self) -> Network:
+        return self._part("network", NetworkPart, SHARDED).network
+
+    @cached_property
+    def neurons(self) -> NeuronStats:
+        return self._part("neurons", NeuronStats, SHARDED)
+
+    @cached_property
+    def batches(self) -> BatchIterator:
+        return self._part("position", BatchIterator, OWN_LOOP)
+
+    @cached_property
+    def optimizers(self) -> Optimizers:
+        return self._part("optimizers", Optimizers, OWN_LOOP)
+
+    @cached_property
+    def recipe(self) -> ActiveRecipe:
+        return self._part("recipe", ActiveRecipe, OWN_LOOP)
+
+    def _part(self, name: str, kind: type[T], why_absent: str) -> T:
+        if not isinstance(part := self.parts.get(name), kind):
+            raise Refused(f"This run does not offer that: {why_absent}.", code="unsupported_by_run")
+        return part
 
     @property
-    def train(self) -> Samples:
-        return self.samples["train"]
+    def can_repeat_steps(self) -> bool:
+        """A step can be taken again only if its batch and its RNG state are part of the state."""
+        return "position" in self.parts and "random" in self.parts
 
-    def stateful(self) -> nn.Module:
+    # Saving and loading
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, saved: dict[str, Any], tx: Transaction) -> None:
+        for name in sorted(self.parts, key=_LOAD_ORDER.index):
+            self.parts[name].load_state_dict(saved[name], tx)
+        tx.on_commit(self.record_change)
+
+    def _counters(self) -> tuple[int, int, int, bool]:
+        return self.step, self.age, self.draws, self.eval_due
+
+    def _set_counters(self, saved: tuple[int, int, int, bool]) -> None:
+        self.step, self.age, self.draws, self.eval_due = saved
+
+    def _set_settings(self, saved: dict[str, Any]) -> None:
+        self.settings = Settings.from_dict(saved)
+
+    def _set_metrics(self, saved: dict[str, float]) -> None:
+        self.metrics = saved
+
+    # Moving on
+
+    def count_step(self) -> None:
+        self.step += 1
+        self.revision = next(self._revisions)
+
+    def finish_evaluation(self) -> None:
+        self.eval_due = False
+        self.revision = next(self._revisions)
+
+    def record_change(self, change: object = None) -> None:
+        """The state has changed between two steps. `change` is an edit that reproduces that, if there is one."""
+        self.revision = self.last_change = next(self._revisions)
+        for listener in self.change_listeners:
+            listener(change)
+
+    # What every run can tell
+
+    @property
+    def device(self) -> torch.device:
+        return self.task.device
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.schedule.optimizer
+
+    @property
+    def epoch(self) -> int:
+        return self.batches.epoch if "position" in self.parts else self.observed_epoch
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.network.layers if self.has("network") else []
+
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.task.model.parameters())
+
+    def stateful_modules(self) -> nn.Module:
         """All the modules that a forward pass may change."""
         return nn.ModuleList(m for m in (self.network.model, self.task.loss) if isinstance(m, nn.Module))
 
+    def has_batches(self, batch_size: int, denied: Mask) -> bool:
+        """Whether anything would be left to train on."""
+        if self.has("position"):
+            return self.batches.has_batches(batch_size, denied)
+        return not denied.size or not denied.all()
+
     def next_batch(self) -> Batch:
-        """The same one, until it is consumed. This may reseed the process's random streams."""
-        batch = self.batch_iterator.next(self.settings.batch_size, self.train.denied)
+        """The same batch each time, until a step consumes it. Loading it may reseed the global RNGs."""
+        batch = self.batches.next(self.settings.batch_size, self.train.denied)
         if self.train.relabels and batch.ids is not None:
             return batch._replace(data=self.train.relabelled(batch.ids, batch.data))
         return batch
@@ -95,56 +253,3 @@ class State:
         if origin not in self.samples:
             raise Refused("This run has no evaluation data. Define `eval_data` in the model file.", code="no_eval_data")
         return self.samples[origin]
-
-    def capture(self) -> dict[str, Any]:
-        """The tensors are the live ones: encode the result before anything changes."""
-        recipe = {"optimizers": self.optimizers.layout(), "recipe": self.active_recipe.state()}
-        return self._light() | recipe | {"network": self.network.state(), "watchpoints": self.watching()}
-
-    def load(self, tx: Transaction, saved: dict[str, Any]) -> None:
-        device = self.network.device
-        live, rates = self._light(), [group["lr"] for group in self.network.optimizer.param_groups]
-        old = codec.decode(*codec.encode(live), device)
-        tx.on_rollback(lambda: self._load_light(old))
-        self.optimizers.load_layout(tx, saved.get("optimizers", []))
-        self.active_recipe.load_state(tx, saved.get("recipe"), saved["settings"]["batch_size"])
-        network = saved["network"]
-        for part in ("optimizer", "extra"):
-            network[part] = codec.fill_opaque(network[part], self.network.state()[part])
-        self.network.load_state(tx, network)
-        if not self.rewinds:
-            saved = saved | {"random": live["random"], "position": live["position"]}
-            for group, rate in zip(self.network.optimizer.param_groups, rates):
-                group["lr"] = rate
-        self._load_light(saved)
-        tx.on_commit(self.tell_ranks)
-
-    def _light(self) -> dict[str, Any]:
-        loss = self.task.loss
-        return {
-            "counters": (self.step, self.age, self.draws, self.eval_due),
-            "position": (self.batch_iterator.epoch, self.batch_iterator.position),
-            "settings": self.settings.to_dict(),
-            "metrics": self.metrics,
-            "schedule": self.schedule.state(),
-            "neurons": self.neurons.state(),
-            "samples": {origin: samples.saved() for origin, samples in self.samples.items()},
-            "loss": loss.state_dict() if isinstance(loss, nn.Module) else None,
-            "random": RNGState.capture(self.network.device).to_tuple(),
-        }
-
-    def _load_light(self, saved: dict[str, Any]) -> None:
-        self.step, self.age, self.draws, self.eval_due = saved["counters"]
-        self.batch_iterator.move_to(*saved["position"])
-        self.settings = Settings.from_dict(saved["settings"])
-        self.metrics = saved["metrics"]
-        self.schedule.load_state(saved["schedule"])
-        self.neurons.load_state(saved["neurons"])
-        for origin, samples in self.samples.items():
-            samples.load_state(saved["samples"][origin])
-        if isinstance(loss := self.task.loss, nn.Module) and saved["loss"]:
-            live = loss.state_dict()  # with --resume, the file may have another loss by now
-            loss.load_state_dict(
-                {k: v for k, v in saved["loss"].items() if k in live and live[k].shape == v.shape}, strict=False
-            )
-        RNGState.from_tuple(saved["random"]).restore(self.network.device)

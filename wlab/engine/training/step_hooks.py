@@ -1,153 +1,179 @@
-"""What wlab does around one optimizer update: guard it, hold frozen rows, and take the measurements."""
+"""What wlab does around one optimizer update: it checks for NaNs, keeps frozen weights frozen, and measures."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wlab import frames
-from wlab.engine.control.status import StepTimer
 from wlab.engine.data.batches import Batch
-from wlab.engine.distributed.rank_sync import RankSync
-from wlab.engine.inspection import nan_tracing
-from wlab.engine.inspection.module_graph import Modules
 from wlab.engine.training import nan_guard
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
-from wlab.engine.training.neuron_stats import ActivationCounter
+from wlab.engine.training.neuron_stats import ActivationCounter, Counts
 from wlab.engine.training.state import State
-from wlab.engine.training.step_metrics import StepMetrics, StepResult
+from wlab.engine.training.step_metrics import StepResult
+from wlab.engine.training.step_timer import StepTimer
 from wlab.engine.training.task import Forward
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import BufferBackup, preserve_state
 from wlab.surgery.rng import RNGState, fork_rng
 
 
+class OtherRanks(Protocol):
+    def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]: ...
+    def cancel(self, fault: Fault) -> Fault: ...
+
+
 class StepHooks:
     def __init__(
-        self, state: State, record: Callable[[int, int, dict[str, float]], None], rank_sync: RankSync | None
+        self, state: State, trace_nan: Callable[[State, Batch, NonFinite], Fault], ranks: OtherRanks | None
     ) -> None:
-        self._state, self._record, self._rank_sync = state, record, rank_sync
-        self._counter = ActivationCounter(state.network)
-        self._hooks = ExitStack()
+        self._state, self._trace_nan, self._ranks = state, trace_nan, ranks
+        self._model = _ModelHooks(state) if state.has("network") else None
         self._batch: Batch | None = None
-        self.step_metrics = StepMetrics(state.task, state.train, self.emit)
-        self.modules = Modules(state.network)
-        self.unmeasured = self._counter.muted
+        self._result: StepResult | None = None
+        self._counts: Counts = {}
         self.timer = StepTimer()
-        self.updating = False  # past the guard, where the step can no longer be taken back
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Call after any change of shape."""
-        self._stateful = self._state.stateful()
-        self._buffers = BufferBackup(self._stateful)
-        self._parameters = trained_by(self._state.network.optimizer)
-
-    def emit(self, step: int, age: int, metrics: dict[str, float]) -> None:
-        self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
-        self._record(step, age, metrics)
-
-    def note_size(self, *, always: bool = False) -> None:
-        """Put the number of parameters on record if it has changed, or `always`, as at the start of a branch."""
-        state, parameters = self._state, self._state.network.count_parameters()
-        if always or parameters != state.metrics["model-params"]:
-            self.emit(state.step, state.age, {"model-params": parameters})
+        self.updating = False  # the checks have passed, and the step can no longer be taken back
 
     def begin(self, measuring: bool | None = None) -> None:
-        state, network = self._state, self._state.network
-        if state.rewinds:  # a user's own loop has its batch already
-            self.timer.begin()
+        """`measuring` says whether this step counts activations. By default the neuron statistics decide."""
         self._batch = None
-        self._random = RNGState.capture(network.device)
-        self._buffers.save()
-        network.before_update()
-        self._measuring = state.neurons.wants(state.step) if measuring is None else measuring
-        if self._measuring and state.rewinds:
-            self._hooks.enter_context(self.measured())
+        self._rng_state = RNGState.capture(self._state.device)
+        if self._model:
+            self._model.begin(measuring)
 
     def measured(self) -> AbstractContextManager[None]:
-        """Around a forward pass of the step. A user's own loop may copy its model at any other time."""
-        return self._counter.attached() if self._measuring and not self._state.network.compiled else nullcontext()
+        """Wraps the step's forward passes. At any other time the model has no hooks, since a script may copy it."""
+        return self._model.measured() if self._model else nullcontext()
 
     def next_batch(self) -> Batch:
         state = self._state
         self._batch = state.next_batch()
-        if not state.batch_iterator.source.plain:
-            self._random.restore()  # data never draws on the model's random stream
+        if not state.train.source.plain:
+            self._rng_state.restore()  # so that loading data does not change the RNG state that the model sees
         self.timer.loaded()
         return self._batch
 
-    def before_update(self, batch: Batch, result: Forward | None) -> None:
-        """Raises if the update must not happen. All the user code that a step runs for wlab's sake runs here."""
+    def before_update(self, batch: Batch, forward: Forward | None) -> None:
+        """Raises if the update must not happen. Any user code that wlab needs for its records runs here."""
         state, self._batch = self._state, batch
-        self._hooks.close()
-        self._finished = result and self._judged(batch, result)
-        self._counts = self._counter.take(batch.size) if self._measuring else {}
-        if self._rank_sync:
-            self._finished, self._counts = self._rank_sync.agree(self._finished, self._counts)
+        self._result = forward and self._check(batch, forward)
+        self._counts = self._model.take_counts(batch) if self._model else {}
+        if self._ranks:
+            self._result, self._counts = self._ranks.agree(self._result, self._counts)
         self.updating = True
-        for _ in range(batch.epoch - state.batch_iterator.epoch):  # an epoch whose end only this batch has shown
+        for _ in range(batch.epoch - state.epoch):  # the end of an IterableDataset shows only with the next batch
             state.schedule.advance("epoch")
         state.schedule.scale_groups()
 
-    def _judged(self, batch: Batch, result: Forward) -> StepResult:
-        state, task, network = self._state, self._state.task, self._state.network
-        metrics = {"train-loss": nan_guard.checked_loss(result.loss, self._parameters)}
-        if self._measuring and network.compiled:  # hooks would break the compiled graph, or be ignored by it
-            with self._counter.attached(), preserve_state(self._stateful, network.device), torch.no_grad():
-                for part in batch.parts or [batch]:
-                    task.forward(part.data)
+    def _check(self, batch: Batch, forward: Forward) -> StepResult:
+        state, task = self._state, self._state.task
+        metrics = {"train-loss": nan_guard.checked_loss(forward.loss, self._model.parameters if self._model else ())}
         if task.metrics or not task.pure_sample_loss:
-            loss = None if task.pure_sample_loss or not isinstance(task.loss, nn.Module) else task.loss
-            with fork_rng(None, network.device) if loss is None else preserve_state(loss, network.device):
-                metrics |= {f"train-{k}": v for k, v in task.user_metrics(result.output, result.target).items()}
-                result = result._replace(losses=task.sample_losses(result))
-        return StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, result)
+            isolated: AbstractContextManager[None] = fork_rng(None, state.device)
+            if isinstance(task.loss, nn.Module) and not task.pure_sample_loss:
+                isolated = preserve_state(task.loss, state.device)
+            with isolated:
+                metrics |= {f"train-{k}": v for k, v in task.user_metrics(forward.output, forward.target).items()}
+                forward = forward._replace(losses=task.sample_losses(forward))
+        return StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, forward)
 
-    def after_update(self, batch: Batch) -> None:
-        state, finished = self._state, self._finished
-        state.network.after_update()
+    def after_update(self, batch: Batch) -> StepResult | None:
+        """Returns what to put on record. Only rank 0 keeps records."""
+        state, result = self._state, self._result
+        if self._model:
+            state.network.after_update()
         state.schedule.unscale_groups()
-        state.step += 1
+        state.count_step()
         state.schedule.follow(state.step)
-        state.batch_iterator.consume(batch)
-        if finished:  # otherwise rank 0 keeps the records
-            state.age = finished.age
-            if self._measuring:
-                state.neurons.add_training(self._counts)
-            state.neurons.after_step(state.step, state.schedule.rate)
-            self.step_metrics.add(finished)
-            self.timer.end(finished.size)
+        if state.has("position"):
+            state.batches.consume(batch)
+        if result:
+            state.age = result.age
+            if self._model:
+                self._model.update_statistics(self._counts)
+            self.timer.end(result.size)
         self.updating = False
+        return result
+
+    def as_at_start(self) -> AbstractContextManager[None]:
+        """In the middle of a step, lets other code run the model as the step found it, without being measured."""
+        return self._model.as_at_start() if self._model else nullcontext()
+
+    def abandon(self, error: BaseException) -> Fault:
+        """Put the buffers and the RNG state back as they were at the step's start, and say what went wrong."""
+        self.updating = False
+        self._state.schedule.unscale_groups()
+        if self._model:
+            self._model.abandon()
+        self._rng_state.restore(self._state.device)
+        fault = error.fault if isinstance(error, Faulted) else self._fault(error)
+        return self._ranks.cancel(fault) if self._ranks else fault
+
+    def _fault(self, error: BaseException) -> Fault:
+        step = self._state.step + 1
+        fault = Fault.of(step, f"Step {step:,}", error)
+        if isinstance(error, NonFinite) and self._batch is not None:
+            try:
+                return self._trace_nan(self._state, self._batch, error)
+            except Exception as second:  # tracing runs the user's code again
+                return replace(fault, message=f"{fault.message}. Tracing it raised {frames.headline(second)}")
+        return fault
+
+
+class _ModelHooks:
+    """The hooks that need the whole model, which a rank under FSDP does not have."""
+
+    _modules: nn.Module
+    _buffers: BufferBackup
+    parameters: list[Tensor]
+
+    def __init__(self, state: State) -> None:
+        self._state, self._network = state, state.network
+        self._counter = ActivationCounter(state.network)
+        self._measuring = False
+        self._cached_at: int | None = None
+
+    def begin(self, measuring: bool | None) -> None:
+        state = self._state
+        if self._cached_at != state.last_change:  # an edit or a load may have replaced buffers, or the optimizer
+            self._cached_at = state.last_change
+            self._modules = state.stateful_modules()
+            self._buffers = BufferBackup(self._modules)
+            self.parameters = trained_by(state.optimizer)
+        self._buffers.save()
+        self._network.before_update()
+        self._measuring = state.neurons.wants(state.step) if measuring is None else measuring
+
+    def measured(self) -> AbstractContextManager[None]:
+        return self._counter.attached() if self._measuring and not self._network.compiled else nullcontext()
+
+    def take_counts(self, batch: Batch) -> Counts:
+        if not self._measuring:
+            return {}
+        if self._network.compiled and batch.size:  # hooks would break the compiled graph, so it takes an eager pass
+            with self._counter.attached(), preserve_state(self._modules, self._state.device), torch.no_grad():
+                for part in batch.parts or [batch]:
+                    self._state.task.forward(part.data)
+        return self._counter.take(batch.size)
+
+    def update_statistics(self, counts: Counts) -> None:
+        state = self._state
+        if self._measuring:
+            state.neurons.add_training(counts)
+        state.neurons.after_step(state.step, state.schedule.rate)
 
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
-        """In the middle of a step: lets the model be run as the step found it, and as if from outside."""
-        device = self._state.network.device
-        with preserve_state(self._stateful, device), self._counter.muted(), torch.autocast(device.type, enabled=False):
+        device = self._state.device
+        with preserve_state(self._modules, device), self._counter.muted(), torch.autocast(device.type, enabled=False):
             self._buffers.restore()
             yield
 
-    def abandon(self, error: BaseException) -> Fault:
-        """Put buffers and random streams back as at the step's start, and say what went wrong."""
-        state = self._state
-        self._hooks.close()
-        self._counter.take(1)
-        self.updating = False
-        state.schedule.unscale_groups()
+    def abandon(self) -> None:
+        self._counter.take(1)  # drops what this step has counted
         self._buffers.restore()
-        self._random.restore(state.network.device)
-        fault = error.fault if isinstance(error, Faulted) else self._fault(error)
-        return self._rank_sync.cancel(fault) if self._rank_sync else fault
-
-    def _fault(self, error: BaseException) -> Fault:
-        state = self._state
-        fault = Fault.of(state.step + 1, f"Step {state.step + 1:,}", error)
-        if isinstance(error, NonFinite) and self._batch is not None:
-            try:
-                return nan_tracing.diagnose(state, self.modules, self._batch, error)
-            except Exception as second:  # the user's code again
-                return replace(fault, message=f"{fault.message}. Tracing it raised {frames.headline(second)}")
-        return fault

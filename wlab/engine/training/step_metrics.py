@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wlab.engine.data.sample_records import Samples
-from wlab.engine.training.task import Forward, SampleResults, Task, scores_of
+from wlab.engine.data.sample_records import SampleResults
+from wlab.engine.training.state import State
+from wlab.engine.training.task import Forward, scores_of
 from wlab.surgery.layers import Ints
 
 _MOST_ELEMENTS = 2**18
@@ -61,8 +62,9 @@ def _accuracies(results: SampleResults, ends: Ints) -> list[list[int]]:
 
 
 class StepMetrics:
-    def __init__(self, task: Task, samples: Samples, emit: Callable[[int, int, dict[str, float]], None]) -> None:
-        self._task, self._samples, self._emit = task, samples, emit
+    def __init__(self, state: State, record: Callable[[int, int, dict[str, float]], None]) -> None:
+        """`record` gets the step, the number of samples seen, and the metrics."""
+        self._state, self._task, self._samples, self._record = state, state.task, state.train, record
         self._steps: list[StepResult] = []
         self._form: list[Any] = []
         self._each = 0  # elements that a step of that form keeps alive
@@ -94,6 +96,20 @@ class StepMetrics:
             self._samples.record(ids, results)
         ends = np.cumsum([step.size if step.target is None else step.target.shape[0] for step in steps])
         for step, right, known in zip(steps, *_accuracies(results, ends)):
-            self._emit(
+            self._publish(
                 step.step, step.age, {"train-acc": 100 * right / known} | step.metrics if known else step.metrics
             )
+
+    def record_now(self, metrics: dict[str, float]) -> None:
+        """Record metrics that are not a step's own, such as an evaluation's, at the present step."""
+        self._publish(self._state.step, self._state.age, metrics)
+
+    def record_size(self, *, always: bool = False) -> None:
+        """Record the number of parameters if it has changed, or `always`, as at the start of a branch."""
+        parameters = self._state.count_parameters()
+        if always or parameters != self._state.metrics["model-params"]:
+            self.record_now({"model-params": parameters})
+
+    def _publish(self, step: int, age: int, metrics: dict[str, float]) -> None:
+        self._state.metrics = self._state.metrics | metrics  # a new dict, since a published status shares the old one
+        self._record(step, age, metrics)

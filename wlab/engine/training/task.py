@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.training.losses import default_loss, is_torchs, name_of, threshold_of, unreduced
 from wlab.errors import Refused
-from wlab.launch.model_file import ModelFile
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints, unwrap
 from wlab.surgery.tracing.graph import scrambled
@@ -27,17 +27,6 @@ class Forward(NamedTuple):
     output: Any
     target: Any
     losses: Tensor | None  # one for each sample, if the user's code gave them
-
-
-class SampleResults(NamedTuple):
-    """Arrays with an entry for each sample; None for what this task does not have."""
-
-    labels: NDArray[np.int32] | None
-    predictions: NDArray[np.int32] | None
-    losses: NDArray[np.float32] | None
-    margins: NDArray[np.float32] | None
-    decoys: NDArray[np.float32] | None = None  # the margin of a wrong label that is fixed for each sample
-    rivals: NDArray[np.int32] | None = None  # the best class but for the label
 
 
 def scores_of(output: Any) -> Tensor | None:
@@ -58,20 +47,27 @@ def target_of(data: Any) -> Any:
 
 class Task:
     repeatable = True  # whether `forward` gives the loss that the step had
+    observed = False  # the step is a script's own, so wlab learns the task by watching and can run only the model
 
-    def __init__(self, file: ModelFile, device: torch.device) -> None:
-        self.model = file.model
-        self.loss = file.loss
-        self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in file.metrics.items()}
-        self.device = device
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        loss: Callable[..., Tensor] | None = None,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        step: Callable[..., Any] | None = None,
+    ) -> None:
+        """`step(model, batch)` returns the loss, and takes the place of `loss(model(inputs), target)`."""
+        self.model, self.device, self.loss = model, device, loss
+        self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in (metrics or {}).items()}
         self.flatten = False  # whether images are flattened for a model that takes vectors
-        self.loss_name = "step()" if file.step else name_of(file.loss)
+        self.loss_name = "step()" if step else name_of(loss)
         self.has_sample_losses = False
         self.classes: int | None = None
         self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
         self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # a forward pass
-        self._step = file.step
-        self._signature = inspect.signature(unwrap(file.model).forward)
+        self._step = step
+        self._signature = inspect.signature(unwrap(model).forward)
         self._unpack: bool | None = None
         self._threshold: float | None = None  # set for binary classification on one output
         self._sample_loss: Callable[..., Tensor] | None = None

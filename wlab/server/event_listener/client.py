@@ -15,11 +15,7 @@ from typing import Any
 import grpc
 
 from wlab import frames
-from wlab.engine.control.commands import Command, Control, Read
-from wlab.engine.control.run import Run
-from wlab.engine.inspection.module_graph import parameters_of
-from wlab.engine.inspection.watchpoints import Watchpoint
-from wlab.engine.training.state import State
+from wlab.engine.api import Run, State, Watchpoint, commands, module_graph
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import TOKEN_HEADER
 from wlab.protocol import debug_graph_pb2 as graph_pb
@@ -110,7 +106,7 @@ class EventListenerClient:
         )
         return f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}.{hint}"
 
-    def _ask(self, command: Command) -> Any:
+    def _ask(self, command: commands.Command) -> Any:
         future = self._run.submit(command)
         while not wait([future], 1).done:
             if self._ended.is_set():
@@ -118,7 +114,7 @@ class EventListenerClient:
         return future.result()
 
     def _read(self, function: Callable[[State], Any]) -> Any:
-        return self._ask(Read(function, runs_model=False))
+        return self._ask(commands.Read(function, runs_model=False))
 
     def _method(self, name: str, *, streams: bool = False) -> Any:
         kind = self._channel.stream_unary if streams else self._channel.unary_unary
@@ -149,16 +145,17 @@ class EventListenerClient:
     def _describe(self) -> WireGraph:
         def read(state: State) -> Any:
             shapes = {
-                n: (str(p.dtype).removeprefix("torch."), list(p.shape)) for n, p in parameters_of(state.network).items()
+                n: (str(p.dtype).removeprefix("torch."), list(p.shape))
+                for n, p in module_graph.parameters_of(state.network).items()
             }
             return type(state.network.model).__name__, self._run.debugger.modules.graph(), shapes
 
-        return WireGraph(*self._ask(Read(read, runs_model=True)))
+        return WireGraph(*self._ask(commands.Read(read, runs_model=True)))
 
     def _greet(self) -> None:
         self._send("SendMetadata", pb.Metadata(device_name="0:0", backend="GPU"))
         if not self._run.debugger.listening:
-            self._ask(Control("pause"))
+            self._ask(commands.Control("pause"))
         self._layout, self._graph = self._run.status.layout_version, self._describe()
         data = self._graph.proto.SerializeToString()
         pieces = (
@@ -169,7 +166,7 @@ class EventListenerClient:
 
     def _let_go(self, why: str) -> None:
         if self._run.debugger.listening:
-            self._ask(Control("pause"))
+            self._ask(commands.Control("pause"))
         self._listen(False, "warning", why)
 
     def _listen(self, listening: bool, kind: str, message: str) -> None:
@@ -179,7 +176,7 @@ class EventListenerClient:
         def change(state: State) -> None:
             debugger.listening = listening
             debugger.watchpoints.all = [point for point in debugger.watchpoints.all if point.listener is None]
-            self._run.editor.log(kind, message)
+            self._run.history.log(kind, message)
 
         self._read(change)
 
@@ -194,7 +191,7 @@ class EventListenerClient:
             raise Refused("it answered FAILED.", code="rpc_failed")
         match reply.WhichOneof("cmd") if reply.status == pb.EventReply.OK else None:
             case "exit":
-                self._read(lambda _: self._run.editor.log("run", "The debugger has ended the run."))
+                self._read(lambda _: self._run.history.log("run", "The debugger has ended the run."))
                 self._run.debugger.listening = False
                 self._run.request_stop()
                 raise NoServer("The run has ended.", code="run_stopped")
@@ -210,10 +207,10 @@ class EventListenerClient:
     def _advance(self, run: pb.RunCMD) -> None:
         if run.run_level == "node":
             name = self._graph.node(run.node_name) or f"/{run.node_name}" * bool(run.node_name)
-            command = Control("node", node=name, strict=False)
+            command = commands.Control("node", node=name, strict=False)
         else:
             steps = _ENDLESS if run.run_steps < 0 else max(1, run.run_steps)
-            command = Control("step", min(steps, self._run.status.steps_left or steps))
+            command = commands.Control("step", min(steps, self._run.status.steps_left or steps))
         (ended, pauses), self._last_run = self._last_run, (0.0, self._run.pauses)
         try:
             # A listener that counts the steps itself leaves the run paused between them, where a pause would be lost.
@@ -253,7 +250,7 @@ class EventListenerClient:
         if command.delete:
             return
         if number not in pb.WatchCondition.Condition.values():
-            return self._run.editor.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+            return self._run.history.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
         point = Watchpoint(0, pb.WatchCondition.Condition.Name(number), "", listener=command.id)
         for target, names in zip(("activations", "weights"), self._graph.matching(command.watch_nodes)):
             if names:

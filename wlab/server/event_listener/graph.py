@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from wlab.engine.inspection.module_graph import INPUT, ROOT, Node
+from wlab.engine.api import module_graph
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
 from wlab.protocol.debugger import data_type
@@ -17,7 +17,7 @@ def _clean(name: str) -> str:
 
 
 def _scope(module: str) -> str:
-    return "/".join(["Default", *(() if module == ROOT else _clean(module).split("."))])
+    return "/".join(["Default", *(() if module == module_graph.ROOT else _clean(module).split("."))])
 
 
 def _type(outputs: list[Shaped]) -> dict[str, Any]:
@@ -29,14 +29,14 @@ def _type(outputs: list[Shaped]) -> dict[str, Any]:
 
 
 class WireGraph:
-    def __init__(self, name: str, nodes: list[Node], parameters: dict[str, Shaped]) -> None:
+    def __init__(self, name: str, nodes: list[module_graph.Node], parameters: dict[str, Shaped]) -> None:
         ids = {node.name: str(i) for i, node in enumerate(nodes, 1)}
         self.full_names = {node.name: f"{_scope(node.name)}/{_clean(node.type)}-op{ids[node.name]}" for node in nodes}
         self._nodes = {full: name for name, full in self.full_names.items()}
         self._parameters = {_clean(name): name for name in parameters}
         owners = {parameter: node.name for node in nodes for parameter in node.parameters}
         for parameter in parameters:
-            scope = _scope(owners.get(parameter, parameter.rpartition(".")[0] or ROOT))
+            scope = _scope(owners.get(parameter, parameter.rpartition(".")[0] or module_graph.ROOT))
             self.full_names[parameter] = f"{scope}/{_clean(parameter)}"
         self.proto = graph_pb.GraphProto(name=_clean(name))
         self.proto.parameters.add(name="input")
@@ -45,10 +45,12 @@ class WireGraph:
         for node in nodes:
             # A module that is called twice may read a later node, but the order must be topological.
             earlier = [
-                ids[source] for source in node.inputs if source != INPUT and int(ids[source]) < int(ids[node.name])
+                ids[source]
+                for source in node.inputs
+                if source != module_graph.INPUT and int(ids[source]) < int(ids[node.name])
             ]
             inputs = [
-                *["input"] * (INPUT in node.inputs),
+                *["input"] * (module_graph.INPUT in node.inputs),
                 *earlier,
                 *(_clean(p) for p in node.parameters if p in parameters),
             ]

@@ -12,7 +12,9 @@ File = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
-class Place:
+class AttachOptions:
+    """The options of `wlab run`, `wlab.attach` and the callbacks."""
+
     host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT
     run_dir: File = None

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from wlab import frames
-from wlab.engine.control.commands import OptimizerEdit, RecipeEdit, Reply, SettingsEdit
 from wlab.engine.data.dataset import LoadFailure
-from wlab.engine.edits import run_edits
-from wlab.engine.edits.run_edits import SettingsChange
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import OptimizerEdit, RecipeEdit, SettingsEdit
+from wlab.engine.edits.settings import SettingsChange, apply_settings, resolve_settings, tagged
 from wlab.engine.training import micro_batches
 from wlab.engine.training.state import State
 from wlab.errors import Refused
+from wlab.operations import OPERATIONS, Operation
 from wlab.recipe import optimizer_choice, patterns
 from wlab.recipe.config import recipe_of
 from wlab.recipe.parsing import in_full, parse
@@ -37,6 +38,10 @@ class OptimizerChange:
     def from_dict(cls, stored: dict[str, Any]) -> "OptimizerChange":
         return cls(stored["group"], stored["names"], stored["notes"])
 
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set_optimizer"]
+
 
 @dataclass
 class RecipeChange:
@@ -53,6 +58,10 @@ class RecipeChange:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RecipeChange":
         return cls(stored["text"], stored["global_clip"], stored["settings"], stored["group"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set_config"]
 
 
 def resolve_optimizer(state: State, edit: OptimizerEdit) -> OptimizerChange:
@@ -74,7 +83,7 @@ def resolve_optimizer(state: State, edit: OptimizerEdit) -> OptimizerChange:
             f"The pattern {edit.match!r} matches no parameter. {patterns.hint(edit.match, every)}", code="no_match"
         )
     notes = [f"No effect: {name}, since {why}." for name, why in idle.items()]
-    if group and (sharing := run_edits.tagged(state).get(group["tag"])):
+    if group and (sharing := tagged(state).get(group["tag"])):
         if optimizer_choice.has_rate(edit.settings) and group["lr"] != sharing[0]["lr"]:
             notes.append(
                 f"The tag {group['tag']} is in use, and keeps its rate. `wlab set lr.{group['tag']}=X` changes that."
@@ -130,8 +139,8 @@ def _in_force(state: State, change: OptimizerChange) -> bool:
 
 
 def resolve_recipe(state: State, edit: RecipeEdit) -> RecipeChange:
-    new, old, wanted = recipe_of(edit.text), state.active_recipe.recipe, dict[str, Any]()
-    source = state.batch_iterator.source
+    new, old, wanted = recipe_of(edit.text), state.recipe.recipe, dict[str, Any]()
+    source = state.train.source
     if (
         not source.own_batches
         and "batch_size" in new.fields
@@ -140,15 +149,15 @@ def resolve_recipe(state: State, edit: RecipeEdit) -> RecipeChange:
         wanted["batch_size"] = new["batch_size"]
     if new["num_steps"] != (old["num_steps"] if old else 0):
         wanted |= {"total_steps": new["num_steps"]} if new["num_steps"] else {"steps_left": -1}
-    settings = run_edits.resolve_settings(state, SettingsEdit(**wanted)).settings
-    global_clip = state.active_recipe.global_clip if edit.global_clip is None else edit.global_clip
+    settings = resolve_settings(state, SettingsEdit(**wanted)).settings
+    global_clip = state.recipe.global_clip if edit.global_clip is None else edit.global_clip
     return RecipeChange(
         edit.text, global_clip, settings, None if old and old.optimizer == new.optimizer else new.optimizer
     )
 
 
 def apply_recipe(state: State, tx: Transaction, change: RecipeChange) -> Reply:
-    active_recipe, new = state.active_recipe, recipe_of(change.text)
+    active_recipe, new = state.recipe, recipe_of(change.text)
     before, after = (
         recipe and in_full(recipe.fields) | {"eval_config": recipe.eval_averages, "--global-clip": global_clip}
         for recipe, global_clip in ((active_recipe.recipe, active_recipe.global_clip), (new, change.global_clip))
@@ -159,13 +168,13 @@ def apply_recipe(state: State, tx: Transaction, change: RecipeChange) -> Reply:
     )
     if before and not differing and not change.settings:
         return Reply("That recipe is in force already. Nothing changed.", changed=False)
-    parts = [run_edits.apply_settings(state, tx, SettingsChange(change.settings))] if change.settings else []
+    parts = [apply_settings(state, tx, SettingsChange(change.settings))] if change.settings else []
     if change.group:
         parts.append(apply_optimizer(state, tx, OptimizerChange(change.group, list(state.optimizers.named))))
-    batch_iterator = state.batch_iterator
-    tx.on_rollback(batch_iterator.replan)
-    active_recipe.adopt(tx, new, change.global_clip, state.settings.batch_size)
-    batch_iterator.replan()
+    batches = state.batches
+    tx.on_rollback(batches.replan)
+    active_recipe.adopt(tx, new, change.global_clip)
+    batches.replan()
     notes = [line for part in parts if part.changed for line in (part.message, *part.notes)] + active_recipe.notes()
     if "fine_tune_checkpoint" in differing and new["fine_tune_checkpoint"]:
         notes.append(NOT_FINE_TUNED)
@@ -177,10 +186,10 @@ NOT_FINE_TUNED = "No effect: fine_tune_checkpoint, since only a new run reads it
 
 def rehearse(state: State) -> None:
     """Refuse a recipe under which the next batch does not get through the model."""
-    if state.batch_iterator.source.stream:
+    if state.train.source.stream:
         return
     try:
-        with preserve_state(state.stateful(), state.network.device), torch.no_grad():
+        with preserve_state(state.stateful_modules(), state.device), torch.no_grad():
             state.task.forward(micro_batches.of(state, state.next_batch())[0].data)
     except Refused:
         raise

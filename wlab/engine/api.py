@@ -1,0 +1,63 @@
+"""Everything of the engine that the server and the integrations may import.
+
+Another thread talks to a run through `Run.submit`, `Run.status` and the reading side of `Run.metrics_log`. It looks at
+the state by submitting a `Read` of one of the functions below, which then runs on the training thread.
+"""
+
+from wlab.engine.control import commands
+from wlab.engine.control.capabilities import WEIGHT_EDITS, Unsupported
+from wlab.engine.control.debugger import Interrupted
+from wlab.engine.control.run import Run
+from wlab.engine.control.status import format_metrics
+from wlab.engine.data.batch_slicing import rows_of
+from wlab.engine.data.batches import Batch
+from wlab.engine.data.sample_records import reordered_note
+from wlab.engine.distributed.control_group import RankLost
+from wlab.engine.distributed.worker_run import WorkerRun
+from wlab.engine.edits import requests
+from wlab.engine.edits.reply import Reply
+from wlab.engine.inspection import doctor, doctor_stats, module_graph, reads, suspects
+from wlab.engine.inspection.export import export
+from wlab.engine.inspection.recipe_report import describe_recipe
+from wlab.engine.inspection.watchpoints import Watchpoint
+from wlab.engine.training.micro_batches import join_results
+from wlab.engine.training.nan_guard import Fault, Faulted
+from wlab.engine.training.state import State
+from wlab.engine.training.step_metrics import accuracy
+from wlab.engine.training.task import Forward, Task, scores_of, target_of
+
+__all__ = [  # noqa: RUF022
+    # A run, and what can be asked of it
+    "Run",
+    "State",
+    "commands",
+    "requests",
+    "Reply",
+    # Reading a run
+    "reads",
+    "doctor",
+    "doctor_stats",
+    "suspects",
+    "module_graph",
+    "describe_recipe",
+    "export",
+    "Watchpoint",
+    "format_metrics",
+    # Calling the step boundary from a user's own loop
+    "WorkerRun",
+    "Task",
+    "Batch",
+    "Forward",
+    "Fault",
+    "Faulted",
+    "Interrupted",
+    "RankLost",
+    "Unsupported",
+    "WEIGHT_EDITS",
+    "accuracy",
+    "join_results",
+    "reordered_note",
+    "rows_of",
+    "scores_of",
+    "target_of",
+]

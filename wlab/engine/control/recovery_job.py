@@ -1,0 +1,83 @@
+"""The job that retrains steps which are on record already: after a crash, for an undo, and in a replay."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from wlab.engine.control.components import Components
+from wlab.engine.control.jobs import Job
+from wlab.engine.history.recovery import RecoveryPlan
+from wlab.engine.training.nan_guard import Fault
+from wlab.errors import Refused
+from wlab.text import count
+
+
+class RecoveryJob(Job):
+    phase = "recovering"
+
+    def __init__(self, components: Components, plan: RecoveryPlan, then: Callable[[bool], object]) -> None:
+        """`then` is called once: with True on arriving, or with False when something gets in the way."""
+        self._components, self._history, self._state = components, components.history, components.history.state
+        self._actions, self._goal = deque(plan.actions), plan.step
+        self._then: Callable[[bool], object] | None = then
+        self._retrains = plan.step > self._state.step
+        components.control.job = self
+        components.control.checkpoint_due = False
+        self._history.metrics_log.muted = True
+        if self._retrains:
+            edits = count(len(plan.actions), "edit")
+            self._history.log("run", f"Recovering: retraining to step {plan.step:,}, with {edits} on the way.")
+
+    @property
+    def _action_is_due(self) -> bool:
+        if not self._actions:
+            return False
+        action = self._actions[0]
+        return action.step == self._state.step and (action.eval_due or not self._state.eval_due)
+
+    @property
+    def has_arrived(self) -> bool:
+        return not self._actions and self._state.step >= self._goal
+
+    @property
+    def wants_step(self) -> bool:
+        return not (self._action_is_due or self.has_arrived or self._state.eval_due)
+
+    def after_step(self, seconds: float) -> None:
+        self._components.control.checkpoint_due = False  # the first pass over these steps has saved it
+
+    def advance(self) -> None:
+        if self._action_is_due:
+            self._run_action()
+        elif self.has_arrived:
+            self._components.control.job = None
+            self._history.metrics_log.muted = False
+            if self._retrains:
+                self._history.log("run", f"Recovered to step {self._state.step:,}.")
+            self._report(arrived=True)
+        else:
+            self._components.evaluator.start()
+
+    def _run_action(self) -> None:
+        action = self._actions[0]
+        try:
+            action.run(self._state)
+        except Refused as error:  # with --resume, the model file may have changed
+            fault = Fault.of(self._state.step, f"Applying edit {action.id} again", error)
+            self._report(arrived=False)
+            self._components.control.fail(replace(fault, skippable=False))
+        else:
+            self._actions.popleft()
+
+    def handle_fault(self, fault: Fault) -> bool:
+        self._report(arrived=False)
+        return False
+
+    def abort(self) -> bool:
+        self._report(arrived=False)
+        return False  # the journal is ahead of the state, and already holds all that there is to keep
+
+    def _report(self, *, arrived: bool) -> None:
+        then, self._then = self._then, None
+        if then:
+            then(arrived)

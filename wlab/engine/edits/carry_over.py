@@ -1,0 +1,77 @@
+"""What a restore or an undo keeps of the present state, on top of the earlier state that it loads."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from wlab.engine.edits.reply import Reply
+from wlab.engine.training.state import State
+from wlab.operations import OPERATIONS, Operation
+from wlab.surgery.transaction import Transaction
+
+
+@dataclass
+class RestoreChange:
+    """What a restore carries over onto the checkpoint's state."""
+
+    checkpoint: int
+    settings: dict[str, Any]
+    denied: list[int]
+    relabels: list[list[int]] = field(default_factory=list)  # each sample's id, its label, and the dataset's
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "checkpoint": self.checkpoint,
+            "settings": self.settings,
+            "denied": self.denied,
+            "relabels": self.relabels,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RestoreChange":
+        return cls(stored["checkpoint"], stored["settings"], stored["denied"], stored["relabels"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["restore"]
+
+
+@dataclass
+class UndoChange:
+    """What an undo carries over onto the state before the edit."""
+
+    entry: int
+    settings: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"entry": self.entry, "settings": self.settings}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "UndoChange":
+        return cls(stored["entry"], stored["settings"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["undo"]
+
+
+def kept_settings(state: State) -> dict[str, Any]:
+    """The settings that do not count as edits, and so stay as they are through a restore or an undo."""
+    return {name: value for name, value in state.settings.to_dict().items() if name != "batch_size"}
+
+
+def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply:
+    """The second half of a restore: the checkpoint's state is in place."""
+    denied = np.zeros_like(state.train.denied)
+    denied[change.denied] = True
+    tx.set_attribute(state.train, "denied", denied)
+    tx.set_attribute(state, "settings", state.settings.updated(change.settings))
+    state.train.set_relabels(tx, {sample: (label, original) for sample, label, original in change.relabels})
+    return Reply(f"Restored checkpoint {change.checkpoint}.")
+
+
+def apply_undo(state: State, tx: Transaction, change: UndoChange) -> Reply:
+    """The end of an undo: the run is back before the edit."""
+    tx.set_attribute(state, "settings", state.settings.updated(change.settings))
+    return Reply(f"Undid edit {change.entry}.")

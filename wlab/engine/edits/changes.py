@@ -1,0 +1,81 @@
+"""The two halves of every edit.
+
+`resolve` turns a request into a change: the ids, values and seed that it comes to at this moment. `apply` makes a
+change. The journal stores changes, so applying one again, after a crash or in a replay, gives the same bits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from wlab.engine.edits import carry_over, recipe, samples, settings, skip, weights
+from wlab.engine.edits.carry_over import RestoreChange, UndoChange
+from wlab.engine.edits.recipe import OptimizerChange, RecipeChange
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import Request
+from wlab.engine.edits.samples import RelabelChange, SampleChange
+from wlab.engine.edits.settings import SettingsChange
+from wlab.engine.edits.skip import SkipChange
+from wlab.engine.edits.weight_change import WeightChange
+from wlab.engine.training.state import State
+from wlab.surgery.transaction import Transaction
+
+Change = (
+    WeightChange
+    | SampleChange
+    | RelabelChange
+    | SettingsChange
+    | OptimizerChange
+    | RecipeChange
+    | SkipChange
+    | RestoreChange
+    | UndoChange
+)
+# These three are keyed by an operation's `kind`. A restore and an undo are resolved in engine/history.
+_RESOLVE: dict[str, Callable[[State, Any], Change]] = {
+    "weights": weights.resolve,
+    "samples": samples.resolve_samples,
+    "relabel": samples.resolve_relabel,
+    "settings": settings.resolve_settings,
+    "optimizer": recipe.resolve_optimizer,
+    "recipe": recipe.resolve_recipe,
+    "skip": lambda state, _: skip.resolve_skip(state),
+}
+_APPLY: dict[str, Callable[[State, Transaction, Any], Reply]] = {
+    "weights": weights.apply,
+    "samples": samples.apply_samples,
+    "relabel": samples.apply_relabel,
+    "settings": settings.apply_settings,
+    "optimizer": recipe.apply_optimizer,
+    "recipe": recipe.apply_recipe,
+    "skip": skip.apply_skip,
+    "restore": carry_over.apply_restore,
+    "undo": carry_over.apply_undo,
+}
+_CLASSES: dict[str, type[Change]] = {
+    "weights": WeightChange,
+    "samples": SampleChange,
+    "relabel": RelabelChange,
+    "settings": SettingsChange,
+    "optimizer": OptimizerChange,
+    "recipe": RecipeChange,
+    "skip": SkipChange,
+    "restore": RestoreChange,
+    "undo": UndoChange,
+}
+
+
+def resolve(state: State, request: Request) -> Change:
+    """Check the whole request, without changing anything."""
+    return _RESOLVE[request.row.kind](state, request)
+
+
+def apply(state: State, tx: Transaction, change: Change) -> Reply:
+    """The one way in which a change reaches a run, whether it is new or replayed."""
+    row = change.row
+    writes_weights = row.kind == "weights" and (row.destroys_values or row.changes_shapes)
+    tx.on_commit(lambda: state.record_change(None if writes_weights else change))
+    return _APPLY[row.kind](state, tx, change)
+
+
+def from_journal(kind: str, stored: dict[str, Any]) -> Change:
+    return _CLASSES[kind].from_dict(stored)

@@ -1,0 +1,134 @@
+"""Edits as the user asks for them. `row` is each one's row in the table of operations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from wlab.operations import OPERATIONS, Operation
+
+
+class Target(NamedTuple):
+    layer: int | str
+    neurons: Sequence[int] | None = None  # None: the whole layer, or those that `where` matches
+
+
+@dataclass(frozen=True)
+class WeightEdit:
+    operation: str  # the name of a row in wlab.operations
+    targets: Sequence[Target]  # a layer may come more than once; values follow this order
+    where: str | None = None
+    incoming: int | None = None
+    incoming_layer: int | None = None  # the layer that `incoming` counts in, if not the reader's own inputs
+    values: Sequence[float] = ()
+    factor: float | None = None
+    statistic: str = ""
+    count: int = 0
+    heads: Sequence[int] | None = None  # in place of neurons
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS[self.operation]
+
+
+@dataclass(frozen=True)
+class SampleEdit:
+    deny: bool
+    ids: Sequence[int] = ()
+    where: str | None = None
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["deny" if self.deny else "allow"]
+
+
+@dataclass(frozen=True)
+class SettingsEdit:
+    name: str | None = None
+    lr: float | None = None
+    lr_scale: float | None = None
+    peak_lr: float | None = None  # --lr: in place of the file's rate, wherever the schedule stands
+    batch_size: int | None = None
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+    steps_left: int | None = None  # -1 lifts the limit
+    total_steps: int | None = None  # --steps
+    tags: Mapping[int, float] = field(default_factory=dict)  # dynamic rates
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set"]
+
+
+@dataclass(frozen=True)
+class OptimizerEdit:
+    name: str | None = None
+    text: str | None = None  # a file's, in place of a name
+    settings: Mapping[str, str] = field(default_factory=dict)
+    match: str | None = None
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set_optimizer"]
+
+
+@dataclass(frozen=True)
+class RecipeEdit:
+    text: str
+    global_clip: bool | None = None  # None: as it is
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set_config"]
+
+
+@dataclass(frozen=True)
+class Restore:
+    checkpoint: int
+    exact: bool = False
+    pause: bool = False
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["restore"]
+
+
+@dataclass(frozen=True)
+class Relabel:
+    sample: int
+    label: str  # a class's number or name
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["relabel"]
+
+
+@dataclass(frozen=True)
+class Undo:
+    confirmed: bool = False  # it may rewind any number of steps
+    entry: int | None = None  # refuse unless this is the edit that would be undone
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["undo"]
+
+
+@dataclass(frozen=True)
+class SkipBatch:
+    """Drop the next batch, or the scheduled evaluation if one is due."""
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["skip"]
+
+
+Request = WeightEdit | SampleEdit | SettingsEdit | OptimizerEdit | RecipeEdit | Relabel | Restore | Undo | SkipBatch
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A request, with the safeguards that every edit takes."""
+
+    request: Request
+    request_id: str = ""
+    layout_version: int | None = None
+    dry_run: bool = False

@@ -1,0 +1,134 @@
+"""Denying, allowing and relabelling samples."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wlab import where
+from wlab.engine.data.sample_records import columns_of
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import Relabel, SampleEdit
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.operations import OPERATIONS, Operation
+from wlab.surgery.layers import Mask
+from wlab.surgery.transaction import Transaction
+from wlab.text import count, ranges, suggest
+
+
+@dataclass
+class SampleChange:
+    deny: bool
+    ids: list[int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"deny": self.deny, "ids": self.ids}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SampleChange":
+        return cls(stored["deny"], stored["ids"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["deny" if self.deny else "allow"]
+
+
+@dataclass
+class RelabelChange:
+    sample: int
+    label: int
+    original: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"sample": self.sample, "label": self.label, "original": self.original}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RelabelChange":
+        return cls(stored["sample"], stored["label"], stored["original"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["relabel"]
+
+
+def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
+    samples = state.train
+    if edit.where is None:
+        ids = np.unique(samples.checked(edit.ids)) if len(edit.ids) else np.arange(0)
+    else:
+        samples.require_ids()
+        if "label" in where.fields_of(where.parse(edit.where, where.SAMPLE_FIELDS)):
+            samples.read_labels(None, math.inf)
+        ids = where.select(columns_of(samples.copy_columns()), edit.where)
+    return SampleChange(edit.deny, ids.tolist())
+
+
+def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
+    ids, denied = np.array(change.ids, dtype=np.int64), state.train.denied.copy()
+    new = ids[denied[ids] != change.deny].tolist()
+    if not new:
+        already = f"Already {'denied' if change.deny else 'allowed'}: {count(len(ids), 'sample')}. Nothing changed."
+        return Reply(already if len(ids) else "No sample is selected, so nothing changed.", changed=False)
+    denied[ids] = change.deny
+    require_batches(state, state.settings.batch_size, denied)
+    tx.set_attribute(state.train, "denied", denied)
+    total = int(denied.sum())
+    reply = Reply(
+        notes=[f"{total:,} of {len(denied):,} training samples are denied."], samples=new, values={"denied": total}
+    )
+    done, verb = ("Denied", "deny") if change.deny else ("Allowed", "allow")
+    return reply.describe(done, verb, f"{count(len(new), 'sample')} ({ranges(new)}).")
+
+
+def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
+    samples, classes, text = state.train, state.task.classes, edit.label.strip()
+    ids = samples.checked([edit.sample])
+    samples.read_labels(ids, math.inf)
+    if classes is None and state.task.observed and not state.age:
+        raise Refused(
+            "wlab learns the classes from your loop's first step. Take one with `wlab step`.", code="not_enough_data"
+        )
+    if classes is None or samples.label[edit.sample] < 0:
+        raise Refused(
+            f"Sample {edit.sample} has no class label, so it cannot be relabelled. `wlab deny` leaves it out.",
+            code="no_class_labels",
+        )
+    if not samples.in_order:
+        raise Refused(
+            "Samples cannot be relabelled: the collate_fn or the loop reorders or mixes those of a batch.",
+            code="samples_reordered",
+        )
+    names = {name.strip().lower(): i for i, name in enumerate((state.class_names or [])[:classes])}
+    if text.isascii() and text.removeprefix("-").isdigit():
+        if len(text) > 9 or not 0 <= int(text) < classes:
+            raise Refused(f"There is no class {text[:20]}: the labels are 0 to {classes - 1}.", code="no_such_class")
+        label = int(text)
+    elif (label := names.get(text.lower().removeprefix("name:"), -1)) < 0:
+        hint = suggest(text, names) if names else f"The classes have no names; their labels are 0 to {classes - 1}."
+        raise Refused(f"There is no class named {text[:80]!r}. {hint}", code="no_such_class")
+    return RelabelChange(edit.sample, label, samples.relabels.get(edit.sample, (0, int(samples.label[edit.sample])))[1])
+
+
+def apply_relabel(state: State, tx: Transaction, change: RelabelChange) -> Reply:
+    samples, names = state.train, dict(enumerate(state.class_names or ()))
+    before = samples.relabels.get(change.sample, (change.original, 0))[0]
+    old, new = (f"{label} ({names[label]})" if label in names else str(label) for label in (before, change.label))
+    if before == change.label:
+        return Reply(f"Sample {change.sample} has the label {new} already. Nothing changed.", changed=False)
+    samples.set_relabels(tx, samples.relabels | {change.sample: (change.label, change.original)})
+    notes = [f"It is denied. `wlab allow {change.sample}` trains on it again."] * bool(samples.denied[change.sample])
+    reply = Reply(notes=notes, samples=[change.sample], values={"label": change.label})
+    return reply.describe("Relabelled", "relabel", f"sample {change.sample} from {old} to {new}, for this run.")
+
+
+def require_batches(state: State, batch_size: int, denied: Mask) -> None:
+    if not state.has_batches(batch_size, denied):
+        if state.train.source.drop_last and not denied.all():
+            raise Refused(
+                f"That leaves no full batch of {batch_size:,}, and the DataLoader has drop_last=True. "
+                "Use a smaller batch size, or deny fewer samples.",
+                code="no_batches",
+            )
+        raise Refused("That would deny every training sample. Leave at least one to train on.", code="no_batches")

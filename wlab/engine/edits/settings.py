@@ -1,0 +1,160 @@
+"""Edits of a run's settings: the learning rate, the batch size, the step limit and the rest."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import SettingsEdit
+from wlab.engine.edits.samples import require_batches
+from wlab.engine.training.optimizers import keep_ftrl_weights
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.operations import OPERATIONS, Operation
+from wlab.surgery.transaction import Transaction
+from wlab.text import ranges
+
+MAX_BATCH_SIZE = 2**20
+MAX_STEPS = 2**53
+MAX_NAME = 200
+MAX_RATE = 1e30
+
+
+@dataclass
+class SettingsChange:
+    settings: dict[str, Any]  # keys of Settings.to_dict
+    ratio: list[float] | None = None  # Schedule.ratio
+    base_lr: float | None = None  # for an optimizer that was given a rate of 0, which no multiplier can lift
+    tags: list[tuple[int, float]] = field(default_factory=list)  # dynamic rates, ahead of the multiplier
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"settings": self.settings, "ratio": self.ratio, "base_lr": self.base_lr, "tags": self.tags}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SettingsChange":
+        return cls(stored["settings"], stored["ratio"], stored["base_lr"], stored["tags"])
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["set"]
+
+
+def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
+    change = SettingsChange({})
+    if edit.name is not None:
+        if not 0 < len(edit.name.strip()) <= MAX_NAME:
+            raise Refused(
+                f"A run's name has 1 to {MAX_NAME} characters, not {len(edit.name.strip()):,}.", code="invalid_value"
+            )
+        change.settings["name"] = edit.name.strip()
+    for name, low, high in (
+        ("batch_size", 1, MAX_BATCH_SIZE),
+        ("eval_every", 0, MAX_STEPS),
+        ("checkpoint_every", 0, MAX_STEPS),
+    ):
+        if (value := getattr(edit, name)) is not None:
+            change.settings[name] = _whole(name, value, low, high)
+    if edit.batch_size is not None and state.train.source.own_batches:
+        raise Refused(
+            "The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.",
+            code="batch_size_fixed",
+        )
+    if edit.eval_every:
+        state.split("eval")
+    if edit.steps_left is not None:
+        left = _whole("steps_left", edit.steps_left, -1, MAX_STEPS)
+        change.settings["limit"] = None if left == -1 else state.step + left
+    if edit.total_steps is not None:
+        change.settings["limit"] = _whole("steps", edit.total_steps, 0, MAX_STEPS)
+
+    schedule = state.schedule
+    rates = [
+        (edit.lr, schedule.scheduled, "learning rate"),
+        (edit.peak_lr, schedule.peak, "learning rate"),
+        (edit.lr_scale, 1.0, "rate multiplier"),
+    ]
+    for wanted, reference, what in rates:
+        if wanted is None:
+            continue
+        if not 0 <= wanted <= MAX_RATE:
+            raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.", code="invalid_value")
+        if change.ratio is not None:
+            raise Refused("Set either lr or lr-scale, not both.", code="conflicting_options")
+        if reference == 0 and schedule.constant:
+            change.base_lr, wanted, reference = wanted, 1.0, 1.0
+        elif reference == 0 and wanted > 0:
+            raise Refused(
+                f"The schedule's own rate is 0 at this step, so no multiplier gives {wanted:g}. "
+                "Take a step first, or use `wlab set lr-scale=X`.",
+                code="zero_learning_rate",
+            )
+        change.ratio = [wanted, reference or 1.0]
+    known, (wanted, reference) = sorted(tagged(state)), change.ratio or schedule.ratio
+    for tag, rate in sorted(edit.tags.items()):
+        if tag not in known:
+            hint = f"The tags are {ranges(known)}." if known else "This run has none: `wlab set lr=X` sets its rate."
+            raise Refused(f"No optimizer has a dynamic learning rate with the tag {tag}. {hint}", code="no_such_tag")
+        if not 0 <= rate <= MAX_RATE or (rate and not wanted):
+            raise Refused(
+                f"lr.{tag} must be a finite number, 0 or more, under an lr-scale above 0, not {rate:g}.",
+                code="invalid_value",
+            )
+        change.tags.append((tag, min(MAX_RATE, rate and rate * (reference / wanted))))
+    return change
+
+
+def tagged(state: State) -> dict[int, list[dict[str, Any]]]:
+    """The parameter groups of each dynamic learning rate."""
+    groups = [g for g in state.optimizer.param_groups if "rule" in g and g["tag"] is not None and g["params"]]
+    return {group["tag"]: [g for g in groups if g["tag"] == group["tag"]] for group in groups}
+
+
+def _whole(name: str, value: int, low: int, high: int) -> int:
+    if not low <= value <= high:
+        raise Refused(f"{name.replace('_', '-')} must be from {low} to {high:,}, not {value}.", code="invalid_value")
+    return value
+
+
+def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
+    old, new, schedule = state.settings, state.settings.updated(change.settings), state.schedule
+    groups = schedule.groups
+    before = (old, [schedule.effective(group) for group in groups], schedule.scale)
+    if new.batch_size != old.batch_size:
+        require_batches(state, new.batch_size, state.train.denied)
+    tx.set_attribute(state, "settings", new)
+    tx.set_attribute(state, "eval_due", state.eval_due and new.eval_every > 0)
+    reply, parts = Reply(""), []
+    if new.batch_size != old.batch_size and state.train.source.stream:
+        reply.notes.append("The training data is a stream, and starts again from its beginning.")
+    for tag, rate in change.tags:
+        for group in tagged(state)[tag]:
+            tx.set_item(group, "lr", rate)
+    if change.ratio is not None:
+        tx.set_attribute(schedule, "ratio", tuple(change.ratio))
+        for group in groups if change.base_lr is not None else ():
+            tx.set_item(group, "lr", group["lr"] or change.base_lr)
+        parts.append(f"lr={schedule.rate:.6g} (lr-scale={schedule.scale:.6g})")
+        reply.values |= {"lr": schedule.rate, "lr_scale": schedule.scale}
+        if schedule.rising and schedule.scale != 1:
+            reply.notes.append(
+                "The schedule is still warming up, so the rate will rise from here"
+                + (f" to about {schedule.peak * schedule.scale:.3g}" if schedule.peak > schedule.scheduled else "")
+                + ". `wlab set lr-scale=1` clears the multiplier."
+            )
+    for tag, _ in change.tags:
+        reply.values[f"lr.{tag}"] = schedule.effective(tagged(state)[tag][0])
+        parts.append(f"lr.{tag}={reply.values[f'lr.{tag}']:.6g}")
+    for name, value in change.settings.items():
+        if name == "limit":
+            name, value = "steps_left", "none" if value is None else max(0, value - state.step)
+        parts.append(f"{name.replace('_', '-')}={value}")
+        if isinstance(value, int):
+            reply.values[name] = value
+    reply.changed = before != (new, [schedule.effective(group) for group in groups], schedule.scale)
+    if reply.changed:
+        reply.notes += keep_ftrl_weights(state.optimizer, tx) if change.ratio or change.tags else []
+        reply.describe("Set", "set", f"{', '.join(parts)}.")
+    else:
+        reply.message = (
+            f"Already {', '.join(parts)}. Nothing changed." if parts else "No setting was given, so nothing changed."
+        )
+    return reply

@@ -1,0 +1,64 @@
+"""Getting back to a point of a run: load a checkpoint, then train again and apply each journalled edit at its step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from wlab.engine.edits import changes
+from wlab.engine.edits.changes import Change
+from wlab.engine.history.run_history import RunHistory
+from wlab.engine.training.state import State
+from wlab.storage import journal
+from wlab.storage.database import BranchPath, DatabaseReader
+from wlab.surgery.transaction import Transaction
+
+
+class Action(Protocol):
+    """Something to do at a given step of a recovery."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def eval_due(self) -> bool:
+        """Whether it comes before that step's scheduled evaluation."""
+
+    def run(self, state: State) -> None: ...
+
+
+class JournalledEdit(NamedTuple):
+    id: int
+    step: int
+    eval_due: bool
+    change: Change
+
+    def run(self, state: State) -> None:
+        with Transaction() as tx:
+            changes.apply(state, tx, self.change)
+        state.metrics = state.metrics | {"model-params": state.count_parameters()}
+
+
+class RecoveryPlan(NamedTuple):
+    """What is left to do after loading a state: train up to each action and run it, then train up to `step`."""
+
+    actions: Sequence[Action]
+    step: int
+
+
+def edits_since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[JournalledEdit]:
+    stored = journal.since(reader, entry, path)
+    with reader.decoding("journal"):
+        return [JournalledEdit(e.id, e.step, e.eval_due, changes.from_journal(e.kind, e.change)) for e in stored]
+
+
+def load_and_plan(history: RunHistory, step: int | None = None) -> RecoveryPlan:
+    """Load the newest good checkpoint. The plan leads from there to `step`, or by default to the last edit."""
+    path = history.metrics_log.lineage.path
+    with Transaction() as tx:
+        checkpoint = history.checkpoints.load_newest(tx, path)
+    history.checkpoints.note_loaded(checkpoint.id, identical=True, restored=False)
+    edits = edits_since(history.database, checkpoint.entry, path)
+    if step is None:
+        step = edits[-1].step if edits else checkpoint.step
+        history.metrics_log.forget_after(step)
+    return RecoveryPlan(edits, step)

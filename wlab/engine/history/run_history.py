@@ -1,0 +1,99 @@
+"""Everything that a run keeps of its past, in one place."""
+
+from wlab.engine.edits.changes import Change
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import Edit
+from wlab.engine.history.checkpoint_manager import CheckpointManager
+from wlab.engine.inspection.watchpoints import Watchpoints
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.storage.checkpoint_files import KEEP_EDITS, StateCopy
+from wlab.storage.database import BranchSegment, Database
+from wlab.storage.journal import Journal
+from wlab.storage.metrics_log import MetricsLog
+
+MAX_REQUEST_ID = 200
+RECENT_STATES_BYTES = 2**28
+
+
+class RecentStates:
+    """Copies of the state before each recent edit, kept in memory so that undoing it needs no retraining."""
+
+    def __init__(self, state: State) -> None:
+        self._copies: dict[int, StateCopy] = {}  # by journal entry
+        # The size of the last copy. The first guess allows for Adam's two moments.
+        self._bytes = 3 * sum(p.nbytes for p in state.task.model.parameters()) if state.can_repeat_steps else None
+
+    @property
+    def has_room(self) -> bool:
+        return self._bytes is not None and self._bytes <= RECENT_STATES_BYTES
+
+    def add(self, entry: int, copy: StateCopy) -> None:
+        self._bytes = sum(tensor.nbytes for tensor in copy.tensors.values())
+        self._copies[entry] = copy
+        while len(self._copies) > min(KEEP_EDITS, RECENT_STATES_BYTES // self._bytes):
+            del self._copies[min(self._copies)]
+
+    def get(self, entry: int) -> StateCopy | None:
+        return self._copies.get(entry)
+
+    def remove(self, entry: int) -> None:
+        self._copies.pop(entry, None)
+
+
+class RunHistory:
+    def __init__(self, state: State, database: Database, *, exact: bool) -> None:
+        """A run is `exact` if training again from a checkpoint gives the same bits."""
+        self.state, self.database, self.exact = state, database, exact
+        self.metrics_log = MetricsLog(database)
+        self.journal = Journal(database, self.metrics_log)
+        self.watchpoints = Watchpoints(database)
+        self.checkpoints = CheckpointManager(state, database, self.metrics_log, self.journal, self.watchpoints)
+        self.recent_states = RecentStates(state)
+
+    def log(self, kind: str, message: str) -> None:
+        self.metrics_log.log(self.state.step, self.state.age, kind, message)
+
+    def write_metrics(self) -> None:
+        """Write the metrics and events that are still in memory."""
+        self.metrics_log.save(self.state.step, self.state.age)
+
+    def stamp(self, reply: Reply) -> Reply:
+        """Fill in the run's name, step and layout version."""
+        reply.run, reply.step = self.state.settings.name, self.state.step
+        reply.layout_version = reply.layout_version or self.journal.layout_version
+        return reply
+
+    def check_safeguards(self, edit: Edit) -> Reply | None:
+        """Refuse an edit that was chosen on another layout. If this request has come before, return its reply."""
+        if len(edit.request_id) > MAX_REQUEST_ID:
+            raise Refused(
+                f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.",
+                code="limit_exceeded",
+            )
+        if edit.request_id and not edit.dry_run and (earlier := self.journal.reply_to(edit.request_id)):
+            return Reply.from_dict(earlier)
+        if edit.layout_version not in (None, self.journal.layout_version):
+            raise Refused(
+                f"The model's layout has changed since this edit was chosen (version {edit.layout_version}, now "
+                f"{self.journal.layout_version}), so its ids may mean other neurons. Look again, and repeat it.",
+                code="layout_changed",
+            )
+        return None
+
+    def append(
+        self,
+        change: Change,
+        reply: Reply,
+        request_id: str,
+        *,
+        eval_due: bool,
+        metrics: dict[str, float],
+        fork: BranchSegment | None = None,
+    ) -> None:
+        """Write an edit to the journal, at the reply's step. `metrics` are the latest ones before the edit."""
+        reply.layout_version = self.journal.layout_version + (1 if change.row.changes_shapes else 0)
+        stored_reply = reply.to_dict() | {"metrics": metrics}
+        self.journal.append(
+            change.row.kind, change.to_dict(), stored_reply, eval_due=eval_due, request_id=request_id, fork=fork
+        )

@@ -1,0 +1,86 @@
+"""`wlab undo`: starts a new branch at the moment before the last edit, and recovers to that point.
+
+So no edit needs an inverse, and a crash in the middle of an undo loses nothing.
+"""
+
+from wlab.engine.edits.carry_over import UndoChange, kept_settings
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import Edit, Undo
+from wlab.engine.history.recovery import RecoveryPlan, edits_since
+from wlab.engine.history.run_history import RunHistory
+from wlab.errors import Refused
+from wlab.storage import queries
+from wlab.storage.database import BranchSegment
+from wlab.storage.queries import JournalRow
+from wlab.surgery.transaction import Transaction
+from wlab.text import Note, count
+
+UNASKED_REWIND = 100  # steps that an undo may rewind without a confirmation
+
+
+def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, RecoveryPlan | None]:
+    """Loads the latest state before the edit that is at hand. The plan has what is left to train from there."""
+    state, checkpoints = history.state, history.checkpoints
+    last, fork = _last_edit(history, request.entry)
+    path, step = history.database.path_to(fork.branch) | {fork.branch: fork}, int(fork.step)
+    in_memory = history.recent_states.get(last.id)
+    start = step if in_memory else max((c.step for c in checkpoints.on_path(path)), default=0)
+    if start < step and not history.exact:
+        raise Refused(
+            "This run is not exact, and the snapshot from before that edit is gone. Restore a checkpoint instead.",
+            code="cannot_undo",
+        )
+
+    rewound = state.step - step
+    way = f"rewinds {count(rewound, 'step')}" if rewound >= 0 else f"goes {count(-rewound, 'step')} forward"
+    reply = Reply(values={"entry": last.id, "steps_rewound": rewound, "steps_retrained": step - start})
+    reply.describe("Undid", "undo", f"edit {last.id}: {last.message} That {way}, to step {step:,}.")
+    if start < step:
+        text = f"Getting there retrains {count(step - start, 'step')}, from the checkpoint at step {start:,}."
+        reply.notes.append(Note(text, "retrains"))
+    if stream := state.train.source.stream:
+        reply.notes.append(Note(f"The training data is {stream}, which is not rewound.", "not_rewound"))
+    if edit.dry_run:
+        return history.stamp(reply.as_dry_run()), None
+    if rewound > UNASKED_REWIND and not request.confirmed:
+        raise Refused(
+            f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.",
+            code="confirmation_needed",
+        )
+
+    change = UndoChange(last.id, kept_settings(state))
+    reply.checkpoint = checkpoints.save("head")
+    reply.run, reply.step = state.settings.name, step
+    with Transaction() as tx:
+        if in_memory:
+            state.load_state_dict(in_memory.state_dict(state.device), tx)
+            loaded_entry = last.id
+        else:
+            loaded_entry = checkpoints.load_newest(tx, path).entry
+        eval_due = last.eval_due or last.kind == "restore"
+        history.append(change, reply, edit.request_id, eval_due=eval_due, metrics=last.metrics, fork=fork)
+    history.recent_states.remove(last.id)
+    history.metrics_log.log(step, state.age, "edit", reply.message)
+    checkpoints.remove_old()
+    return reply, RecoveryPlan(edits_since(history.database, loaded_entry, history.metrics_log.lineage.path), step)
+
+
+def _last_edit(history: RunHistory, expected: int | None) -> tuple[JournalRow, BranchSegment]:
+    """The edit that an undo takes back, and the point just before it."""
+    database = history.database
+    if not (edits := queries.last_edits(database, 1, history.metrics_log.lineage.path)):
+        raise Refused(
+            "There is no edit to undo on this branch. `wlab history` shows the others.", code="nothing_to_undo"
+        )
+    last = edits[-1]
+    if expected not in (None, last.id):
+        raise Refused(
+            f"The last edit is now another one: {last.message} Look again, and repeat the undo.", code="history_changed"
+        )
+    checkpoint = history.checkpoints.last_before(last.id)
+    branch, step = last.branch, last.step
+    if last.kind == "restore":  # its entry is on the branch that it started, and it left that of the entry before
+        branch = queries.journal(database, "WHERE id = ?", last.id - 1)[0].branch if last.id > 1 else 1
+        (head,) = queries.checkpoints(database, "id = ?", last.checkpoint or 0)
+        step, last = head.step, last._replace(metrics=head.metrics)
+    return last, BranchSegment(branch, checkpoint.id, step, last.id - 1)

@@ -1,0 +1,180 @@
+"""The one start-up of `wlab serve`, `wlab run` and `wlab.attach`.
+
+1. `RunHost(...)` takes the port and the run folder, so that a clash shows before any work is done.
+2. The caller builds the state: `model_run.py` from a model file, and `own_loop.py` from a script's objects.
+3. `open` starts a new run with that state, or resumes the one in the folder.
+4. `serve` starts to answer requests, and to print the event log.
+"""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from wlab.engine.control import capabilities
+from wlab.engine.control.capabilities import Unsupported
+from wlab.engine.control.run import Run
+from wlab.engine.distributed.control_group import ControlGroup
+from wlab.engine.edits.settings import MAX_NAME
+from wlab.engine.history.run_history import RunHistory
+from wlab.engine.training.state import State
+from wlab.errors import Refused
+from wlab.launch import fingerprints
+from wlab.launch.console import Display, server_rows
+from wlab.server.grpc_server import GrpcServer
+from wlab.server.port import Access
+from wlab.server.tensorboard import TensorBoardWriter, require_tensorboard
+from wlab.storage.database import Database
+from wlab.storage.run_folder import Folder
+
+
+@dataclass
+class Origin:
+    """What a run is started from."""
+
+    file: Path  # the model file, or the script
+    fingerprint: dict[str, Any]
+    first_event: str  # of a new run's log
+    exact: bool = False
+    notes: list[str] = field(default_factory=list)  # for `wlab status`
+    meta: dict[str, Any] = field(default_factory=dict)  # more for a new run's `meta` table
+    unsupported: Unsupported = field(default_factory=dict)  # beyond what follows from the state's parts
+
+
+def name_from(text: str) -> str:
+    return text.encode(errors="replace").decode()[:MAX_NAME] or "run"
+
+
+class RunHost:
+    """Holds a run's port and folder until `close`. Nothing in the folder changes before `open`."""
+
+    run: Run
+
+    def __init__(
+        self,
+        run_dir: Path,
+        access: Access | None,
+        *,
+        fresh: bool,
+        resume: bool,
+        tensorboard: bool = False,
+        token: str | None = None,
+    ) -> None:
+        """With `fresh`, an earlier run is moved aside. With `resume` there must be one, and its file may have changed.
+
+        Without `access` there is no server, as in a replay.
+        """
+        self._resume, self._tensorboard = resume, tensorboard
+        self._database: Database | None = None
+        self._server: GrpcServer | None = None
+        self.earlier: dict[str, Any] = {}  # the `meta` table of the run that will be resumed
+        self.remarks: list[str] = []  # about this start, for the console
+        if tensorboard:
+            require_tensorboard()
+        with ExitStack() as stack:
+            self._storage = stack.enter_context(ExitStack())  # closed last, since requests read from it
+            if access:
+                self._server = GrpcServer(access, token)
+                stack.callback(self._server.stop)
+            self.folder = Folder(run_dir)
+            self._storage.callback(self.folder.close, tidy=True)
+            if self.folder.has_run and not fresh:
+                database = self._open_database()
+                if database.last_id("checkpoints"):
+                    database.verify()
+                    self.earlier = database.meta()
+            if resume and not self.earlier:
+                raise Refused(
+                    f"There is no run to resume in {self.folder.path}. Start without resuming.", code="no_such_run"
+                )
+            self._stack = stack.pop_all()
+
+    @property
+    def address(self) -> str:
+        assert self._server
+        return self._server.address
+
+    def _open_database(self) -> Database:
+        self._database = Database(self.folder)
+        self._storage.callback(self._database.close)
+        return self._database
+
+    def check_resumable(self, state: State, origin: Origin) -> None:
+        if self.earlier:
+            old = self.earlier["fingerprint"]
+            fingerprints.require_match(old, origin.fingerprint, self.folder, state, resume=self._resume)
+
+    def open(
+        self,
+        state: State,
+        origin: Origin,
+        control_group: ControlGroup | None,
+        *,
+        paused: bool,
+        unattended: bool = False,
+    ) -> Run:
+        ranks = control_group.size if control_group else 1
+        unsupported = capabilities.unsupported_by(state, ranks) | origin.unsupported
+        if self.earlier:
+            capabilities.require(unsupported, "restore")
+            self.check_resumable(state, origin)
+        elif self._database is None and self.folder.has_run:
+            self.remarks.append(f"The earlier run is now in {self.folder.move_aside()}.")
+        database = self._database or self._open_database()
+        history = RunHistory(state, database, exact=origin.exact)
+        self._first_event = history.metrics_log.last_event + 1
+        self.run = Run(
+            history, origin.notes, unsupported, paused=paused, unattended=unattended, control_group=control_group
+        )
+        if self.earlier:
+            self.run.resume_from_disk()
+            database.set_meta({"fingerprint": origin.fingerprint})
+        else:
+            self._start_new(history, origin, ranks)
+        if "replay" in unsupported:
+            database.set_meta({"no_replay": unsupported["replay"]})
+        return self.run
+
+    @staticmethod
+    def _start_new(history: RunHistory, origin: Origin, ranks: int) -> None:
+        state = history.state
+        meta = {
+            "id": uuid.uuid4().hex,
+            "fingerprint": origin.fingerprint,
+            "flags": {},
+            "environment": fingerprints.environment(state.device, ranks),
+            "file": str(origin.file.resolve()),
+        }
+        history.database.set_meta(meta | origin.meta)
+        history.metrics_log.record(0, 0, state.metrics)
+        history.log("run", origin.first_event)
+        history.checkpoints.save("start")
+
+    def start_server(self) -> None:
+        assert self._server
+        self._server.start(self.run)
+
+    def serve(
+        self, summary: dict[str, str], json_out: IO[str] | None, remarks: Sequence[str] = (), *, owns_terminal: bool
+    ) -> None:
+        """`summary` says what the run was built from. wlab does not own the terminal of a user's own loop."""
+        assert self._server
+        self.start_server()
+        remarks = list(remarks)
+        if self._tensorboard:
+            writer = TensorBoardWriter(self.run)
+            self._stack.callback(writer.stop)
+            remarks.append(f"`tensorboard --logdir {writer.folder}` shows this run.")
+        name = f"{self.run.state.settings.name}, {'resumed' if self.earlier else 'new'}, in {self.folder.path}"
+        rows = {"run": name} | summary | server_rows(self._server, owns_terminal=owns_terminal)
+        display = Display(
+            self.run, self.address, rows, json_out, first_event=self._first_event, owns_terminal=owns_terminal
+        )
+        display.start(self.remarks, remarks)
+        self._stack.callback(display.stop)
+
+    def close(self) -> None:
+        """Call this after the run is closed."""
+        self._stack.close()
