@@ -1,1 +1,1 @@
-"""Edits to a model and its optimizer, in plain torch. Knows nothing of runs or gRPC."""
+"""Edits to a model and its optimizer, in plain torch. This package knows nothing about runs or gRPC."""

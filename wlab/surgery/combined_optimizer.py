@@ -1,4 +1,4 @@
-"""Several optimizers over different parameters, seen as one."""
+"""Presents several optimizers, each with its own parameters, as one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class _States(Mapping[Tensor, Any]):
+class _CombinedState(Mapping[Tensor, Any]):
     def __init__(self, parts: list[Optimizer]) -> None:
         self._parts = parts
 
@@ -33,11 +33,14 @@ class _States(Mapping[Tensor, Any]):
 
 
 class Combined(Optimizer):
-    """It has no groups and no state of its own. A part may have no parameters, and then keeps its settings."""
+    """An optimizer whose parameter groups and state are views of those of its parts.
+
+    A part may have no parameters. It is then never stepped, and keeps its settings.
+    """
 
     def __init__(self, *parts: Optimizer) -> None:
         self.parts = list(parts)
-        self.state = _States(self.parts)  # type: ignore[assignment]
+        self.state = _CombinedState(self.parts)  # type: ignore[assignment]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -53,20 +56,25 @@ class Combined(Optimizer):
                 part.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state is numbered through all the parts, like one optimizer's. The groups keep their part's numbers."""
-        state, groups, first = dict[Any, Any](), [], 0
+        """Parameters in `state` are numbered across all parts. Those in `param_groups` are numbered per part."""
+        state: dict[Any, Any] = {}
+        groups = []
+        offset = 0
         for part in self.parts:
             own = part.state_dict()
-            state |= {i + first if isinstance(i, int) else i: slots for i, slots in own["state"].items()}
+            state |= {i + offset if isinstance(i, int) else i: values for i, values in own["state"].items()}
             groups += own["param_groups"]
-            first += len(trained_by(part))
+            offset += len(trained_by(part))
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups, first = state_dict["param_groups"], 0
+        saved, groups = state_dict["state"], state_dict["param_groups"]
+        offset = 0
         for part in self.parts:
-            size, saved = len(trained_by(part)), state_dict["state"]
-            state = {i: saved[i + first] for i in range(size) if i + first in saved}
-            state |= {key: value for key, value in saved.items() if not isinstance(key, int) and part is self.parts[0]}
+            size = len(trained_by(part))
+            state = {i: saved[i + offset] for i in range(size) if i + offset in saved}
+            if part is self.parts[0]:  # state that belongs to no parameter
+                state |= {key: value for key, value in saved.items() if not isinstance(key, int)}
             part.load_state_dict({"state": state, "param_groups": groups[: len(part.param_groups)]})
-            groups, first = groups[len(part.param_groups) :], first + size
+            groups = groups[len(part.param_groups) :]
+            offset += size

@@ -1,4 +1,4 @@
-"""A moving average of the weights, which follows its neurons through edits."""
+"""The exponential moving average (EMA) of the weights. Edits move and reset it along with the weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,16 +8,17 @@ from torch import Tensor
 
 from wlab.surgery.transaction import Transaction, laid_out_like
 
-RESTART = torch.nan  # an edit writes this where the average is to start again from the new weight, and calls `settle`
+# An edit writes this into an average that should restart from the new weight, and then calls `EMA.settle`.
+RESTART = torch.nan
 
 
 class EMA:
     def __init__(self) -> None:
-        self.of: dict[Tensor, Tensor] = {}  # by parameter
+        self.of: dict[Tensor, Tensor] = {}  # each parameter's average
         self._decay = 0.0
 
     def track(self, tx: Transaction, parameters: list[Tensor], decay: float) -> None:
-        """One that is tracked already goes on."""
+        """Keep averages of exactly these parameters. One that is already tracked keeps its average."""
         tx.set_attribute(self, "of", {p: self.of[p] if p in self.of else p.detach().clone() for p in parameters})
         tx.set_attribute(self, "_decay", decay)
 
@@ -27,12 +28,13 @@ class EMA:
             torch._foreach_lerp_(list(self.of.values()), list(self.of), 1 - self._decay)
 
     def settle(self, parameter: Tensor) -> None:
+        """Replace each RESTART in the parameter's average with the current weight."""
         if (average := self.of.get(parameter)) is not None:
             torch.where(average.isnan(), parameter.detach(), average, out=average)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Inside, the model has the averages for its weights."""
+        """Swap the averages in for the model's weights until the block ends."""
         weights = {parameter: parameter.data for parameter in self.of}
         try:
             for parameter, average in self.of.items():
@@ -46,6 +48,5 @@ class EMA:
         return {name: self.of[tensor] for name, tensor in named.items() if tensor in self.of}
 
     def load_state(self, tx: Transaction, saved: dict[str, Tensor], named: dict[str, Tensor]) -> None:
-        tx.set_attribute(
-            self, "of", {named[name]: laid_out_like(named[name], values) for name, values in saved.items()}
-        )
+        averages = {named[name]: laid_out_like(named[name], values) for name, values in saved.items()}
+        tx.set_attribute(self, "of", averages)

@@ -1,4 +1,4 @@
-"""An edited model's weights as a safetensors file, and the way back into a freshly built model."""
+"""Exports an edited model's weights for a safetensors file, and loads such a file into a freshly built model."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def contents(network: Network) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Copies of the state dict's tensors, a tied one under each of its names, and the file's metadata."""
+    """The file's tensors and metadata. The tensors are copies, and a tied one appears under each of its names."""
     settings = {plain_name(path): sizes.stored_sizes(module) for path, module in network.model.named_modules()}
     for (path, name), value in network.resized_attributes().items():
         settings[plain_name(path)][name] = value
@@ -37,8 +37,8 @@ def contents(network: Network) -> tuple[dict[str, Tensor], dict[str, str]]:
 def load_into(model: Model, path: str | os.PathLike[str]) -> Model:
     """Resize a freshly built model to match a file from `wlab export`, load the weights, and return the model.
 
-    The parameters stay the same objects, on their device and in their type. If the file does not fit, it raises
-    `Refused` and the model is as it was.
+    The parameters stay the same objects, with their device and dtype. If the file does not fit, this raises
+    `Refused` and leaves the model unchanged.
 
         model = wlab.load_into(Net(), "pruned.safetensors").eval()
     """
@@ -69,13 +69,14 @@ def load_into(model: Model, path: str | os.PathLike[str]) -> Model:
 
 
 def _load_tensors(tx: Transaction, live: dict[str, Tensor], saved: dict[str, Tensor], path: object) -> set[int]:
-    """Returns the ids of the tensors whose shape has changed."""
+    """Copy the saved values into the model's tensors. Returns the ids of those whose shape changed."""
     resized = set()
     for name, values in saved.items():
         tensor = live[name]
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise Refused(
-                f"The model's {name} has no values yet. Run a lazy model once, and build none on 'meta'.",
+                f"The model's {name} has no values yet. Run a lazy model once before loading, and do not build it "
+                "on the 'meta' device.",
                 code="weights_mismatch",
             )
         if tensor.ndim != values.ndim:
@@ -95,7 +96,8 @@ def _load_tensors(tx: Transaction, live: dict[str, Tensor], saved: dict[str, Ten
 def _read(path: str) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
     if path.lower().endswith(".pt2"):
         raise Refused(
-            f"{path} is a whole program: use torch.export.load(path).module(), or export a .safetensors.",
+            f"{path} is an exported program, not a weights file. Load it with torch.export.load(path).module(), "
+            "or export a .safetensors file.",
             code="file_unreadable",
         )
     if not os.path.isfile(path):

@@ -1,7 +1,7 @@
-"""Freezes and per-neuron rates.
+"""Freezes and per-neuron learning rate factors.
 
-Scaling gradients cannot do this: momentum, weight decay and Adam's normalisation all get past it. So the rows
-concerned are saved before the update and blended with the updated ones afterwards.
+Scaling gradients cannot do this, because momentum, weight decay and Adam's normalisation would still move the weights.
+Instead, the affected rows are saved before the update and blended with the updated rows afterwards.
 """
 
 from collections.abc import Collection
@@ -22,7 +22,7 @@ NEW = -1  # in an index of old positions: a neuron that did not exist
 
 
 def carry(values: NDArray[Any], index: Ints | None, fill: float, axis: int = 0) -> NDArray[Any]:
-    """Move per-neuron values to the neurons' new positions."""
+    """Move per-neuron values to the neurons' new positions. New neurons get `fill`."""
     if index is None:
         return values
     moved = np.take(values, index, axis=axis)
@@ -32,13 +32,14 @@ def carry(values: NDArray[Any], index: Ints | None, fill: float, axis: int = 0) 
 
 @dataclass(frozen=True)
 class Rates:
-    """One layer's settings. The arrays are never written to; an edit makes new ones."""
+    """One layer's freezes and learning rate factors. The arrays are never modified: an edit makes new ones."""
 
     frozen: Mask
     frozen_weights: Mask
     frozen_bias: Mask
     factor: Floats
-    # (neurons, weight columns), once some input has a setting of its own.
+    # A link is the connection from one input to one neuron. These have the shape (neurons, weight columns), and are
+    # None while no link has a setting of its own.
     frozen_links: Mask | None = None
     link_factor: Floats | None = None
 
@@ -81,6 +82,7 @@ class Rates:
         return replace(self, **{field: None if unused else new})  # type: ignore[arg-type]
 
     def moved(self, neurons: Ints | None, columns: Ints | None) -> "Rates":
+        """The settings after a reshape. Each argument gives old positions, or is None if that axis is unchanged."""
         moved = {}
         for name in (field.name for field in fields(self)):
             if (values := getattr(self, name)) is not None:
@@ -89,6 +91,7 @@ class Rates:
         return Rates(**moved)
 
     def reported(self) -> Floats:
+        """Each neuron's learning rate factor as the user sees it: 0 if the neuron is frozen."""
         return np.where(self.frozen, 0.0, self.factor)
 
     def reported_links(self) -> Floats | None:
@@ -97,14 +100,14 @@ class Rates:
         return np.where(self.frozen_links, 0.0, 1.0 if self.link_factor is None else self.link_factor)
 
     def any_frozen(self, neurons: Ints, links: Mask | None, roles: Collection[str]) -> bool:
-        """Whether any of these neurons' values in these roles is frozen; with `links`, any of those weights."""
+        """Whether these neurons have a frozen value in one of these roles. `links` limits which links count."""
         frozen = self.frozen | (self.frozen_bias & ("bias" in roles)) | (self.frozen_weights & ("weight" in roles))
         if self.frozen_links is not None and "weight" in roles:
             frozen = frozen | (self.frozen_links if links is None else self.frozen_links & links).any(axis=1)
         return bool(frozen[neurons].any())
 
     def of_part(self, part: Part) -> tuple[Mask, Floats]:
-        """What is frozen, and the factor on the update, by neuron or by neuron and column."""
+        """The frozen mask and the learning rate factor for one tensor, by neuron or by neuron and column."""
         frozen, factor = self.frozen, self.factor
         if part.role in ("mean", "variance"):
             factor = np.ones_like(factor)
@@ -124,7 +127,7 @@ def _default(field: str) -> float:
 
 
 class UpdateScaler:
-    """Applies the freezes and rates of one tensor: `save` before the update, `apply` after it."""
+    """Applies one tensor's freezes and learning rate factors. Call `save` before the update, and `apply` after it."""
 
     def __init__(self, part: Part, frozen: Mask, factor: Floats, optimizer: Optimizer) -> None:
         self.part = part
@@ -135,7 +138,8 @@ class UpdateScaler:
         self._frozen = part.spread(frozen) if frozen.any() else None
         self._all_frozen = bool(frozen.all())
         self._factor = part.spread(factor) if factor.any() else None
-        self._still, self._free = part.spread(factor == 0), part.spread(factor == 1)
+        self._factor_is_zero = part.spread(factor == 0)
+        self._factor_is_one = part.spread(factor == 1)
 
     def mark_frozen(self, mask: Tensor) -> None:
         """Set the frozen elements in a mask of the tensor's shape."""
@@ -144,28 +148,29 @@ class UpdateScaler:
 
     def save(self) -> None:
         self._values = self.part.take(self._index)
-        self._state = {key: self.part.take(self._index, state) for key, state in self._held_state()}
+        self._state = {key: self.part.take(self._index, state) for key, state in self._frozen_state()}
 
     def apply(self) -> None:
         part, index, values = self.part, self._index, self._values
         if self._factor is not None:
             new = part.take(index)
-            blended = torch.where(self._free, new, values + self._factor * (new - values))
-            values = torch.where(self._still, values, blended)
+            blended = torch.where(self._factor_is_one, new, values + self._factor * (new - values))
+            values = torch.where(self._factor_is_zero, values, blended)
         part.put(index, values)
-        for key, state in self._held_state():
+        for key, state in self._frozen_state():
             assert self._frozen is not None
             old = self._state.get(key)
-            if old is None:  # this update created the slot
+            if old is None:  # this update created the state tensor
                 old = torch.full_like(part.take(index, state), initial_value(self._optimizer, part.tensor, key))
             if not self._all_frozen:
                 frozen = self._frozen
-                for axis in range(1, old.ndim):  # one value for all of a neuron's inputs
-                    frozen = frozen.all(dim=axis, keepdim=True) if old.shape[axis] == 1 else frozen
+                for axis in range(1, old.ndim):
+                    if old.shape[axis] == 1:  # factored state, with one value for all of a neuron's inputs
+                        frozen = frozen.all(dim=axis, keepdim=True)
                 old = torch.where(frozen, old, part.take(index, state))
             part.put(index, old, state)
 
-    def _held_state(self) -> list[tuple[str, Tensor]]:
+    def _frozen_state(self) -> list[tuple[str, Tensor]]:
         return [] if self._frozen is None else list(state_along(self._optimizer, self.part.tensor, self.part.axis))
 
 

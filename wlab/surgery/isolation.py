@@ -1,4 +1,4 @@
-"""Running user code without disturbing training: random streams, buffers and modes."""
+"""Runs the user's code without disturbing training: RNG state, weights, buffers and modes are restored afterwards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +11,11 @@ from torch import nn
 from wlab.surgery.rng import CPU, fork_rng
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_COPIED_BYTES = 2**28  # of a larger model, only the modules known to write to their weights are copied
+_COPIED_BYTES = 2**28  # in a larger model, only modules known to modify their weights are backed up
 
 
 def is_users(module: nn.Module) -> bool:
+    """Whether the module's class comes from outside torch."""
     return not type(module).__module__.startswith("torch.")
 
 
@@ -32,31 +33,31 @@ class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
         self._places = [(m._buffers, name) for m in model.modules() for name in m._buffers]
         self._attributes = [(vars(module), vars(module)) for module in model.modules() if is_users(module)]
-        self._held: list[torch.Tensor | None] = []
+        self._buffers: list[torch.Tensor | None] = []
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
 
     def save(self) -> None:
         self._attributes = [(live, live.copy()) for live, _ in self._attributes]
-        held = [buffers[name] for buffers, name in self._places]
-        if len(held) != len(self._held) or any(a is not b for a, b in zip(held, self._held)):
-            self._held = held  # a forward pass may assign a new tensor rather than write into the old one
-            # Through .data, so that a graph which is still alive sees no change.
-            self._live = [b.data for b in held if b is not None and b.layout == torch.strided]
+        current = [buffers[name] for buffers, name in self._places]
+        if len(current) != len(self._buffers) or any(a is not b for a, b in zip(current, self._buffers)):
+            self._buffers = current  # a forward pass may assign a new tensor rather than write into the old one
+            # Through .data, so that a live autograd graph sees no change.
+            self._live = [b.data for b in current if b is not None and b.layout == torch.strided]
             self._live = [b for b in self._live if 0 not in b.stride()]  # an expanded constant cannot be written
             self._copies = [b.clone() for b in self._live]
         elif self._live:
             torch._foreach_copy_(self._copies, self._live)
 
     def restore(self) -> None:
-        _put_back(self._attributes)
-        for (buffers, name), tensor in zip(self._places, self._held):
+        _restore_dicts(self._attributes)
+        for (buffers, name), tensor in zip(self._places, self._buffers):
             buffers[name] = tensor
         if self._live:
             torch._foreach_copy_(self._live, self._copies)
 
 
-def _put_back(attributes: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+def _restore_dicts(attributes: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     for live, saved in attributes:
         live.update(saved)
         for name in live.keys() - saved.keys():
@@ -64,12 +65,12 @@ def _put_back(attributes: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
 
 
 def _parameters_at_risk(model: nn.Module) -> list[nn.Parameter]:
-    """A forward pass may write to weights, as max_norm does, and so may `eval()`, as LoRA's merging does."""
+    """The parameters to back up. A forward pass may modify weights (max_norm), and so may `eval()` (LoRA merging)."""
     parameters = list(model.parameters())
     if sum(p.nbytes for p in parameters) <= _COPIED_BYTES:
         return parameters
-    suspects = (m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None))
-    return list({id(p): p for module in suspects for p in module.parameters()}.values())
+    writers = (m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None))
+    return list({id(p): p for module in writers for p in module.parameters()}.values())
 
 
 def _unsynchronised(norm: nn.SyncBatchNorm, values: torch.Tensor) -> torch.Tensor:
@@ -78,10 +79,10 @@ def _unsynchronised(norm: nn.SyncBatchNorm, values: torch.Tensor) -> torch.Tenso
 
 @contextmanager
 def preserve_state(model: nn.Module, device: torch.device = CPU) -> Iterator[None]:
-    """Put back the random streams, the weights, the buffers and each module's attributes, its mode among them.
-    Of a dict or a list in the user's own modules it puts back the items.
+    """Restore the RNG state, weights, buffers and module attributes, including train or eval mode, after the block.
 
-    Compiled code runs eagerly inside, so that hooks fire and nothing is recompiled.
+    The items of dicts and lists in the user's own modules are restored too. Compiled code runs eagerly inside the
+    block, so that hooks fire and nothing is recompiled.
     """
     buffers = BufferBackup(model)
     buffers.save()
@@ -89,17 +90,21 @@ def preserve_state(model: nn.Module, device: torch.device = CPU) -> Iterator[Non
     values = (vars(module)[name] for module in model.modules() for name in own_attributes(module))
     containers: list[Any] = [(value, value.copy()) for value in values if type(value) in (dict, list)]
     weights = [(p, p.data, p.data.clone()) for p in _parameters_at_risk(model)]
-    for norm in (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
-        vars(norm)["forward"] = partial(_unsynchronised, norm)  # the other ranks are not in this pass
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):  # the other ranks do not take part in this pass
+            vars(module)["forward"] = partial(_unsynchronised, module)
     try:
         with fork_rng(device=device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         buffers.restore()
-        _put_back(attributes)
+        _restore_dicts(attributes)
         for live, saved in containers:
-            _put_back([(live, saved)]) if type(live) is dict else live.__setitem__(slice(None), saved)
+            if type(live) is dict:
+                _restore_dicts([(live, saved)])
+            else:
+                live[:] = saved
         for parameter, data, copy in weights:
-            data.copy_(copy)  # through .data, so that a graph which is still alive sees no change
+            data.copy_(copy)  # through .data, so that a live autograd graph sees no change
             if parameter.data_ptr() != data.data_ptr():
                 parameter.data = data

@@ -1,4 +1,4 @@
-"""What a layer is, and where the values of its neurons lie."""
+"""Finds a model's layers, and the tensor slices that belong to each neuron."""
 
 import copy
 import re
@@ -21,10 +21,9 @@ _NORMS = (*CHANNEL_NORMS, nn.LayerNorm, nn.RMSNorm)
 _NORM_NAME = re.compile("(RMS|Layer|Group|Batch)Norm")
 NORM_ROLES: dict[str, Role] = {"weight": "scale", "bias": "shift", "running_mean": "mean", "running_var": "variance"}
 NORM_DEFAULTS: dict[Role, float] = {"scale": 1.0, "shift": 0.0, "mean": 0.0, "variance": 1.0}
-_PROJECTIONS = (
-    *("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"),
-    *("in_proj_bias", "bias_k", "bias_v"),
-)
+# The parameters of nn.MultiheadAttention that make queries, keys and values.
+_QKV_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+_PROJECTIONS = ("in_proj_weight", *_QKV_WEIGHTS, "in_proj_bias", "bias_k", "bias_v")
 
 
 class Part(NamedTuple):
@@ -34,8 +33,8 @@ class Part(NamedTuple):
     role: Role
     axis: int = 0
     gates: int = 1  # a neuron has a slice in each of this many blocks
-    groups: int = 1  # of a transposed convolution, whose groups each have their own neurons on the same indices
-    linked: bool = False  # whether it is a weight on the layer's inputs
+    groups: int = 1  # above 1 only in a transposed convolution, where each group's neurons reuse the same indices
+    linked: bool = False  # whether it multiplies the layer's inputs, unlike a bias or a hidden-to-hidden weight
 
     def _view(self, tensor: Tensor | None) -> Tensor:
         data = (self.tensor if tensor is None else tensor).detach()
@@ -46,7 +45,7 @@ class Part(NamedTuple):
         return data.movedim(self.axis, 0)
 
     def rows(self, tensor: Tensor | None = None) -> Tensor:
-        """Neurons first, for reading: this tensor, or one shaped like it, such as its gradient or optimizer state."""
+        """The tensor with its neurons on axis 0, for reading. Pass `tensor` to get its gradient or state that way."""
         return self._view(tensor).flatten(0, 1) if self.groups > 1 else self._view(tensor)
 
     def take(self, index: Tensor, tensor: Tensor | None = None) -> Tensor:
@@ -62,9 +61,9 @@ class Part(NamedTuple):
             view.index_fill_(0, index, rows)
 
     def spread(self, values: NDArray[Any]) -> Tensor:
-        """An array by neuron, or by neuron and input, as a tensor that broadcasts against the rows."""
+        """Turn an array by neuron, or by neuron and input, into a tensor that broadcasts against `rows()`."""
         values = values[:, None] if self.gates > 1 else values
-        rank = self.tensor.ndim + (self.gates > 1)
+        rank = self.tensor.ndim + 1 if self.gates > 1 else self.tensor.ndim
         tensor = torch.from_numpy(values).reshape(values.shape + (1,) * (rank - values.ndim))
         return tensor.to(self.tensor.device, torch.bool if values.dtype == bool else self.tensor.dtype)
 
@@ -80,9 +79,9 @@ class Layer:
     axis: int = 0  # the weight's axis of neurons; its inputs lie along the other of the first two
     norm: Any = None  # the norm that directly follows
     norm_name: str | None = None
-    norm_axis: int = 1  # of the neurons, in that norm's output
+    norm_axis: int = 1  # the axis of the neurons in that norm's output
     rectified: bool = False  # whether it feeds ReLU-like functions and nothing else
-    squash: str | None = None  # "tanh" or "sigmoid", likewise
+    squash: str | None = None  # "tanh" or "sigmoid", if it feeds that function and nothing else
 
     def __str__(self) -> str:
         return f"layer {max(self.id, ~self.id)} ({self.name or self.type})"
@@ -111,23 +110,23 @@ class Layer:
 
     @property
     def inputs(self) -> int:
-        """Input features or channels."""
+        """The number of input features or channels."""
         return self._size("input_size", "in_channels", "in_features", "num_embeddings", "embed_dim", "nx")
 
     def _size(self, *names: str) -> int:
-        # Attributes, because reading a parametrised weight runs code: spectral_norm's even changes its state.
+        # Prefer attributes: reading a parametrised weight runs code: spectral_norm's even changes its state.
         sizes = vars(self.module)
         return next((int(sizes[name]) for name in names if name in sizes), 0) or self.weight.shape[1 - self.axis]
 
     @property
     def unsupported(self) -> str | None:
-        """Why single neurons of this layer cannot be read or edited."""
+        """Why single neurons of this layer cannot be read or edited, or None if they can."""
         if getattr(self.module, "proj_size", 0):
             return "it is a recurrent layer with projections"
         if self.kind == "recurrent":
             names = getattr(self.module, "_flat_weights_names", ("weight_ih", "weight_hh"))
         elif self.kind == "heads":
-            names = ("in_proj_weight",) if self.module._qkv_same_embed_dim else _PROJECTIONS[1:4]
+            names = ("in_proj_weight",) if self.module._qkv_same_embed_dim else _QKV_WEIGHTS
         else:
             names = ("weight",)
         if any(self._owner._parameters.get(name) is None for name in names):
@@ -135,7 +134,7 @@ class Layer:
         return None
 
     def parts(self) -> list[Part]:
-        """The weights first, then biases, then the tensors of the layer's own norm."""
+        """The layer's tensors: weights first, then biases, then those of the layer's own norm."""
         if self.unsupported:
             raise Refused(
                 f"The neurons of {self} cannot be read or edited: {self.unsupported}.", code="unsupported_layer"
@@ -159,17 +158,23 @@ class Layer:
             ]
         if self.kind == "heads":
             return [
-                Part(p, "bias" if "bias" in name else "weight", 2 * (p.ndim == 3), 3 if "in_" in name else 1, 1, i < 2)
-                for i, name in enumerate(_PROJECTIONS)
+                Part(
+                    p,
+                    "bias" if "bias" in name else "weight",
+                    axis=2 if p.ndim == 3 else 0,  # bias_k and bias_v have the shape (1, 1, width)
+                    gates=3 if name.startswith("in_proj") else 1,
+                    linked=name in ("in_proj_weight", "q_proj_weight"),
+                )
+                for name in _PROJECTIONS
                 if (p := module._parameters.get(name)) is not None
             ]
         owner = module.out_proj if self.kind == "attention" else module
         bias = owner._parameters.get("bias")
         weight = Part(owner.weight, "weight", self.axis, groups=self.groups if self.axis else 1, linked=True)
-        return [weight] + ([] if bias is None else [Part(bias, "bias")])
+        return [weight] if bias is None else [weight, Part(bias, "bias")]
 
     def fresh_parts(self) -> list[Part]:
-        """New weights and biases from the layer's own initialiser, drawn from the CPU's current random stream."""
+        """New weights and biases from the layer's own initialiser, drawn from the global CPU RNG."""
         module = copy.deepcopy(self.module).cpu()
         owner = module.out_proj if self.kind == "attention" else module
         if hasattr(owner, "reset_parameters"):
@@ -196,10 +201,10 @@ class Layer:
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Torch's own, and those written by hand, which are known by their name and their row of scales."""
+    """Whether the module is one of torch's norms, or a custom one, recognised by its class name and 1-D weight."""
     weight = module._parameters.get("weight", module._buffers.get("weight"))
-    by_hand = weight is not None and weight.ndim == 1 and _NORM_NAME.search(type(module).__name__)
-    return isinstance(module, _NORMS) or bool(by_hand)
+    custom = weight is not None and weight.ndim == 1 and _NORM_NAME.search(type(module).__name__)
+    return isinstance(module, _NORMS) or bool(custom)
 
 
 def norm_axis(norm: Any, values: Tensor) -> int:
@@ -209,7 +214,7 @@ def norm_axis(norm: Any, values: Tensor) -> int:
 
 
 def plain_name(name: str) -> str:
-    """A dotted name without the mark of torch.compile."""
+    """A dotted name without the `_orig_mod` that torch.compile inserts."""
     return ".".join(word for word in name.split(".") if word != "_orig_mod")
 
 

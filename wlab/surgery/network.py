@@ -25,7 +25,10 @@ from wlab.text import count, suggest
 
 
 class Network:
-    """`forward` runs the model on a batch of `samples`; the tracer calls it after every change of shape."""
+    """A model, its optimizer and its traced graph, with the per-neuron settings that apply to each update.
+
+    `forward` runs the model on an example batch of `samples` samples. It is traced again after every change of shape.
+    """
 
     def __init__(
         self,
@@ -42,30 +45,32 @@ class Network:
         self.layers = find_layers(self.model)
         self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
         self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
-        self.bias_correction, self.ema = BiasCorrection(optimizer), EMA()
+        self.bias_correction = BiasCorrection(optimizer)
+        self.ema = EMA()
         self._trained = trained_by(optimizer)
-        self._holds: list[UpdateScaler] = []
-        self.forward, self.samples = forward, samples
+        self._scalers: list[UpdateScaler] = []
+        self.forward = forward
+        self.samples = samples
         self.graph, following_ops = trace(self.model, list(self.by_id.values()), forward, device)
-        if self.graph.carried:  # only now is it known which of the model's own tensors are such
+        if self.graph.carried:  # the first trace found hidden state, and the second can follow it
             self.graph = self.retrace()
         following_ops.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
 
     def before_update(self) -> None:
         self.bias_correction.save()
-        for hold in self._holds:
-            hold.save()
+        for scaler in self._scalers:
+            scaler.save()
 
     def after_update(self) -> None:
-        """Call while the optimizer's groups still hold the rates that the update used."""
+        """Apply bias correction, freezes and factors, and update the EMA. Call it before the learning rate changes."""
         self.bias_correction.apply()
-        for hold in self._holds:
-            hold.apply()
+        for scaler in self._scalers:
+            scaler.apply()
         self.ema.update()
 
     def use(self, tx: Transaction, optimizer: Optimizer) -> None:
-        """Change to another optimizer of the same parameters."""
+        """Switch to another optimizer over the same parameters."""
         tx.set_attribute(self, "optimizer", optimizer)
         self.bias_correction.use(tx, optimizer)
         self.set_rates(tx, {})
@@ -97,7 +102,7 @@ class Network:
 
     @staticmethod
     def neuron_ids(layer: Layer, ids: Sequence[int] | None) -> Ints:
-        """These ids, checked, in order and each once; None is the whole layer."""
+        """Check these ids and drop duplicates, keeping their order. None means the whole layer."""
         if ids is None:
             return np.arange(layer.neurons, dtype=np.int64)
         size = layer.neurons
@@ -110,6 +115,7 @@ class Network:
         return np.array(list(dict.fromkeys(ids)), dtype=np.int64)
 
     def head_neurons(self, layer: Layer, heads: Sequence[int]) -> Ints:
+        """The neurons that make up these attention heads."""
         table = self.graph.heads_of(layer)
         if table is None:
             others = [other for other in self.layers if self.graph.heads_of(other) is not None]
@@ -126,7 +132,10 @@ class Network:
         return np.unique(table[list(heads)])
 
     def input_features(self, layer: Layer, incoming: int, source: Layer | None = None) -> Ints:
-        """The features by which `layer` reads the incoming neuron at this position, or that neuron of `source`."""
+        """The input features of `layer` that carry one incoming neuron.
+
+        `incoming` is a position among all the incoming neurons, or a neuron id in `source` if that is given.
+        """
         if source is not None:
             features = np.flatnonzero(self._reads_from(layer, source) == self.neuron_ids(source, [incoming])[0])
             if not len(features):
@@ -162,25 +171,30 @@ class Network:
         return sum(p.numel() for p in self.model.parameters())
 
     def count_flops(self) -> float:
-        """Of one sample's forward pass."""
+        """The FLOPs of the forward pass, per sample."""
         return self.graph.flops / self.samples
 
     def retrace(self) -> Graph:
         return trace(self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried)[0]
 
     def follow_new_calls(self) -> None:
-        """`forward` now runs more of the model than it did."""
+        """Trace again, because `forward` now runs more of the model than it did."""
         self.graph, following_ops = trace(
             self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried
         )
         following_ops.annotate(self.model, self.graph)
 
     def set_rates(self, tx: Transaction, rates: dict[int, Rates]) -> None:
-        """Replace the rates of these layers. Call it after any change of shape too: the holds are built anew."""
+        """Replace the freezes and learning rate factors of these layers.
+
+        Call it after any change of shape too, because it rebuilds the update scalers.
+        """
         tx.set_attribute(self, "rates", self.rates | rates)
-        holds = [hold for i, layer in self.by_id.items() for hold in scalers_for(layer, self.rates[i], self.optimizer)]
-        tx.set_attribute(self, "_holds", holds)
-        self.bias_correction.freeze(tx, holds)
+        scalers = []
+        for layer in self.by_id.values():
+            scalers += scalers_for(layer, self.rates[layer.id], self.optimizer)
+        tx.set_attribute(self, "_scalers", scalers)
+        self.bias_correction.freeze(tx, scalers)
 
     def forget_shapes(self, tx: Transaction) -> None:
         """Drop what torch has cached about the old shapes."""
@@ -197,7 +211,7 @@ class Network:
         return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
-        """The numbers and tensors that the user's modules keep in plain attributes: a counter, a hidden state."""
+        """The numbers and tensors in plain attributes of the user's modules, such as a counter or a hidden state."""
         return {
             (path, name): value
             for path, module in self.model.named_modules()
@@ -206,7 +220,7 @@ class Network:
         }
 
     def resized_attributes(self) -> dict[tuple[str, str], Any]:
-        """Whole numbers in the user's modules that are no longer what the constructor made them."""
+        """The integer attributes of the user's modules that have changed since the model was built."""
         first = self._first_attributes
         return {k: v for k, v in self._attributes().items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
 
@@ -260,7 +274,7 @@ class Network:
         for part in parts_of(self.optimizer):
             tx.on_rollback(partial(vars(part).update, state=part.state, param_groups=part.param_groups))
         self.optimizer.load_state_dict(saved)
-        # load_state_dict casts state to its parameter's type and forgets its memory order.
+        # load_state_dict casts state to its parameter's dtype and loses its memory order.
         for i, parameter in enumerate(trained_by(self.optimizer)):
             for key, value in saved["state"].get(i, {}).items():
                 if isinstance(value, Tensor) and value.layout == torch.strided:

@@ -1,4 +1,4 @@
-"""The optimizer's state for single neurons."""
+"""Finds the slices of the optimizer state that belong to single neurons."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from wlab.errors import Refused
 
-_AVERAGED_AXIS = {"row_var": -1, "col_var": -2}  # Adafactor's, which a parameter of width 1 would otherwise match
+# Adafactor averages these over one axis. If the parameter has size 1 there, the shapes would match by accident.
+_AVERAGED_AXIS = {"row_var": -1, "col_var": -2}
 
 
 def state_along(optimizer: Optimizer, parameter: Tensor, axis: int) -> Iterator[tuple[str, Tensor]]:
@@ -30,7 +31,7 @@ def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
 
 
 def initial_value(optimizer: Optimizer, parameter: Tensor, key: str) -> float:
-    """What a slot holds before the first update."""
+    """The value of this optimizer state before the first update."""
     group = group_of(optimizer, parameter)
     if key in group.get("initial_slots", ()):  # wlab.optim
         return float(group["initial_slots"][key])
@@ -40,7 +41,7 @@ def initial_value(optimizer: Optimizer, parameter: Tensor, key: str) -> float:
 
 
 def require_sliceable(optimizer: Optimizer, parameter: Tensor, name: str) -> None:
-    """Refuse state that is not laid out like its parameter: a fused update would use it as it is, without a word."""
+    """Refuse optimizer state that is not shaped like its parameter. A fused update would silently misread it."""
 
     def fits(value: Any) -> bool:
         if not isinstance(value, Tensor):
@@ -50,7 +51,7 @@ def require_sliceable(optimizer: Optimizer, parameter: Tensor, name: str) -> Non
 
     if isinstance(optimizer, torch.optim.LBFGS) or not all(map(fits, optimizer.state.get(parameter, {}).values())):
         raise Refused(
-            f"{type(optimizer).__name__} keeps state for {name} that cannot be divided by neuron, so this edit "
-            "would corrupt it. It needs dense state with an element for each weight, as Adam has.",
+            f"{type(optimizer).__name__} keeps state for {name} that cannot be split by neuron, so this edit "
+            "would corrupt it. Use an optimizer with dense, per-weight state, such as Adam.",
             code="cannot_reshape",
         )

@@ -1,4 +1,4 @@
-"""The model's outputs on the example batch, to compare before and after an edit."""
+"""Computes the model's outputs on the example batch, so that they can be compared before and after an edit."""
 
 import operator
 from collections.abc import Sequence
@@ -15,36 +15,40 @@ from wlab.surgery.rng import seed_rngs
 from wlab.surgery.tracing.rules.along import REDUCTIONS
 from wlab.surgery.tracing.tracer import tensors_in
 
-_FINE = 1e-6  # the precision of float32, or better
-_NOISE = dict.fromkeys("rand rand_like randn randn_like normal uniform exponential".split(), 0.5) | {"bernoulli": 1.0}
+_FLOAT32_PRECISION = 1e-6  # an epsilon below this means float32 or better
+_CONSTANT_FOR_RANDOM_OP = dict.fromkeys("rand rand_like randn randn_like normal uniform exponential".split(), 0.5) | {
+    "bernoulli": 1.0
+}
 
 
-class _Measured(NamedTuple):
-    width: int  # elements behind each statistic
+class _Measurement(NamedTuple):
+    width: int  # the number of elements that each statistic is taken over
     statistics: list[Tensor]
 
 
 class Statistics(TorchDispatchMode):
-    """Records what each norm measures. Given an earlier record, it uses that wherever a norm's width has changed.
+    """Records each norm's statistics. Given an earlier record, it reuses those wherever a norm's width has changed.
 
-    A norm over the edited axis makes every output depend on the number of neurons. With its statistics held, outputs
-    must match as closely as they do without a norm, and a wrong edit has nowhere to hide.
+    A norm over the edited axis makes every output depend on the number of neurons. With the old statistics, the outputs
+    must match as closely as they do without a norm, so the norm cannot mask a wrong edit.
     """
 
     def __init__(self, earlier: "Statistics | None" = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._earlier = iter(earlier.record if earlier else ())
-        self.record: list[_Measured] = []
+        self.record: list[_Measurement] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
         norm = name in ("native_layer_norm", "native_group_norm", "_fused_rms_norm")
         if not norm and name not in REDUCTIONS.split():
             return result
-        statistics, x = tensors_in(result)[norm:], args[0]
+        x = args[0]
+        statistics = tensors_in(result)[1:] if norm else tensors_in(result)  # a norm returns its output first
         if not norm and (statistics[0].ndim != x.ndim or not x.is_floating_point()):
             return result
-        self.record.append(_Measured(x.numel() // max(1, statistics[0].numel()), [s.clone() for s in statistics]))
+        self.record.append(_Measurement(x.numel() // max(1, statistics[0].numel()), [s.clone() for s in statistics]))
         width, old = next(self._earlier, self.record[-1])
         if width == self.record[-1].width or [s.shape for s in old] != [s.shape for s in statistics]:
             return result
@@ -55,7 +59,9 @@ class Statistics(TorchDispatchMode):
 
 
 def _normalised(name: str, args: Sequence[Any], statistics: list[Tensor]) -> Tensor:
-    x, grouped = args[0], name == "native_group_norm"
+    """What the norm op called `name` would return if it had measured these statistics."""
+    x = args[0]
+    grouped = name == "native_group_norm"
     *mean, scale = (statistic.reshape(-1, 1) for statistic in statistics)
     y: Tensor = ((x.reshape(len(scale), -1) - sum(mean)) * scale).view(x.shape)
     affine = args[1:3] if grouped else args[2 : 3 + len(mean)]
@@ -65,72 +71,82 @@ def _normalised(name: str, args: Sequence[Any], statistics: list[Tensor]) -> Ten
     return torch.empty_like(x, memory_format=torch.preserve_format if grouped else torch.contiguous_format).copy_(y)
 
 
-class _Steady(TorchDispatchMode):
-    """Puts constants in the place of noise, which would change with the shapes. Notes the coarsest type in use."""
+class _WithoutNoise(TorchDispatchMode):
+    """Replaces random values, which would change with the shapes, by constants. Notes the coarsest dtype in use."""
 
     precision = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.removesuffix("_")
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.removesuffix("_")
         if isinstance(result, Tensor) and result.is_floating_point():
             self.precision = max(self.precision, torch.finfo(result.dtype).eps)
         if name == "native_dropout":
             return args[0].clone(), result[1]
         if name == "normal" and not func._schema.is_mutable:
             return result.copy_(args[0] + 0.5 * args[1])
-        return result.fill_(_NOISE[name]) if name in _NOISE else result
+        return result.fill_(_CONSTANT_FOR_RANDOM_OP[name]) if name in _CONSTANT_FOR_RANDOM_OP else result
 
 
 class Probe:
+    """Runs the example batch repeatably, and without autocast where the model allows it."""
+
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._autocast_off = network.graph.precision > _FINE
+        self._autocast_off = network.graph.precision > _FLOAT32_PRECISION
         self._precision = 0.0 if self._autocast_off else network.graph.precision
-        self._proven = False
+        self._autocast_checked = False
 
     @property
     def rounding(self) -> float:
         return rounding(self._network.device, self._precision)
 
     def outputs(self, statistics: Statistics | None = None) -> list[Tensor]:
-        """In eval mode. Without `statistics` it takes the same fused ways as an evaluation."""
-        if not self._proven and self._autocast_off:  # its rounding would hide an error of a fifth
+        """The outputs in eval mode. Without `statistics`, torch takes the same fused paths as in an evaluation."""
+        if not self._autocast_checked and self._autocast_off:  # autocast's rounding could hide an error of 20%
             try:
                 self._run(None)
             except Exception:  # the user's code has casts of its own
                 self._autocast_off = False
-        self._proven = True
+        self._autocast_checked = True
         return self._run(statistics)
 
     def _run(self, statistics: Statistics | None) -> list[Tensor]:
-        network, model, returned, steady = self._network, self._network.model, list[Tensor](), _Steady()  # type: ignore[no-untyped-call]
+        network, model = self._network, self._network.model
+        returned: list[Tensor] = []
+        without_noise = _WithoutNoise()  # type: ignore[no-untyped-call]
         kind = network.device.type
+
+        def disable_autocast(*_: object) -> None:
+            torch.set_autocast_enabled(kind, False)
+
         with ExitStack() as stack:
             stack.enter_context(preserve_state(model, network.device))
             stack.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
             stack.enter_context(torch.set_grad_enabled(statistics is not None))
             stack.callback(torch.clear_autocast_cache)
             stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
-            for module in model.modules() if self._autocast_off else ():
-                stack.enter_context(
-                    module.register_forward_pre_hook(lambda *_: torch.set_autocast_enabled(kind, False))
-                )
+            if self._autocast_off:
+                for module in model.modules():
+                    stack.enter_context(module.register_forward_pre_hook(disable_autocast))
             model.eval()
             seed_rngs(0)
             torch.clear_autocast_cache()
-            plain = not network.graph.random and network.graph.precision <= _FINE
-            with nullcontext() if plain else steady, statistics or nullcontext():
+            plain = not network.graph.random and network.graph.precision <= _FLOAT32_PRECISION
+            with nullcontext() if plain else without_noise, statistics or nullcontext():
                 results = tensors_in(network.forward())
-            self._precision = max(self._precision, steady.precision)
-            # The model's own, rather than a loss or a penalty, which may rightly count the neurons.
+            self._precision = max(self._precision, without_noise.precision)
+            # Prefer the model's own outputs, and tensors to scalars: a loss may rightly depend on the neuron count.
             found = [t for t in returned or results if t.is_floating_point() and t.numel()]
-            return [t.detach().to("cpu", torch.float64, copy=True) for t in [t for t in found if t.ndim] or found]
+            found = [t for t in found if t.ndim] or found
+            return [t.detach().to("cpu", torch.float64, copy=True) for t in found]
 
 
 def rounding(device: torch.device, precision: float) -> float:
-    """The share of the largest output by which sums in another order may differ. GPUs use TF32."""
+    """The error to expect from summing in another order, relative to the largest output. GPUs use TF32."""
     return max(1e-3 if device.type == "cpu" else 2e-2, 30 * precision)
 
 
 def distance(before: list[Tensor], after: list[Tensor]) -> float:
+    """The largest difference between two sets of outputs, ignoring values that are not finite."""
     return max((float((a - b).nan_to_num(0, 0, 0).abs().max()) for a, b in zip(before, after)), default=0.0)

@@ -1,4 +1,4 @@
-"""Works out a removal, a growth or a reordering: one list of old indices for each axis that it touches."""
+"""Plans a removal, growth or reordering of neurons, as a list of old indices for each tensor axis that it touches."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,14 +15,16 @@ from wlab.surgery.tracing.tracer import OUTPUT
 
 @dataclass
 class Move:
+    """What a plan does to one slot."""
+
     slot: Slot
     index: Ints  # for each new position, the old one that it is taken from
-    copy: Ints  # 0 for what was there; k for the k-th new unit
+    copy: Ints  # for each new position: 0 if it existed before, or k if it belongs to the k-th new unit
 
 
 @dataclass
 class Plan:
-    """An edit may have several plans. The first that stands is taken."""
+    """One way to carry out an edit. An edit may have several plans, and the first that passes verification is used."""
 
     moves: dict[int, Move] = field(default_factory=dict)  # by the slot's start
     removes: bool = False
@@ -48,32 +50,38 @@ class Plan:
 
 
 def why_fixed(graph: Graph, layer: Layer) -> str | None:
-    """Why none of a layer's neurons can be removed or copied."""
+    """Why none of a layer's neurons can be removed or copied, or None if some can."""
     slot = graph.neuron_slot(layer)
     if slot is None:
         return layer.unsupported or "its weight is not a floating-point parameter"
     if not graph.ran(layer):
         return "the layer is not called in the forward pass, so what reads it is unknown"
-    return (
-        graph.pin_reason(slot.labels, Coupling.IN_STEP) if graph.pinned(slot.labels, Coupling.IN_STEP).all() else None
-    )
+    if graph.pinned(slot.labels, Coupling.IN_STEP).all():
+        return graph.pin_reason(slot.labels, Coupling.IN_STEP)
+    return None
 
 
 def _refusal(verb: str, layer: Layer, reason: str | None) -> str:
-    way_out = "Edit a hidden layer instead" if reason == OUTPUT else "Freezing, rates and new values still work on it"
+    if reason == OUTPUT:
+        way_out = "Edit a hidden layer instead"
+    else:
+        way_out = "You can still freeze its neurons, scale their learning rate or change their values"
     return f"Cannot {verb} {layer}: {reason}. {way_out}."
 
 
 def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
+    """The labels of these neurons. Refuses if the trace does not show everything that may read them."""
     graph = network.graph
     slot = graph.neuron_slot(layer)
     if slot is None or not graph.ran(layer):
         raise Refused(_refusal(verb, layer, why_fixed(graph, layer)), code="cannot_reshape")
     labels = slot.labels[neurons]
+    if graph.pinned(labels, None).all():  # the caller refuses, with a better reason
+        return labels
     # The widths at which these neurons are read: their own, and after any flatten or concatenation.
     involved = np.isin(graph.unit, graph.unit[labels])
     widths = {len(read.labels) for read in graph.reads.values() if involved[read.labels].any()}
-    for other in network.layers if not graph.pinned(labels, None).all() else ():
+    for other in network.layers:
         if other.kind != "embedding" and other.inputs in widths | {layer.neurons} and not graph.ran(other):
             raise Refused(
                 f"Cannot {verb} {layer}: {other} has inputs that would fit, but was not called in the traced "
@@ -83,39 +91,52 @@ def _labels(network: Network, layer: Layer, neurons: Ints, verb: str) -> Ints:
     return labels
 
 
-def _pinned(graph: Graph, layer: Layer, labels: Ints, coupling: Coupling, verb: str) -> str | None:
+def _pin_problem(graph: Graph, layer: Layer, labels: Ints, coupling: Coupling, verb: str) -> str | None:
     if not (reason := graph.pin_reason(labels, coupling)):
         return None
     if not graph.pinned(labels, Coupling.TOGETHER).any():
-        reason = f"its neurons go with others, because of {graph.why_grouped(labels)}, and of those {reason}"
+        reason = f"its neurons are coupled to others by {graph.why_grouped(labels)}, and those cannot change: {reason}"
     return _refusal(verb, layer, reason)
 
 
 def _distinct(plans: list[Plan]) -> list[Plan]:
     found: list[Plan] = []
     for plan in plans:
-        if twin := next((other for other in found if other.digest() == plan.digest()), None):
-            twin.guess &= plan.guess
+        if duplicate := next((other for other in found if other.digest() == plan.digest()), None):
+            duplicate.guess &= plan.guess
         else:
             found.append(plan)
     return found
 
 
 def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> list[Plan]:
-    """As few neurons as will do: their own units, then what keeps pieces even, then what keeps attention square."""
-    graph, verb = network.graph, "remove neurons from"
+    """Plans for removing these neurons, smallest first.
+
+    The first removes only their own units. The second also removes what keeps the pieces of a split equal. The third
+    also keeps attention as wide as its input.
+    """
+    graph = network.graph
+    verb = "remove neurons from"
     chosen = [(layer, _labels(network, layer, neurons, verb)) for layer, neurons in targets if len(neurons)]
-    labels, plans = np.concatenate([labels for _, labels in chosen]), []
+    labels = np.concatenate([labels for _, labels in chosen])
+    plans = []
     for coupling in (Coupling.TOGETHER, Coupling.IN_STEP, Coupling.SQUARE):
-        plans.append(plan := Plan(removes=True, guess=coupling != Coupling.IN_STEP, square=coupling == Coupling.SQUARE))
-        plan.problem = next(filter(None, (_pinned(graph, *target, coupling, verb) for target in chosen)), None)
+        plan = Plan(removes=True, guess=coupling != Coupling.IN_STEP, square=coupling == Coupling.SQUARE)
+        plans.append(plan)
+        problems = (_pin_problem(graph, layer, own, coupling, verb) for layer, own in chosen)
+        plan.problem = next((problem for problem in problems if problem), None)
+        if plan.problem:
+            continue
         removed = np.isin(graph.classes[coupling], graph.classes[coupling][labels])
-        for slot in graph.slots if plan.problem is None else ():
+        for slot in graph.slots:
             gone = removed[slot.start : slot.start + slot.size]
             if gone.all():
                 plan.problem = f"That would leave {slot.name} with no neurons at all. Keep at least one."
                 if all(len(own) < layer.neurons for layer, own in chosen) and (why := graph.why_grouped(labels)):
-                    plan.problem = f"That would leave {slot.name} with no neurons at all: others go too, for {why}."
+                    plan.problem = (
+                        f"That would leave {slot.name} with no neurons at all. The other neurons would be removed "
+                        f"too, because of {why}."
+                    )
                 break
             if gone.any():
                 plan.add(slot, np.flatnonzero(~gone))
@@ -123,39 +144,52 @@ def removal(network: Network, targets: list[tuple[Layer, Ints]]) -> list[Plan]:
 
 
 def growth(network: Network, layer: Layer, wanted: int) -> list[Plan]:
-    """Append copies of the layer's last unit, as many as give at least `wanted` neurons."""
-    graph, verb, plans = network.graph, "add neurons to", list[Plan]()
+    """Plans for appending copies of the layer's last unit, enough of them to add at least `wanted` neurons."""
+    graph = network.graph
+    verb = "add neurons to"
+    plans: list[Plan] = []
     labels = _labels(network, layer, np.array([layer.neurons - 1]), verb)
     own = graph.neuron_slot(layer)
     assert own
     for coupling in (Coupling.IN_STEP, Coupling.SQUARE):
         copied = graph.classes[coupling] == graph.classes[coupling][labels[0]]
-        copies = -(-wanted // int(copied[own.labels].sum()))
+        copies = -(-wanted // int(copied[own.labels].sum()))  # rounded up
         for cuts in ({}, _cuts(network, copied)):
-            plans.append(plan := Plan(guess=bool(plans), square=coupling == Coupling.SQUARE))
-            plan.problem = _pinned(graph, layer, labels, coupling, verb)
-            for slot in graph.slots if plan.problem is None else ():
-                if (members := np.flatnonzero(copied[slot.start : slot.start + slot.size])).size:
-                    ends = (np.diff(members) > 1) | np.isin(members[1:], cuts.get(slot.size, []))
-                    plan.add(slot, *_with_copies(slot.size, np.split(members, np.flatnonzero(ends) + 1), copies))
+            plan = Plan(guess=bool(plans), square=coupling == Coupling.SQUARE)
+            plans.append(plan)
+            plan.problem = _pin_problem(graph, layer, labels, coupling, verb)
+            if plan.problem:
+                continue
+            for slot in graph.slots:
+                if (positions := np.flatnonzero(copied[slot.start : slot.start + slot.size])).size:
+                    ends = (np.diff(positions) > 1) | np.isin(positions[1:], cuts.get(slot.size, []))
+                    plan.add(slot, *_with_copies(slot.size, np.split(positions, np.flatnonzero(ends) + 1), copies))
     return _distinct(plans)
 
 
 def _cuts(network: Network, copied: Mask) -> dict[int, list[int]]:
-    """By length of axis, where pieces begin. A lone head's queries, keys and values would look like one run."""
-    graph, cuts = network.graph, defaultdict(list)
-    for label in (label for label in graph.cuts if copied[label]):
-        slot = graph.slot_of(label)
-        cuts[slot.size].append(label - slot.start)
-    for layer in (layer for layer in network.by_id.values() if layer.kind in ("recurrent", "heads")):
-        own = graph.neuron_slot(layer)
-        for pieces in (2, 3, 4) if own and copied[own.start] else ():  # directions, or gates
-            cuts[pieces * layer.neurons] += range(0, pieces * layer.neurons, layer.neurons)
+    """The positions where the pieces of a split begin, by the length of the axis.
+
+    Without them, the queries, keys and values of a single head would look like one run of indices.
+    """
+    graph = network.graph
+    cuts = defaultdict(list)
+    for label in graph.cuts:
+        if copied[label]:
+            slot = graph.slot_of(label)
+            cuts[slot.size].append(label - slot.start)
+    for layer in network.by_id.values():
+        if layer.kind in ("recurrent", "heads") and (own := graph.neuron_slot(layer)) and copied[own.start]:
+            for pieces in (2, 3, 4):  # directions, or gates
+                cuts[pieces * layer.neurons] += range(0, pieces * layer.neurons, layer.neurons)
     return cuts
 
 
 def _with_copies(size: int, runs: list[Ints], copies: int) -> tuple[Ints, Ints]:
-    """Each run of the unit is followed by its copies: after a flatten, a run is all of a channel's columns."""
+    """A Move's `index` and `copy`, with each run of consecutive indices followed by its copies.
+
+    After a flatten, for example, a run is all the columns of one channel.
+    """
     after = np.concatenate([np.full(copies * len(run), run[-1] + 1) for run in runs])
     source = np.concatenate([np.tile(run, copies) for run in runs])
     number = np.concatenate([np.repeat(np.arange(1, copies + 1), len(run)) for run in runs])
@@ -164,7 +198,10 @@ def _with_copies(size: int, runs: list[Ints], copies: int) -> tuple[Ints, Ints]:
 
 
 def kinds(network: Network, layer: Layer) -> Ints:
-    """A number for each neuron. Units can swap places only if they lie in the same tensors and take the same ways."""
+    """A number for each neuron, such that only neurons with the same number can swap places.
+
+    Two units can swap places if they lie in the same tensors and have the same marks.
+    """
     graph = network.graph
     labels = _labels(network, layer, network.neuron_ids(layer, None), "sort")
     pinned = graph.pinned(labels, None)
@@ -172,32 +209,40 @@ def kinds(network: Network, layer: Layer) -> Ints:
         raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)), code="cannot_reshape")
     places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
     digests = np.zeros(len(graph.unit), dtype=np.uint64)
-    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.plan[: len(places)]))
+    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.mark_digests[: len(places)]))
     units = graph.unit[labels]
     found: Ints = np.unique(np.where(pinned, scrambled(units), digests[units]), return_inverse=True)[1]
     if found.max() + 1 == len(np.unique(units)) and layer.neurons > 1:
         why = graph.why_grouped(labels) or next((m.reason for m in graph.marks if np.isin(m.labels, labels).any()), "")
         raise Refused(
-            _refusal("sort", layer, f"no two of its neurons can swap places, because of {why or 'their readers'}"),
+            _refusal(
+                "sort", layer, f"no two of its neurons can swap places, because of {why or 'the layers that read them'}"
+            ),
             code="cannot_reshape",
         )
     return found
 
 
 def falling_order(network: Network, layer: Layer, statistic: Floats) -> Ints:
-    """The neurons of each kind by falling statistic, unmeasured ones last. Neurons of one unit go by their mean."""
-    kind, slot = kinds(network, layer), network.graph.neuron_slot(layer)
+    """The order that sorts the neurons of each kind by descending statistic.
+
+    Neurons without a value come last. The neurons of one unit move together, by their mean.
+    """
+    kind = kinds(network, layer)
+    slot = network.graph.neuron_slot(layer)
     assert slot
     units = network.graph.units(slot)
     _, first, unit = np.unique(units, return_index=True, return_inverse=True)
     means = np.bincount(unit, weights=statistic) / np.bincount(unit)
-    places, comers = np.lexsort((first, kind[first])), np.lexsort((first, -means, kind[first]))
-    return _exchange(units, units[first[places]], units[first[comers]])
+    places = np.lexsort((first, kind[first]))
+    arrivals = np.lexsort((first, -means, kind[first]))
+    return _exchange(units, units[first[places]], units[first[arrivals]])
 
 
 def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
-    """Move the neuron at `order[i]` to position `i`."""
-    graph, kind = network.graph, kinds(network, layer)
+    """The plan that moves the neuron at `order[i]` to position `i`."""
+    graph = network.graph
+    kind = kinds(network, layer)
     slot = graph.neuron_slot(layer)
     assert slot
     if not np.array_equal(kind, kind[order]):
@@ -205,7 +250,8 @@ def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
             f"Cannot sort {layer}: its neurons are coupled to different layers, so they cannot swap places.",
             code="cannot_reshape",
         )
-    units, plan = graph.units(slot), Plan()
+    units = graph.units(slot)
+    plan = Plan()
     places, first = np.unique(units, return_index=True)
     involved = np.isin(graph.unit, units[order != np.arange(len(order))])
     for slot in graph.slots:
@@ -214,11 +260,11 @@ def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
     return [plan]
 
 
-def _exchange(units: Ints, places: Ints, comers: Ints) -> Ints:
-    """The index along one axis by which each unit in `comers` takes the entries of the one in `places`."""
+def _exchange(units: Ints, places: Ints, arrivals: Ints) -> Ints:
+    """The index along one axis that moves each unit in `arrivals` to where its counterpart in `places` is."""
     by_unit = np.argsort(units, kind="stable")
-    to, start = (np.searchsorted(units[by_unit], u, "left") for u in (places, comers))
-    sizes = np.searchsorted(units[by_unit], comers, "right") - start
+    to, start = (np.searchsorted(units[by_unit], u, "left") for u in (places, arrivals))
+    sizes = np.searchsorted(units[by_unit], arrivals, "right") - start
     within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     index = np.arange(len(units), dtype=np.int64)
     index[by_unit[np.repeat(to, sizes) + within]] = by_unit[np.repeat(start, sizes) + within]

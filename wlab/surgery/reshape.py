@@ -1,4 +1,4 @@
-"""Carries out a plan, traces the model again, and refuses unless it is coupled exactly as before."""
+"""Applies a plan to the model, its optimizer state and its size attributes, and rolls back if verification fails."""
 
 import math
 import os
@@ -38,61 +38,67 @@ class LayerMove(NamedTuple):
 
 @dataclass
 class Reshaped:
+    """What a reshape changed."""
+
     layers: list[LayerMove]
     tensors: dict[str, tuple[list[int], list[int]]]  # the shape before and after, of each that changed
-    attributes: dict[Setting, tuple[Any, Any]]  # likewise, but not the sizes that the tensors show anyway
+    attributes: dict[Setting, tuple[Any, Any]]  # the value before and after, except for sizes that `tensors` implies
     drift: float | None  # the largest change in an output on the example batch that a norm has caused
-    left: list[str]  # attributes that held a size or an activation which has changed, and were left as they are
-    obstacle: str | None = None  # what kept attention from changing apart from its input
+    left: list[str]  # attributes that may hold an outdated size or activation, and were left unchanged
+    obstacle: str | None = None  # the code that forces attention to stay as wide as its input
 
 
 def reshape(network: Network, tx: Transaction, plans: list[Plan], seed: int = 0) -> Reshaped:
-    """Apply the first plan that stands."""
+    """Apply the first plan that passes verification. If none does, raise the most relevant refusal."""
     refusals: list[Refused] = []
     for plan in plans:
         try:
             with tx.attempt():
-                result = _apply(network, tx, plan, seed, lucky=plan.guess and plan is plans[0])
+                result = _apply(network, tx, plan, seed, one_attempt=plan.guess and plan is plans[0])
                 if plan.square and refusals:
                     cause = refusals[0].__cause__
                     result.obstacle = f"the code{user_line(cause) if cause else ''}"
                 return result
         except Refused as refusal:
-            refusals += [] if plan.guess else [refusal]
+            if not plan.guess:
+                refusals.append(refusal)
     raise refusals[0]
 
 
-def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: bool) -> Reshaped:
-    """A `lucky` plan stands at the first try or not at all."""
+def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_attempt: bool) -> Reshaped:
+    """Apply one plan, trying values for the user's size attributes until it passes verification.
+
+    With `one_attempt`, only the likeliest values are tried.
+    """
     if plan.problem:
         raise Refused(plan.problem, code="cannot_reshape")
     graph = network.graph
-    moved = [
-        LayerMove(layer, _origins(neurons), _origins(columns), layer.neurons, layer.inputs)
-        for layer in network.by_id.values()
-        for neurons, columns in [(plan.of(graph.neuron_slot(layer)), plan.of(graph.column_slot(layer)))]
-        if neurons or columns
-    ]
-    real = [move for move in plan.moves.values() if move.slot.axis >= 0]
-    shapes = {move.slot.name: (move.slot.tensor, list(move.slot.tensor.shape)) for move in real}
-    _require_memory(network, real)
+    moved = []
+    for layer in network.by_id.values():
+        neurons, columns = plan.of(graph.neuron_slot(layer)), plan.of(graph.column_slot(layer))
+        if neurons or columns:
+            moved.append(LayerMove(layer, _origins(neurons), _origins(columns), layer.neurons, layer.inputs))
+    tensor_moves = [move for move in plan.moves.values() if move.slot.axis >= 0]
+    shapes = {move.slot.name: (move.slot.tensor, list(move.slot.tensor.shape)) for move in tensor_moves}
+    _require_memory(network, tensor_moves)
     survivors = plan.survivors(graph)
     renormalises = any((survivors[labels] != 1).any() for labels in graph.normalised)
-    check = verify.Check(network, plan, real, renormalises)
+    check = verify.Check(network, plan, tensor_moves, renormalises)
 
-    for move in real:
+    for move in tensor_moves:
         require_sliceable(network.optimizer, move.slot.tensor, move.slot.name)
-    _move(network, tx, real)
-    left = _move_carried(network, tx, plan)
-    settled = _update_sizes(network, tx, survivors, {id(tensor) for tensor, _ in shapes.values()})
-    if any(move.copy.any() for move in real):
-        _initialise(network, real, moved, seed, match_scale=renormalises)
-        for move in real:
+    _move(network, tx, tensor_moves)
+    left = _move_hidden_state(network, tx, plan)
+    updated = _update_sizes(network, tx, survivors, {id(tensor) for tensor, _ in shapes.values()})
+    if any(move.copy.any() for move in tensor_moves):
+        _initialise(network, tensor_moves, moved, seed, match_scale=renormalises)
+        for move in tensor_moves:
             network.ema.settle(move.slot.tensor)
     network.forget_shapes(tx)
 
-    refusals, guesses = [], sizes.guesses(network.model, settled, *_changes(graph, survivors))
-    for guess in guesses.options[: 1 if lucky else None]:
+    refusals = []
+    guesses = sizes.guesses(network.model, updated, *_changes(graph, survivors))
+    for guess in guesses.options[:1] if one_attempt else guesses.options:
         try:
             with tx.attempt():
                 guessed = {setting: _set(network.model, tx, setting, value) for setting, value in guess.items()}
@@ -103,10 +109,15 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, lucky: b
         tx.set_attribute(network, "graph", after)
         network.set_rates(tx, {m.layer.id: network.rates[m.layer.id].moved(m.neurons, m.columns) for m in moved})
         tensors = {name: (old, list(tensor.shape)) for name, (tensor, old) in shapes.items()}
-        told = {k: v for k, v in settled.items() if k[1] in ("num_heads", "embed_dim", "use_nested_tensor")}
-        left += [".".join(filter(None, setting)) for setting in guesses.likely if setting not in guess]
-        return Reshaped(moved, tensors, told | {k: v for k, v in guessed.items() if v[0] != v[1]}, drift, left)
+        reported = {k: v for k, v in updated.items() if k[1] in ("num_heads", "embed_dim", "use_nested_tensor")}
+        reported |= {setting: (old, new) for setting, (old, new) in guessed.items() if old != new}
+        left += [_dotted(*setting) for setting in guesses.likely if setting not in guess]
+        return Reshaped(moved, tensors, reported, drift, left)
     raise refusals[0]
+
+
+def _dotted(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def _origins(move: Move | None) -> Ints | None:
@@ -114,25 +125,27 @@ def _origins(move: Move | None) -> Ints | None:
 
 
 def _require_memory(network: Network, moves: list[Move]) -> None:
-    """An accelerator reports that it is full, but the kernel would rather end the process."""
+    """Refuse growth that may not fit in RAM. A full GPU raises an error, but full RAM gets the process killed."""
     shapes = {id(m.slot.tensor): (m.slot.tensor, list(m.slot.tensor.shape)) for m in moves}
     for move in moves:
         shapes[id(move.slot.tensor)][1][move.slot.axis] = len(move.index)
     added = sum((math.prod(shape) - t.numel()) * t.element_size() for t, shape in shapes.values())
-    needed = 6 * added  # values, gradients, two slots of state, and working copies
+    needed = 6 * added  # values, gradients, two tensors of optimizer state, and working copies
     if network.device.type == "cpu" and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if needed > memory / 2:
             raise Refused(
-                f"That needs about {needed / 2**30:,.0f} GiB, over half of this machine's memory. Add fewer.",
+                f"That needs about {needed / 2**30:,.0f} GiB, over half of this machine's memory. Add fewer neurons.",
                 code="out_of_memory",
             )
 
 
 def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
+    """Re-index each tensor, along with its gradient, optimizer state, EMA and bias correction."""
     for move in moves:
         tensor, axis = move.slot.tensor, move.slot.axis
-        states, grad = list(state_along(network.optimizer, tensor, axis)), tensor.grad
+        states = list(state_along(network.optimizer, tensor, axis))
+        grad = tensor.grad
         ages = network.bias_correction.ages(tensor) if move.copy.any() or tensor in network.bias_correction else None
         tx.resize(tensor, _selected(move, tensor, None))
         if grad is not None and grad.layout == torch.strided:
@@ -146,17 +159,22 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
             network.bias_correction.set_ages(tx, tensor, _selected(move, ages, 0))
 
 
-def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
-    """A hidden state that the model keeps follows its neurons. Returns the names of those that cannot."""
-    graph, live, left = network.graph, hidden_state.tensors(network.model), []
+def _move_hidden_state(network: Network, tx: Transaction, plan: Plan) -> list[str]:
+    """Re-index the hidden state that the model keeps between passes. Returns the names of any that cannot be."""
+    graph = network.graph
+    live = hidden_state.tensors(network.model)
+    left = []
     done = {id(move.slot.tensor) for move in plan.moves.values()}
     for place, planes in graph.carried.items():
         if (tensor := live.get(place)) is None or id(tensor) in done:
             continue
-        for plane in (plane for plane in planes if plane.dims and plan.of(graph.slot_of(int(plane.labels.flat[0])))):
-            move, axis = plan.of(graph.whole_slot(plane.labels)), plane.dims[0]
+        for plane in planes:
+            if not plane.dims or not plan.of(graph.slot_of(int(plane.labels.flat[0]))):
+                continue
+            move = plan.of(graph.whole_slot(plane.labels))
+            axis = plane.dims[0]
             if move is None or tensor.shape[axis : axis + 1] != plane.labels.shape:
-                left.append(".".join(filter(None, place[:2])))
+                left.append(_dotted(place[0], place[1]))
                 continue
             fill = None if "var" in place[1] else 0.0
             tensor = _selected(Move(move.slot._replace(axis=axis), move.index, move.copy), tensor, fill)
@@ -165,6 +183,7 @@ def _move_carried(network: Network, tx: Transaction, plan: Plan) -> list[str]:
 
 
 def _selected(move: Move, values: Tensor, fill: float | None) -> Tensor:
+    """`values`, re-indexed by the move. New positions get `fill`, or stay copies if it is None."""
     axis = move.slot.axis
     values = values.detach().index_select(axis, index_on(values, move.index))
     return values if fill is None else values.index_fill_(axis, index_on(values, np.flatnonzero(move.copy)), fill)
@@ -180,8 +199,8 @@ def _set(model: nn.Module, tx: Transaction, setting: Setting, value: Any) -> tup
 def _update_sizes(
     network: Network, tx: Transaction, survivors: Ints, changed: set[int]
 ) -> dict[Setting, tuple[Any, Any]]:
-    """Bring torch's own modules in line. Returns the values before and after."""
-    settled = {}
+    """Update the size attributes of torch's own modules. Returns the values before and after."""
+    updated = {}
     for path, module in network.model.named_modules():
         tensors = (*module.parameters(), *module.buffers())
         update = sizes.from_tensors(module) if changed & set(map(id, tensors)) else {}
@@ -189,12 +208,12 @@ def _update_sizes(
         if not tensors and labels is not None and (size := int(survivors[labels].sum())) != len(labels):
             update = sizes.of_norm(module, size)
         for name, value in update.items():
-            settled[path, name] = _set(network.model, tx, (path, name), value)
-    return settled
+            updated[path, name] = _set(network.model, tx, (path, name), value)
+    return updated
 
 
 def _changes(graph: Graph, survivors: Ints) -> tuple[dict[int, sizes.Changes], dict[int, list[tuple[int, int, int]]]]:
-    """By id of tensor: what became of the sizes of its axes and their pieces, and of its heads."""
+    """The `widths` and `heads` that `sizes.guesses` takes: how each tensor's axes, pieces and heads changed size."""
     widths: dict[int, sizes.Changes] = defaultdict(lambda: defaultdict(set))
     heads = defaultdict(list)
     for labels in (*(slot.labels for slot in graph.slots), *(mark.labels for mark in graph.marks)):
@@ -208,9 +227,10 @@ def _changes(graph: Graph, survivors: Ints) -> tuple[dict[int, sizes.Changes], d
 
 @torch.no_grad()
 def _initialise(network: Network, moves: list[Move], moved: list[LayerMove], seed: int, *, match_scale: bool) -> None:
-    """New neurons get fresh incoming and zero outgoing weights. Other values, a PReLU's slope say, stay copies.
+    """Give new neurons fresh incoming weights and zero outgoing weights. Other values, like PReLU slopes, stay copies.
 
-    With `match_scale` the fresh weights are no larger than the layer's others, or they would swamp a norm's statistics.
+    With `match_scale`, the fresh weights are scaled down to the layer's other weights, so that they do not dominate a
+    norm's statistics.
     """
     with fork_rng(seed):
         for layer, neurons, *_ in moved:

@@ -1,4 +1,4 @@
-"""The process's random streams: torch's, NumPy's and `random`'s."""
+"""Captures, restores and seeds the global RNG state of torch, NumPy and `random`."""
 
 import ctypes
 import hashlib
@@ -14,9 +14,12 @@ import torch
 CPU = torch.device("cpu")
 
 
-class _NumpyStream:
-    """NumPy's global state. Reading it costs a twentieth of a small step, and few models draw on it, so the last
-    reading is reused for as long as the generator's memory is unchanged."""
+class _NumpyRNG:
+    """Reads and writes NumPy's global RNG state.
+
+    Reading it costs a twentieth of a small training step, and few models use it. So the last reading is reused for as
+    long as the generator's memory is unchanged.
+    """
 
     _MT19937_BYTES = 625 * 4
 
@@ -30,7 +33,7 @@ class _NumpyStream:
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         if generator is not self._generator:
-            self._generator, self._memory = generator, _window(generator.ctypes.state_address, self._MT19937_BYTES)
+            self._generator, self._memory = generator, _memory_view(generator.ctypes.state_address, self._MT19937_BYTES)
         memory = self._memory.raw
         seen, state = self._last
         if memory != seen or state["has_gauss"]:  # a spare normal deviate is used up without touching that memory
@@ -45,15 +48,15 @@ class _NumpyStream:
         np.random.set_state(state)
 
 
-class _PythonStream:
-    """The same for `random`, whose generator lies within its object."""
+class _PythonRNG:
+    """Reads the RNG state of `random`, with the same cache. CPython keeps the state inside the generator object."""
 
     def __init__(self) -> None:
         self._object: Any = random.getstate.__self__  # type: ignore[attr-defined]
         self._last: tuple[object, tuple[Any, ...]] = (None, ())
         start, end = object.__basicsize__, random.Random.__bases__[0].__basicsize__
         known = sys.implementation.name == "cpython" and end - start >= 625 * 4
-        self._memory = _window(id(self._object) + start, end - start) if known else None
+        self._memory = _memory_view(id(self._object) + start, end - start) if known else None
 
     def get(self) -> tuple[Any, ...]:
         if self._memory is None:
@@ -63,12 +66,12 @@ class _PythonStream:
         return self._last[1]
 
 
-def _window(address: int, size: int) -> Any:
-    """On memory that is only ever read."""
+def _memory_view(address: int, size: int) -> Any:
+    """A live view of raw memory. It must only be read."""
     return (ctypes.c_char * size).from_address(address)
 
 
-_numpy, _python = _NumpyStream(), _PythonStream()
+_numpy, _python = _NumpyRNG(), _PythonRNG()
 
 
 class RNGState(NamedTuple):
@@ -83,7 +86,7 @@ class RNGState(NamedTuple):
         return cls(torch.default_generator.get_state(), _numpy.get(), _python.get(), accelerator)
 
     def to_tuple(self) -> tuple[Any, ...]:
-        """As a checkpoint stores it."""
+        """The state in the form that a checkpoint stores."""
         return self.torch_cpu, self.numpy, self.python, self.accelerator
 
     @classmethod
@@ -112,7 +115,7 @@ def seed_rngs(seed: int) -> None:
 
 @contextmanager
 def fork_rng(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
-    """Whatever is drawn inside is not missed outside."""
+    """Restore the RNG state after the block. With `seed`, seed the RNGs first."""
     state = RNGState.capture(device)
     try:
         if seed is not None:

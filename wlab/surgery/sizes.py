@@ -1,4 +1,4 @@
-"""The module attributes that repeat the size of a tensor, and must follow it."""
+"""Works out new values for the module attributes that repeat a tensor's size, such as `out_features`."""
 
 import re
 from collections import defaultdict
@@ -11,12 +11,12 @@ from torch import nn
 from wlab.surgery.isolation import is_users
 from wlab.surgery.layers import is_norm
 
-# Those of torch's own modules. A checkpoint has them all.
+# The size attributes of torch's own modules. A checkpoint stores all of them.
 SIZES = (
-    *("in_features", "out_features", "in_channels", "out_channels", "groups", "embedding_dim", "nf", "nx"),
-    *("num_features", "num_channels", "normalized_shape", "num_parameters", "hidden_size", "input_size"),
-    *("embed_dim", "kdim", "vdim", "num_heads", "use_nested_tensor", "unflattened_size", "d_model", "nhead"),
-)
+    "in_features out_features in_channels out_channels groups embedding_dim nf nx "
+    "num_features num_channels normalized_shape num_parameters hidden_size input_size "
+    "embed_dim kdim vdim num_heads use_nested_tensor unflattened_size d_model nhead"
+).split()
 MAX_GUESSES = 8
 
 _HEAD_COUNT = re.compile(r"_?((n|num)_?\w*heads?|(\w+_)?heads|h)")
@@ -25,7 +25,7 @@ _WIDTH = re.compile(r"dim|size|emb|chan|feat|width|hid|model|planes|filters|unit
 _NO_WIDTH = re.compile(r"head|kernel|patch|window|shift|im(a?)g|batch|vocab|block|seq|len|stride|pool|^dim$")
 
 Setting = tuple[str, str]  # a module's path, and an attribute
-Changes = dict[int, set[int]]  # what an edit made of sizes
+Changes = dict[int, set[int]]  # for each old size, the new sizes that the edit turned it into
 
 
 def is_size(value: object) -> bool:
@@ -39,8 +39,9 @@ def stored_sizes(module: nn.Module) -> dict[str, Any]:
 
 
 def from_tensors(module: Any) -> dict[str, Any]:
-    """The sizes that a standard module needs for its tensors as they now are."""
-    weight, sizes = module._parameters.get("weight"), dict[str, Any]()
+    """The size attributes of a standard module that no longer match its tensors, with their new values."""
+    weight = module._parameters.get("weight")
+    sizes: dict[str, Any] = {}
     if isinstance(module, nn.MultiheadAttention):
         width = module.out_proj.weight.shape[0]
         keys, values = (width if w is None else w.shape[1] for w in (module.k_proj_weight, module.v_proj_weight))
@@ -50,7 +51,7 @@ def from_tensors(module: Any) -> dict[str, Any]:
             (len(m.out_proj.weight), m.head_dim) for m in module.modules() if isinstance(m, nn.MultiheadAttention)
         ]
         sizes = {"d_model": shapes[0][0], "nhead": shapes[0][0] // shapes[0][1]} if shapes else {}
-        if any(width // head % 2 for width, head in shapes):  # its way of skipping padding needs an even number
+        if any(width // head % 2 for width, head in shapes):  # nested tensors need an even number of heads
             sizes["use_nested_tensor"] = False
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase) and not getattr(module, "proj_size", 0):
         first = "_l0" if isinstance(module, nn.RNNBase) else ""
@@ -84,8 +85,8 @@ def of_norm(norm: nn.Module, size: int) -> dict[str, Any]:
 
 
 class Guesses(NamedTuple):
-    options: list[dict[Setting, Any]]
-    likely: dict[Setting, Any]
+    options: list[dict[Setting, Any]]  # the sets of changes to try, in order
+    likely: dict[Setting, Any]  # the changes to attributes that are named like a width
 
 
 def guesses(
@@ -94,12 +95,12 @@ def guesses(
     widths: Mapping[int, Changes],
     heads: Mapping[int, list[tuple[int, int, int]]],
 ) -> Guesses:
-    """Values for the attributes of the user's own modules, the fewest and likeliest first.
+    """Guess new values for the size attributes of the user's own modules, with the fewest and likeliest changes first.
 
-    An attribute is suspect if it holds what was the size of a changed tensor inside its module. Both mappings are by
-    id of tensor. `heads` has the old number of heads, the new one, and their size.
+    An attribute is a candidate if it equals the old size of a changed tensor inside its module. `widths` and `heads`
+    are keyed by the id of a tensor. `heads` gives the old number of heads, the new number, and the size of a head.
     """
-    sure: dict[Setting, Any] = {}
+    certain: dict[Setting, Any] = {}
     # Each module of a class runs the same code, so their attributes are tried together.
     likely: dict[tuple[type, str, int], dict[Setting, Any]] = defaultdict(dict)
     unlikely: dict[tuple[type, str, int], dict[Setting, Any]] = defaultdict(dict)
@@ -115,27 +116,36 @@ def guesses(
         changes: Changes = defaultdict(set, {old: {new} for old, new in counts.items()})
         for old, news in (pair for t in tensors for pair in widths.get(id(t), {}).items()):
             changes[old] |= news
-        # A count of heads in a module with several attentions is a default, and not that of this one.
-        own = sum(t.ndim > 1 for t in tensors) <= 8
-        read = _names_used(type(module)) | _names_used(type(modules[path.rpartition(".")[0]])) if changes else ()
-        for name, value in vars(module).items() if changes else ():
+        if not changes:
+            continue
+        # In a module with several attention blocks, a number of heads is a default, and may not be this block's.
+        single_attention = sum(t.ndim > 1 for t in tensors) <= 8
+        read = _names_used(type(module)) | _names_used(type(modules[path.rpartition(".")[0]]))
+        for name, value in vars(module).items():
             if not is_size(value) or (path, name) in settled:
                 continue
-            known = counts if _HEAD_COUNT.fullmatch(name) else spans if _HEADS_WIDTH.fullmatch(name) else {}
-            if own and isinstance(value, int) and value in known:
-                sure[path, name] = known[value]
+            if _HEAD_COUNT.fullmatch(name):
+                known = counts
+            elif _HEADS_WIDTH.fullmatch(name):
+                known = spans
+            else:
+                known = {}
+            if single_attention and isinstance(value, int) and value in known:
+                certain[path, name] = known[value]
             elif name in read:
-                tier = likely if _WIDTH.search(name.lower()) and not _NO_WIDTH.search(name.lower()) else unlikely
+                named_like_width = _WIDTH.search(name.lower()) and not _NO_WIDTH.search(name.lower())
                 for number, new in enumerate(_replacements(value, changes)):
-                    (unlikely if number else tier)[type(module), name, number][path, name] = new
+                    tier = likely if named_like_width and number == 0 else unlikely
+                    tier[type(module), name, number][path, name] = new
     everything = {setting: value for group in likely.values() for setting, value in group.items()}
-    options = [sure, sure | everything]
-    options += [sure | {k: v for k, v in everything.items() if k not in group} for group in likely.values()]
-    options += [sure | base | group for base in ({}, everything) for group in (*likely.values(), *unlikely.values())]
+    options = [certain, certain | everything]
+    options += [certain | {k: v for k, v in everything.items() if k not in group} for group in likely.values()]
+    options += [certain | base | group for base in ({}, everything) for group in (*likely.values(), *unlikely.values())]
     return Guesses([option for i, option in enumerate(options) if option not in options[:i]][:MAX_GUESSES], everything)
 
 
 def _replacements(value: Any, changes: Changes) -> list[Any]:
+    """The values that a size, or a sequence of sizes, may have become."""
     if isinstance(value, int):
         return sorted(changes.get(value, ()))
     new = [min(changes.get(item) or [item]) for item in value]

@@ -1,4 +1,4 @@
-"""All or nothing, for edits."""
+"""Makes an edit atomic: if any part of it fails, all of it is rolled back."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -12,21 +12,21 @@ ABSENT = object()
 
 
 def memory_order(tensor: Tensor) -> list[int]:
+    """The tensor's axes, from the largest stride to the smallest."""
     return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1))
 
 
-def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
-    """A fresh copy of `values` with the memory order (channels_last, say) and device of `model`."""
-    copy = torch.empty_permuted(values.shape, memory_order(model), dtype=values.dtype, device=model.device)
+def laid_out_like(template: Tensor, values: Tensor) -> Tensor:
+    """A copy of `values` with the memory order (such as channels_last) and device of `template`."""
+    copy = torch.empty_permuted(values.shape, memory_order(template), dtype=values.dtype, device=template.device)
     return copy.copy_(values)
 
 
 class Transaction:
-    """Records how to take back each change made through it. An exception in its `with` block takes back all."""
+    """Records how to undo each change made through it. An exception in its `with` block rolls them all back."""
 
-    resizes = (
-        0  # in this process. Each, even if it is taken back, costs a parameter the hooks of DistributedDataParallel
-    )
+    # Counts the resizes in this process. Even one that is rolled back drops DistributedDataParallel's gradient hook.
+    resizes = 0
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -43,7 +43,7 @@ class Transaction:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """An exception in this block takes back only the block's own changes."""
+        """An exception in this block rolls back only the block's own changes."""
         kept = len(self._undo)
         try:
             yield
@@ -74,24 +74,27 @@ class Transaction:
         self.on_rollback(lambda: vars(owner).update(attributes))
 
     def set_item(self, owner: MutableMapping[Any, Any], key: object, value: object) -> None:
-        """ABSENT deletes the item."""
+        """Set an item, or delete it if `value` is ABSENT."""
 
         def put(item: object) -> None:
-            owner.pop(key, None) if item is ABSENT else owner.__setitem__(key, item)
+            if item is ABSENT:
+                owner.pop(key, None)
+            else:
+                owner[key] = item
 
         old = owner.get(key, ABSENT)
         self.on_rollback(lambda: put(old))
         put(value)
 
     def writable(self, tensor: Tensor) -> Tensor:
-        """The tensor's data, to be changed in place."""
+        """Back up the tensor, and return its data to be changed in place."""
         data = tensor.detach()
         old = data.clone()
         self.on_rollback(lambda: data.copy_(old))
         return data
 
     def resize(self, tensor: Tensor, values: Tensor) -> None:
-        """Give a tensor other contents of any shape, and drop its gradient.
+        """Replace a tensor's contents with values of any shape, and drop its gradient.
 
         `set_` keeps the Parameter object, so the optimizer and hooks still know it, and it works while the last
         loss is alive. Assigning `.data` would break the next backward pass.

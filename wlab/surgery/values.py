@@ -1,4 +1,4 @@
-"""Edits that write values and keep shapes: zero, reinitialise, override."""
+"""Edits that change values and keep shapes: zero, reinitialise and override."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,9 @@ from wlab.surgery.transaction import Transaction
 def read(layer: Layer, role: Role, neurons: Ints, *, gradients: bool = False) -> Tensor:
     """A row for each neuron: its weights, or its biases (none, one, or several in a recurrent layer)."""
     blocks = [torch.empty(len(neurons), 0)]
-    for part in (part for part in layer.parts() if part.role == role):
+    for part in layer.parts():
+        if part.role != role:
+            continue
         tensor = part.tensor.grad if gradients else part.tensor
         if tensor is None:
             why = "Take a step first: `wlab step`." if part.tensor.requires_grad else "It has requires_grad=False."
@@ -35,8 +37,9 @@ def zero(network: Network, tx: Transaction, layer: Layer, neurons: Ints) -> None
 
 
 def zero_links(network: Network, tx: Transaction, layer: Layer, links: Mask) -> None:
-    for part in (part for part in layer.parts() if part.linked):
-        _zero_where(network, tx, part, links)
+    for part in layer.parts():
+        if part.linked:
+            _zero_where(network, tx, part, links)
 
 
 def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> None:
@@ -58,21 +61,25 @@ def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints,
         _write(network, tx, part, neurons, NORM_DEFAULTS[part.role])
     if layer.kind == "recurrent":  # the layer's other neurons read these too
         old = ~np.isin(np.arange(layer.neurons), neurons)
-        for part in (part for part in parts if part.role == "weight" and not part.linked):
-            _zero_where(network, tx, part, np.outer(old, np.tile(~old, part.tensor.shape[1] // len(old))))
+        for part in parts:
+            if part.role == "weight" and not part.linked:
+                _zero_where(network, tx, part, np.outer(old, np.tile(~old, part.tensor.shape[1] // len(old))))
 
 
 def outgoing_links(network: Network, layer: Layer, neurons: Ints) -> list[tuple[Layer, Mask]]:
-    """The weights that read these neurons and nothing else, sparing a reader that would have no input left."""
+    """For each layer that reads these neurons, the links that carry them and nothing else.
+
+    A reading neuron is left out if those links are its only non-zero weights.
+    """
     slot = network.graph.neuron_slot(layer)
     found = []
     for reader in network.by_id.values():
         axis = network.graph.read_by(reader)
         if slot is None or axis is None or axis.sources is None:
             continue
-        if not reader.weight.requires_grad:  # its zeros could never regrow
+        if not reader.weight.requires_grad:  # once zeroed, its weights would stay zero
             continue
-        if reader.weight is layer.weight:  # tied, so those are the very weights that were just drawn
+        if reader.weight is layer.weight:  # tied, so these are the weights that were just reinitialised
             continue
         features = np.flatnonzero(np.isin(axis.sources, slot.labels[neurons]))
         if layer.kind == "heads" and reader.id == ~layer.id:
@@ -125,7 +132,7 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
 
 
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
-    """The part's tensor and all its optimizer state, to be written to, each with the value that resets it."""
+    """Yield the part's tensor and its optimizer state, EMA and ages for writing, each with its reset value."""
     yield tx.writable(part.tensor), 0.0
     for key, state in state_along(network.optimizer, part.tensor, part.axis):
         yield tx.writable(state), initial_value(network.optimizer, part.tensor, key)

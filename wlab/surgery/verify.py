@@ -1,4 +1,4 @@
-"""The checks that an edit must pass. A forward pass that merely runs proves nothing."""
+"""Verifies a reshape: the model must be coupled as before, and its outputs must match. Running is not enough."""
 
 import numpy as np
 from torch import Tensor
@@ -16,70 +16,77 @@ _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a
 
 
 class Check:
-    """Made before an edit: it notes the outputs once nothing reads the neurons that are to go."""
+    """Create this before an edit. It records the outputs with the outgoing weights of removed neurons set to zero."""
 
     def __init__(self, network: Network, plan: Plan, moves: list[Move], renormalises: bool) -> None:
-        self._network, self._plan, self._probe = network, plan, output_probe.Probe(network)
+        self._network = network
+        self._plan = plan
+        self._probe = output_probe.Probe(network)
         self._statistics = output_probe.Statistics() if renormalises else None
-        with Transaction() as silenced:
-            for slot, index in ((move.slot, move.index) for move in moves):
-                if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), index)):
-                    silenced.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
-            self._plain = self._probe.outputs()
-            self._held = self._probe.outputs(self._statistics) if renormalises else []
-            silenced.rollback()
+        with Transaction() as zeroed:
+            for move in moves:
+                slot = move.slot
+                if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), move.index)):
+                    zeroed.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
+            self._before = self._probe.outputs()
+            self._with_statistics = self._probe.outputs(self._statistics) if renormalises else []
+            zeroed.rollback()
 
     def passed(self) -> tuple[Graph, float | None]:
-        """The new graph, and how far a norm has moved the outputs. It raises Refused if the edit is not sound."""
+        """Return the new graph and how far norms have moved the outputs. Raises Refused if the edit is not sound."""
         try:
             outputs = self._probe.outputs()  # first, since it is the quickest way to fail
             after = self._network.retrace()
-            _couplings(self._network.graph, self._plan, after)
-            replayed = self._probe.outputs(output_probe.Statistics(self._statistics)) if self._held else []
+            _check_couplings(self._network.graph, self._plan, after)
+            replayed = self._probe.outputs(output_probe.Statistics(self._statistics)) if self._with_statistics else []
         except Refused:
             raise
         except Exception as error:  # the user's forward pass
-            hint = "; derive it from the tensor instead, as `x.flatten(1)` does"
             raise Refused(
                 f"The model does not run with the new shape, so nothing was changed. It fails{user_line(error)} with "
-                f"{headline(error).rstrip('.')}. A size is probably written into the code"
-                f"{hint if 'invalid for input' in str(error) else ', or shared with another layer'}.",
+                f"{headline(error).rstrip('.')}. A size is probably shared with another layer, or written into the "
+                "code. Derive it from the tensor instead, as `x.flatten(1)` does.",
                 code="reshape_check_failed",
             ) from error
-        _outputs(self._held or self._plain, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
-        return after, output_probe.distance(self._plain, outputs) if self._held else None
+        expected = self._with_statistics or self._before
+        _check_outputs(expected, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
+        return after, output_probe.distance(self._before, outputs) if self._with_statistics else None
 
 
-def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
-    """Each unit must map to one unit, no two to the same, and each neuron must take the way that it took."""
+def _check_couplings(before: Graph, plan: Plan, after: Graph) -> None:
+    """Require that old and new units correspond one to one, and that each neuron keeps its marks and pins."""
     if after.shapes != before.shapes:
         raise Refused(f"The shape of the model's output would change. {_ADVICE}", code="reshape_check_failed")
-    # A lone head has no axis of its own, so its trace may differ too. The outputs vouch for it.
+    # A single remaining head has no axis of its own, so its trace may differ. The check of the outputs covers it.
     survivors = plan.survivors(before)
     left = [block[survivors[block[:, 0]] > 0, 0] for block in before.heads if survivors[block[:, 0]].sum() == 1]
-    rows, lone = [], [before.unit[labels[0]] for labels in left if plan.removes]
+    rows = []
+    lone = [before.unit[labels[0]] for labels in left if plan.removes]
     for slot in before.slots:
-        move, new = plan.of(slot), after.slot(slot.tensor, slot.axis)
+        move = plan.of(slot)
+        new = after.slot(slot.tensor, slot.axis)
         labels = slot.labels[move.index] if move else slot.labels
         if move and len(labels) == 1:  # a width of 1 cannot be told from broadcasting, so its trace may differ
             lone.append(before.unit[labels[0]])
         if new:
             rows.append(np.stack([labels, move.copy if move else np.zeros_like(labels), new.labels]))
-    table = np.concatenate(rows, axis=1)
+    table = np.concatenate(rows, axis=1)  # a column for each index: its old label, its copy number, its new label
     exempt = after.unit[table[2, np.isin(before.unit[table[0]], lone)]] if left and plan.removes else []
     old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone) & ~np.isin(after.unit[table[2]], exempt)]
-    if (strayed := np.flatnonzero(before.plan[old] != after.plan[now])).size:
-        label = int(old[strayed[0]])
+    if (misplaced := np.flatnonzero(before.mark_digests[old] != after.mark_digests[now])).size:
+        label = int(old[misplaced[0]])
         raise Refused(
-            _strayed(before.slot_of(label), _marks(before, label), _marks(after, int(now[strayed[0]]))),
+            _misplaced_message(before.slot_of(label), _marks(before, label), _marks(after, int(now[misplaced[0]]))),
             code="reshape_check_failed",
         )
     for coupling in (Coupling.SAME, Coupling.TOGETHER):
-        expected, found = copy * len(before.unit) + before.classes[coupling][old], after.classes[coupling][now]
+        expected = copy * len(before.unit) + before.classes[coupling][old]
+        found = after.classes[coupling][now]
         if len({len(np.unique(keys)) for keys in (expected, found, _paired(expected, found))}) > 1:
             why = before.why_grouped(old[survivors[old] != 1])
+            through = f", through {why}" if why else ""
             raise Refused(
-                f"Other neurons would end up connected differently{f', through {why}' * bool(why)}. {_ADVICE}",
+                f"Other neurons would end up connected differently{through}. {_ADVICE}",
                 code="reshape_check_failed",
             )
     changed = before.pinned(old, Coupling.TOGETHER) != after.pinned(now, Coupling.TOGETHER)
@@ -91,6 +98,7 @@ def _couplings(before: Graph, plan: Plan, after: Graph) -> None:
 
 
 def _paired(a: Ints, b: Ints) -> Ints:
+    """One number for each pair (a[i], b[i]), equal only where the pairs are equal."""
     return np.asarray(np.unique(a, return_inverse=True)[1] * (b.max(initial=0) + 1) + b)
 
 
@@ -98,7 +106,7 @@ def _marks(graph: Graph, label: int) -> dict[int, Mark]:
     return {int(code): mark for mark in graph.marks for code in np.unique(mark.codes()[mark.labels == label])}
 
 
-def _strayed(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -> str:
+def _misplaced_message(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -> str:
     reason = next((mark.reason for code, mark in (old | new).items() if (code in old) != (code in new)), "a slice")
     return (
         f"Neurons of {slot.name} would end up in another part of {reason}, which divides them by position. "
@@ -106,12 +114,12 @@ def _strayed(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -> str:
     )
 
 
-def _outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, removes: bool) -> None:
-    """Catches what the tracer cannot see, such as a detour through NumPy or a scale that follows a size."""
+def _check_outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, removes: bool) -> None:
+    """Require matching outputs. This catches what the tracer misses, like NumPy code or a scale derived from a size."""
     drift = output_probe.distance(before, after)
     scale = max((float(a.nan_to_num(0, 0, 0).abs().max()) for a in before), default=0.0)
     if drift > rounding * scale + 1e-6:
-        should = "beyond what the removed neurons gave" if removes else "and should stay the same"
+        should = "beyond what the removed neurons contributed" if removes else "but should stay the same"
         raise Refused(
             f"The model's outputs would change by up to {drift:.3g}, {should}. {_ADVICE}", code="reshape_check_failed"
         )

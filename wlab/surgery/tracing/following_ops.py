@@ -22,6 +22,8 @@ class _Output(NamedTuple):
 
 
 class FollowingOps:
+    """Follows each layer's output through views, pooling and its norm, to the ops that use it."""
+
     def __init__(self) -> None:
         self._outputs: dict[int, _Output] = {}  # by id of a tensor, which the tracer keeps alive
         self._uses: dict[Layer, set[str]] = defaultdict(set)
@@ -37,9 +39,9 @@ class FollowingOps:
         return output.layer if output and output.direct else None
 
     def enter_norm(self, norm: nn.Module, tensor: Tensor, owner: Layer | None, axis: int) -> None:
-        """`owner` made the norm's input, and has its neurons on this axis."""
+        """Note that a norm starts. `owner` is the layer that produced its input, with its neurons on `axis`."""
         usual = norm_axis(norm, tensor)
-        if axis != usual and getattr(norm, "weight", None) is None:  # or else its weight tells, in the end
+        if axis != usual and getattr(norm, "weight", None) is None:  # with a weight, `annotate` decides
             owner = None
         self._owners[norm].add(owner)
         self._axes[norm] = axis if axis < tensor.ndim - 1 or isinstance(norm, CHANNEL_NORMS) else -1
@@ -50,7 +52,7 @@ class FollowingOps:
             self._outputs[id(tensor)] = self._outputs[id(output)] = entered._replace(direct=False)
 
     def op(self, name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor | None, masked: bool) -> None:
-        """Note an op. `masked` says that its other operand is a dropout mask or the like."""
+        """Note an op. `masked` means that one of its operands is uniform, like a dropout mask."""
         for tensor in inputs:
             if (output := self._outputs.get(id(tensor))) is None:
                 continue
@@ -75,13 +77,14 @@ class FollowingOps:
         for norm, (owner, *others) in self._owners.items():
             if others or (owner and not _scales_neurons(norm, owner, graph)):
                 for layer in filter(None, (owner, *others)):
-                    # Its statistics are taken ahead of the norm, and say nothing of what follows that.
+                    # The layer's statistics are taken before the norm, so they say nothing about the activation.
                     layer.rectified, layer.squash = False, None
             elif owner and owner.norm is None:
                 owner.norm, owner.norm_name, owner.norm_axis = norm, names[norm], self._axes[norm]
 
 
 def _scales_neurons(norm: nn.Module, layer: Layer, graph: Graph) -> bool:
+    """Whether the norm has one scale for each neuron of the layer, or no scales at all."""
     weight, neurons = getattr(norm, "weight", None), graph.neuron_slot(layer)
     if weight is None or neurons is None or (slot := graph.slot(weight, 0)) is None:
         return weight is None

@@ -1,7 +1,11 @@
-"""Which indices of which tensors must change together.
+"""The result of a trace: which indices of which tensors must change together.
 
-Every index along every axis of the model's tensors has an integer label. Labels that meet in the forward pass are
-joined, and a class of joined labels is a *unit*: what must be removed, copied or moved as one.
+- A *label* is an integer that names one index along one axis of a parameter or buffer.
+- A *slot* is one such axis, with its run of consecutive labels.
+- Labels that meet in the forward pass are *joined*, as a weight's row is with the column that reads its output.
+- A *unit* is a class of joined labels. It can only be removed, copied or moved as a whole.
+- A *pin* forbids changes to a unit. It carries the reason that the refusal gives.
+- A *mark* records which piece of a slice or split a label falls in. No edit may change a label's marks.
 """
 
 import zlib
@@ -18,20 +22,21 @@ from wlab.surgery.layers import Ints, Layer, Mask, is_norm
 from wlab.surgery.tracing.hidden_state import Place
 from wlab.surgery.tracing.planes import MIXED, Plane, Planes
 
-NEURONS, COLUMNS = -1, -2  # in place of an axis: a layer's neurons or inputs, where no axis of its weight is just that
+# Pseudo-axes for a layer's neurons and inputs, used where no single axis of its weight corresponds to them.
+NEURONS, COLUMNS = -1, -2
 
 
 class Coupling(IntEnum):
-    """How tightly labels are joined. Each kind's classes are made of those of the kinds before it."""
+    """How tightly labels are joined. The classes of each level are unions of those of the level before."""
 
     SAME = 0  # they are one neuron, as a row and the column that reads it
     TOGETHER = 1  # they can only move as one, as the neurons of a head
-    IN_STEP = 2  # they keep two sizes equal, as the halves of a chunk; sorting is free of this
+    IN_STEP = 2  # they keep two sizes equal, as the halves of a chunk; sorting ignores this
     SQUARE = 3  # a guess for when all else fails: an attention block is as wide as its input
 
 
 class Slot(NamedTuple):
-    """One axis of a parameter or buffer. Its labels are consecutive."""
+    """One axis of a parameter or buffer, with the labels `start` to `start + size - 1`."""
 
     name: str
     tensor: Tensor
@@ -57,7 +62,7 @@ class Mark(NamedTuple):
 
 
 def scrambled(numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """A hash whose sums tell multisets apart."""
+    """Hash each number, so that different multisets of numbers are very unlikely to have the same sum."""
     codes = numbers.astype(np.uint64) + np.uint64(1)
     for _ in range(2):
         codes *= np.uint64(0x9E3779B97F4A7C15)
@@ -66,6 +71,8 @@ def scrambled(numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
 
 
 class Graph:
+    """Collects joins, pins and marks during a trace. After `close`, it answers questions about units."""
+
     def __init__(self, model: nn.Module, layers: list[Layer]) -> None:
         self.slots: list[Slot] = []
         self.reads: dict[int, Plane] = {}  # by a weight's slot (its start): the activation summed along that axis
@@ -75,23 +82,24 @@ class Graph:
         self.spread: list[Ints] = []  # axes that a view has split into several
         self.marks: list[Mark] = []
         self.cuts: list[int] = []  # the first label of each piece of a split
-        self.carried: dict[Place, Planes] = {}  # what the forward pass leaves in the modules
+        self.carried: dict[Place, Planes] = {}  # hidden state that the forward pass stores in the modules
         self.called: set[nn.Module] = set()
         self.shapes: list[tuple[int, ...]] = []  # of the outputs, in both modes
         self.random = False  # whether the outputs are random even in eval mode
-        self.precision = 0.0  # the coarsest floating-point step that was computed with
+        self.precision = 0.0  # the epsilon of the coarsest floating-point dtype in use
         self.flops = 0  # of the products and convolutions in eval mode, for the whole example batch
         self._count = 0
         self._joins: list[list[tuple[Ints, Ints]]] = [[] for _ in Coupling]
         self._pins: list[tuple[Ints, str, str]] = []
-        self._bonds: list[tuple[Ints, str]] = []
-        self._met: set[int] = set()  # the first label of each side of each join
-        self._marked: Counter[str] = Counter()
+        self._join_reasons: list[tuple[Ints, str]] = []
+        self._joined_labels: set[int] = set()  # the first label of each side of each join
+        self._mark_counts: Counter[str] = Counter()
         self._by_axis: dict[tuple[int, int], Slot] = {}
         self._label(model, layers)
-        for layer in (layer for layer in layers if not layer.unsupported):
-            self._label_neurons(layer)
-        self._met.clear()
+        for layer in layers:
+            if not layer.unsupported:
+                self._label_neurons(layer)
+        self._joined_labels.clear()
         self._starts = [slot.start for slot in self.slots]
 
     def _add(self, name: str, tensor: Tensor, axis: int, size: int) -> Slot:
@@ -100,6 +108,7 @@ class Graph:
         return self._by_axis.setdefault((id(tensor), axis), self.slots[-1])
 
     def _label(self, model: nn.Module, layers: list[Layer]) -> None:
+        """Make a slot for each axis of the model's floating-point parameters and persistent buffers."""
         # An axis of size 1 usually broadcasts. These are the ones that are real, and may grow.
         axes = {
             id(p): range(p.ndim)[:2] for layer in layers for p in layer.module.parameters() if p.shape[:2] != (1, 1)
@@ -115,14 +124,15 @@ class Graph:
                     self._add(name.replace("_orig_mod.", ""), tensor, axis, tensor.shape[axis])
 
     def _label_neurons(self, layer: Layer) -> None:
-        """Slots of their own for neurons that have several rows, or share one."""
+        """Add NEURONS and COLUMNS slots for a layer whose neurons have several weight rows each, or share rows."""
         weight, part = layer.weight, layer.parts()[0]
         first, second = self.slot(weight, 0), self.slot(weight, 1)
         if not first or not second or self.slot(weight, NEURONS):
             return
         if layer.kind in ("recurrent", "heads"):
             neurons = self._add(first.name, weight, NEURONS, layer.neurons).labels
-            self.join(first.labels.reshape(part.gates, -1), neurons, Coupling(layer.kind == "heads"))
+            coupling = Coupling.TOGETHER if layer.kind == "heads" else Coupling.SAME
+            self.join(first.labels.reshape(part.gates, -1), neurons, coupling)
         elif part.groups > 1:
             neurons = self._add(first.name, weight, NEURONS, layer.neurons).labels.reshape(part.groups, -1)
             if part.groups == layer.inputs:
@@ -139,67 +149,70 @@ class Graph:
     # While tracing
 
     def join(self, a: Ints, b: Ints, coupling: Coupling = Coupling.SAME, reason: str = "") -> None:
+        """Join two arrays of labels element by element, with broadcasting."""
         if a is not b:
             left, right = np.broadcast_arrays(a, b)
             self._joins[coupling].append((left.ravel(), right.ravel()))
-            self._met.update((left.flat[0], right.flat[0]))
+            self._joined_labels.update((left.flat[0], right.flat[0]))
             if reason:
-                self._bonds.append((left, reason))
+                self._join_reasons.append((left, reason))
 
     def pin(self, labels: Ints, reason: str, unless: str = "") -> None:
-        """Forbid changes to these labels' units, `unless` it is a "sort" or they are a "lone head".
+        """Forbid changes to the units of these labels. If a unit has several pins, a refusal gives the last reason.
 
-        Of several reasons, the last is the one given.
+        With `unless="sort"` they can still be sorted. With `unless="lone head"` the pin is ignored if they belong to
+        attention with a single head.
         """
         self._pins.append((labels, reason, unless))
 
     def mark(self, labels: Ints, pieces: Ints | int, reason: str) -> None:
-        self._marked[reason] += 1
-        key = zlib.crc32(f"{reason} {self._marked[reason]}".encode(errors="replace"))
+        self._mark_counts[reason] += 1
+        key = zlib.crc32(f"{reason} {self._mark_counts[reason]}".encode(errors="replace"))
         self.marks.append(Mark(key, labels.ravel(), np.broadcast_to(pieces, labels.shape).ravel(), reason))
 
     def equal_pieces(self, labels: Ints, reason: str) -> None:
-        """Each row of `labels` is treated apart from the others, and all must stay equally long."""
+        """Record that each row of `labels` is a separate piece, and that all pieces must stay equally long."""
         if len(labels) > 1:
             self.mark(labels, np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1)), reason)
             self.join(labels, labels[0], Coupling.IN_STEP, reason)
 
     def fixed(self, dims: tuple[int, ...], shape: tuple[int, ...], reason: str) -> Plane:
-        """Labels for indices that belong to no neuron."""
+        """Make a plane of new, pinned labels, for indices that belong to no neuron."""
         labels = self._count + np.arange(np.prod(shape), dtype=np.int64).reshape(shape)
         self._count += labels.size
         self.pin(labels, reason)
         return Plane(dims, labels, np.full(shape, MIXED))
 
     def close(self) -> None:
-        """Work out the classes of each bond. A class is named by its smallest label."""
+        """End the trace, and compute the classes of each coupling. A class is named by its smallest label."""
         self.classes: list[Ints] = []
         self._reasons: list[Ints] = []
         for coupling in Coupling:
             if coupling == Coupling.IN_STEP:
-                self._keep_views_even()
+                self._join_split_groups()
             elif coupling == Coupling.SQUARE:
                 self._guess_squares()
             start = self.classes[-1].copy() if coupling else np.arange(self._count, dtype=np.int64)
-            self.classes.append(_joined(start, self._joins[coupling]))
+            self.classes.append(_union(start, self._joins[coupling]))
         self._joins = []
         lone = np.isin(self.unit, [self.unit[block[0, 0]] for block in self.heads if len(block) == 1])
+        # For each label, the index of the last pin that forbids resizing or sorting it, or -1.
         resizing, sorting = np.full(self._count, -1), np.full(self._count, -1)
         for i, (labels, _, unless) in enumerate(self._pins):
             if unless != "lone head" or not lone[labels].all():
                 resizing[labels] = i
                 if unless != "sort":
                     sorting[labels] = i
-        for classes, reasons in zip([self.unit, *self.classes[1:]], [sorting] + [resizing] * 3):
+        for classes, reasons in zip([self.unit, *self.classes[1:]], [sorting, resizing, resizing, resizing]):
             by_class = np.full(self._count, -1)
             np.maximum.at(by_class, classes, reasons)
             self._reasons.append(by_class[classes])
-        self.plan = np.zeros(self._count, dtype=np.uint64)  # for each label, a digest of its marks
+        self.mark_digests = np.zeros(self._count, dtype=np.uint64)  # for each label, a digest of its marks
         for mark in self.marks:
-            self.plan[mark.labels] += mark.codes()
+            self.mark_digests[mark.labels] += mark.codes()
 
-    def _keep_views_even(self) -> None:
-        """Where the rows of a split axis are not units, as heads are, it is their number that is fixed."""
+    def _join_split_groups(self) -> None:
+        """Where a view splits an axis into groups that are not units (as heads are), keep the groups equal in size."""
         for labels in self.spread:
             units = self.unit[labels]
             if all(np.ptp(units, axis=axis).any() for axis in range(units.ndim)):
@@ -207,6 +220,7 @@ class Graph:
                 self.join(rows, rows[0], Coupling.IN_STEP, "a view that splits them into equal groups")
 
     def _guess_squares(self) -> None:
+        """Join each attention block to its inputs if they are equally wide, since code may rely on that."""
         for block in self.heads:
             slot = self.slot_of(int(block[0, 0]))
             inputs = self.slot(slot.tensor, 1 - slot.axis)
@@ -226,14 +240,14 @@ class Graph:
         return self.slots[bisect_right(self._starts, label) - 1]
 
     def whole_slot(self, labels: Ints) -> Slot | None:
-        """The slot that these labels are, complete and in order."""
+        """The slot that has exactly these labels in this order, if there is one."""
         slot = self.slot_of(int(labels.flat[0]))
         return slot if np.array_equal(slot.labels, labels) else None
 
     def ran(self, layer: Layer) -> bool:
-        """A layer may take part without being called, as in `F.linear(x, self.qkv.weight)`."""
+        """Whether the layer took part in the pass, even without being called, as in `F.linear(x, self.qkv.weight)`."""
         slots = [] if layer.unsupported else [self.slot(layer.weight, axis) for axis in (0, 1)]
-        return layer.module in self.called or any(slot and slot.start in self._met for slot in slots)
+        return layer.module in self.called or any(slot and slot.start in self._joined_labels for slot in slots)
 
     def neuron_slot(self, layer: Layer) -> Slot | None:
         return None if layer.unsupported else self.slot(layer.weight, NEURONS) or self.slot(layer.weight, layer.axis)
@@ -242,7 +256,7 @@ class Graph:
         return None if layer.unsupported else self.slot(layer.weight, 1 - layer.axis)
 
     def column_slot(self, layer: Layer) -> Slot | None:
-        """The inputs of one neuron: fewer than the layer's, if it has groups."""
+        """The slot of one neuron's inputs. With groups, those are fewer than the layer's inputs."""
         if not layer.unsupported and layer.parts()[0].groups > 1:
             return self.slot(layer.weight, COLUMNS)
         return self.input_slot(layer)
@@ -251,7 +265,7 @@ class Graph:
         return self.classes[coupling][slot.start : slot.start + slot.size]
 
     def pinned(self, labels: Ints, coupling: Coupling | None) -> Mask:
-        """Whether the classes of this bond cannot be removed or copied; with None, whether units cannot be moved."""
+        """For each label, whether a pin forbids resizing its class at this coupling, or with None, sorting it."""
         mask: Mask = self._reasons[coupling or 0][labels] >= 0
         return mask
 
@@ -260,10 +274,10 @@ class Graph:
         return self._pins[last][1] if last >= 0 else None
 
     def why_grouped(self, labels: Ints) -> str | None:
-        """What makes these neurons come and go with others."""
+        """The reason why these neurons can only be removed or added together with others, if there is one."""
         classes = self.classes[Coupling.IN_STEP]
         involved = np.isin(classes, classes[labels])
-        return next((reason for joined, reason in reversed(self._bonds) if involved[joined].any()), None)
+        return next((reason for joined, reason in reversed(self._join_reasons) if involved[joined].any()), None)
 
     def read_by(self, layer: Layer) -> Plane | None:
         """The activation that a layer reads: a label for each of its input features."""
@@ -280,7 +294,7 @@ class Graph:
         return positions
 
     def heads_of(self, layer: Layer) -> Ints | None:
-        """A row for each attention head, with those of the layer's neurons that make it."""
+        """A row for each attention head, with the ids of its neurons in this layer. None if it has no heads."""
         if layer.kind in ("attention", "heads"):
             return np.arange(layer.neurons, dtype=np.int64).reshape(layer.module.num_heads, -1)
         slot = self.neuron_slot(layer)
@@ -295,7 +309,8 @@ class Graph:
         return np.concatenate([block[np.arange(count) * len(block) // count] for block in blocks.values()], axis=1)
 
 
-def _joined(classes: Ints, joins: list[tuple[Ints, Ints]]) -> Ints:
+def _union(classes: Ints, joins: list[tuple[Ints, Ints]]) -> Ints:
+    """Vectorised union-find: merge the classes of each joined pair, keeping the smaller label as the name."""
     if joins:
         left, right = (np.concatenate(side) for side in zip(*joins))
         while (apart := classes[left] != classes[right]).any():

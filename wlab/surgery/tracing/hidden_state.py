@@ -9,32 +9,32 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from wlab.surgery.isolation import own_attributes
 from wlab.surgery.transaction import Transaction
 
-Place = tuple[str, str, int]  # a module's path, its attribute or buffer, and a leaf of that
+Place = tuple[str, str, int]  # a module's path, the name of an attribute or buffer, and the index of a pytree leaf
 
 
-def _holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _attributes(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
     for path, module in model.named_modules():
         yield from ((path, vars(module), name) for name in own_attributes(module))
         yield from ((path, module._buffers, name) for name in module._buffers)
 
 
 def _leaves(value: object) -> list[Any]:
-    small = not isinstance(value, list | dict) or len(value) <= 64  # a longer one is a log, and not a state
+    small = not isinstance(value, list | dict) or len(value) <= 64  # a longer one is probably a log
     return tree_flatten(value)[0] if small else []
 
 
 def tensors(model: nn.Module) -> dict[Place, Tensor]:
     return {
         (path, name, i): leaf
-        for path, holder, name in _holders(model)
-        for i, leaf in enumerate(_leaves(holder[name]))
+        for path, attributes, name in _attributes(model)
+        for i, leaf in enumerate(_leaves(attributes[name]))
         if isinstance(leaf, Tensor)
     }
 
 
 def replace(model: nn.Module, tx: Transaction, place: Place, tensor: Tensor) -> None:
     module, (_, name, leaf) = model.get_submodule(place[0]), place
-    holder = module._buffers if name in module._buffers else vars(module)
-    leaves, structure = tree_flatten(holder[name])
+    attributes = module._buffers if name in module._buffers else vars(module)
+    leaves, structure = tree_flatten(attributes[name])
     leaves[leaf] = tensor
-    tx.set_item(holder, name, tree_unflatten(leaves, structure))
+    tx.set_item(attributes, name, tree_unflatten(leaves, structure))

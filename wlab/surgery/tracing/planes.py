@@ -1,4 +1,8 @@
-"""The labels that a tensor carries through the forward pass."""
+"""The labels that a tensor carries through the forward pass.
+
+A *plane* is an array of labels laid over some axes of a tensor. A layer's output has a plane on its feature axis, and a
+view as (heads, head size) spreads that plane over two axes. Two planes of one tensor never share an axis.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
@@ -9,16 +13,13 @@ import numpy as np
 
 from wlab.surgery.layers import Ints
 
-MIXED = -1
+MIXED = -1  # in `Plane.sources`: no single neuron produced the element
 
 
 class Plane(NamedTuple):
-    """One layer's labels, spread over some axes of a tensor. Two planes of a tensor share no axis.
+    """The labels along some axes of a tensor."""
 
-    A layer's output has a plane on one axis. A view as (heads, head size) spreads it over two.
-    """
-
-    dims: tuple[int, ...]  # rising
+    dims: tuple[int, ...]  # the tensor's axes, in ascending order
     labels: Ints  # an axis for each of `dims`
     # For each element, the label of the one neuron that produced it, or MIXED. None while it is still a parameter.
     sources: Ints | None = None
@@ -26,11 +27,12 @@ class Plane(NamedTuple):
 
     @property
     def active(self) -> bool:
+        """Whether the tensor is an activation rather than a parameter."""
         return self.sources is not None
 
     @property
     def inner(self) -> int:
-        """The axis along which the layer's neurons are neighbours."""
+        """The axis along which consecutive labels lie."""
         steps = [np.abs(np.diff(self.labels, axis=i)).min(initial=2**62) for i in range(len(self.dims))]
         return self.dims[int(np.argmin(steps))]
 
@@ -39,25 +41,26 @@ class Plane(NamedTuple):
         return Plane(tuple(dims), np.asarray(change(self.labels)), sources, self.head)
 
     def moved(self, to: Callable[[int], int]) -> "Plane":
+        """The plane after each axis `d` of its tensor has become axis `to(d)`."""
         dims = [to(d) for d in self.dims]
         if dims == sorted(dims):
             return self._replace(dims=tuple(dims))
         return self.changed(sorted(dims), lambda array: array.transpose(np.argsort(dims)))
 
     def take(self, dim: int, index: Ints | int) -> "Plane":
-        """A single index takes the axis out of the plane, and so does a width of 1 beside other axes."""
+        """Index one axis. An int drops that axis from the plane, and so does a single index if it has other axes."""
         if not isinstance(index, int) and len(index) == 1 and len(self.dims) > 1:
             index = int(index[0])
         dims = [d for d in self.dims if d != dim or not isinstance(index, int)]
         return self.changed(dims, lambda array: np.take(array, index, self.dims.index(dim)))
 
     def first(self, dims: Collection[int]) -> "Plane":
-        """What is left at index 0 of these axes."""
+        """The plane at index 0 of these axes."""
         index = tuple(0 if d in dims else slice(None) for d in self.dims)
         return self.changed([d for d in self.dims if d not in dims], lambda array: array[index])
 
     def over(self, dims: Sequence[int]) -> "Plane":
-        """With a width of 1 on those of `dims` that it lacks, ready to broadcast."""
+        """The plane on `dims`, with size 1 on the axes that it lacked, ready to broadcast."""
         sizes = dict(zip(self.dims, self.labels.shape))
         return self.changed(dims, lambda array: array.reshape([sizes.get(d, 1) for d in dims]))
 
@@ -67,7 +70,7 @@ class Plane(NamedTuple):
     def viewed(self, old: Sequence[int], new: Sequence[int]) -> "Plane":
         """The plane after its tensor is reshaped."""
         before, after = ([1, *accumulate(shape, mul)] for shape in (old, new))  # elements ahead of each axis
-        if self.labels.shape == (1,):  # a width of 1 leaves no mark, so take the axis that begins where it did
+        if self.labels.shape == (1,):  # an axis of size 1 is ambiguous, so take the axis that begins where it did
             found = [d for d, n in enumerate(after[:-1]) if n == before[self.dims[0]]][:1]
             return self.changed(found, lambda array: np.full([new[d] for d in found], array[0]))
         # Both shapes fall into the same blocks of axes. Only the blocks that hold the plane are written out.

@@ -28,7 +28,7 @@ _FACTORIES = frozenset(
 )
 _SHAPE_ONLY = frozenset("_nested_tensor_from_mask_left_aligned is_same_size sym_size".split())
 _FILLS = frozenset("bernoulli normal uniform fill zero _to_copy detach alias clone lift_fresh".split())
-# A uniform tensor stays so through these, if it is not written to: a first hidden state, say.
+# A uniform tensor (see `Known.uniform`), such as an initial hidden state, stays uniform through these ops.
 _KEEPS_UNIFORM = frozenset("unsqueeze expand repeat index index_select".split())
 
 
@@ -45,24 +45,23 @@ def trace(
     device: torch.device,
     follow: Collection[hidden_state.Place] = (),
 ) -> tuple[Graph, FollowingOps]:
-    """Run `forward` in the model's training modes and in eval mode. Nothing about the model is left changed.
+    """Run `forward` in the model's training modes and in eval mode. The model is left unchanged.
 
-    The tensors in the places to `follow` are moved along by an edit, so they fix no size.
+    `follow` names hidden state that edits re-index along with the neurons, so its sizes pin nothing.
     """
     graph = Graph(model, layers)
-    step_metrics = _Recorder(graph)
+    recorder = _Recorder(graph)
     kept = hidden_state.tensors(model)
-    step_metrics.known.uniform.update(
-        id(kept[p]) for p in follow if p in kept and id(kept[p]) not in step_metrics.known.planes
-    )
+    recorder.known.uniform.update(id(kept[p]) for p in follow if p in kept and id(kept[p]) not in recorder.known.planes)
     returned: list[Tensor] = []
-    whole_functions = _Functions(step_metrics) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
+    whole_functions = _WholeFunctions(recorder) if any(layer.kind == "recurrent" for layer in layers) else nullcontext()
     with ExitStack() as hooks:
-        for layer in (layer for layer in layers if layer.kind != "heads"):
-            hooks.enter_context(layer.module.register_forward_hook(partial(step_metrics.after_layer, layer)))
+        for layer in layers:
+            if layer.kind != "heads":
+                hooks.enter_context(layer.module.register_forward_hook(partial(recorder.after_layer, layer)))
         for norm in filter(is_norm, model.modules()):
-            hooks.enter_context(norm.register_forward_pre_hook(step_metrics.before_norm))
-            hooks.enter_context(norm.register_forward_hook(step_metrics.after_norm))
+            hooks.enter_context(norm.register_forward_pre_hook(recorder.before_norm))
+            hooks.enter_context(norm.register_forward_hook(recorder.after_norm))
         hooks.enter_context(model.register_forward_hook(lambda _, __, output: returned.extend(tensors_in(output))))
         for evaluating in (False, True):
             # Gradients stay on: without them, torch fuses whole blocks into one op.
@@ -71,25 +70,28 @@ def trace(
                     model.eval()
                 seed_rngs(0)
                 torch.clear_autocast_cache()
-                graph.random, graph.flops = False, 0
-                with step_metrics, whole_functions:
+                graph.random = False
+                graph.flops = 0
+                with recorder, whole_functions:
                     returned += tensors_in(forward())
                 for place, tensor in hidden_state.tensors(model).items():
-                    if tensor is not kept.get(place) and (planes := step_metrics.known.planes.get(id(tensor))):
+                    if tensor is not kept.get(place) and (planes := recorder.known.planes.get(id(tensor))):
                         graph.carried[place] = planes
                 torch.clear_autocast_cache()
     for tensor in returned:
         graph.shapes.append(tuple(tensor.shape))
-        step_metrics.used(tensor)
-        step_metrics.following_ops.returned(tensor)
-        for plane in step_metrics.known.planes.get(id(tensor), []):
+        recorder.used(tensor)
+        recorder.following_ops.returned(tensor)
+        for plane in recorder.known.planes.get(id(tensor), []):
             if plane.dims:
                 graph.pin(plane.labels, OUTPUT)
     graph.close()
-    return graph, step_metrics.following_ops
+    return graph, recorder.following_ops
 
 
 class _Recorder(TorchDispatchMode):
+    """Sees every op of the forward pass, and applies its rule to the planes of its inputs."""
+
     def __init__(self, graph: Graph) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
@@ -97,16 +99,19 @@ class _Recorder(TorchDispatchMode):
         self.known = Known()
         self.suspended = False
         self._alive: list[Tensor] = []  # tensors are known by id, which must not be reused
-        for slot in (slot for slot in graph.slots if slot.axis >= 0):
-            self.known.planes.setdefault(id(slot.tensor), []).append(Plane((slot.axis,), slot.labels))
+        for slot in graph.slots:
+            if slot.axis >= 0:
+                self.known.planes.setdefault(id(slot.tensor), []).append(Plane((slot.axis,), slot.labels))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if self.suspended:
             return result
-        name, uniform = func.overloadpacket.__name__.removesuffix("_"), self.known.uniform
+        name = func.overloadpacket.__name__.removesuffix("_")
+        uniform = self.known.uniform
         call = self.call(name, args, kwargs, result)
-        inputs, out = call.inputs, call.out if call.outputs else None
+        inputs = call.inputs
+        out = call.out if call.outputs else None
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             self.graph.random = True
         if name in _SHAPE_ONLY:
@@ -117,7 +122,12 @@ class _Recorder(TorchDispatchMode):
         self.following_ops.op(name, args, inputs, out, masked=any(id(t) in uniform for t in inputs))
 
         elementwise = name in _FILLS or torch.Tag.pointwise in func.tags
-        operands = inputs[:1] if name in _KEEPS_UNIFORM else inputs if elementwise else []
+        if name in _KEEPS_UNIFORM:
+            operands = inputs[:1]
+        elif elementwise:
+            operands = inputs
+        else:
+            operands = []
         if operands and all(id(t) in uniform or t.ndim == 0 for t in operands):
             uniform.add(id(out))
             return result
@@ -171,23 +181,23 @@ class _Recorder(TorchDispatchMode):
             self.following_ops.leave_norm(norm, args[0], output)
 
 
-class _Functions(TorchFunctionMode):
-    """Hides the ops of those functions that have a rule as a whole."""
+class _WholeFunctions(TorchFunctionMode):
+    """Applies the rules that cover a whole torch function, and hides that function's ops from the recorder."""
 
-    def __init__(self, step_metrics: _Recorder) -> None:
-        self._step_metrics = step_metrics
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step_metrics = self._step_metrics
+        recorder = self._recorder
         if func not in recurrent.FUNCTIONS:
             return func(*args, **(kwargs or {}))
-        step_metrics.suspended = True
+        recorder.suspended = True
         try:
             result = func(*args, **(kwargs or {}))
-            call = step_metrics.call(func.__name__, args, kwargs, result)
-            step_metrics.following_ops.op(call.name, args, call.inputs, call.out, masked=False)
-            step_metrics.graph.flops += recurrent.flops(call)
-            step_metrics.apply(recurrent.FUNCTIONS[func], call)
+            call = recorder.call(func.__name__, args, kwargs, result)
+            recorder.following_ops.op(call.name, args, call.inputs, call.out, masked=False)
+            recorder.graph.flops += recurrent.flops(call)
+            recorder.apply(recurrent.FUNCTIONS[func], call)
         finally:
-            step_metrics.suspended = False
+            recorder.suspended = False
         return result

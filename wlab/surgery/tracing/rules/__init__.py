@@ -1,4 +1,4 @@
-"""How labels pass through each op. An op without a rule pins all that it touches."""
+"""The rules for how planes pass through each op. An op without a rule pins the labels of all its inputs."""
 
 from typing import Any
 

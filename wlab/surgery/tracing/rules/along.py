@@ -41,7 +41,7 @@ def softmax(call: Call) -> Planes:
             call.pin([plane], "mixes the values along that axis", unless="sort")
         elif dim in plane.dims:
             call.collapse(plane, [dim])
-    # Scores with no axis for heads are a plain attention, whose values are free of its queries and keys.
+    # Scores with no head axis come from single-head attention, whose values are not coupled to its queries and keys.
     return [plane for plane in call.planes(call.x) if plane.dims or call.x.ndim > 3]
 
 
@@ -49,21 +49,23 @@ def softmax(call: Call) -> Planes:
 def reduce(call: Call) -> Planes:
     if isinstance(call.arg(1), bool):  # var(x, unbiased)
         return unknown(call)
-    if call.out.ndim == 0:  # a penalty on weights or activations minds neither their order nor their number
+    if call.out.ndim == 0:  # a penalty on weights or activations works for any order and number of neurons
         return []
-    dims, kept, result = call.dims(2 if call.name == "linalg_vector_norm" else 1), call.out.ndim == call.x.ndim, []
+    dims = call.dims(2 if call.name == "linalg_vector_norm" else 1)
+    keepdim = call.out.ndim == call.x.ndim
+    result = []
     for plane in call.planes(call.x):
         if not set(plane.dims) & set(dims):
             result.append(plane)
         elif not set(plane.dims) <= set(dims):
             result.append(call.collapse(plane, dims))
-        elif kept and plane.active and not plane.head:  # to be broadcast back: a norm written by hand
+        elif keepdim and plane.active and not plane.head:  # it will be broadcast back, as in a custom norm
             call.graph.normalised.append(plane.labels)
         else:
             for out in call.outputs:
                 pin = (plane.labels, call.reason("reduces that axis"), "sort")
                 call.known.pins_if_used.setdefault(id(out), []).append(pin)
-    result = result if kept else dropped(result, dims)
+    result = result if keepdim else dropped(result, dims)
     call.label(call.outputs[-1], result)
     return result
 
@@ -76,15 +78,17 @@ def channel_norm(call: Call) -> Planes:
     ones = (1,) * (call.x.ndim - 2)
     operands = [Operand(call.x.shape, call.without(call.x, [0, *range(2, call.x.ndim)]))]
     result = call.merge(operands + [Operand((*t.shape, *ones), call.planes(t)) for t in call.inputs[1:]])
-    for plane in result if call.name == "native_group_norm" else ():
-        call.graph.equal_pieces(plane.labels.reshape(call.args[6], -1), call.reason())
-        call.graph.normalised.append(plane.labels)
+    if call.name == "native_group_norm":
+        for plane in result:
+            call.graph.equal_pieces(plane.labels.reshape(call.args[6], -1), call.reason())
+            call.graph.normalised.append(plane.labels)
     return result
 
 
 @rule("native_layer_norm _fused_rms_norm")
 def layer_norm(call: Call) -> Planes:
-    result, dims = pointwise(call), set(range(call.x.ndim - len(call.args[1]), call.x.ndim))
+    result = pointwise(call)
+    dims = set(range(call.x.ndim - len(call.args[1]), call.x.ndim))
     for plane in result:
         if set(plane.dims) <= dims:
             call.graph.normalised.append(plane.labels)

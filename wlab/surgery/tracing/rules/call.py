@@ -1,4 +1,4 @@
-"""What a rule works with: one op's tensors, their labels, and the ways in which labels meet."""
+"""What a rule works with: one op's tensors, their planes, and helpers that join and pin labels."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,21 +21,21 @@ class Known:
     """What the tracer knows of the tensors so far, by their ids."""
 
     planes: dict[int, Planes] = field(default_factory=dict)
-    # Such as dropout masks: they take their size from another tensor, and treat all indices alike.
+    # A uniform tensor, such as a dropout mask, takes its size from another tensor and treats all indices alike.
     uniform: set[int] = field(default_factory=set)
     # Pins that count only if the tensor is used. Attention weights, say, are often averaged and thrown away.
     pins_if_used: dict[int, list[tuple[Ints, str, str]]] = field(default_factory=dict)
 
 
 class Operand(NamedTuple):
-    shape: Sequence[int]  # with 1 where it fixes no size
+    shape: Sequence[int]  # with 1 on each axis whose size it does not constrain
     planes: Planes
     values: Tensor | None = None
 
 
 @dataclass
 class Call:
-    """One op, with the labels of its inputs. A rule returns the labels of its first output."""
+    """One op, with the planes of its inputs. A rule takes a Call, and returns the planes of its first output."""
 
     name: str
     args: Sequence[Any]
@@ -57,9 +57,11 @@ class Call:
         return self.args[position] if position < len(self.args) and self.args[position] is not None else default
 
     def dims(self, position: int = 1, default: Any = ()) -> list[int]:
-        """An argument that names axes of the first input. None or an empty list means all."""
+        """Read an argument that names axes of the first input. None or an empty list means all axes."""
         dims = self.arg(position, self.kwargs.get("dim", default))
-        return [d % max(self.x.ndim, 1) for d in ([dims] if isinstance(dims, int) else dims or range(self.x.ndim))]
+        if isinstance(dims, int):
+            dims = [dims]
+        return [d % max(self.x.ndim, 1) for d in dims or range(self.x.ndim)]
 
     def planes(self, tensor: Tensor) -> Planes:
         return self.known.planes.get(id(tensor), [])
@@ -78,6 +80,7 @@ class Call:
         return Operand(shape, planes, tensor)
 
     def reason(self, what: str = "") -> str:
+        """The op's name and the user's line that called it, followed by `what`, for a refusal."""
         return f"`{self.name}`{user_line()} {what}".rstrip()
 
     def pin(self, planes: Iterable[Plane], what: str, unless: str = "") -> None:
@@ -85,13 +88,17 @@ class Call:
             self.graph.pin(plane.labels, self.reason(what), unless)
 
     def collapse(self, plane: Plane, dims: Collection[int]) -> Plane:
-        """Make one unit of the labels along these axes. Returns a label for each such unit."""
+        """Join the labels along these axes into units. Returns a plane with one label for each unit."""
         rest = plane.first(dims)
         self.graph.join(plane.labels, rest.over(plane.dims).labels, Coupling.TOGETHER, self.reason())
         return rest
 
     def tie(self, plane: Plane, dims: Collection[int], what: str) -> Plane | None:
-        """Nothing may change along these axes. Returns what is left of the plane, such as its heads."""
+        """Forbid changes along these axes.
+
+        Returns the plane on its other axes, such as whole heads. If it has none, its labels are pinned and this returns
+        None.
+        """
         if not any(d in dims for d in plane.dims):
             return plane
         rest = self.collapse(plane, dims)
@@ -105,7 +112,7 @@ class Call:
         return [rest for plane in self.planes(tensor) if (rest := self.tie(plane, gone, what)) is not None]
 
     def along(self, tensor: Tensor, dim: int) -> Plane:
-        """The labels of an axis whose every index the op treats as a neuron of its own."""
+        """The plane of an axis whose indices the op treats as separate neurons. Without one, it gets fixed labels."""
         for plane in self.planes(tensor):
             if dim in plane.dims:
                 rest = self.tie(plane, [d for d in plane.dims if d != dim], "")
@@ -143,13 +150,14 @@ class Call:
                 result.append(plane)
             elif plane.active:
                 result.append(plane.mixed())
-            elif not any(other.active for other in merged):  # or else it is a table's axis of positions, in the way
+            elif not any(other.active for other in merged):  # beside an activation, it is a table's position axis
                 result.append(plane)
         return result
 
     def _meet(self, a: Plane, b: Plane) -> Plane:
+        """Join two planes that overlap in a broadcast, and return the plane of the result."""
         if a.dims == b.dims:
-            self.graph.join(a.labels, b.labels, Coupling(a.head or b.head))
+            self.graph.join(a.labels, b.labels, Coupling.TOGETHER if a.head or b.head else Coupling.SAME)
             if a.sources is None or b.sources is None:
                 return b if b.active else a
             return a._replace(sources=np.where(a.sources == b.sources, a.sources, MIXED))
@@ -165,6 +173,7 @@ class Call:
 
 
 def _lifted(operand: Operand, rank: int) -> Operand:
+    """The operand with leading axes of size 1 added, up to this rank."""
     if not (added := rank - len(operand.shape)):
         return operand
     planes = [plane.moved(lambda d: d + added) for plane in operand.planes]
@@ -176,7 +185,8 @@ def _fixed_by(operand: Operand, plane: Plane) -> list[int]:
     covered = {d for own in operand.planes for d in own.dims}
     dims = [d for d in plane.dims if operand.shape[d] > 1 and d not in covered]
     if dims and plane.head and len(plane.dims) == 1 and operand.values is not None:  # a mask, copied for each head
-        values, heads = operand.values.movedim(dims[0] - len(operand.shape), 0), len(np.unique(plane.labels))
+        values = operand.values.movedim(dims[0] - len(operand.shape), 0)
+        heads = len(np.unique(plane.labels))
         if len(values) % heads == 0:
             by_head = values[index_on(values, np.argsort(plane.labels, kind="stable"))].unflatten(0, (heads, -1))
             return [] if bool((by_head == by_head[0]).all()) else dims
@@ -184,15 +194,17 @@ def _fixed_by(operand: Operand, plane: Plane) -> list[int]:
 
 
 def inserted(planes: Planes, dim: int) -> Planes:
-    return [plane.moved(lambda d: d + (d >= dim)) for plane in planes]
+    """The planes after a new axis is inserted at `dim`."""
+    return [plane.moved(lambda d: d + 1 if d >= dim else d) for plane in planes]
 
 
 def dropped(planes: Planes, dims: Sequence[int]) -> Planes:
+    """The planes after these axes are removed."""
     return [plane.moved(lambda d: d - sum(gone < d for gone in dims)) for plane in planes]
 
 
 def produced(plane: Plane) -> Plane:
-    """The plane of a product: where it comes from a weight, each index is a neuron's output."""
+    """The plane as it appears in a product's output. If it came from a weight, each label is now its own source."""
     return plane if plane.active else plane._replace(sources=plane.labels)
 
 
@@ -201,6 +213,8 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
+    """Register a function as the rule for the ops with these space-separated names."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function

@@ -31,7 +31,9 @@ def pointwise(call: Call) -> Planes:
 def view(call: Call) -> Planes:
     if call.x.dtype != call.out.dtype:
         return unknown(call)
-    old, new = ([size or 2 for size in tensor.shape] for tensor in (call.x, call.out))  # an expert may get no sample
+    old, new = (
+        [size or 2 for size in tensor.shape] for tensor in (call.x, call.out)
+    )  # an idle expert's input is empty
     if math.prod(old) != math.prod(new):
         call.pin(call.planes(call.x), "reshapes a tensor that is empty on the example batch")
         return []
@@ -71,7 +73,10 @@ def squeeze(call: Call) -> Planes:
 
 
 def _picked(call: Call, dim: int, index: Ints | int, *, cut: bool) -> Planes:
-    """A part of one axis. An edit is sound if every neuron that is left stays inside the part, or outside it."""
+    """The planes after indexing one axis. The chosen labels are marked, so no edit moves a neuron in or out of them.
+
+    With `cut`, the chosen indices are also recorded as a piece of a split.
+    """
     result = []
     for plane in call.planes(call.x):
         if dim in plane.dims:
@@ -79,7 +84,8 @@ def _picked(call: Call, dim: int, index: Ints | int, *, cut: bool) -> Planes:
                 continue
             plane = plane.take(dim, index)
             call.graph.mark(plane.labels, 0, call.reason())
-            call.graph.cuts += [int(plane.labels.min())] * cut
+            if cut:
+                call.graph.cuts.append(int(plane.labels.min()))
             if not plane.dims:
                 call.pin([plane], _BY_POSITION)
                 continue
@@ -128,14 +134,16 @@ def glu(call: Call) -> Planes:
 
 @rule("channel_shuffle native_channel_shuffle")
 def channel_shuffle(call: Call) -> Planes:
-    groups, channels = np.arange(call.x.shape[1]).reshape(call.args[1], -1), call.along(call.x, 1)
+    groups = np.arange(call.x.shape[1]).reshape(call.args[1], -1)
+    channels = call.along(call.x, 1)
     call.graph.spread.append(channels.labels[groups])
     return [plane for plane in call.planes(call.x) if 1 not in plane.dims] + [channels.take(1, groups.T.ravel())]
 
 
 @rule("pixel_shuffle pixel_unshuffle")
 def pixel_shuffle(call: Call) -> Planes:
-    dim, pixels = call.x.ndim - 3, call.args[1] ** 2
+    dim = call.x.ndim - 3
+    pixels = call.args[1] ** 2
     others = [plane for plane in call.without(call.x, [-2, -1]) if dim not in plane.dims]
     channels = call.along(call.x, dim)
     if call.name == "pixel_unshuffle":
@@ -148,14 +156,15 @@ def pixel_shuffle(call: Call) -> Planes:
 def resized(call: Call) -> Planes:
     x, out = call.x, call.out
     if x.ndim != out.ndim or (call.name == "as_strided" and (x.shape != out.shape or x.shape[2:].numel() > 1)):
-        return unknown(call)  # as_strided is known only as global pooling uses it, to restate channels_last
+        return unknown(call)  # as_strided is supported only as global pooling uses it, to keep channels_last
     padded = [] if call.name == "as_strided" else [-1 - i // 2 for i, amount in enumerate(call.args[1]) if amount]
     return call.without(x, padded, _BY_POSITION)
 
 
 @rule("expand repeat")
 def expand(call: Call) -> Planes:
-    added, result = call.out.ndim - call.x.ndim, []
+    added = call.out.ndim - call.x.ndim
+    result = []
     for plane in (plane.moved(lambda d: d + added) for plane in call.planes(call.x)):
         for dim, size in zip(plane.dims, plane.labels.shape):
             if size != call.out.shape[dim]:
@@ -195,12 +204,12 @@ def cat(call: Call) -> Planes:
 
 
 def _looked_up(call: Call, dims: Sequence[int], indices: Sequence[Tensor]) -> Planes:
-    """These neighbouring axes are replaced by those of the indices."""
+    """The planes after a look-up, which replaces these adjacent axes with the axes of the indices."""
     for index in indices:
         call.pin(call.planes(index), "uses it as an index")
     added = call.out.ndim - call.x.ndim
     planes = call.without(call.x, dims, "looks up that axis by position")
-    return [plane.moved(lambda d: d + added * (d > dims[0])) for plane in planes]
+    return [plane.moved(lambda d: d + added if d > dims[0] else d) for plane in planes]
 
 
 @rule("embedding _embedding_bag _embedding_bag_forward_only")
@@ -237,7 +246,8 @@ def write_rows(call: Call) -> Planes:
     operands = []
     for tensor in (call.x, rows):
         picked = range(max(0, tensor.ndim - call.x.ndim + used))
-        shape, planes = call.operand(tensor).shape, call.without(tensor, picked, _BY_POSITION)
+        shape = call.operand(tensor).shape
+        planes = call.without(tensor, picked, _BY_POSITION)
         operands.append(Operand(shape[len(picked) :], dropped(planes, picked)))
     return [plane.moved(lambda d: d + used) for plane in call.merge(operands)]
 
@@ -245,5 +255,6 @@ def write_rows(call: Call) -> Planes:
 @rule("gather")
 def gather(call: Call) -> Planes:
     dims = [d for d in range(call.x.ndim) if d in call.dims() or call.x.shape[d] != call.out.shape[d]]
-    planes, indices = _looked_up(call, dims, call.inputs[1:]), call.operand(call.inputs[1])
+    planes = _looked_up(call, dims, call.inputs[1:])
+    indices = call.operand(call.inputs[1])
     return call.merge([Operand(call.out.shape, planes), Operand(indices.shape, [])])

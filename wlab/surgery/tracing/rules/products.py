@@ -15,7 +15,7 @@ _MATMULS = "mm addmm bmm baddbmm"
 
 
 def flops(name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor) -> int:
-    """A multiplication and an addition count as two. Other ops count as none."""
+    """The FLOPs of a product, a convolution or attention, counting a multiply-add as two. Other ops count as 0."""
     if name in _MATMULS.split():
         return 2 * out.numel() * inputs[-2].shape[-1]
     if name == "convolution":
@@ -26,11 +26,12 @@ def flops(name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor) -> 
 
 
 def _on(planes: Planes, dim: int) -> tuple[Plane | None, Planes]:
+    """The plane on this axis, if any, and the other planes."""
     return next((p for p in planes if dim in p.dims), None), [p for p in planes if dim not in p.dims]
 
 
 def _heads(call: Call, plane: Plane, dim: int) -> Plane:
-    """Make a head of each run of labels along this axis."""
+    """Record each run of labels along this axis as an attention head. Returns a plane with a label per head."""
     rows = np.moveaxis(plane.labels, plane.dims.index(dim), -1)
     call.graph.heads.append(np.unique(np.sort(rows.reshape(-1, rows.shape[-1])), axis=0))
     rest = plane.first([dim])
@@ -42,7 +43,8 @@ def _heads(call: Call, plane: Plane, dim: int) -> Plane:
 def matmul(call: Call) -> Planes:
     left, right = call.inputs[-2:]
     rows, columns = left.ndim - 2, left.ndim - 1
-    (a, lefts), (b, rights) = _on(call.planes(left), columns), _on(call.planes(right), rows)
+    a, lefts = _on(call.planes(left), columns)
+    b, rights = _on(call.planes(right), rows)
     if a and b and a.active and b.active and (rows or len(a.dims) + len(b.dims) > 2):  # queries and keys
         if a.dims[:-1] == b.dims[:-1] and rows not in a.dims and columns not in b.dims:
             call.graph.join(a.labels, b.labels)
@@ -55,8 +57,10 @@ def matmul(call: Call) -> Planes:
         call.graph.join(a.labels, b.labels)
         if a.active == b.active:
             call.pin([a], "sums it against something other than a layer's weight", unless="sort")
+        elif a.active:
+            call.read(weight=b, activation=a)
         else:
-            call.read(*((b, a) if a.active else (a, b)))
+            call.read(weight=a, activation=b)
     values = _on(rights, columns)[0]
     if values and values.active and (scores := next((p for p in lefts if p.head and rows not in p.dims), None)):
         heads = _heads(call, values, columns)
@@ -70,7 +74,7 @@ def matmul(call: Call) -> Planes:
 
 
 def attention(call: Call) -> Planes:
-    """A head is one unit. With grouped queries, so are all the heads that share their keys."""
+    """The rule for fused attention. Each head is one unit, or with grouped queries, all heads that share keys."""
     query, key, value = call.inputs[:3]
     if query.ndim != 4 or not all(_on(call.planes(t), 3)[0] for t in (query, key, value)):
         return unknown(call)
@@ -94,26 +98,31 @@ def attention(call: Call) -> Planes:
 
 @rule("convolution")
 def convolution(call: Call) -> Planes:
+    """The rule for convolutions. `outputs` and `columns` are the weight's axes of output and input channels."""
     x, weight, bias, transposed, groups = (call.args[i] for i in (0, 1, 2, 6, 8))
     call.without(weight, range(2, weight.ndim))
     result = _on(call.without(x, range(2, x.ndim)), 1)[1]
-    inputs, made, reads = call.along(x, 1), call.along(weight, int(transposed)), call.along(weight, 1 - transposed)
-    depthwise = groups > 1 and groups == x.shape[1]  # the outputs come and go with their input
+    output_axis, input_axis = (1, 0) if transposed else (0, 1)
+    inputs = call.along(x, 1)
+    outputs = call.along(weight, output_axis)
+    columns = call.along(weight, input_axis)
+    depthwise = groups > 1 and groups == x.shape[1]  # each output is removed or added with its input
     if transposed and groups > 1:  # the graph has joined this layer's neurons to its weight
-        slot = call.graph.whole_slot(reads.labels)
+        slot = call.graph.whole_slot(columns.labels)
         if not slot or not (neurons := call.graph.slot(slot.tensor, NEURONS)):
             return unknown(call)
-        call.pin([made] * depthwise, "is depthwise")
-        made = Plane((1,), neurons.labels)
-        call.graph.join(inputs.labels, reads.labels)
-        call.read(reads, inputs)
+        if depthwise:
+            call.pin([outputs], "is depthwise")
+        outputs = Plane((1,), neurons.labels)
+        call.graph.join(inputs.labels, columns.labels)
+        call.read(columns, inputs)
     elif depthwise:
-        call.graph.join(made.labels.reshape(groups, -1), inputs.labels[:, None])
-        call.pin([reads], "is depthwise")
+        call.graph.join(outputs.labels.reshape(groups, -1), inputs.labels[:, None])
+        call.pin([columns], "is depthwise")
     else:  # the groups share the weight's columns, so a unit has an input channel in each
-        call.graph.join(inputs.labels.reshape(groups, -1), reads.labels, reason=call.reason() if groups > 1 else "")
-        call.graph.equal_pieces(made.labels.reshape(groups, -1), call.reason())
-        call.read(reads, inputs)
+        call.graph.join(inputs.labels.reshape(groups, -1), columns.labels, reason=call.reason() if groups > 1 else "")
+        call.graph.equal_pieces(outputs.labels.reshape(groups, -1), call.reason())
+        call.read(columns, inputs)
     if bias is not None:
-        call.graph.join(made.labels, call.along(bias, 0).labels)
-    return [*result, produced(made)._replace(dims=(1,))]
+        call.graph.join(outputs.labels, call.along(bias, 0).labels)
+    return [*result, produced(outputs)._replace(dims=(1,))]

@@ -1,4 +1,4 @@
-"""Recurrent layers and packed sequences. These rules take a whole torch function, since each backend has other ops."""
+"""Recurrent layers and packed sequences. These rules cover a whole torch function, since its ops vary by backend."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def flops(call: Call) -> int:
 
 
 def _recurrent(call: Call) -> Planes:
-    """A neuron is one hidden unit, in every gate, stacked layer and direction."""
+    """The rule for RNNs and their cells. A neuron is one hidden index across all gates, layers and directions."""
     weights, graph = weights_of(call), call.graph
     first = graph.whole_slot(call.along(weights[0], 0).labels)
     if not first or not (slot := graph.slot(first.tensor, NEURONS)):
@@ -38,12 +38,18 @@ def _recurrent(call: Call) -> Planes:
     for weight in weights:
         graph.join(call.along(weight, 0).labels.reshape(-1, slot.size), slot.labels)
     for i, matrix in enumerate(weight for weight in weights if weight.ndim == 2):
-        read = hidden if i % 2 else call.along(call.x, last) if i < 2 * directions else output
+        if i % 2:  # weight_hh
+            read = hidden
+        elif i < 2 * directions:  # weight_ih of the first layer
+            read = call.along(call.x, last)
+        else:
+            read = output
         graph.join(call.along(matrix, 1).labels, read.labels)
         call.read(call.along(matrix, 1), read)
     states = call.inputs[1 : len(call.inputs) - len(weights)]
-    for state in (state for state in states if state.is_floating_point()):
-        call.merge([Operand([slot.size], [hidden._replace(dims=(0,))]), call.operand(state)])
+    for state in states:
+        if state.is_floating_point():
+            call.merge([Operand([slot.size], [hidden._replace(dims=(0,))]), call.operand(state)])
     for state in call.outputs[1:]:
         call.label(state, [hidden._replace(dims=(state.ndim - 1,))])
     return [output]
@@ -51,7 +57,8 @@ def _recurrent(call: Call) -> Planes:
 
 def _packing(call: Call) -> Planes:
     added = call.out.ndim - call.x.ndim
-    return [plane.moved(lambda d: d + added) for plane in call.without(call.x, range(1 + (added < 0)))]
+    sequence_axes = [0, 1] if added < 0 else [0]  # packing merges the batch and time axes into one
+    return [plane.moved(lambda d: d + added) for plane in call.without(call.x, sequence_axes)]
 
 
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
