@@ -56,7 +56,7 @@ class Detector(nn.Module):
 
 
 def wanted(targets: dict[str, Any], device: torch.device) -> Tensor:
-    """What the cells should say. This takes lists or padded tensors, and labels or rows of a multi-hot matrix."""
+    """The target for each grid cell. It accepts lists or padded tensors, and class ids or multi-hot labels."""
     cells = torch.zeros(len(targets["boxes"]), GRID * GRID, len(class_names) + 4, device=device)
     for own, boxes, labels, number in zip(cells, targets["boxes"], targets["labels"], targets["num_boxes"]):
         boxes, labels = boxes[:number] * GRID, labels[:number]
@@ -75,7 +75,7 @@ def loss(output: Tensor, targets: dict[str, Any], reduction: str = "mean") -> Te
 
 
 def recall(output: Tensor, targets: dict[str, Any]) -> float:
-    """The percentage of shapes whose cell names their class."""
+    """The percentage of shapes whose cell predicts their class."""
     present = wanted(targets, output.device)[..., :-4] > 0
     return 100 * float((output[..., :-4][present] > 0).sum() / present.sum().clamp(min=1))
 

@@ -19,7 +19,7 @@ class Clicks(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(FEATURES, 8, sparse=True)
         self.hidden, self.out = nn.Linear(8, 16), nn.Linear(16, 2)
-        nn.init.zeros_(self.embedding.weight)  # FTRL's l1 holds a weight at 0, and does not pull it there
+        nn.init.zeros_(self.embedding.weight)  # FTRL's l1 keeps a weight at 0, but does not pull it there
 
     def forward(self, features: Tensor) -> Tensor:
         scores: Tensor = self.out(self.hidden(self.embedding(features).sum(1)).relu())
@@ -34,6 +34,6 @@ clicked = torch.bernoulli((2 * appeal[features].sum(1)).sigmoid(), generator=cha
 model = Clicks()
 train_data = TensorDataset(features[:20_000], clicked[:20_000])
 eval_data = TensorDataset(features[20_000:], clicked[20_000:])
-# torch's Adam takes no sparse gradients. This one updates the rows that a batch looks up.
+# torch's Adam does not accept sparse gradients. This one updates only the rows that a batch looks up.
 optimizer = wlab.optim.Adam(model.parameters(), 3e-3, bias_correction=True)
 metrics = {"zero-rows": lambda output, target: (model.embedding.weight == 0).all(1).sum()}

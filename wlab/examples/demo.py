@@ -22,7 +22,7 @@ class DigitNet(nn.Module):
         self.out = nn.Linear(48, 10)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:  # noise keeps the net from learning the wrong labels by heart, so their loss stays high
+        if self.training:  # noise keeps the net from memorising the wrong labels, so their loss stays high
             x = x + 0.3 * torch.randn_like(x)
         x = F.relu(self.norm1(self.conv1(x)))
         x = F.max_pool2d(F.relu(self.norm2(self.conv2(x))), 2)

@@ -1,4 +1,8 @@
-"""What the optimizers share: slots, sparse rows and the common options. Each parameter group names its rule."""
+"""The base class of the optimizers: state, sparse gradients and the common options.
+
+Each parameter group names its update *rule*. A *slot*, as in TensorFlow, is a tensor of optimizer state that has its
+parameter's shape.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +16,7 @@ from torch.optim import Optimizer
 from wlab.optim import quantization, rule_settings
 from wlab.optim.rules import RULES, Group, Tensors, clamp_
 
-_BLOCK = 2**16  # elements for each CPU thread. A rule passes over them many times, and they stay in the cache
+_BLOCK = 2**16  # elements for each CPU thread. A rule makes many passes over them, so they should fit in the cache
 
 
 class RuleOptimizer(Optimizer):
@@ -41,7 +45,7 @@ class RuleOptimizer(Optimizer):
             del param_group[name]
         if rule == "frequency_estimator" and any(p.shape[1:] not in ((), (1,)) for p in param_group["params"]):
             shapes = [list(p.shape) for p in self.param_groups.pop()["params"]]
-            raise ValueError(f"frequency_estimator takes tables of width 1, and these have the shapes {shapes}.")
+            raise ValueError(f"frequency_estimator takes tables of width 1, but these have the shapes {shapes}.")
 
     def set_rate(self, tag: int, lr: float) -> None:
         """Set the dynamic learning rate of all the groups that have this tag."""
@@ -64,7 +68,7 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _step_group(self, group: Group) -> None:
-        alike: dict[tuple[Any, ...], list[Tensors]] = defaultdict(list)  # each item: weight, gradient and slots
+        batches: dict[tuple[Any, ...], list[Tensors]] = defaultdict(list)  # each item: weight, gradient and slots
         if group["rule"] == "frequency_estimator":
             group["step"] = group.get("step", 0) + 1
         for parameter in group["params"]:
@@ -72,23 +76,26 @@ class RuleOptimizer(Optimizer):
                 continue
             state = self.state[parameter] if group["initial_slots"] else {}
             if not state:
-                _start(group, parameter, state)
+                _init_state(group, parameter, state)
             if "step" in state:
                 state["step"] += 1
             step = state["step"] if "step" in state else group.get("step", 0)
-            stored = [parameter, *map(state.__getitem__, group["initial_slots"])]
+            stored = [parameter, *(state[name] for name in group["initial_slots"])]
             if gradient.is_sparse and gradient.sparse_dim() == 1 and not group.get("use_non_lazy_adam"):
                 self._update_rows(group, step, gradient.coalesce(), stored)
             else:
                 stored.insert(1, gradient.to_dense() if gradient.is_sparse else gradient)
-                alike[step, parameter.device, parameter.dtype].append(stored)
-        for (step, device, _), items in alike.items():
-            for block in _blocks(items) if device.type == "cpu" and group["initial_slots"] else [items]:
+                batches[step, parameter.device, parameter.dtype].append(stored)
+        for (step, device, _), items in batches.items():
+            blocks = _blocks(items) if device.type == "cpu" and group["initial_slots"] else [items]
+            for block in blocks:
                 self._update(group | {"step": step}, *map(list, zip(*block)))
 
     def _update_rows(self, group: Group, step: int, gradient: Tensor, stored: Tensors) -> None:
+        """Update only the rows that a sparse gradient touches."""
         rows = gradient.indices()[0]
-        weights, *slots = taken = [tensor.index_select(0, rows) for tensor in stored]
+        taken = [tensor.index_select(0, rows) for tensor in stored]
+        weights, *slots = taken
         self._update(group | {"step": step}, [weights], [gradient.values()], *([slot] for slot in slots))
         for tensor, values in zip(stored, taken):
             tensor.index_copy_(0, rows, values)
@@ -97,9 +104,10 @@ class RuleOptimizer(Optimizer):
         lr = group["lr"] = float(group["lr"])
         if any(side is not None for side in group["gradient_clipping_limits"] or ()):
             gradients = [gradient.clamp(*group["gradient_clipping_limits"]) for gradient in gradients]
-        if decay := group["weight_decay_factor"] * (
-            lr if group["multiply_weight_decay_factor_by_learning_rate"] else 1
-        ):
+        decay = group["weight_decay_factor"]
+        if group["multiply_weight_decay_factor_by_learning_rate"]:
+            decay = decay * lr
+        if decay:
             torch._foreach_mul_(weights, 1 - decay)
         self._apply(group, weights, gradients, *slots)
         if group["clipping_limits"]:
@@ -109,7 +117,7 @@ class RuleOptimizer(Optimizer):
         RULES[group["rule"]](group, weights, gradients, *slots)
 
 
-def _start(group: Group, parameter: Tensor, state: dict[str, Any]) -> None:
+def _init_state(group: Group, parameter: Tensor, state: dict[str, Any]) -> None:
     state |= {name: torch.full_like(parameter, start) for name, start in group["initial_slots"].items()}
     if group.get("bias_correction"):
         state["step"] = 0
@@ -118,15 +126,19 @@ def _start(group: Group, parameter: Tensor, state: dict[str, Any]) -> None:
 
 
 def _blocks(items: list[Tensors]) -> Iterator[list[Tensors]]:
-    """Small tensors together, and large ones in pieces."""
-    block, size, most = list[Tensors](), 0, _BLOCK * torch.get_num_threads()
+    """Regroup the items into cache-sized blocks: small tensors are batched, and large ones are split."""
+    most = _BLOCK * torch.get_num_threads()
+    block: list[Tensors] = []
+    size = 0
     for item in items:
         if (elements := item[0].numel()) > 2 * most and all(tensor.is_contiguous() for tensor in item):
             yield from ([list(piece)] for piece in zip(*(tensor.view(-1).split(most) for tensor in item)))
             continue
         block.append(item)
-        if (size := size + elements) >= most:
+        size += elements
+        if size >= most:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block

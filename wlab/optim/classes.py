@@ -1,4 +1,4 @@
-"""The optimizers by name. Each takes `params`, `lr`, the settings that it lists, and those of `Family`."""
+"""The optimizer classes. Each takes `params`, `lr`, the settings that it lists, and those of `RuleOptimizer`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,37 +16,40 @@ class SGD(RuleOptimizer):
 
 
 class Momentum(RuleOptimizer):
-    """`momentum`, `use_nesterov`."""
+    """Gradient descent with momentum. Settings: `momentum`, `use_nesterov`."""
 
     rule = "momentum"
 
 
 class Adagrad(RuleOptimizer):
-    """Without an epsilon: the accumulators start at 0.1."""
+    """Adagrad without an epsilon: the accumulators start at 0.1 instead."""
 
     rule = "adagrad"
 
 
 class BoundedAdagrad(RuleOptimizer):
-    """`update_accumulator_first`, `max_var_update`, `max_accumulator`. A bound of 0 is off."""
+    """Adagrad with bounds on the update and the accumulators. A bound of 0 is off.
+
+    Settings: `update_accumulator_first`, `max_var_update`, `max_accumulator`.
+    """
 
     rule = "bounded_adagrad"
 
 
 class ProximalAdagrad(RuleOptimizer):
-    """`l1`, `l2`."""
+    """Adagrad with a proximal step for L1 and L2 penalties. Settings: `l1`, `l2`."""
 
     rule = "proximal_adagrad"
 
 
 class AdagradMomentum(RuleOptimizer):
-    """`momentum`, `use_nesterov`, `exponent`, `beta2`, `epsilon`."""
+    """Adagrad with momentum. Settings: `momentum`, `use_nesterov`, `exponent`, `beta2`, `epsilon`."""
 
     rule = "adagrad_momentum"
 
 
 class Ftrl(RuleOptimizer):
-    """`l1`, `l2`, `lr_power`, `beta`, `multiply_linear_by_lr`, `keep_weights`.
+    """FTRL-Proximal. Settings: `l1`, `l2`, `lr_power`, `beta`, `multiply_linear_by_lr`, `keep_weights`.
 
     FTRL rebuilds the weights from its slots, and so forgets their initial values unless `keep_weights` is set.
 
@@ -57,45 +60,54 @@ class Ftrl(RuleOptimizer):
 
 
 class Adam(RuleOptimizer):
-    """`beta1`, `beta2`, `epsilon`, `use_non_lazy_adam`, `use_sum_inside_sqrt`, `bias_correction` (off by default)."""
+    """Adam, with bias correction off by default.
+
+    Settings: `beta1`, `beta2`, `epsilon`, `use_non_lazy_adam`, `use_sum_inside_sqrt`, `bias_correction`.
+    """
 
     rule = "adam"
 
 
 class RMSProp(RuleOptimizer):
-    """`rho`, `momentum`, `epsilon`. Unlike in torch's, epsilon is inside the root, and the rate inside the momentum."""
+    """TensorFlow's RMSProp. Settings: `rho`, `momentum`, `epsilon`.
+
+    Unlike in torch's, epsilon is inside the square root, and the learning rate is applied before the momentum.
+    """
 
     rule = "rms_prop"
 
 
 class CenteredRMSProp(RuleOptimizer):
-    """`rho`, `momentum`, `epsilon`."""
+    """RMSProp that divides by the gradient's standard deviation. Settings: `rho`, `momentum`, `epsilon`."""
 
     rule = "centered_rms_prop"
 
 
 class Adadelta(RuleOptimizer):
-    """`rho`, `epsilon`."""
+    """Adadelta. Settings: `rho`, `epsilon`."""
 
     rule = "adadelta"
 
 
 class OnlineYogi(RuleOptimizer):
-    """`l1`, `l2`, `beta2`, `keep_weights`. The rule is wlab's reading: FTRL on Yogi's second moment."""
+    """FTRL on Yogi's second moment, which is wlab's interpretation of the rule.
+
+    Settings: `l1`, `l2`, `beta2`, `keep_weights`.
+    """
 
     rule = "online_yogi"
 
 
 class ProximalYogi(RuleOptimizer):
-    """`l1`, `l2`, `beta1`, `beta2`, `epsilon`."""
+    """Yogi with a proximal step for L1 and L2 penalties. Settings: `l1`, `l2`, `beta1`, `beta2`, `epsilon`."""
 
     rule = "proximal_yogi"
 
 
 class FrequencyEstimator(RuleOptimizer):
-    """`tau`, `max_delta`, `outlier_threshold`, `weight_exponent`.
+    """Estimates the usual number of steps between two lookups of each row, and stores it in a table of width 1.
 
-    It does not learn: a table of width 1 comes to hold the usual number of steps between two lookups of each row.
+    It ignores the gradient's values. Settings: `tau`, `max_delta`, `outlier_threshold`, `weight_exponent`.
     """
 
     rule = "frequency_estimator"
@@ -110,15 +122,16 @@ class FrequencyEstimator(RuleOptimizer):
 
 
 class Assign(RuleOptimizer):
-    """A weight becomes its gradient."""
+    """Replaces each weight with its gradient."""
 
     rule = "assign"
 
 
 class UserDefined(RuleOptimizer):
-    """`function(gradient, weight, *slots, lr)` is elementwise, and returns the new weight and the new slots.
+    """An optimizer whose update rule is a Python function.
 
-    `slots` maps their names to the numbers that they start at.
+    `function(gradient, weight, *slots, lr)` is elementwise, and returns the new weight and the new slots. `slots` maps
+    the name of each tensor of optimizer state to its initial value.
 
         def signum(g, w, m, lr):
             m = 0.9 * m + 0.1 * g
@@ -155,14 +168,14 @@ class UserDefined(RuleOptimizer):
             results = [results] if isinstance(results, Tensor) else results
             if not isinstance(results, tuple | list) or len(results) != len(stored):
                 raise ValueError(f"The function must return {len(stored)} tensors: the new weight, and each new slot.")
-            # One input may be handed back in the place of another, as where a slot keeps the last weight.
+            # The function may return one input as another's new value, such as the old weight for a slot.
             results = [new.clone() if any(new is old for old in stored) else new for new in results]
             for old, new in zip(stored, results):
                 old.copy_(new)
 
 
 class Scheduler(LRScheduler):
-    """Sets the rate of every group to `curve(updates made)`. Step it after each update.
+    """Sets every group's learning rate to `curve(number of updates made)`. Step it after each update.
 
     scheduler = Scheduler(optimizer, CosineDecay(0.1, total_steps=5000, warmup_steps=100))
     """

@@ -1,4 +1,4 @@
-"""Each rule's settings, with their defaults and ranges, and its slots. It needs no torch."""
+"""Each rule's settings with their defaults and ranges, and its slots. This module does not import torch."""
 
 import math
 from collections.abc import Mapping
@@ -16,13 +16,13 @@ class OutOfRange(ValueError):
 class RuleSettings(NamedTuple):
     lr: float
     settings: dict[str, float]
-    slots: dict[str, float]  # what each starts at
+    slots: dict[str, float]  # the initial value of each
 
 
 _L1_L2: dict[str, float] = {"l1": 0.0, "l2": 0.0}
 _RMS = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-10}
 _ACCUMULATORS = {"accumulators": 0.1}
-# By their names in the oneof of OptimizationParameters.
+# Keyed by the rule's name in the oneof of OptimizationParameters.
 RULES = {
     "stochastic_gradient_descent": RuleSettings(0.01, {}, {}),
     "momentum": RuleSettings(0.01, {"momentum": 0.9, "use_nesterov": False}, {"momenta": 0.0}),
@@ -75,17 +75,19 @@ COMMON: dict[str, Any] = {
     "tag": None,
     "initial_slots": None,
 }
-LARGEST = 1e30  # of any setting, since torch takes it as a float32
+LARGEST = 1e30  # the limit on any setting, since torch converts it to float32
 _BELOW_ONE = ("beta1", "beta2", "rho", "tau")
 _ABOVE_ZERO = ("epsilon", "exponent", "tau", "max_delta")
-_DIVISORS = ("adagrad", "bounded_adagrad", "proximal_adagrad", "ftrl", "online_yogi")  # by their first slot alone
+# The rules that divide by their first slot, with no epsilon.
+_DIVISORS = ("adagrad", "bounded_adagrad", "proximal_adagrad", "ftrl", "online_yogi")
 
 
 def completed(rule: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """All the settings of a parameter group, checked. It raises ValueError."""
-    member = RULES[rule]
-    defaults = {"lr": member.lr} | member.settings | COMMON
-    for name in given.keys() - defaults.keys():
+    """Check a parameter group's settings, and fill in the defaults. Raises ValueError."""
+    rule_settings = RULES[rule]
+    defaults = {"lr": rule_settings.lr} | rule_settings.settings | COMMON
+    if unknown := given.keys() - defaults.keys():
+        name = next(iter(unknown))
         raise ValueError(f"{rule} has no setting {name!r}. {suggest(name, defaults)}")
     group = defaults | dict(given)
     for name, default in defaults.items():
@@ -129,7 +131,7 @@ def _limits(name: str, value: Any) -> tuple[float | None, float | None]:
     if not all(side is None or _is_number(side) for side in (lower, upper)):
         raise ValueError(f"{name} must be numbers, not {value!r}.")
     if lower is not None and upper is not None and lower > upper:
-        raise ValueError(f"The lower of the {name} ({lower:g}) is above the upper ({upper:g}). Swap them.")
+        raise ValueError(f"In {name}, the lower limit ({lower:g}) is above the upper limit ({upper:g}). Swap them.")
     return lower, upper
 
 
@@ -150,6 +152,9 @@ def _slots(rule: str, group: dict[str, Any]) -> dict[str, float]:
         if not _is_number(start):
             raise ValueError(f"The slot {name} must start at a finite number, not {start!r}.")
     slots = usual | given
-    if rule in _DIVISORS and (start := slots[first := next(iter(usual))]) <= 0 and (start or not group.get("beta")):
-        raise ValueError(f"{rule} divides by its {first}, so they must start above 0, not at {start:g}.")
+    if rule in _DIVISORS:
+        first = next(iter(usual))
+        start = slots[first]
+        if start < 0 or (start == 0 and not group.get("beta")):  # FTRL adds beta to the divisor
+            raise ValueError(f"{rule} divides by its {first}, so they must start above 0, not at {start:g}.")
     return slots

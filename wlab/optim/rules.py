@@ -1,4 +1,8 @@
-"""The update rules. Each works in place on lists of weights and slots, and leaves the gradients as they are."""
+"""The update rules. Each works in place on lists of weights and slots, and leaves the gradients unchanged.
+
+`h` is the parameter group with its hyperparameters, `w` the weights and `g` the gradients. The slots follow, in the
+order of `rule_settings.RULES`. docs/optimizers.md has the formulas.
+"""
 
 import math
 import struct
@@ -14,7 +18,7 @@ from torch.optim.sgd import sgd as torch_sgd
 
 Tensors = list[Tensor]
 Group = dict[str, Any]  # the settings, with `step`: this update's number, from 1
-RULES: dict[str, Callable[..., None]] = {}  # each takes the group, weights, gradients, and its slots in their order
+RULES: dict[str, Callable[..., None]] = {}
 
 
 def _rule(function: Callable[..., None]) -> Callable[..., None]:
@@ -32,18 +36,19 @@ def _shrunk(tensors: Tensors, threshold: float) -> Tensors:
     return [F.softshrink(tensor, threshold) for tensor in tensors] if threshold else tensors
 
 
-def _single(decay: float) -> float:
-    """The message holds float32, in which 1 - 0.999 is not 0.001 by enough to show in a few steps."""
+def _as_float32(decay: float) -> float:
+    """Round a decay to float32, as TensorFlow stores it. The difference in 1 - 0.999 shows within a few steps."""
     rounded: float = struct.unpack("f", struct.pack("f", decay))[0]
     return rounded if rounded < 1 else decay
 
 
 def _average_squares(average: Tensors, g: Tensors, decay: float) -> None:
-    torch._foreach_mul_(average, _single(decay))
-    torch._foreach_addcmul_(average, g, g, 1 - _single(decay))
+    torch._foreach_mul_(average, _as_float32(decay))
+    torch._foreach_addcmul_(average, g, g, 1 - _as_float32(decay))
 
 
 def _root(tensors: Sequence[Tensor], *, inside: float = 0.0, outside: float = 0.0) -> Tensors:
+    """New tensors of `sqrt(tensor + inside) + outside`."""
     roots = list(torch._foreach_add(list(tensors), inside) if inside else torch._foreach_sqrt(list(tensors)))
     if inside:
         torch._foreach_sqrt_(roots)
@@ -68,7 +73,7 @@ def momentum(h: Group, w: Tensors, g: Tensors, m: list[Any]) -> None:
 
 @_rule
 def adagrad(h: Group, w: Tensors, g: Tensors, a: Tensors) -> None:
-    steps = list(torch.zeros(len(w)).unbind())  # which only the decay of the rate would read
+    steps = list(torch.zeros(len(w)).unbind())  # only `lr_decay` would use these
     torch_adagrad(
         w, g, a, steps, foreach=not w[0].is_cpu, lr=h["lr"], weight_decay=0, lr_decay=0, eps=0, maximize=False
     )
@@ -76,7 +81,8 @@ def adagrad(h: Group, w: Tensors, g: Tensors, a: Tensors) -> None:
 
 @_rule
 def adadelta(h: Group, w: Tensors, g: Tensors, a: Tensors, u: Tensors) -> None:
-    steps, settings = list(torch.zeros(len(w)).unbind()), {"lr": h["lr"], "rho": h["rho"], "eps": h["epsilon"]}
+    steps = list(torch.zeros(len(w)).unbind())
+    settings = {"lr": h["lr"], "rho": h["rho"], "eps": h["epsilon"]}
     torch_adadelta(w, g, a, u, steps, foreach=True, weight_decay=0, maximize=False, **settings)
 
 
@@ -114,7 +120,10 @@ def proximal_adagrad(h: Group, w: Tensors, g: Tensors, a: Tensors) -> None:
 
 @_rule
 def adagrad_momentum(h: Group, w: Tensors, g: Tensors, a: Tensors, m: Tensors) -> None:
-    torch._foreach_addcmul_(a, g, g) if h["beta2"] == 1 else _average_squares(a, g, h["beta2"])
+    if h["beta2"] == 1:
+        torch._foreach_addcmul_(a, g, g)
+    else:
+        _average_squares(a, g, h["beta2"])
     scaled = list(torch._foreach_add(a, h["epsilon"]))
     _power_(scaled, -1 / h["exponent"])
     torch._foreach_mul_(scaled, g)
@@ -130,7 +139,7 @@ def _power_(tensors: Tensors, exponent: float) -> None:
         torch._foreach_exp_(tensors)
 
 
-def _coast(h: Group, w: Tensors, g: Tensors, mom: Tensors, roots: Tensors) -> None:
+def _momentum_step(h: Group, w: Tensors, g: Tensors, mom: Tensors, roots: Tensors) -> None:
     torch._foreach_mul_(mom, h["momentum"])
     torch._foreach_addcdiv_(mom, g, roots, h["lr"])
     torch._foreach_sub_(w, mom)
@@ -139,25 +148,25 @@ def _coast(h: Group, w: Tensors, g: Tensors, mom: Tensors, roots: Tensors) -> No
 @_rule
 def rms_prop(h: Group, w: Tensors, g: Tensors, ms: Tensors, mom: Tensors) -> None:
     _average_squares(ms, g, h["rho"])
-    _coast(h, w, g, mom, _root(ms, inside=h["epsilon"]))
+    _momentum_step(h, w, g, mom, _root(ms, inside=h["epsilon"]))
 
 
 @_rule
 def centered_rms_prop(h: Group, w: Tensors, g: Tensors, ms: Tensors, mom: Tensors, mg: Tensors) -> None:
     _average_squares(ms, g, h["rho"])
-    torch._foreach_lerp_(mg, g, 1 - _single(h["rho"]))
+    torch._foreach_lerp_(mg, g, 1 - _as_float32(h["rho"]))
     variances = list(torch._foreach_addcmul(ms, mg, mg, -1))
-    torch._foreach_clamp_min_(variances, 0)  # under a steady gradient, rounding takes it below
+    torch._foreach_clamp_min_(variances, 0)  # under a steady gradient, rounding can make it negative
     torch._foreach_add_(variances, h["epsilon"])
     torch._foreach_sqrt_(variances)
-    _coast(h, w, g, mom, variances)
+    _momentum_step(h, w, g, mom, variances)
 
 
 @_rule
 def adam(h: Group, w: Tensors, g: Tensors, m: Tensors, v: Tensors) -> None:
     beta1, beta2, epsilon, lr = h["beta1"], h["beta2"], h["epsilon"], h["lr"]
     if h["bias_correction"]:
-        lr *= math.sqrt(1 - _single(beta2) ** h["step"]) / (1 - beta1 ** h["step"])
+        lr *= math.sqrt(1 - _as_float32(beta2) ** h["step"]) / (1 - beta1 ** h["step"])
     torch._foreach_lerp_(m, g, 1 - beta1)
     _average_squares(v, g, beta2)
     roots = _root(v, inside=epsilon**2) if h["use_sum_inside_sqrt"] else _root(v, outside=epsilon)
@@ -168,7 +177,7 @@ def _yogi_average(v: Tensors, g: Tensors, beta2: float) -> None:
     squares = torch._foreach_mul(g, g)
     signs = torch._foreach_sub(squares, v)
     torch._foreach_sign_(signs)
-    torch._foreach_addcmul_(v, signs, squares, 1 - _single(beta2))
+    torch._foreach_addcmul_(v, signs, squares, 1 - _as_float32(beta2))
 
 
 @_rule
@@ -181,19 +190,23 @@ def proximal_yogi(h: Group, w: Tensors, g: Tensors, v: Tensors, m: Tensors) -> N
 def _follow_the_leader(
     h: Group, w: Tensors, g: Tensors, z: Tensors, accumulate: Callable[[], None], powers: Callable[[], Tensors]
 ) -> None:
-    """FTRL, which rebuilds the weights from `z`. `powers` gives new tensors of the accumulators to their power.
+    """FTRL, which rebuilds the weights from the linear term `z`.
 
-    With `keep_weights` it is the other way round: `z` is first set to what gives the present weights, and so only
-    remembers how near a weight of 0 is to its threshold. That changes nothing unless something else moved a weight.
+    `accumulate` updates the accumulators, and `powers` returns new tensors of the accumulators raised to their power.
+
+    With `keep_weights`, `z` is first set to the value that gives the current weights, so it only remembers how close a
+    zero weight is to the L1 threshold. The result is the same unless something else has changed a weight.
     """
-    lr, multiplied = h["lr"], h.get("multiply_linear_by_lr", False)
+    lr = h["lr"]
+    multiplied = h.get("multiply_linear_by_lr", False)
     if not lr and (h["keep_weights"] or not multiplied):
         accumulate()
         return
     scale, ratio = (lr, 1.0) if multiplied else (1.0, 1 / lr)
-    threshold, offset = scale * h["l1"], h.get("beta", 0.0) + 2 * lr * h["l2"]
+    threshold = scale * h["l1"]
+    offset = h.get("beta", 0.0) + 2 * lr * h["l2"]
     if not h["keep_weights"]:
-        torch._foreach_addcmul_(z, denominators := powers(), w, ratio)
+        torch._foreach_addcmul_(z, powers(), w, ratio)
     elif threshold:
         torch._foreach_add_(z, torch._foreach_sign(w), alpha=-torch.finfo(w[0].dtype).max / 2)
         clamp_(z, -threshold, threshold)
@@ -218,7 +231,8 @@ def ftrl(h: Group, w: Tensors, g: Tensors, a: Tensors, z: Tensors) -> None:
     def powers() -> Tensors:
         if h["lr_power"] == -0.5:
             return _root(a)
-        _power_(copies := [accumulator.clone() for accumulator in a], -h["lr_power"])
+        copies = [accumulator.clone() for accumulator in a]
+        _power_(copies, -h["lr_power"])
         return copies
 
     _follow_the_leader(h, w, g, z, lambda: torch._foreach_addcmul_(a, g, g), powers)

@@ -1,4 +1,4 @@
-"""Learning rates as functions of the number of updates already made. Bad values raise ValueError."""
+"""Learning rate schedules, as functions of the number of updates made so far. Bad values raise ValueError."""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ def _require_numbers(**values: float) -> None:
 
 @dataclass(frozen=True)
 class ExponentialDecay:
-    """The rate is multiplied by `decay_factor` every `decay_steps`, after a burn-in at a rate of its own."""
+    """Multiplies the learning rate by `decay_factor` every `decay_steps`, after an optional constant burn-in."""
 
     initial_learning_rate: float = 0.002
     decay_steps: int = 4_000_000
     decay_factor: float = 0.95
     staircase: bool = True
-    burnin_learning_rate: float = 0.0  # 0 means the initial rate
+    burnin_learning_rate: float = 0.0  # 0 means initial_learning_rate
     burnin_steps: int = 0
     min_learning_rate: float = 0.0
 
@@ -35,7 +35,7 @@ class ExponentialDecay:
         periods = (step - self.burnin_steps) / self.decay_steps
         try:
             factor = math.pow(self.decay_factor, math.floor(periods) if self.staircase else periods)
-        except OverflowError:  # a factor above 1, as in a search for the best rate
+        except OverflowError:  # a factor above 1, as in a learning rate range test
             factor = math.inf
         return max(self.initial_learning_rate * factor, self.min_learning_rate)
 
@@ -44,15 +44,20 @@ class ExponentialDecay:
         return max(self(0), self(self.burnin_steps))
 
     def __str__(self) -> str:
-        burnin = f"{self(0):g} for {self.burnin_steps:,} steps, then " * bool(self.burnin_steps)
-        floor = f", down to {self.min_learning_rate:g}" * bool(self.min_learning_rate)
-        decay = f"times {self.decay_factor:g} every {self.decay_steps:,} steps"
-        return f"{burnin}{self.initial_learning_rate:g}, {decay}{floor}"
+        text = f"{self.initial_learning_rate:g}, times {self.decay_factor:g} every {self.decay_steps:,} steps"
+        if self.burnin_steps:
+            text = f"{self(0):g} for {self.burnin_steps:,} steps, then {text}"
+        if self.min_learning_rate:
+            text += f", down to {self.min_learning_rate:g}"
+        return text
 
 
 @dataclass(frozen=True)
 class ManualSteps:
-    """`schedule` has pairs of a step and the rate from then on. `warmup` draws a line up to the first."""
+    """A piecewise constant learning rate. `schedule` has pairs of a step and the learning rate from that step on.
+
+    With `warmup`, the learning rate changes linearly from its initial value to that of the first pair.
+    """
 
     initial_learning_rate: float
     schedule: Sequence[tuple[int, float]]
@@ -61,15 +66,16 @@ class ManualSteps:
     def __post_init__(self) -> None:
         _require_numbers(initial_learning_rate=self.initial_learning_rate)
         if not self.schedule:
-            raise ValueError("A manual schedule needs at least one step. For one rate, use a constant.")
+            raise ValueError("A manual schedule needs at least one step. Use a constant learning rate instead.")
         for step, rate in self.schedule:
             _require_numbers(step=step, learning_rate=rate)
         for (earlier, _), (later, _) in pairwise(self.schedule):
             if later <= earlier:
-                raise ValueError(f"The steps of a manual schedule must rise, but {later} follows {earlier}.")
+                raise ValueError(f"The steps of a manual schedule must increase, but {later} follows {earlier}.")
 
     def __call__(self, step: int) -> float:
-        initial, (first, target) = self.initial_learning_rate, self.schedule[0]
+        initial = self.initial_learning_rate
+        first, target = self.schedule[0]
         if step < first:
             return initial + (target - initial) * step / first if self.warmup else initial
         return next(rate for start, rate in reversed(self.schedule) if start <= step)
@@ -80,13 +86,13 @@ class ManualSteps:
 
     def __str__(self) -> str:
         later = ", ".join(f"{rate:g} at step {step:,}" for step, rate in self.schedule[:6])
-        more = ", ..." * (len(self.schedule) > 6)
+        more = ", ..." if len(self.schedule) > 6 else ""
         return f"{self.initial_learning_rate:g}, {'in a line to' if self.warmup else 'then'} {later}{more}"
 
 
 @dataclass(frozen=True)
 class CosineDecay:
-    """A line up to the base rate, a hold, and half a cosine down to 0 at `total_steps`."""
+    """A linear warmup to the base learning rate, an optional hold, then cosine decay to 0 at `total_steps`."""
 
     learning_rate_base: float = 0.002
     total_steps: int = 4_000_000
@@ -105,27 +111,27 @@ class CosineDecay:
             )
 
     def __call__(self, step: int) -> float:
-        base, low, held = (
-            self.learning_rate_base,
-            self.warmup_learning_rate,
-            self.warmup_steps + self.hold_base_rate_steps,
-        )
+        base, low = self.learning_rate_base, self.warmup_learning_rate
+        decay_start = self.warmup_steps + self.hold_base_rate_steps
         if step > self.total_steps:
             return 0.0
         if step < self.warmup_steps:
             return low + (base - low) * step / self.warmup_steps
-        if step <= held:
+        if step <= decay_start:
             return base
-        return base / 2 * (1 + math.cos(math.pi * (step - held) / (self.total_steps - held)))
+        return base / 2 * (1 + math.cos(math.pi * (step - decay_start) / (self.total_steps - decay_start)))
 
     @property
     def peak(self) -> float:
         return self.learning_rate_base
 
     def __str__(self) -> str:
-        warmup = f"{self.warmup_learning_rate:g}, in {self.warmup_steps:,} steps up to " * bool(self.warmup_steps)
-        hold = f", held for {self.hold_base_rate_steps:,} steps" * bool(self.hold_base_rate_steps)
-        return f"{warmup}{self.learning_rate_base:g}{hold}, then a cosine down to 0 at step {self.total_steps:,}"
+        text = f"{self.learning_rate_base:g}"
+        if self.warmup_steps:
+            text = f"{self.warmup_learning_rate:g}, in {self.warmup_steps:,} steps up to {text}"
+        if self.hold_base_rate_steps:
+            text += f", held for {self.hold_base_rate_steps:,} steps"
+        return f"{text}, then a cosine down to 0 at step {self.total_steps:,}"
 
 
 Curve = ExponentialDecay | ManualSteps | CosineDecay

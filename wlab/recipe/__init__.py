@@ -1,1 +1,1 @@
-"""Training recipes: reading a TrainConfig or an OptimizationParameters, and what they do to samples and gradients."""
+"""Training recipes: parses a TrainConfig or OptimizationParameters, and applies it to samples and gradients."""

@@ -1,4 +1,4 @@
-"""Augmentations of an image's values. Images are float, channels first, from 0 to 255."""
+"""Augmentations that change pixel values. Images are float tensors, channels first, with values from 0 to 255."""
 
 import random
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 from wlab.errors import Refused
 
 STEPS: dict[str, Callable[..., Tensor]] = {}  # each takes the image, and its message's fields by name
+# The steps that do not clamp to 0..255, and so also work on normalised images.
 ANY_RANGE = ("normalize_image", "subtract_channel_mean", "random_rgb_to_gray", "rgb_to_gray", "random_black_patches")
 
 
@@ -43,11 +44,9 @@ def random_pixel_value_scale(image: Tensor, minval: float, maxval: float) -> Ten
 
 @_step
 def rgb_to_gray(image: Tensor) -> Tensor:
-    return (
-        image
-        if len(image) == 1
-        else (_rgb(image) * image.new_tensor([0.2989, 0.587, 0.114]).view(3, 1, 1)).sum(0, True)
-    )
+    if len(image) == 1:
+        return image
+    return (_rgb(image) * image.new_tensor([0.2989, 0.587, 0.114]).view(3, 1, 1)).sum(0, keepdim=True)
 
 
 @_step
@@ -71,7 +70,8 @@ def random_adjust_hue(image: Tensor, max_delta: float) -> Tensor:
     turn = random.uniform(-max_delta, max_delta)
     if len(image) == 1:
         return image.clamp(0, 255)
-    (red, green, blue), value = _rgb(image), image.amax(0)
+    red, green, blue = _rgb(image)
+    value = image.amax(0)
     chroma = value - image.amin(0)
     safe = chroma.clamp(min=1e-12)
     sixths = torch.where(value == green, (blue - red) / safe + 2, (red - green) / safe + 4)
@@ -83,8 +83,8 @@ def random_adjust_hue(image: Tensor, max_delta: float) -> Tensor:
 @_step
 def random_adjust_saturation(image: Tensor, min_delta: float, max_delta: float) -> Tensor:
     value = image.amax(0)
-    fully = value / (value - image.amin(0)).clamp(min=1e-12)  # the factor at which the saturation is 1
-    return (value - (value - image) * fully.clamp(max=random.uniform(min_delta, max_delta))).clamp(0, 255)
+    max_factor = value / (value - image.amin(0)).clamp(min=1e-12)  # the factor at which the saturation is 1
+    return (value - (value - image) * max_factor.clamp(max=random.uniform(min_delta, max_delta))).clamp(0, 255)
 
 
 @_step
@@ -104,7 +104,8 @@ def random_distort_color(image: Tensor, color_ordering: int) -> Tensor:
 def random_black_patches(
     image: Tensor, max_black_patches: int, probability: float, size_to_image_ratio: float
 ) -> Tensor:
-    image, (_, height, width) = image.clone(), image.shape
+    image = image.clone()
+    _, height, width = image.shape
     side = int(size_to_image_ratio * min(height, width))
     for _ in range(max_black_patches):
         if random.random() < probability:
@@ -116,7 +117,7 @@ def random_black_patches(
 def _rgb(image: Tensor) -> Tensor:
     if len(image) != 3:
         raise Refused(
-            f"Hue and gray need 1 or 3 channels, and the image has {len(image)}. Remove those steps.",
+            f"The hue and gray steps need 1 or 3 channels, but the image has {len(image)}. Remove those steps.",
             code="invalid_recipe",
         )
     return image

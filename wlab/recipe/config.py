@@ -1,4 +1,4 @@
-"""A TrainConfig that has been checked, and what its fields come to."""
+"""Checks a TrainConfig, and derives the settings that its fields imply."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,6 +28,8 @@ _CHECKPOINT_TYPES = ("classification", "detection", "full")
 
 @dataclass(frozen=True)
 class Recipe:
+    """A checked TrainConfig. Index it by field name to get that field's value or default."""
+
     text: str
     fields: Fields
     eval_averages: bool
@@ -56,7 +58,7 @@ class Recipe:
         return "all" if kind == "full" or self["load_all_detection_checkpoint_vars"] else "backbone"
 
     def frozen(self, names: list[str]) -> tuple[list[str], list[str]]:
-        """The names that do not train, and a remark for each pattern that matches none."""
+        """The parameter names that the recipe freezes, and a note for each pattern that matches no name."""
         remarks = []
         matched: dict[str, set[str]] = {"update_trainable_variables": set(), "freeze_variables": set()}
         for field, found in matched.items():
@@ -75,7 +77,7 @@ def recipe_of(text: str, source: str = "The recipe") -> Recipe:
     parsed = parse(text, source)
     if not parsed.is_train_config:
         raise Refused(
-            f"{source} holds an optimizer, and no TrainConfig. Use --optimizer, or `wlab optimizer set`.",
+            f"{source} is an optimizer's settings, not a TrainConfig. Use --optimizer, or `wlab optimizer set`.",
             code="invalid_recipe",
         )
     return checked(parsed, text, source)
@@ -95,9 +97,12 @@ def checked(parsed: Parsed, text: str, source: str) -> Recipe:
 def _check(fields: Fields) -> None:
     for name, (low, high) in _RANGES.items():
         if not low <= fields[name] <= high:
-            limits = (
-                f"from {low:,} to {high:,}" if isinstance(high, int) else "a finite number" + ", 0 or more" * (not low)
-            )
+            if isinstance(high, int):
+                limits = f"from {low:,} to {high:,}"
+            elif low == 0:
+                limits = "a finite number, 0 or more"
+            else:
+                limits = "a finite number"
             raise Refused(f"{name} must be {limits}, not {fields[name]}.", code="invalid_recipe")
     if fields["optimizer"] and not 0 <= (decay := fields["optimizer"]["moving_average_decay"]) <= 1:
         raise Refused(f"moving_average_decay must be from 0 to 1, not {decay}.", code="invalid_recipe")

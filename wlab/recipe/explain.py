@@ -1,10 +1,10 @@
-"""What a file will do, and which of its fields have no effect."""
+"""Explains what a recipe will do, and which of its fields have no effect."""
 
 import os
 from typing import Any, NamedTuple
 
 from wlab.recipe import config, optimizer_choice
-from wlab.recipe.augmentations import NEED_BOXES, SIZES
+from wlab.recipe.augmentations import SIZES
 from wlab.recipe.config import Recipe
 from wlab.recipe.parsing import in_full, parse
 from wlab.text import count
@@ -12,13 +12,13 @@ from wlab.text import count
 BOX_FIELDS = ("merge_multiple_label_boxes", "max_number_of_boxes", "unpad_groundtruth_tensors")
 QUEUE_FIELDS = ("num_batch_queue_threads", "batch_queue_capacity", "prefetch_queue_capacity")
 _CHECKPOINT_FIELDS = ("from_detection_checkpoint", "load_all_detection_checkpoint_vars", "fine_tune_checkpoint_type")
-_NEVER = {
+_NEVER_USED = {
     "startup_delay_steps": "it staggers asynchronous workers, which wlab does not have",
     "use_bfloat16": "it applies on a TPU. Use torch.autocast in the model",
     "retain_original_images": "`wlab sample` always shows the original",
     "use_multiclass_scores": "the targets are whatever the dataset gives",
     "summarize_gradients": "`wlab tensor NAME --gradient` shows any gradient",
-    "fine_tune_checkpoint_version": "wlab reads torch's files, and not TensorFlow's",
+    "fine_tune_checkpoint_version": "wlab reads torch's checkpoints, not TensorFlow's",
     "run_fine_tune_checkpoint_dummy_computation": "a torch model has its weights from the start",
 }
 _SCOPES = {
@@ -43,7 +43,7 @@ def explain(text: str, source: str) -> Explanation:
         warnings = warnings_of(recipe)
         if (path := recipe["fine_tune_checkpoint"]) and not os.path.isfile(checkpoint_path(path, source)):
             warnings.append(
-                f"The fine_tune_checkpoint {path} is not here. Serve with --fine-tune FILE, or --fine-tune none."
+                f"The fine_tune_checkpoint {path} does not exist. Serve with --fine-tune FILE, or --fine-tune none."
             )
         if recipe.optimizer is None:
             warnings.append("It has no optimizer, so the model file or --optimizer must give one.")
@@ -55,17 +55,21 @@ def explain(text: str, source: str) -> Explanation:
 
 
 def checkpoint_path(path: str, source: str) -> str:
-    """Relative to the working directory, or else to the recipe."""
+    """Resolve the path against the working directory, or against the recipe's folder if it exists only there."""
     path = os.path.expanduser(path)
     beside = os.path.join(os.path.dirname(os.path.expanduser(source)), path)
     return os.path.abspath(beside if os.path.exists(beside) and not os.path.exists(path) else path)
 
 
 def effects(recipe: Recipe) -> dict[str, str]:
-    given, rows = recipe.fields, {}
+    """What the recipe does, as a phrase for each topic. The keys appear in `--json` output."""
+    given = recipe.fields
+    rows = {}
     rows["batch"] = count(recipe["batch_size"], "sample") + " for each update"
-    rows["batch"] += ", unless the model file has a size" * ("batch_size" not in given)
-    rows["batch"] += f", in {recipe.micro_batches} micro-batches" * (recipe.micro_batches > 1)
+    if "batch_size" not in given:
+        rows["batch"] += ", unless the model file sets a batch size"
+    if recipe.micro_batches > 1:
+        rows["batch"] += f", in {recipe.micro_batches} micro-batches"
     rows["steps"] = f"until step {recipe['num_steps']:,}" if recipe["num_steps"] else "no limit"
     if recipe.optimizer:
         rows |= {
@@ -73,10 +77,8 @@ def effects(recipe: Recipe) -> dict[str, str]:
             "rate": optimizer_choice.rate_in_words(recipe.optimizer),
         }
     if recipe.average_decay is not None:
-        use = (
-            "evaluation uses it" if recipe.eval_averages else "nothing reads it without eval_config.use_moving_averages"
-        )
-        rows["average"] = f"of the weights, with decay {recipe.average_decay:g}; {use}"
+        use = "evaluation uses it" if recipe.eval_averages else "it is unused without eval_config.use_moving_averages"
+        rows["average"] = f"an EMA of the weights, with decay {recipe.average_decay:g}; {use}"
     if recipe["bias_grad_multiplier"]:
         rows["biases"] = f"their gradients are multiplied by {recipe['bias_grad_multiplier']:g}, except in norms"
     for title, field in (("trains only", "update_trainable_variables"), ("freezes", "freeze_variables")):
@@ -84,7 +86,7 @@ def effects(recipe: Recipe) -> dict[str, str]:
             rows[title] = "parameters whose names begin with " + " or ".join(filter(None, recipe[field]))
     if recipe["gradient_clipping_by_norm"] > 0:
         rows["clipping"] = (
-            f"each gradient to a norm of {recipe['gradient_clipping_by_norm']:g} (all as one with --global-clip)"
+            f"each gradient to a norm of {recipe['gradient_clipping_by_norm']:g} (their total norm with --global-clip)"
         )
     if recipe["fine_tune_checkpoint"]:
         rows["fine-tuning"] = f"{_SCOPES[recipe.checkpoint_scope]}, from {recipe['fine_tune_checkpoint']}"
@@ -94,18 +96,31 @@ def effects(recipe: Recipe) -> dict[str, str]:
         rows["augmentation"] = f"{', '.join(name for name, _ in recipe.steps)}; training images {size}"
     rows["penalty"] = "adds the model's regularization_loss(), if any" if recipe["add_regularization_loss"] else "none"
     if hours := recipe["keep_checkpoint_every_n_hours"]:
-        rows["retention"] = f"one checkpoint in {hours:g} hours is kept for good"
+        rows["retention"] = f"one checkpoint every {hours:g} hours is kept permanently"
     if queues := [f"{name} {recipe[name]}" for name in QUEUE_FIELDS if name in given]:
         rows["loading"] = f"{', '.join(queues)}; none of these changes the result"
-    most = f"at most {recipe['max_number_of_boxes']:,} an image, " * ("max_number_of_boxes" in given)
-    form = f"{most}in lists" if recipe["unpad_groundtruth_tensors"] else f"padded to {recipe['max_number_of_boxes']:,}"
-    merged = "equal ones merged with multi-hot labels; " * recipe["merge_multiple_label_boxes"]
-    return rows | {"boxes": f"{merged}{form}; no effect on data without boxes"}
+    rows["boxes"] = _box_handling(recipe)
+    return rows
+
+
+def _box_handling(recipe: Recipe) -> str:
+    most = recipe["max_number_of_boxes"]
+    phrases = []
+    if recipe["merge_multiple_label_boxes"]:
+        phrases.append("equal ones merged with multi-hot labels")
+    if not recipe["unpad_groundtruth_tensors"]:
+        phrases.append(f"padded to {most:,}")
+    elif "max_number_of_boxes" in recipe.fields:
+        phrases.append(f"at most {most:,} per image, in lists")
+    else:
+        phrases.append("in lists")
+    phrases.append("no effect on data without boxes")
+    return "; ".join(phrases)
 
 
 def idle(recipe: Recipe) -> dict[str, str]:
-    """The fields that the file gives and that do nothing, whatever the model."""
-    reasons = dict(_NEVER)
+    """The fields in the file that have no effect on any model, each with the reason."""
+    reasons = dict(_NEVER_USED)
     if not recipe["sync_replicas"]:
         reasons["replicas_to_aggregate"] = "sync_replicas is off"
     elif recipe.micro_batches == 1:
@@ -121,24 +136,26 @@ def idle(recipe: Recipe) -> dict[str, str]:
     if recipe.average_decay is None and "moving_average_decay" in (recipe["optimizer"] or ()):
         found["moving_average_decay"] = "use_moving_average is off"
     for _, parameters in recipe.steps:
-        found |= {key: "wlab moves no keypoints" for key, value in parameters.items() if "keypoint" in key and value}
+        found |= {
+            key: "wlab does not transform keypoints" for key, value in parameters.items() if "keypoint" in key and value
+        }
     if blocks := [name for name in recipe.other_blocks if not (name == "eval_config" and recipe.eval_averages)]:
         found[", ".join(blocks)] = "the model and its data come from the model file"
     return found
 
 
 def warnings_of(recipe: Recipe) -> list[str]:
-    found, names = [], [name for name, _ in recipe.steps]
+    found = []
+    names = [name for name, _ in recipe.steps]
     if recipe["sync_replicas"] and recipe["startup_delay_steps"] > 0:
         found.append(
-            "TensorFlow's first trainer refuses sync_replicas with a startup_delay_steps above 0. wlab goes on."
+            "TensorFlow's original trainer refuses sync_replicas with a startup_delay_steps above 0. wlab allows it."
         )
     if recipe.eval_averages and recipe.average_decay is None:
         found.append(
             "eval_config.use_moving_averages is set, but there is no moving average. Evaluation uses the weights."
         )
-    if lasting := [
-        name for name in ("normalize_image", "subtract_channel_mean", "rgb_to_gray", NEED_BOXES[1]) if name in names
-    ]:
-        found.append(f"Like all augmentation, {' and '.join(lasting)} leaves the evaluation data as it is.")
+    preprocessing = ("normalize_image", "subtract_channel_mean", "rgb_to_gray", "scale_boxes_to_pixel_coordinates")
+    if training_only := [name for name in preprocessing if name in names]:
+        found.append(f"As with all augmentation, wlab does not apply {' or '.join(training_only)} to evaluation data.")
     return found

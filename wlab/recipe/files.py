@@ -1,4 +1,4 @@
-"""A recipe's file, as text."""
+"""Reads a recipe file as text."""
 
 import json
 import os
@@ -9,7 +9,7 @@ MAX_BYTES = 2**20  # a whole pipeline has a few thousand
 
 
 def read(path: str | os.PathLike[str]) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line endings."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -23,8 +23,8 @@ _SSD = [
 
 class Picture(NamedTuple):
     image: Tensor  # channels, height, width
-    boxes: Tensor  # a row of ymin, xmin, ymax, xmax for each, as shares of the image
-    rows: Tensor  # for each box, its row in the sample as it came
+    boxes: Tensor  # a row of ymin, xmin, ymax, xmax for each, as fractions of the image's size
+    rows: Tensor  # for each box, its row in the original sample
 
     @property
     def size(self) -> tuple[int, int]:
@@ -54,22 +54,23 @@ def resized(picture: Picture, height: float, width: float, method: str = "BILINE
     return picture._replace(image=F.interpolate(picture.image[None], size, mode=_METHODS[method])[0])
 
 
-def _shares_inside(boxes: Tensor, frame: Tensor) -> Tensor:
-    """Of each box's area. A box without one counts as inside if it touches."""
+def _fractions_inside(boxes: Tensor, frame: Tensor) -> Tensor:
+    """The fraction of each box's area that is inside the frame. A box with no area is inside if it touches."""
     inside = torch.minimum(boxes[:, 2:], frame[2:]) - torch.maximum(boxes[:, :2], frame[:2])
     sides = boxes[:, 2:] - boxes[:, :2]
     return torch.where(sides > 0, inside.clamp(min=0) / sides, (inside >= 0).to(boxes.dtype)).prod(1)
 
 
 def _frame(picture: Picture, top: int, left: int, height: int, width: int) -> Tensor:
-    return picture.boxes.new_tensor([top, left, top + height, left + width]) / picture.boxes.new_tensor(
-        picture.size * 2
-    )
+    """A window given in pixels, in the form of a box."""
+    pixels = picture.boxes.new_tensor([top, left, top + height, left + width])
+    return pixels / picture.boxes.new_tensor(picture.size * 2)
 
 
 def _window(picture: Picture, top: int, left: int, height: int, width: int, fill: Sequence[float] = (0.0,)) -> Picture:
-    """What a window shows, which may reach past the image. With an empty `fill`, that part has the mean colour."""
-    image, (rows, columns) = picture.image, picture.size
+    """Cut out a window. Any part outside the image gets the colour `fill`, or the mean colour if that is empty."""
+    image = picture.image
+    rows, columns = picture.size
     seen = image[:, max(top, 0) : top + height, max(left, 0) : left + width]
     if top < 0 or left < 0 or top + height > rows or left + width > columns:
         colour = image.new_tensor(fill) if fill else image.mean((1, 2))
@@ -82,14 +83,15 @@ def _window(picture: Picture, top: int, left: int, height: int, width: int, fill
 
 
 def _crop(picture: Picture, window: tuple[int, int, int, int], overlap: float = 0.0, clip: bool = True) -> Picture:
-    """Boxes with less than `overlap` of their area inside are dropped, and so are all that lie outside."""
-    shares = _shares_inside(picture.boxes, _frame(picture, *window))
-    kept, (image, boxes, rows) = (shares > 1e-9) & (shares >= overlap - 1e-9), _window(picture, *window)
+    """Crop to the window, dropping boxes that lie outside it or have less than `overlap` of their area inside."""
+    fractions = _fractions_inside(picture.boxes, _frame(picture, *window))
+    kept = (fractions > 1e-9) & (fractions >= overlap - 1e-9)
+    image, boxes, rows = _window(picture, *window)
     return Picture(image, boxes[kept].clamp(0, 1) if clip else boxes[kept], rows[kept])
 
 
 def _pad(picture: Picture, least: Sequence[float], most: Sequence[float], fill: Sequence[float]) -> Picture:
-    """To a size from `least` up to but not including `most`, and never below the image's."""
+    """Pad to a random size from `least` up to but not including `most`, and never below the image's own size."""
     lows = [max(side, int(low)) for side, low in zip(picture.size, least)]
     height, width = (random.randrange(low, max(low + 1, int(high))) for low, high in zip(lows, most))
     top, left = (random.randint(0, new - old) for new, old in zip((height, width), picture.size))
@@ -138,9 +140,8 @@ def random_resize_method(picture: Picture, target_height: float, target_width: f
 @_step
 def random_jitter_boxes(picture: Picture, ratio: float, jitter_mode: str) -> Picture:
     boxes = picture.boxes
-    boxes = (
-        boxes + torch.empty_like(boxes).uniform_(-ratio, ratio) * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    ).clamp(0, 1)
+    sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    boxes = (boxes + torch.empty_like(boxes).uniform_(-ratio, ratio) * sides).clamp(0, 1)
     return picture._replace(boxes=boxes.view(-1, 2, 2).sort(1).values.view(-1, 4))  # edges may have crossed
 
 
@@ -148,7 +149,8 @@ def random_jitter_boxes(picture: Picture, ratio: float, jitter_mode: str) -> Pic
 def random_crop_image(picture: Picture, **p: Any) -> Picture:
     if random.random() < p["random_coef"]:
         return picture
-    (rows, columns), area = picture.size, math.prod(picture.size)
+    rows, columns = picture.size
+    area = rows * columns
     targets = picture.boxes.tolist() or [[0.0, 0.0, 1.0, 1.0]]
     for _ in range(_CROP_TRIES):
         aspect = random.uniform(p["min_aspect_ratio"], p["max_aspect_ratio"])
@@ -171,9 +173,10 @@ def random_crop_image(picture: Picture, **p: Any) -> Picture:
 
 @_step
 def random_pad_image(picture: Picture, pad_color: list[float], **p: float) -> Picture:
-    most = (
-        (p["max_image_height"], p["max_image_width"]) if p["max_image_height"] else [2 * side for side in picture.size]
-    )
+    if p["max_image_height"]:
+        most = [p["max_image_height"], p["max_image_width"]]
+    else:
+        most = [2 * side for side in picture.size]
     return _pad(picture, (p["min_image_height"], p["min_image_width"]), most, pad_color)
 
 
@@ -233,10 +236,10 @@ def ssd_random_crop_pad_fixed_aspect_ratio(
 ) -> Picture:
     picture = ssd_random_crop(picture, operations)
     rows, columns = picture.size
-    snug = (max(rows, columns / aspect_ratio), max(columns, rows * aspect_ratio))
-    least, most = ([max(1.0, size / side) for size, side in zip(pair, snug)] for pair in _padded_sizes(picture, p))
+    tight = (max(rows, columns / aspect_ratio), max(columns, rows * aspect_ratio))
+    least, most = ([max(1.0, size / side) for size, side in zip(pair, tight)] for pair in _padded_sizes(picture, p))
     scale = random.uniform(min(*most, max(least)), min(most))
-    return _window(picture, 0, 0, round(scale * snug[0]), round(scale * snug[1]))
+    return _window(picture, 0, 0, round(scale * tight[0]), round(scale * tight[1]))
 
 
 @_step
@@ -244,7 +247,8 @@ def random_square_crop_by_scale(
     picture: Picture, max_border: int, scale_min: float, scale_max: float, num_scales: int
 ) -> Picture:
     scale = scale_min + (scale_max - scale_min) * random.randrange(num_scales) / max(1, num_scales - 1)
-    side, corner = max(1, int(scale * max(picture.size))), []
+    side = max(1, int(scale * max(picture.size)))
+    corner = []
     for length in picture.size:
         border = max_border
         while border and 2 * border >= length:

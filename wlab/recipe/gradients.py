@@ -1,4 +1,4 @@
-"""What a recipe does to gradients before the update: the bias multiplier, clipping, and the mean of micro-batches."""
+"""What a recipe does to gradients before the update: bias multiplier, gradient clipping and micro-batch averaging."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ from torch import Tensor
 class GradientTransform:
     parameters: list[Tensor]
     biases: list[Tensor]
-    multiplier: float  # 0 is off, as is a `clip` of 0
-    clip: float
-    globally: bool
+    multiplier: float  # for the gradients of `biases`; 0 turns it off
+    clip: float  # the largest norm allowed; 0 turns it off
+    globally: bool  # clip the total norm, rather than each gradient's own
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -26,7 +26,7 @@ class GradientTransform:
                 norms = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients])
             if self.globally:
                 norms = (norms.double() if norms.is_cpu else norms).norm().expand_as(norms)
-            # What is not finite stays as it is, for the guard and the watchpoints to find.
+            # A gradient that is not finite is left as it is, for the guard and the watchpoints to find.
             factors = torch.where(norms.isfinite(), self.clip / norms.clamp(min=self.clip), 1.0)
             torch._foreach_mul_(gradients, [factor.to(g) for factor, g in zip(factors, gradients)])
 
@@ -40,7 +40,7 @@ def _values(parameter: Tensor) -> Tensor:
 
 
 class Mean:
-    """Over micro-batches. Each one's gradient is clipped by itself, as each replica's is in TensorFlow."""
+    """Averages gradients over micro-batches. Each is clipped separately, as TensorFlow clips each replica's."""
 
     def __init__(self, gradient_transform: GradientTransform) -> None:
         self._gradient_transform = gradient_transform
@@ -54,7 +54,8 @@ class Mean:
         self._gradient_transform.apply()
         for parameter in self._gradient_transform.parameters:
             if (gradient := parameter.grad) is not None:
-                parameter.grad, total = None, self._totals.get(parameter)
+                parameter.grad = None
+                total = self._totals.get(parameter)
                 self._totals[parameter] = gradient.mul_(share) if total is None else total.add_(gradient, alpha=share)
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""An optimizer as people type it: a name or a file, and settings."""
+"""Parses an optimizer as the user types it: a name or a file, followed by KEY=VALUE settings."""
 
 import os
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def settings_in(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def optimizer(word: str | os.PathLike[str], settings: dict[str, str]) -> dict[str, Any]:
-    """The `name` or the file's `text`, and the `settings`, all checked as far as that needs no run."""
+    """The `name` or the file's `text`, with the `settings`, checked as far as is possible without a run."""
     if isinstance(word, str) and optimizer_choice.known_name(word) and not set(word) & set("./~"):
         optimizer_choice.by_name(word, settings)
         return {"name": word, "settings": settings}

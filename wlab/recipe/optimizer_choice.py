@@ -1,4 +1,4 @@
-"""An optimizer as a user chose it: by name, in an OptimizationParameters, or in a TrainConfig."""
+"""Turns an optimizer's name, an OptimizationParameters or a TrainConfig into a parameter group's settings."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -10,10 +10,10 @@ from wlab.optim.schedules import CURVES, Curve
 from wlab.recipe.parsing import XLA_PROGRAM, Fields, Parsed
 from wlab.text import suggest
 
-OWN = "file"  # as a name: the model file's own optimizer
+OWN = "file"  # the name that selects the model file's own optimizer
 _MDL = (
-    "mdl_adagrad_light cannot be trained with, since its formula is not public. "
-    "ftrl with an l1 also drops useless weights."
+    "mdl_adagrad_light is not supported, since its formula is not public. "
+    "Try ftrl with an l1 penalty, which also drops useless weights."
 )
 _REFUSED = {"mdl_adagrad_light": _MDL, "user_defined_program": XLA_PROGRAM}
 _ALIASES = {
@@ -24,7 +24,13 @@ _ALIASES = {
 }
 NAMES = [*(name for name in RULES if name not in _REFUSED), "sgd", "adamw", OWN]
 _ADAMW = {"weight_decay_factor": 0.01, "multiply_weight_decay_factor_by_learning_rate": True}
-_SHORT = {"learning_rate": "lr", "weight_decay": "weight_decay_factor", "eps": "epsilon", "nesterov": "use_nesterov"}
+_SETTING_ALIASES = {
+    "learning_rate": "lr",
+    "weight_decay": "weight_decay_factor",
+    "eps": "epsilon",
+    "nesterov": "use_nesterov",
+}
+_KEYWORDS = {"true": True, "false": False, "none": None, "": None}
 _TPU_ONLY = {
     "low_dimensional_packing_status": "it lays out a TPU's memory",
     "hot_id_replication_configuration": "it places rows on a TPU",
@@ -33,17 +39,17 @@ _TPU_ONLY = {
 
 
 class Choice(NamedTuple):
-    group: dict[str, Any] | None  # a parameter group's settings, with a `schedule` if it has one; None is OWN
-    idle: dict[str, str]  # the fields that have no effect, and why
+    group: dict[str, Any] | None  # a parameter group's settings, with a `schedule` if it has one; None means OWN
+    no_effect: dict[str, str]  # the fields that have no effect, and why
 
 
-def _squashed(name: str) -> str:
+def _normalised(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
 def known_name(name: str) -> str | None:
-    """In any case, and with or without underscores."""
-    return next((known for known in (*NAMES, *_ALIASES, *_REFUSED) if _squashed(known) == _squashed(name)), None)
+    """The optimizer that this name refers to, ignoring case and underscores."""
+    return next((known for known in (*NAMES, *_ALIASES, *_REFUSED) if _normalised(known) == _normalised(name)), None)
 
 
 def by_name(name: str, settings: Mapping[str, str]) -> Choice:
@@ -52,12 +58,17 @@ def by_name(name: str, settings: Mapping[str, str]) -> Choice:
     if known == OWN:
         if settings:
             raise Refused(
-                "The model file's optimizer takes its settings from that file. `wlab set lr=X` changes its rate.",
+                "The model file's optimizer takes its settings from that file. "
+                "`wlab set lr=X` changes its learning rate.",
                 code="invalid_optimizer",
             )
         return Choice(None, {})
     rule = _ALIASES.get(known, known)
-    given = ({"bias_correction": True} if rule == "adam" else {}) | (_ADAMW if known == "adamw" else {})
+    given: dict[str, Any] = {}
+    if rule == "adam":
+        given["bias_correction"] = True
+    if known == "adamw":
+        given |= _ADAMW
     return Choice(_group(rule, given, settings), {})
 
 
@@ -72,7 +83,7 @@ def from_file(parsed: Parsed, source: str, settings: Mapping[str, str]) -> Choic
         raise Refused(f"{source}: {error}", code=error.code) from None
 
 
-def _rate(fields: Fields) -> tuple[str, Any]:
+def _learning_rate(fields: Fields) -> tuple[str, Any]:
     return Fields.chosen(fields["learning_rate"] or Fields({}, {}))
 
 
@@ -81,30 +92,35 @@ def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
     if not rule:
         raise Refused("It chooses no optimizer. Add a block such as `adagrad {}`.", code="invalid_optimizer")
     given = own.defaults | own
-    idle = {name: why for name, why in _TPU_ONLY.items() if name in fields}
+    no_effect = {name: why for name, why in _TPU_ONLY.items() if name in fields}
     if given.pop("allow_zero_accumulator", False):
-        idle["allow_zero_accumulator"] = "TensorFlow ignores it too"
-    kind, rate = _rate(fields)
+        no_effect["allow_zero_accumulator"] = "TensorFlow ignores it too"
+    kind, rate = _learning_rate(fields)
     if rule in ("frequency_estimator", "assign"):
-        idle |= {"learning_rate": f"{rule} has no rate"} if kind else {}
+        if kind:
+            no_effect["learning_rate"] = f"{rule} has no learning rate"
+    elif kind == "constant":
+        given["lr"] = rate
     elif kind:
-        given |= {"lr": rate} if kind == "constant" else {"tag": rate["tag"]}
+        given["tag"] = rate["tag"]
     elif rule not in _REFUSED and not has_rate(settings):
         raise Refused("It has no learning rate. Add `learning_rate { constant: 0.01 }`.", code="invalid_optimizer")
     for name in ("clipping_limits", "gradient_clipping_limits"):
-        given[name] = (fields[name] and (fields[name]["lower"], fields[name]["upper"])) or None
+        given[name] = (fields[name]["lower"], fields[name]["upper"]) if fields[name] else None
     given |= {name: fields[name] for name in _ADAMW}
-    if (levels := fields["simulated_quantization"]) is not None and levels["enabled"]:
-        limits = levels["clipping_limits"] or {}
-        given["simulated_quantization"] = (limits.get("lower"), limits.get("upper"), levels["num_buckets"])
-    elif levels is not None:
-        idle["simulated_quantization"] = "it is not enabled"
+    if (quantization := fields["simulated_quantization"]) is not None and quantization["enabled"]:
+        limits = quantization["clipping_limits"] or {}
+        given["simulated_quantization"] = (limits.get("lower"), limits.get("upper"), quantization["num_buckets"])
+    elif quantization is not None:
+        no_effect["simulated_quantization"] = "it is not enabled"
     try:
-        return Choice(_group(rule, given, settings), idle)
+        return Choice(_group(rule, given, settings), no_effect)
     except Refused as error:
         if not isinstance(error.__context__, OutOfRange) or error.__context__.value != 0:
             raise
-        raise Refused(f"{error} A number that is left out of this message is 0.", code=error.code) from None
+        raise Refused(
+            f"{error} In an OptimizationParameters, a number that is left out is 0.", code=error.code
+        ) from None
 
 
 def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str, Any]:
@@ -114,7 +130,7 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
             "Its optimizer block needs a rms_prop_optimizer, momentum_optimizer or adam_optimizer.",
             code="invalid_optimizer",
         )
-    kind, rate = _rate(own)
+    kind, rate = _learning_rate(own)
     if not kind:
         raise Refused(
             f"{name} needs a learning_rate with a constant_learning_rate, {', '.join(CURVES)}.",
@@ -122,8 +138,10 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
         )
     renamed = {"momentum_optimizer_value": "momentum", "decay": "rho", "epsilon": "epsilon"}
     given = {new: own[old] for old, new in renamed.items() if old in own.defaults}
-    rule, rate = name.removesuffix("_optimizer"), rate.defaults | rate
-    given |= {"bias_correction": True} if rule == "adam" else {}
+    rule = name.removesuffix("_optimizer")
+    rate = rate.defaults | rate
+    if rule == "adam":
+        given["bias_correction"] = True
     if kind not in CURVES or has_rate(settings):
         return _group(rule, given | {"lr": rate.get("learning_rate", 0.0)}, settings)
     if "schedule" in rate:
@@ -136,25 +154,24 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
 
 
 def curve_of(group: Mapping[str, Any]) -> Curve | None:
+    """The group's learning rate schedule, if a recipe gave it one."""
     return CURVES[group["schedule"][0]](**group["schedule"][1]) if "rule" in group and "schedule" in group else None
 
 
 def has_rate(settings: Mapping[str, str]) -> bool:
+    """Whether the typed settings include a learning rate."""
     return "lr" in map(_key, settings)
 
 
 def _key(typed: str) -> str:
     key = typed.strip().lower().replace("-", "_")
-    return _SHORT.get(key, key)
+    return _SETTING_ALIASES.get(key, key)
 
 
 def _value(key: str, text: str) -> Any:
     words = [word.strip().lower() for word in text.strip("()[] ").split(",")]
     try:
-        values = [
-            {"true": True, "false": False, "none": None, "": None}[w] if w.isalpha() or not w else float(w)
-            for w in words
-        ]
+        values = [_KEYWORDS[word] if word.isalpha() or not word else float(word) for word in words]
     except (KeyError, ValueError):
         raise Refused(
             f"{key} must be a finite number, true or false, or limits like -1,1, not {text[:60]!r}.",
@@ -169,7 +186,7 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
     if rule in _REFUSED:
         raise Refused(_REFUSED[rule], code="invalid_optimizer")
     given = given | {_key(key): _value(_key(key), text) for key, text in settings.items()}
-    if "keep_weights" in RULES[rule].settings:  # in a run, the weights that the optimizer finds are worth keeping
+    if "keep_weights" in RULES[rule].settings:  # without it, the first update would discard the trained weights
         if given.get("keep_weights") is False:
             raise Refused(
                 f"Without keep_weights, {rule} would wipe the model's weights. Leave that setting out.",
@@ -177,7 +194,7 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
             )
         given["keep_weights"] = True
     if "initial_slots" in given:
-        raise Refused("Give the start of a slot by its name, as in accumulators=0.5.", code="invalid_optimizer")
+        raise Refused("Set initial optimizer state by its name, as in accumulators=0.5.", code="invalid_optimizer")
     given["initial_slots"] = {name: given.pop(name) for name in RULES[rule].slots if name in given}
     try:
         return completed(rule, given)
@@ -187,14 +204,14 @@ def _group(rule: str, given: dict[str, Any], settings: Mapping[str, str]) -> dic
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A rule's own settings, and the common ones that are in use."""
-    member = RULES[group["rule"]]
+    rule_settings = RULES[group["rule"]]
     common = {name: group[name] for name in COMMON if name not in ("tag", "initial_slots") and group[name]}
-    starts = {name: start for name, start in group["initial_slots"].items() if start != member.slots.get(name)}
-    return {name: group[name] for name in member.settings} | common | starts
+    starts = {name: start for name, start in group["initial_slots"].items() if start != rule_settings.slots.get(name)}
+    return {name: group[name] for name in rule_settings.settings} | common | starts
 
 
 def in_words(settings: Mapping[str, Any]) -> str:
-    """As they are typed. Those that are off are left out."""
+    """The settings as the user would type them. Those that are off are left out."""
 
     def word(value: Any) -> str:
         if isinstance(value, tuple | list):

@@ -1,4 +1,4 @@
-"""From protobuf's text format or JSON to plain dicts, with errors that give the line."""
+"""Parses a recipe, in protobuf's text format or JSON, into plain dicts. Errors give the line number."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _CLOSERS = {"{": "}", "<": ">", "[": "]"}
 
 
 class Fields(dict[str, Any]):
-    """A message. It holds the fields that the file gives, and answers for the others with their defaults.
+    """A parsed message. It contains the fields that the file gives, and indexing any other returns its default.
 
     A nested message that is left out is None.
     """
@@ -48,7 +48,7 @@ class Parsed(NamedTuple):
     is_train_config: bool  # or else an OptimizationParameters
     fields: Fields
     eval_averages: bool  # eval_config.use_moving_averages
-    other_blocks: list[str]  # of a pipeline
+    other_blocks: list[str]  # the names of a pipeline's blocks that wlab does not use
 
 
 class _Token(NamedTuple):
@@ -58,7 +58,7 @@ class _Token(NamedTuple):
 
 
 def parse(text: str, source: str) -> Parsed:
-    """`source` names the text in errors."""
+    """Parse a recipe. `source` is the name that errors give the text."""
     return _Parser(text, source).parse()
 
 
@@ -72,16 +72,16 @@ class _Parser:
         self._tokens = list(self._scan(text.encode(errors="replace").decode()))
 
     def _fail(self, line: int | None, problem: str, code: str = "invalid_recipe") -> NoReturn:
-        raise Refused(f"{self._source}{f', line {line}' if line else ''}: {problem}", code=code) from None
+        place = f"{self._source}, line {line}" if line else self._source
+        raise Refused(f"{place}: {problem}", code=code) from None
 
     def _scan(self, text: str) -> Iterator[_Token]:
-        opened, line = list[_Token](), 1
+        opened: list[_Token] = []
+        line = 1
         for number, match in enumerate(_TOKEN.finditer(text)):
             word = match[0]
             if number > MAX_TOKENS:
-                self._fail(
-                    line, f"It has more than the limit of {MAX_TOKENS:,} words and signs.", code="limit_exceeded"
-                )
+                self._fail(line, f"It has more than the limit of {MAX_TOKENS:,} tokens.", code="limit_exceeded")
             if match["gap"]:
                 line += word.count("\n")
                 continue
@@ -91,7 +91,8 @@ class _Parser:
                 self._fail(line, f"The string {word[:40]} has no closing quote.")
             if word in _CLOSERS.values() and (not opened or _CLOSERS[opened.pop().text] != word):
                 self._fail(line, f"This {word} closes nothing. Look for a missing or an extra bracket.")
-            yield (token := _Token(word, line, len(opened)))
+            token = _Token(word, line, len(opened))
+            yield token
             if word in _CLOSERS:
                 opened.append(token)
                 if len(opened) > MAX_DEPTH:
@@ -106,19 +107,12 @@ class _Parser:
             self._fail(None, "It is empty. Write a field such as `batch_size: 32`.")
         as_json = self._tokens[0].text == "{"
         if as_json:
-            self._json(self._tokens)  # so that the rest meets only what is well formed
+            self._json(self._tokens)  # reject malformed JSON first, so that the code below need not handle it
         tokens = self._tokens[1:-1] if as_json else self._tokens
         entries = _entries(tokens)
         names = [name for name, _ in entries]
         wrapper = next((name for name in names if name in _WRAPPERS), None)
         others = [name for name in names if name in _OTHER_BLOCKS]
-        averages = [
-            v
-            for name, block in entries
-            if name == "eval_config"
-            for k, v in _entries(_inside(block))
-            if k == "use_moving_averages"
-        ]
         if wrapper or others:
             for name, entry in entries:
                 if name not in (wrapper, *_OTHER_BLOCKS):
@@ -138,22 +132,23 @@ class _Parser:
         self._check_names(tokens, kind.DESCRIPTOR, as_json)
         hours, tokens = self._take_hours(tokens)
         fields = _plain(self._message(kind, tokens, as_json))
-        fields |= {} if hours is None else {_HOURS: hours}
-        on = any(token.text.lower() in ("true", "t", "1") for entry in averages for token in entry)
-        return Parsed(kind is _TRAIN, fields, on, list(dict.fromkeys(others)))
+        if hours is not None:
+            fields[_HOURS] = hours
+        return Parsed(kind is _TRAIN, fields, _evaluates_averages(entries), list(dict.fromkeys(others)))
 
     def _check_names(self, tokens: list[_Token], descriptor: Any, as_json: bool) -> None:
-        """protobuf's own errors offer no other name, and for JSON no line."""
-        members: dict[str, str] = {}
+        """Check the field names. protobuf's own errors suggest no correction, and give no line for JSON."""
+        oneof_fields: dict[str, str] = {}
         for name, entry in _entries(tokens):
             if (field := descriptor.fields_by_name.get(name)) is None:
                 hint = suggest(name, descriptor.fields_by_name) if descriptor.fields else "It takes none."
-                self._fail(entry[0].line, f"{descriptor.name} has no field {_spelt(entry)!r}. {hint}")
+                self._fail(entry[0].line, f"{descriptor.name} has no field {_name_as_written(entry)!r}. {hint}")
             if not as_json and entry[0].text != name:
                 self._fail(entry[0].line, f"Write {entry[0].text} as {name}.")
-            if field.containing_oneof and (first := members.setdefault(field.containing_oneof.name, name)) != name:
-                way = "Give each its own data_augmentation_options." * (descriptor.name == "PreprocessingStep")
-                self._fail(entry[0].line, f"{first} and {name} exclude each other. {way or 'Keep one.'}")
+            if field.containing_oneof and (first := oneof_fields.setdefault(field.containing_oneof.name, name)) != name:
+                is_step = descriptor.name == "PreprocessingStep"
+                way_out = "Give each its own data_augmentation_options." if is_step else "Keep one."
+                self._fail(entry[0].line, f"{first} and {name} exclude each other. {way_out}")
             if field.message_type and field.message_type.name != "FloatValue":
                 for inside in _messages(entry):
                     self._check_names(inside, field.message_type, as_json)
@@ -161,6 +156,7 @@ class _Parser:
                 self._fail(entry[0].line, XLA_PROGRAM)
 
     def _take_hours(self, tokens: list[_Token]) -> tuple[float | None, list[_Token]]:
+        """Read keep_checkpoint_every_n_hours as a float. Returns it, and the tokens with 0 in its place."""
         for name, entry in _entries(tokens):
             if name == _HOURS and len(entry) > 2:
                 try:
@@ -189,10 +185,11 @@ class _Parser:
             problem = re.sub(r'^Message type .* multiple "(\w+)" fields$', r"\1 is given twice. Give it once", problem)
             self._fail(error.GetLine(), f"{problem}.")
         except (json_format.ParseError, ValueError, OverflowError) as error:
-            *_, problem = re.split(r"Failed to (?:parse \w+ field|load JSON): ", str(error))
-            *_, name = ["", *re.findall(r"Failed to parse (\w+) field", str(error))]
+            problem = re.split(r"Failed to (?:parse \w+ field|load JSON): ", str(error))[-1][:300].rstrip(".")
+            path = re.findall(r"Failed to parse (\w+) field", str(error))
+            name = path[-1] if path else ""
             line = next((t.line for t in tokens if t.text.strip('"') == name), None)
-            self._fail(line, f"{name}{': ' * bool(name)}{problem[:300].rstrip('.')}.")
+            self._fail(line, f"{name}: {problem}." if name else f"{problem}.")
 
 
 XLA_PROGRAM = (
@@ -202,8 +199,9 @@ XLA_PROGRAM = (
 
 
 def _joined(tokens: list[_Token]) -> str:
-    """Each token on its own line of the original."""
-    words, line = [], 1
+    """The tokens as text, each on the line that it had in the original."""
+    words = []
+    line = 1
     for token in tokens:
         words.append("\n" * (token.line - line) + token.text)
         line = token.line
@@ -221,6 +219,16 @@ def _entries(tokens: list[_Token]) -> list[tuple[str, list[_Token]]]:
             entries.append((re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower(), []))
         entries[-1][1].append(token)
     return entries
+
+
+def _evaluates_averages(pipeline: list[tuple[str, list[_Token]]]) -> bool:
+    """Whether a pipeline turns on eval_config.use_moving_averages."""
+    for block_name, block in pipeline:
+        if block_name == "eval_config":
+            for name, entry in _entries(_inside(block)):
+                if name == "use_moving_averages" and any(token.text.lower() in ("true", "t", "1") for token in entry):
+                    return True
+    return False
 
 
 def _messages(entry: list[_Token]) -> Iterator[list[_Token]]:
@@ -248,7 +256,9 @@ def _plain(message: Any) -> Any:
             return [plain(field, item) for item in value]
         if field.enum_type:
             return getattr(field.enum_type.values_by_number.get(value), "name", value)
-        return _plain(value) if field.message_type else _shortest(value) if isinstance(value, float) else value
+        if field.message_type:
+            return _plain(value)
+        return _shortest(value) if isinstance(value, float) else value
 
     empty = type(message)()
     defaults = {
@@ -259,13 +269,13 @@ def _plain(message: Any) -> Any:
 
 
 def _shortest(value: float) -> float:
-    """The number that was meant, of which the field holds the nearest float32."""
+    """The shortest decimal that rounds to this float32, which is the number that the user wrote."""
     candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
     return next((c for c in candidates if abs(c) < 3.4e38 and struct.pack("f", c) == struct.pack("f", value)), value)
 
 
 def as_text(fields: dict[str, Any], indent: str = "") -> str:
-    """In text format."""
+    """Write fields in protobuf's text format."""
     lines = []
     for name, values in fields.items():
         for value in values if isinstance(values, list) else [values]:
@@ -280,11 +290,11 @@ def as_text(fields: dict[str, Any], indent: str = "") -> str:
 
 
 def in_full(value: Any) -> Any:
-    """With the defaults written out."""
+    """The value with all defaults filled in."""
     if isinstance(value, Fields):
         return {name: in_full(item) for name, item in (value.defaults | value).items() if item is not None}
     return [in_full(item) for item in value] if isinstance(value, list) else value
 
 
-def _spelt(entry: list[_Token]) -> str:
+def _name_as_written(entry: list[_Token]) -> str:
     return entry[0].text.strip('"')[:60]

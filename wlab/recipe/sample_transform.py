@@ -1,4 +1,4 @@
-"""A recipe's work on samples: augmenting them, merging their boxes, and collating those."""
+"""Applies a recipe to samples: augments them, merges equal boxes, and collates the boxes into a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from wlab.recipe.augmentations import NEED_BOXES, SIZES, Step
 from wlab.recipe.geometry import Picture
 from wlab.recipe.sample_layout import SampleLayout, at, channels_last, replaced
 
-BOX_FORMATS = ("yxyx", "xyxy")  # TensorFlow's, as shares of the image; and torchvision's, in pixels
+BOX_FORMATS = ("yxyx", "xyxy")  # TensorFlow's, as fractions of the image; and torchvision's, in pixels
 _SLACK = 0.02  # resizing leaves values a little outside their range
 
 
@@ -29,39 +29,40 @@ class SampleTransform:
     padded: bool = False
 
     def __post_init__(self) -> None:
-        found, names = self.survey, [name for name, _ in self.steps]
-        if names and found.image is None:
+        layout = self.survey
+        names = [name for name, _ in self.steps]
+        if names and layout.image is None:
             raise Refused(
-                "The recipe augments images, and the training samples hold none. A sample must begin with a tensor of "
+                "The recipe augments images, but the training samples have none. A sample must begin with a tensor of "
                 "2 or 3 axes, float or uint8, or be a dict with one under 'image'.",
                 code="invalid_recipe",
             )
-        if names and found.holder is not None and self.box_format not in BOX_FORMATS:
+        if names and layout.holder is not None and self.box_format not in BOX_FORMATS:
             raise Refused(
                 f"wlab cannot move boxes of the box_format {self.box_format!r}. Use 'yxyx' or 'xyxy'.",
                 code="invalid_recipe",
             )
-        if found.spatial and (moving := [name for name in names if name in geometry.STEPS and name not in NEED_BOXES]):
+        if layout.spatial and (moving := [name for name in names if name in geometry.STEPS and name not in NEED_BOXES]):
             raise Refused(
-                f"{moving[0]} would move the image and leave {found.spatial} of each sample behind. wlab moves only "
+                f"{moving[0]} would move the image and leave {layout.spatial} of each sample behind. wlab moves only "
                 "the 'boxes' of a dict. Remove that step, and do it in your Dataset.",
                 code="invalid_recipe",
             )
         clamping = [name for name in names if name in colour.STEPS and name not in colour.ANY_RANGE]
-        if clamping and (found.low < -_SLACK * max(1, found.high) or found.high > (1 + _SLACK) * self._top):
+        if clamping and (layout.low < -_SLACK * max(1, layout.high) or layout.high > (1 + _SLACK) * self._full_scale):
             raise Refused(
-                f"{clamping[0]} needs images from 0 to 1 or from 0 to 255, and these run from {found.low:.3g} to "
-                f"{found.high:.3g}. Normalise them in the model, after the augmentation.",
+                f"{clamping[0]} needs images from 0 to 1 or from 0 to 255, but these range from {layout.low:.3g} to "
+                f"{layout.high:.3g}. Normalise them in the model, after the augmentation.",
                 code="invalid_recipe",
             )
-        if self.merged_classes and "labels" not in found.per_box:
+        if self.merged_classes and "labels" not in layout.per_box:
             raise Refused(
                 "merge_multiple_label_boxes needs 'labels' beside the 'boxes', with one for each box.",
                 code="invalid_recipe",
             )
 
     @property
-    def _top(self) -> float:
+    def _full_scale(self) -> float:
         return 255.0 if self.survey.high > 2 else 1.0
 
     def __call__(self, sample: Any, training: bool) -> Any:
@@ -80,7 +81,7 @@ class SampleTransform:
             sample = replaced(sample, holder, self._merged(at(sample, holder), self.merged_classes))
         if holder is not None and self.most_boxes and (boxes := len(at(sample, holder)["boxes"])) > self.most_boxes:
             raise Refused(
-                f"It has {boxes:,} boxes, and max_number_of_boxes is {self.most_boxes:,}. Raise that.",
+                f"It has {boxes:,} boxes, and max_number_of_boxes is {self.most_boxes:,}. Raise that limit.",
                 code="invalid_data",
             )
         return sample
@@ -89,12 +90,13 @@ class SampleTransform:
         place, holder = self.survey.image, self.survey.holder
         assert place is not None
         given = torch.as_tensor(at(sample, place))
-        image = given[None] if given.ndim == 2 else given.permute(2, 0, 1) if channels_last(given) else given
+        image = _to_channels_first(given)
         names = [name for name, _ in self.steps]
-        by_value = any(name in colour.STEPS or "pad" in name for name in names)  # or else no pixel need be rounded
-        scale = 255 / self._top if given.is_floating_point() and by_value else 1.0
+        # Scaling to 0..255 and back rounds the pixels, so it is done only for steps that need it.
+        changes_values = any(name in colour.STEPS or "pad" in name for name in names)
+        scale = 255 / self._full_scale if given.is_floating_point() and changes_values else 1.0
         size = (image.shape[1], image.shape[2])
-        boxes = torch.empty(0, 4) if holder is None else self._as_shares(at(sample, holder)["boxes"], size)
+        boxes = torch.empty(0, 4) if holder is None else self._as_fractions(at(sample, holder)["boxes"], size)
         picture = Picture(image.float() * scale, boxes.double(), torch.arange(len(boxes)))
         for name, parameters in self.steps:
             if name in colour.STEPS:
@@ -104,14 +106,13 @@ class SampleTransform:
             if name in SIZES:
                 size = picture.size
         image = geometry.resized(picture, *size).image
-        if "normalize_image" not in names:  # which says what the range is to be
+        if "normalize_image" not in names:  # that step sets the range itself
             image = image / scale
         if given.is_floating_point():
             image = image.to(given.dtype)
         elif not {"normalize_image", "subtract_channel_mean"} & set(names):
             image = image.round().clamp(0, 255).to(given.dtype)
-        image = image[0] if given.ndim == 2 else image.permute(1, 2, 0) if channels_last(given) else image
-        sample = replaced(sample, place, image.contiguous())
+        sample = replaced(sample, place, _to_layout_of(given, image).contiguous())
         if holder is None:
             return sample
         target, boxes = at(sample, holder), picture.boxes
@@ -122,7 +123,7 @@ class SampleTransform:
         moved["boxes"] = boxes.to(target["boxes"].dtype if target["boxes"].is_floating_point() else torch.float32)
         return replaced(sample, holder, target | moved)
 
-    def _as_shares(self, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    def _as_fractions(self, boxes: Tensor, size: tuple[int, int]) -> Tensor:
         if boxes.shape[1:] != (4,):
             raise Refused(
                 f"Its boxes have the shape {list(boxes.shape)}. Give a row of 4 numbers for each.", code="invalid_data"
@@ -138,7 +139,7 @@ class SampleTransform:
         return boxes
 
     def _merged(self, target: dict[str, Any], classes: int) -> dict[str, Any]:
-        """Other fields are those of the first of the equal boxes."""
+        """Merge equal boxes into one with multi-hot labels. Its other fields come from the first of them."""
         boxes, labels = target["boxes"], target["labels"]
         if labels.ndim == 1 and len(labels) and not 0 <= labels.min() <= labels.max() < classes:
             raise Refused(
@@ -152,7 +153,10 @@ class SampleTransform:
         return target | merged | {"labels": (equal[first].float() @ hot.float()).clamp(max=1)}
 
     def collate(self, samples: list[Any]) -> Any:
-        """What belongs to boxes becomes a list of tensors, or one tensor padded with zeros. `num_boxes` counts them."""
+        """Collate a batch. Each per-box field becomes a list of tensors, or one tensor padded with zeros.
+
+        A new field, `num_boxes`, gives the number of boxes in each sample.
+        """
         holder, per_box = self.survey.holder, self.survey.per_box
         assert holder is not None
         targets = [at(sample, holder) for sample in samples]
@@ -164,9 +168,22 @@ class SampleTransform:
         return batch
 
 
+def _to_channels_first(image: Tensor) -> Tensor:
+    if image.ndim == 2:
+        return image[None]
+    return image.permute(2, 0, 1) if channels_last(image) else image
+
+
+def _to_layout_of(original: Tensor, image: Tensor) -> Tensor:
+    """The inverse of `_to_channels_first`."""
+    if original.ndim == 2:
+        return image[0]
+    return image.permute(1, 2, 0) if channels_last(original) else image
+
+
 def _padded(columns: list[Tensor], length: int) -> Tensor:
-    model = max(columns, key=len)
-    padded = model.new_zeros(len(columns), length, *model.shape[1:])
+    longest = max(columns, key=len)
+    padded = longest.new_zeros(len(columns), length, *longest.shape[1:])
     for row, column in zip(padded, columns):
         if len(column):
             row[: len(column)] = column
