@@ -26,9 +26,18 @@ def _parts(*layers: nn.Module) -> dict[str, object]:
 
 def cnn() -> dict[str, object]:
     return _parts(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32 * 7 * 7, 64),
+        nn.ReLU(),
+        nn.Linear(64, 10),
     )
 
 
@@ -46,7 +55,7 @@ class Block(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.path = nn.Sequential(*_conv(inputs, outputs, 3, stride), nn.ReLU(True), *_conv(outputs, outputs, 3, 1))
-        self.skip = nn.Sequential(*_conv(inputs, outputs, 1, stride) * (stride > 1))
+        self.skip = nn.Sequential(*_conv(inputs, outputs, 1, stride)) if stride > 1 else nn.Sequential()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (self.path(x) + self.skip(x)).relu_()

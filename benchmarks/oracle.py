@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-TOLERANCE = 1e-10  # of the largest output
+TOLERANCE = 1e-10  # relative to the largest output
 
 
 def randomise(model, seed=0):
+    """Convert the model to float64, and give every parameter and buffer random values."""
     model = model.double()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -34,7 +35,7 @@ def tensors(output):
 
 
 def outputs(model, x):
-    """In eval mode, and in training mode if the model has more outputs there."""
+    """All outputs as one flat tensor, in eval mode. Auxiliary heads are included."""
     found = tensors(model.eval()(x))
     if getattr(model, "aux_logits", False):
         model.training = True  # the auxiliary heads, with dropout and batch statistics still off
@@ -64,18 +65,19 @@ def without_statistics(norm):
     norm.forward = forward
 
 
-def sharing(model):
-    """A copy with parameters of its own, but on the same memory."""
+def shallow_copy(model):
+    """A copy of the model whose Parameter objects are new, but share the original's memory."""
     return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
 
 
 def error(original, edited, x, operation):
-    """How far the edited model is from what it should compute, as a share of the largest output."""
-    original, edited = sharing(original), sharing(edited)
+    """How far the edited model is from what it should compute, relative to the largest output."""
+    original, edited = shallow_copy(original), shallow_copy(edited)
     for old, new in zip(original.modules(), edited.modules()):
         spans = isinstance(old, nn.LayerNorm | nn.GroupNorm) or type(old).__name__.endswith("RMSNorm")
         if spans and old.weight.shape != new.weight.shape:
-            without_statistics(old), without_statistics(new)
+            without_statistics(old)
+            without_statistics(new)
     if operation == "remove":
         for (_, old), (_, new) in zip(original.named_parameters(), edited.named_parameters()):
             if old.shape != new.shape:
@@ -87,8 +89,8 @@ def error(original, edited, x, operation):
 
 
 def trains(model, x):
-    """Raises unless a training pass runs, and an evaluation on the fused paths too."""
-    model = sharing(model).train()
+    """Run a training pass, and an evaluation on torch's fused paths. Raises if either fails."""
+    model = shallow_copy(model).train()
     loss = sum(t.square().mean() for t in tensors(model(x)))
     torch.autograd.grad(loss, [p for p in model.parameters() if p.ndim == 1], allow_unused=True)
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""How long a removal from ResNet-18 holds up training, in steps of 16 images of 224x224. It needs torchvision."""
+"""How long a removal from ResNet-18 pauses training, in steps of 16 images of 224x224. It needs torchvision."""
 
 import torch
 import torchvision

@@ -1,4 +1,4 @@
-"""Removes two neurons, adds two and sorts, in up to 30 hidden layers of each model, and has the oracle judge.
+"""Removes two neurons, adds two and sorts, in up to 30 hidden layers of each model, and checks each with the oracle.
 
     python benchmarks/zoo_surgery.py [--alone] [MODEL ...]
 
@@ -23,7 +23,7 @@ from wlab.surgery.transaction import Transaction
 
 REMOVED = [1, 2]
 OPERATIONS = ("remove", "grow", "sort")
-PEER_SECONDS = 10  # of processor time, for one layer: on some models it never returns
+PEER_SECONDS = 10  # Torch-Pruning's limit of CPU time for one layer: on some models it never returns
 
 
 def give_up(*_):
@@ -46,7 +46,8 @@ class Subject:
             return plan.growth(self.network, layer, 2)
         ids = np.arange(layer.neurons)
         order = plan.falling_order(self.network, layer, np.random.default_rng(0).random(len(ids)))
-        order = plan.falling_order(self.network, layer, 1.0 * ids) if (order == ids).all() else order
+        if (order == ids).all():
+            order = plan.falling_order(self.network, layer, ids.astype(float))
         return plan.permutation(self.network, layer, order)
 
     def judge(self, edited, operation):
@@ -58,7 +59,7 @@ class Subject:
         return "works" if error <= oracle.TOLERANCE else "wrong", f"off by {error:.1e}"
 
     def ours(self, layer, operation):
-        """The outcome, and a detail. The model is left as it was."""
+        """Try an edit with wlab, and roll it back. Returns the outcome and a detail."""
         width, weight = layer.neurons, layer.weight.detach().clone()
         try:
             with Transaction() as tx:
@@ -73,7 +74,7 @@ class Subject:
         return outcome if intact else ("broken", "the rollback left changes")
 
     def torch_pruning(self, layer):
-        """With the defaults of DependencyGraph. It cannot grow or sort."""
+        """Try the removal with Torch-Pruning's DependencyGraph at its defaults. It cannot grow or sort."""
         import torch_pruning
 
         model = copy.deepcopy(self.original).eval()
@@ -108,9 +109,11 @@ def main(names, peer):
         "| Torch-Pruning: removes | Raises or hangs | Broken | Wrong |"
     )
     print("|---" * 10 + "|")
-    total, layers = Counter(), 0
+    total = Counter()
+    layers = 0
     for name in names:
-        subject, counts = Subject(name), Counter()
+        subject = Subject(name)
+        counts = Counter()
         for layer in subject.layers:
             for operation in OPERATIONS:
                 outcome, detail = subject.ours(layer, operation)
@@ -120,7 +123,8 @@ def main(names, peer):
             if peer:
                 counts["peer", subject.torch_pruning(layer)[0]] += 1
         row(name, len(subject.layers), counts)
-        total, layers = total + counts, layers + len(subject.layers)
+        total += counts
+        layers += len(subject.layers)
     row("all", layers, total)
     print(", ".join(f"{kind} {total[kind, 'works'] / layers:.1%}" for kind in (*OPERATIONS, "peer")))
     return any(total[operation, bad] for operation in OPERATIONS for bad in ("broken", "wrong"))

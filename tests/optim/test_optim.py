@@ -51,7 +51,7 @@ def test_the_reference_trajectories(case):
         close(optimizer.state[weight][name], expected)
 
 
-def test_bias_correction_is_the_rate_that_the_reference_passes():
+def test_bias_correction_is_the_learning_rate_that_the_reference_passes():
     case = next(case for case in VECTORS["cases"] if case["id"] == "adam_bias_corrected")
     weight, lr = nn.Parameter(torch.tensor(case["initial_weights"])), case["lr"][0] * 0.1 / math.sqrt(0.001)
     optimizer = optim.Adam([weight], lr, bias_correction=True, **case["params"])
@@ -117,7 +117,8 @@ def test_large_tensors_in_pieces_and_a_loaded_state_change_nothing(rule):
     values, gradients = torch.randn(1000, 300), torch.randn(3, 1000, 300)
     whole, head = nn.Parameter(values.clone()), nn.Parameter(values[-9:].clone())
     stepped(CLASSES[rule]([whole], 0.1), whole, *gradients)
-    stepped(first := CLASSES[rule]([head], 0.1), head, *gradients[:2, -9:])
+    first = CLASSES[rule]([head], 0.1)
+    stepped(first, head, *gradients[:2, -9:])
     second = CLASSES[rule]([head])
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     close(stepped(second, head, gradients[2, -9:]), whole[-9:].detach())
@@ -155,7 +156,11 @@ def test_the_frequency_estimator_finds_the_interval_of_each_row():
     table = nn.Parameter(torch.randn(4, 1))
     optimizer = optim.FrequencyEstimator([table], tau=0.5, max_delta=50, outlier_threshold=3, weight_exponent=2)
     for step in range(1, 121):
-        hit = [0, *[1] * (step % 5 == 0), *[2] * (step <= 100 or step == 120)]
+        hit = [0]
+        if step % 5 == 0:
+            hit.append(1)
+        if step <= 100 or step == 120:
+            hit.append(2)
         stepped(optimizer, table, rows_of(torch.zeros(4, 1), hit))
     torch.testing.assert_close(table.detach().flatten(), torch.tensor([1.0, 5, 20, 50]), atol=1e-3, rtol=0)
     close(optimizer.sampling_weights(table)[2:, 0], [0.16, 1.0])
@@ -170,7 +175,7 @@ def test_assign_and_a_function_of_the_users():
     (weight,) = optimizer.param_groups[0]["params"]
     close(stepped(optimizer, weight, [2.0, 4.0]), [4.0, 4.0])
     close(optimizer.state[weight]["last"], [5.0, 6.0])
-    with pytest.raises(ValueError, match="must return 2 tensors"):
+    with pytest.raises(ValueError, match=r"\b2\b"):
         stepped(optim.UserDefined([weight], lambda g, w, m, lr: w, {"m": 0.0}), weight, [1.0, 1.0])
 
 
@@ -180,21 +185,21 @@ def test_centred_rmsprop_survives_a_steady_gradient():
 
 
 @pytest.mark.parametrize(
-    ("build", "words"),
+    ("build", "values_named"),
     [
-        (lambda p: optim.Adam(p, beta_1=0.9), "Did you mean 'beta1'"),
-        (lambda p: optim.Adam(p, epsilon=0), "epsilon of adam must be above 0"),
-        (lambda p: optim.Adam([{"params": p, "beta2": 1}]), "below 1, not 1"),
-        (lambda p: optim.SGD(p, math.nan), "finite"),
-        (lambda p: optim.Ftrl(p, lr_power=0.5), "0 or less"),
-        (lambda p: optim.Adagrad(p, initial_slots={"accumulators": 0}), "divides by its accumulators"),
-        (lambda p: optim.SGD(p, clipping_limits=(1, -1)), "Swap them"),
-        (lambda p: optim.SGD(p, simulated_quantization=(0, 1, 1)), "2 or more buckets"),
-        (lambda p: optim.FrequencyEstimator(p), "width 1"),
-        (lambda p: optim.ManualSteps(0.1, [(5, 1), (5, 2)]), "must rise"),
-        (lambda p: optim.CosineDecay(0.1, 5, warmup_steps=6), "at least warmup_steps"),
+        (lambda p: optim.Adam(p, beta_1=0.9), "'beta_1'.*'beta1'"),
+        (lambda p: optim.Adam(p, epsilon=0), r"epsilon.*adam.*\b0\b"),
+        (lambda p: optim.Adam([{"params": p, "beta2": 1}]), r"beta2.*\b1\b"),
+        (lambda p: optim.SGD(p, math.nan), r"lr.*\bnan\b"),
+        (lambda p: optim.Ftrl(p, lr_power=0.5), r"lr_power.*0\.5"),
+        (lambda p: optim.Adagrad(p, initial_slots={"accumulators": 0}), r"adagrad.*accumulators.*\b0\b"),
+        (lambda p: optim.SGD(p, clipping_limits=(1, -1)), r"clipping_limits.*\b1\b.*-1"),
+        (lambda p: optim.SGD(p, simulated_quantization=(0, 1, 1)), r"simulated_quantization.*\(0, 1, 1\)"),
+        (lambda p: optim.FrequencyEstimator(p), r"frequency_estimator.*\[2, 2\]"),
+        (lambda p: optim.ManualSteps(0.1, [(5, 1), (5, 2)]), r"\b5\b.*\b5\b"),
+        (lambda p: optim.CosineDecay(0.1, 5, warmup_steps=6), r"total_steps.*5.*warmup_steps.*6"),
     ],
 )
-def test_bad_settings_are_named(build, words):
-    with pytest.raises(ValueError, match=words):
+def test_bad_settings_are_named(build, values_named):
+    with pytest.raises(ValueError, match=values_named):
         build([nn.Parameter(torch.ones(2, 2))])

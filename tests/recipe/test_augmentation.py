@@ -68,16 +68,17 @@ def test_all_steps_up_to_27_and_those_of_the_sample_files_exist():
 @pytest.mark.parametrize("first", MOVING)
 def test_boxes_follow_every_geometric_step(first):
     random.seed(first)
-    moved = 0
+    moved = False
     for trial in range(24):
         box_format = ("yxyx", "xyxy")[trial % 2]
-        sample, steps = painted(box_format), [first, *random.sample(MOVING[:3], trial % 3)]
+        sample = painted(box_format)
+        steps = [first, *random.sample(MOVING[:3], trial % 3)]
         untouched = sample[0].clone(), sample[1]["boxes"].clone()
         image, target = applied(sample, *steps, box_format=box_format)
         assert sample[0].equal(untouched[0]) and sample[1]["boxes"].equal(untouched[1]) and target["image_id"] == 7
         size = torch.tensor(image.shape[1:] * 2)
         boxes = target["boxes"][:, [1, 0, 3, 2]] if box_format == "xyxy" else target["boxes"] * size
-        moved += image.shape != sample[0].shape or not image.equal(sample[0])
+        moved |= image.shape != sample[0].shape or not image.equal(sample[0])
         for (top, left, bottom, right), label in zip(boxes.tolist(), target["labels"], strict=True):
             if min(bottom - top, right - left) > 4:  # of a sliver, resampling may leave nothing
                 rows, columns = (image[label] > 0.75).nonzero().T  # above the mean colour, which fills the padding
@@ -177,9 +178,10 @@ def test_merging_padding_and_unpadding():
     for padded in (False, True):
         transform = SampleTransform(survey(samples), merged_classes=3, most_boxes=4, padded=padded)
         _, targets = transform.collate([transform(sample, False) for sample in samples])
-        assert targets["num_boxes"].tolist() == [2, 0] and len(targets["boxes"][1]) == 4 * padded
-        assert targets["boxes"][0].tolist() == [b, a] + [[0] * 4] * 2 * padded
-        assert targets["labels"][0].tolist() == [[1, 0, 1], [0, 1, 0]] + [[0] * 3] * 2 * padded
+        padding = 2 if padded else 0
+        assert targets["num_boxes"].tolist() == [2, 0] and len(targets["boxes"][1]) == (4 if padded else 0)
+        assert targets["boxes"][0].tolist() == [b, a] + [[0, 0, 0, 0]] * padding
+        assert targets["labels"][0].tolist() == [[1, 0, 1], [0, 1, 0]] + [[0, 0, 0]] * padding
     with refused("invalid_data", "3 .*max_number_of_boxes.* 2"):
         SampleTransform(survey(samples), most_boxes=2)(samples[0], False)
 

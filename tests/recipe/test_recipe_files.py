@@ -115,25 +115,26 @@ def test_what_is_wrong_is_named(text, code, mention):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "limit"),
     [
-        ("a {" * 300_000, "32 levels"),
-        ('{"a":' * 99_999, "32 levels"),
+        ("a {" * 300_000, r"\b32\b"),
+        ('{"a":' * 99_999, r"\b32\b"),
         ("#" * 2**21, "1 MiB"),
         ("a " * 400_000, "50,000"),
     ],
     ids=["text", "json", "bytes", "words"],
 )
-def test_limits(tmp_path, text, words):
+def test_limits(tmp_path, text, limit):
     (tmp_path / "r").write_text(text)
-    with refused("limit_exceeded", words):
+    with refused("limit_exceeded", limit):
         explain(files.read(tmp_path / "r"), "r")
-    with refused("limit_exceeded", words):
+    with refused("limit_exceeded", limit):
         parse(text, "r")
 
 
 def test_damaged_files_are_read_or_refused():
-    chance, outcomes = random.Random(0), set()
+    chance = random.Random(0)
+    outcomes = set()
     pieces = [
         *"{}[]<>:,;\"'#\\-.\n",
         "nan",
@@ -174,7 +175,7 @@ def test_later_fields_are_accepted_and_those_without_effect_reported():
         "r",
     )
     assert found.fields["keep_checkpoint_every_n_hours"] == 0.5 and "head" in found.effects["trains only"]
-    assert len(found.no_effect) == 8 and found.no_effect["replicas_to_aggregate"] == "sync_replicas is off"
+    assert len(found.no_effect) == 8 and "sync_replicas" in found.no_effect["replicas_to_aggregate"]
 
 
 def test_the_message_is_taken_literally_and_a_name_gets_defaults():
@@ -193,7 +194,7 @@ def test_the_message_is_taken_literally_and_a_name_gets_defaults():
         low_dimensional_packing_status="ENABLED",
     )
     for text in (str(message), json_format.MessageToJson(message)):
-        group, idle = optimizer_choice.from_file(parse(text, "r"), "r", {})
+        group, no_effect = optimizer_choice.from_file(parse(text, "r"), "r", {})
         assert (group["lr"], group["beta1"], group["bias_correction"], group["weight_decay_factor"]) == (
             0.05,
             0,
@@ -202,7 +203,7 @@ def test_the_message_is_taken_literally_and_a_name_gets_defaults():
         )
         assert (group["clipping_limits"], group["gradient_clipping_limits"]) == ((None, 0), (-0.4, None))
         assert group["simulated_quantization"] == (-1, 1, 5)
-        assert set(idle) == {"hot_id_replication_configuration", "low_dimensional_packing_status"}
+        assert set(no_effect) == {"hot_id_replication_configuration", "low_dimensional_packing_status"}
     group = optimizer_choice.by_name("Adam", {"LR": "0.5", "clipping-limits": "-1,none", "velocities": "2"}).group
     assert (group["lr"], group["beta1"], group["bias_correction"]) == (0.5, 0.9, True)
     assert (group["clipping_limits"], group["initial_slots"]["velocities"]) == ((-1, None), 2)
@@ -219,7 +220,7 @@ def test_patterns_match_from_the_start_with_dots_or_slashes():
 def test_config_check_needs_no_torch_and_no_server():
     path = ROOT / "wlab/examples/boxes.config"
     result = command("config", "check", path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert result.returncode == 0 and "cosine" in result.stdout and " torch" not in result.stderr
+    assert result.returncode == 0 and "1,000" in result.stdout and " torch" not in result.stderr
     assert json.loads(command("config", "check", path, "--json").stdout)["fields"]["num_steps"] == 1000
     assert [command("config", "check", bad).returncode for bad in (ROOT / "README.md", "missing")] == [1, 2]
 

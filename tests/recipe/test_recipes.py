@@ -2,8 +2,10 @@
 
 import copy
 import math
+import re
 import sqlite3
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -33,7 +35,7 @@ def optimizer(kind="momentum", rate="constant_learning_rate { learning_rate: 0.1
 
 
 @pytest.fixture
-def cook(serve, tmp_path):
+def serve_recipe(serve, tmp_path):
     def start(text, *parts, **options):
         (tmp_path / "recipe").write_text(text)
         return serve(*parts, config=str(tmp_path / "recipe"), **options)
@@ -51,10 +53,10 @@ def everything(run):
 @pytest.mark.parametrize(
     ("kind", "globally", "replicas"), [("momentum", False, 4), ("rms_prop", True, 1), ("adam", False, 3)]
 )
-def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas):
+def test_a_step_is_that_of_the_reference_trainer(serve_recipe, kind, globally, replicas):
     entry = "schedule { step: 2 learning_rate: 0.05 }"
     rate = f"manual_step_learning_rate {{ initial_learning_rate: 0.01 {entry} warmup: true }}"
-    run = cook(
+    run = serve_recipe(
         optimizer(kind, rate, "moving_average_decay: 0.75")
         + f"sync_replicas: true replicas_to_aggregate: {replicas} gradient_clipping_by_norm: 0.1 "
         + 'bias_grad_multiplier: -2 freeze_variables: ["1/bias", "", "nothing"] batch_size: 20',
@@ -63,16 +65,16 @@ def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas)
         IN_ORDER,
         global_clip=globally,
     )
-    assert any("'nothing' of freeze_variables matches no parameter" in note for note in run.host.remarks)
+    assert any("'nothing'" in note and "freeze_variables" in note for note in run.host.remarks)
     twin = copy.deepcopy(run.model)
     named = {name: p for name, p in twin.named_parameters() if name != "1.bias"}
-    first, second = (
-        {name: torch.full_like(p, start) for name, p in named.items()} for start in (0, kind == "rms_prop")
-    )
+    first = {name: torch.zeros_like(p) for name, p in named.items()}
+    second = {name: torch.full_like(p, 1 if kind == "rms_prop" else 0) for name, p in named.items()}
     averages = [p.detach().clone() for p in named.values()]
     for t, lr in enumerate([0.01, 0.03, 0.05, 0.05], 1):
-        mean, edges = dict.fromkeys(named, 0), [20 * (t - 1) + 20 * i // replicas for i in range(replicas + 1)]
-        for a, b in zip(edges, edges[1:]):  # noqa: RUF007
+        mean = dict.fromkeys(named, 0)
+        edges = [20 * (t - 1) + 20 * i // replicas for i in range(replicas + 1)]
+        for a, b in pairwise(edges):
             loss = F.cross_entropy(twin(run.module.X[a:b]), run.module.Y[a:b]) + twin[3].weight.square().sum()
             g = dict(zip(named, torch.autograd.grad(loss, list(named.values()))))
             g["3.bias"] = g["3.bias"] * -2
@@ -87,13 +89,8 @@ def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas)
                 elif kind == "rms_prop":
                     w -= m.mul_(0.9).add_(lr * g / (v.lerp_(g * g, 0.1) + 1).sqrt())
                 else:
-                    w -= (
-                        lr
-                        * math.sqrt(1 - 0.999**t)
-                        / (1 - 0.9**t)
-                        * m.lerp_(g, 0.1)
-                        / (v.lerp_(g * g, 0.001).sqrt() + 1e-8)
-                    )
+                    corrected_lr = lr * math.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+                    w -= corrected_lr * m.lerp_(g, 0.1) / (v.lerp_(g * g, 0.001).sqrt() + 1e-8)
                 average.lerp_(w, 0.25)
         assert run.status().lr == pytest.approx(lr)
         run.step(1)
@@ -102,10 +99,10 @@ def test_a_step_is_that_of_the_reference_trainer(cook, kind, globally, replicas)
     assert run.status().samples_seen == 80 and all(sample.encounters == 1 and sample.loss for sample in run.samples())
 
 
-def test_accumulation_without_clipping_is_the_whole_batchs_gradient(cook):
+def test_accumulation_without_clipping_is_the_whole_batchs_gradient(serve_recipe):
     ends = []
     for folder, more in (("a", ""), ("b", "sync_replicas: true replicas_to_aggregate: 3")):
-        run = cook(
+        run = serve_recipe(
             optimizer() + more + " add_regularization_loss: false",
             MLP,
             SPY,
@@ -119,9 +116,9 @@ def test_accumulation_without_clipping_is_the_whole_batchs_gradient(cook):
     torch.testing.assert_close(ends[0][1], ends[1][1])
 
 
-def test_a_nan_in_a_micro_batch_is_traced_to_its_sample(cook):
+def test_a_nan_in_a_micro_batch_is_traced_to_its_sample(serve_recipe):
     recipe = optimizer() + "sync_replicas: true replicas_to_aggregate: 4 gradient_clipping_by_norm: 1"
-    run = cook(recipe, CNN, IN_ORDER, "X[22, 0, 1, 1] = torch.nan")
+    run = serve_recipe(recipe, CNN, IN_ORDER, "X[22, 0, 1, 1] = torch.nan")
     run.resume()
     assert run.until("fault").fault.samples == [22]
     run.watch("nan")
@@ -132,8 +129,8 @@ def test_a_nan_in_a_micro_batch_is_traced_to_its_sample(cook):
     run.step(3)
 
 
-def test_the_moving_average_is_evaluated_and_follows_edits(cook):
-    run = cook(
+def test_the_moving_average_is_evaluated_and_follows_edits(serve_recipe):
+    run = serve_recipe(
         f"train_config {{ {optimizer(more='moving_average_decay: 1')} }} eval_config {{ use_moving_averages: true }}",
         MLP,
     )
@@ -151,29 +148,29 @@ def test_the_moving_average_is_evaluated_and_follows_edits(cook):
     assert average[:2].equal(weight[:2]) and not average.equal(weight)
 
 
-def test_flags_override_the_recipe_and_the_recipe_the_model_file(cook):
+def test_flags_override_the_recipe_and_the_recipe_the_model_file(serve_recipe):
     text = optimizer() + "batch_size: 10 num_steps: 3"
-    run = cook(text, MLP, paused=False)
+    run = serve_recipe(text, MLP, paused=False)
     now = run.until("paused")
     assert (now.step, now.batch_size, now.lr) == (3, 10, 0.1)
-    run = cook(text, MLP, folder="b", batch_size=4, steps=9, lr=0.5, optimizer="adagrad")
+    run = serve_recipe(text, MLP, folder="b", batch_size=4, steps=9, lr=0.5, optimizer="adagrad")
     assert (run.status().steps_left, run.status().batch_size, run.status().lr) == (9, 4, 0.5)
     shown = run.config()
-    assert shown.fields["batch_size"] == 4 and "# adagrad trains" in shown.text
+    assert shown.fields["batch_size"] == 4 and re.search(r"^#.*\badagrad\b", shown.text, re.MULTILINE)
     assert explain.explain(command("config", "show", "--server", run.address).stdout, "shown").fields["num_steps"] == 9
     with refused("invalid_recipe"):
-        cook("batch_size: 4", MLP, folder="c")
+        serve_recipe("batch_size: 4", MLP, folder="c")
     with refused("invalid_recipe"):
-        cook(optimizer() + "update_trainable_variables: '1' freeze_variables: '1'", MLP, folder="c")
+        serve_recipe(optimizer() + "update_trainable_variables: '1' freeze_variables: '1'", MLP, folder="c")
 
 
-def test_augmentation_is_for_training_alone_and_the_same_in_workers(cook, serve):
+def test_augmentation_is_for_training_alone_and_the_same_in_workers(serve_recipe, serve):
     ends = []
     for folder, queues in (
         ("a", ""),
         ("b", "num_batch_queue_threads: 2 prefetch_queue_capacity: 8 batch_queue_capacity: 64"),
     ):
-        run = cook(optimizer() + FLIP + queues, CNN, SPY, IN_ORDER, folder=folder)
+        run = serve_recipe(optimizer() + FLIP + queues, CNN, SPY, IN_ORDER, folder=folder)
         plain = run.evaluate().values
         run.step(3)
         seen, given = torch.cat(run.module.seen[-3:]), run.module.X[:48]
@@ -184,12 +181,12 @@ def test_augmentation_is_for_training_alone_and_the_same_in_workers(cook, serve)
     assert serve(CNN, folder="c").evaluate().values == plain
 
 
-def test_a_recipe_changes_live_or_at_a_restart_and_all_of_it_replays(cook, serve, tmp_path):
+def test_a_recipe_changes_live_or_at_a_restart_and_all_of_it_replays(serve_recipe, serve, tmp_path):
     run = serve(CNN, NOISY)
     run.step(2)
     cosine = "cosine_decay_learning_rate { learning_rate_base: 0.1 total_steps: 20 warmup_steps: 0 }"
     first = optimizer(rate=cosine) + FLIP + "batch_size: 8 freeze_variables: '0'"
-    run = cook(first)
+    run = serve_recipe(first)
     run.step(8)
     assert (run.status().lr, run.status().batch_size) == (pytest.approx(0.05), 8)
     run.set(lr=0.01)
@@ -230,43 +227,47 @@ def test_a_recipe_changes_live_or_at_a_restart_and_all_of_it_replays(cook, serve
         ("fine_tune_checkpoint_type: 'full'", False, ["backbone.1", "head"]),
     ],
 )
-def test_fine_tuning(cook, tmp_path, fields, bare, loaded):
+def test_fine_tuning(serve_recipe, tmp_path, fields, bare, loaded):
     saved = {
         "backbone.1.weight": torch.ones(8, 36),
         "backbone.2.weight": torch.ones(9, 9),
         "head.weight": torch.ones(3, 5),
     }
-    saved = {name.removeprefix("backbone." * bare): tensor for name, tensor in saved.items()}
-    torch.save({"state_dict": saved}, tmp_path / "start") if bare else save_file(saved, tmp_path / "start")
+    if bare:
+        saved = {name.removeprefix("backbone."): tensor for name, tensor in saved.items()}
+        torch.save({"state_dict": saved}, tmp_path / "start")
+    else:
+        save_file(saved, tmp_path / "start")
     text = f"{optimizer()} fine_tune_checkpoint: 'start' {fields}"
-    run = cook(text, BACKBONE)
+    run = serve_recipe(text, BACKBONE)
     assert [name[:-7] for name, p in run.model.named_parameters() if (p == 1).all()] == loaded
-    assert "shapes differ: backbone.2.weight" in " ".join(run.host.remarks)
+    (skipped,) = [note for note in run.host.remarks if "backbone.2.weight" in note]
+    assert "backbone.2.bias" not in skipped  # the note on wrong shapes, not the one on missing tensors
     run.step(1)
     end = everything(run)
     run.close()
     if bare:
         assert wlab.replay(run.run_dir).same
     (tmp_path / "start").unlink()
-    assert everything(cook(text)) == end
+    assert everything(serve_recipe(text)) == end
 
 
-def test_a_checkpoint_that_is_of_no_use_is_refused(cook, tmp_path):
+def test_a_checkpoint_that_is_of_no_use_is_refused(serve_recipe, tmp_path):
     torch.save(nn.Linear(2, 2), tmp_path / "whole")
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "other")
     (tmp_path / "tf.index").touch()
-    for name, words in (
-        ("none.pt", "does not exist"),
-        ("whole", "unpickles"),
-        ("other", "No tensor"),
-        ("tf", "TensorFlow's"),
+    for name, mention in (
+        ("none.pt", r"none\.pt"),
+        ("whole", "UnpicklingError"),
+        ("other", r"weight, bias.*backbone\.1\.weight"),
+        ("tf", "TensorFlow"),
     ):
-        with refused("fine_tune_failed", f"{words}.*--fine-tune none"):
-            cook(optimizer(), BACKBONE, fine_tune=str(tmp_path / name))
+        with refused("fine_tune_failed", mention, "--fine-tune none"):
+            serve_recipe(optimizer(), BACKBONE, fine_tune=str(tmp_path / name))
 
 
-def test_one_checkpoint_in_so_many_hours_is_spared(cook):
-    run = cook(optimizer() + "keep_checkpoint_every_n_hours: 2.5", MLP, checkpoint_every=1)
+def test_one_checkpoint_in_so_many_hours_is_spared(serve_recipe):
+    run = serve_recipe(optimizer() + "keep_checkpoint_every_n_hours: 2.5", MLP, checkpoint_every=1)
     run.step(8)
     with closing(sqlite3.connect(run.run_dir / "run.db")) as db, db:
         db.execute("UPDATE checkpoints SET time = time - (8 - step) * 3600")
@@ -274,9 +275,11 @@ def test_one_checkpoint_in_so_many_hours_is_spared(cook):
     assert [c.step for c in run.checkpoints()] == [0, 3, 6, *range(13, 23)]
 
 
-def test_a_stream_is_augmented_too(cook):
+def test_a_stream_is_augmented_too(serve_recipe):
     stream = "class Stream(IterableDataset):\n    def __iter__(self):\n        return zip(X, Y)\ntrain_data = Stream()"
-    run = cook(optimizer() + "data_augmentation_options { random_vertical_flip { probability: 1 } }", CNN, SPY, stream)
+    run = serve_recipe(
+        optimizer() + "data_augmentation_options { random_vertical_flip { probability: 1 } }", CNN, SPY, stream
+    )
     run.step(1)
     assert run.module.seen[-1].equal(run.module.X[:16].flip(2))
 

@@ -37,21 +37,22 @@ def step(model, batch):
 """
 EDITS = {
     RESNET: [
-        *("prune --layer layer2.0.conv1 --neurons 0-15", "prune --layer conv1 --neurons 3,4"),
-        *("grow --layer layer4.1.conv2 --count 8", "sort --layer layer1.0.conv1 --by trigger_rate"),
+        "prune --layer layer2.0.conv1 --neurons 0-15",
+        "prune --layer conv1 --neurons 3,4",
+        "grow --layer layer4.1.conv2 --count 8",
+        "sort --layer layer1.0.conv1 --by trigger_rate",
     ],
     GPT2: [
-        *(
-            "prune --layer transformer.h.0.attn.c_attn --heads 0,1",
-            "grow --layer transformer.h.1.attn.c_attn --count 1",
-        ),
-        *("prune --layer transformer.h.0.mlp.c_fc --neurons 0-9", "grow --layer transformer.wte --count 4"),
+        "prune --layer transformer.h.0.attn.c_attn --heads 0,1",
+        "grow --layer transformer.h.1.attn.c_attn --count 1",
+        "prune --layer transformer.h.0.mlp.c_fc --neurons 0-9",
+        "grow --layer transformer.wte --count 4",
     ],
 }
 
 
 @pytest.mark.parametrize("source", EDITS, ids=["resnet18", "gpt2"])
-def test_a_real_model_is_edited_mid_run_and_taken_home(spawn, tmp_path, source):
+def test_a_real_model_is_edited_mid_run_and_exported(spawn, tmp_path, source):
     (tmp_path / "model.py").write_text(source)
     run = spawn("serve", "model.py", "--paused")
     run.step(5)

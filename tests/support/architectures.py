@@ -61,7 +61,9 @@ class Grouped(nn.Module):
 
     def __init__(self, width=12, fused=False, repeat=False):
         super().__init__()
-        self.n_heads, self.n_kv_heads, self.sizes, self.fused, self.repeat = 6, 3, [24, 12, 12], fused, repeat
+        self.n_heads, self.n_kv_heads = 6, 3
+        self.sizes = [24, 12, 12]
+        self.fused, self.repeat = fused, repeat
         if fused:
             self.qkv = nn.Linear(width, 48)
         else:
@@ -138,7 +140,8 @@ def packed(m, x):
 
 
 def cells(m, x):
-    state, steps = None, []
+    state = None
+    steps = []
     for step in m.a(x[:, 0]).unbind(1):
         state = m.cell(step, state)
         steps.append(m.second(state[0], steps[-1] if steps else None))
@@ -157,7 +160,8 @@ def cross_stage(m, x):
 
 def experts(m, x):
     x = m.a(x[:, 0]).flatten(0, 1)
-    mixed, chosen = torch.zeros_like(x), torch.arange(len(x)) % 2  # the third expert is idle
+    mixed = torch.zeros_like(x)
+    chosen = torch.arange(len(x)) % 2  # the third expert gets no rows
     for i, expert in enumerate(m.experts):
         rows = (chosen == i).nonzero()[:, 0]
         if i:
@@ -230,7 +234,7 @@ MODELS = {
     "cross_stage": lambda: Custom(cross_stage, a=conv(2, 8), b=conv(4, 5), join=conv(13, 4), out=nn.Linear(4, 3)),
     "multiplier": lambda: nn.Sequential(conv(2, 5), conv(5, 10, groups=5), nn.ReLU(), *head(10)),
     "grouped_transposed": lambda: nn.Sequential(
-        *(conv(2, 8), nn.ConvTranspose2d(8, 12, 2, groups=2), nn.BatchNorm2d(12), nn.ReLU(), *head(12))
+        conv(2, 8), nn.ConvTranspose2d(8, 12, 2, groups=2), nn.BatchNorm2d(12), nn.ReLU(), *head(12)
     ),
     "depthwise_transposed": lambda: nn.Sequential(conv(2, 5), nn.ConvTranspose2d(5, 10, 2, groups=5), *head(10)),
     "group_norm": lambda: nn.Sequential(conv(2, 12), nn.GroupNorm(3, 12), nn.ReLU(), *head(12)),

@@ -61,9 +61,18 @@ EDITABLE = {
         nn.Flatten(), nn.Linear(72, 8), nn.BatchNorm1d(8), nn.PReLU(8), nn.Linear(8, 3), nn.LogSoftmax(1)
     ),
     "cnn": lambda: nn.Sequential(
-        *(conv(2, 6), nn.BatchNorm2d(6), nn.ReLU(True), nn.Dropout2d(0.1), nn.MaxPool2d(2)),
-        *(conv(6, 5, padding_mode="reflect"), nn.BatchNorm2d(5), nn.SiLU(True)),
-        *(nn.Flatten(), nn.Linear(45, 7), nn.GELU(), nn.Linear(7, 3)),
+        conv(2, 6),
+        nn.BatchNorm2d(6),
+        nn.ReLU(True),
+        nn.Dropout2d(0.1),
+        nn.MaxPool2d(2),
+        conv(6, 5, padding_mode="reflect"),
+        nn.BatchNorm2d(5),
+        nn.SiLU(True),
+        nn.Flatten(),
+        nn.Linear(45, 7),
+        nn.GELU(),
+        nn.Linear(7, 3),
     ),
     "channels_last": lambda: nn.Sequential(conv(2, 6), nn.ReLU6(), conv(6, 5), *head(5)).to(
         memory_format=torch.channels_last
@@ -72,8 +81,13 @@ EDITABLE = {
         lambda m, x: m.out(m.a(x).relu().permute(0, 2, 3, 1).flatten(1)), a=conv(2, 5), out=nn.Linear(180, 3)
     ),
     "instance_norm": lambda: nn.Sequential(
-        *(conv(2, 6), nn.InstanceNorm2d(6, affine=True, track_running_stats=True), nn.LeakyReLU()),
-        *(conv(6, 5), nn.InstanceNorm2d(5), nn.ELU(), *head(5)),
+        conv(2, 6),
+        nn.InstanceNorm2d(6, affine=True, track_running_stats=True),
+        nn.LeakyReLU(),
+        conv(6, 5),
+        nn.InstanceNorm2d(5),
+        nn.ELU(),
+        *head(5),
     ),
     "conv1d": lambda: nn.Sequential(
         nn.Flatten(2), nn.Conv1d(2, 6, 3), nn.BatchNorm1d(6), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(102, 3)
@@ -129,8 +143,10 @@ def randomised(build, seed=0):
     model = build().double()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point():
-                tensor.uniform_(0.5, 1.5) if "running_var" in name else tensor.normal_(0.05, 0.4)
+            if "running_var" in name:
+                tensor.uniform_(0.5, 1.5)
+            elif tensor.is_floating_point():
+                tensor.normal_(0.05, 0.4)
     return model, torch.randn(4, 2, 6, 6, dtype=torch.float64)
 
 
@@ -180,7 +196,8 @@ def shuffle(network, layer):
 
 
 def everything(network):
+    """The bytes of the model, its optimizer state and the RNG state, to show that a refusal changed nothing."""
     state = network.state_dict()
-    slots = [t for slots in state["optimizer"]["state"].values() for t in slots.values()]
-    tensors = [*state["tensors"].values(), *slots, torch.get_rng_state()]
+    optimizer_state = [t for own in state["optimizer"]["state"].values() for t in own.values()]
+    tensors = [*state["tensors"].values(), *optimizer_state, torch.get_rng_state()]
     return [(t.shape, t.detach().numpy().tobytes()) for t in tensors], state["sizes"]

@@ -37,9 +37,8 @@ def test_every_hidden_layer_matches_the_oracle(name):
             zoo.train(network, x, 1)
             original = copy.deepcopy(network.model)
             edit(network, layer.id)
-            assert np.sign(network.layers[layer.id].neurons - layer.neurons) == {"remove": -1, "grow": 1}.get(
-                operation, 0
-            )
+            change = network.layers[layer.id].neurons - layer.neurons
+            assert np.sign(change) == {"remove": -1, "grow": 1, "sort": 0}[operation]
             assert oracle.error(original, network.model, x, operation) < oracle.TOLERANCE, (str(layer), operation)
             oracle.trains(network.model, x)
             assert zoo.train(network, x, 2).isfinite()
@@ -189,14 +188,18 @@ def test_flops_agree_with_torchs_counter():
 class Stateful(nn.Module):
     def __init__(self, keep):
         super().__init__()
-        self.gru, self.out, self.keep = nn.GRU(6, 5, batch_first=True), nn.Linear(5, 3), keep
+        self.gru, self.out = nn.GRU(6, 5, batch_first=True), nn.Linear(5, 3)
+        self.keep = keep
         self.state = {"h": None}
         self.register_buffer("buffered", None)
 
     def forward(self, x):
         h = self.state["h"] if self.keep == "dict" else getattr(self, self.keep, None)
         y, h = self.gru(x[:, 0], h if h is not None and h.shape[1] == len(x) else None)
-        self.state.update(h=h.detach()) if self.keep == "dict" else setattr(self, self.keep, h.detach())
+        if self.keep == "dict":
+            self.state["h"] = h.detach()
+        else:
+            setattr(self, self.keep, h.detach())
         return self.out(y[:, 0])
 
 

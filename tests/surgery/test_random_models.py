@@ -67,19 +67,22 @@ optimizer = chance.choice([
     lambda p: torch.optim.Adafactor(p, 0.003),
 ])(model.parameters())
 """
+# The changes of shape are listed twice, so that they are chosen more often.
 OPERATIONS = (
-    *("freeze", "unfreeze", "freeze_bias", "freeze_incoming", "lr", "zero", "reinit", "weights", "biases"),
-    *("sort", "prune", "grow", "sort", "prune", "grow", "save", "restore"),
-)
+    "freeze unfreeze freeze_bias freeze_incoming lr zero reinit weights biases "
+    "sort prune grow sort prune grow save restore"
+).split()
 
 
 def act(run, chance, name):
     layer = chance.choice(run.layers())
     neurons = chance.sample(range(layer.neurons), min(layer.neurons, chance.randint(1, 3)))
-    neurons += [layer.neurons] * (chance.random() < 0.05)
-    chosen = (
-        {"heads": [chance.randrange(layer.heads)]} if layer.heads and chance.random() < 0.5 else {"neurons": neurons}
-    )
+    if chance.random() < 0.05:
+        neurons.append(layer.neurons)  # out of range
+    if layer.heads and chance.random() < 0.5:
+        chosen = {"heads": [chance.randrange(layer.heads)]}
+    else:
+        chosen = {"neurons": neurons}
     incoming = chance.randrange(layer.incoming)
     match name:
         case "freeze" | "unfreeze" | "reinit" | "prune":
@@ -104,13 +107,13 @@ def act(run, chance, name):
 
 
 def frozen_values(state):
-    """By layer and neuron key. It reads the freezes as a client sees them, not the holds that carry them out."""
+    """The frozen values of each layer, found from its Rates rather than from the scalers that enforce them."""
     found = {}
     for layer in state.network.by_id.values():
         rates = state.network.rates[layer.id]
         for i, part in enumerate(layer.parts()):
-            held = {"weight": rates.frozen_weights, "bias": rates.frozen_bias}.get(part.role, False) | rates.frozen
-            found[layer.id, i] = part.take(index_on(part.tensor, np.flatnonzero(held))).tolist()
+            frozen = {"weight": rates.frozen_weights, "bias": rates.frozen_bias}.get(part.role, False) | rates.frozen
+            found[layer.id, i] = part.take(index_on(part.tensor, np.flatnonzero(frozen))).tolist()
             if part.linked and rates.frozen_links is not None:
                 found[layer.id, i, "links"] = part.rows().masked_select(part.spread(rates.frozen_links)).tolist()
     return found
@@ -124,7 +127,7 @@ def frozen_keys(state):
     }
 
 
-def whole(run):
+def snapshot(run):
     def rest(state):
         network = state.network.state_dict()
         rates = [[np.asarray(v).tolist() for v in own.values()] for own in network["rates"].values()]
@@ -143,19 +146,19 @@ def test_any_sequence_on_any_model(serve, seed):
         run.freeze(layer.id, [1])
     applied = set()
     for name in chance.sample(OPERATIONS * 2, 2 * len(OPERATIONS)):
-        before, keys = whole(run), run.read(frozen_keys)
+        before, keys = snapshot(run), run.read(frozen_keys)
         try:
             act(run, chance, name)
             applied.add(name)
         except Refused as refusal:
             assert refusal.code not in UNEXPECTED, refusal
-            assert whole(run) == before, refusal
+            assert snapshot(run) == before, refusal
         if name not in ("freeze", "unfreeze", "restore"):
             after = run.read(frozen_keys)
             assert all(after.get(key, frozen) == frozen for key, frozen in keys.items())
-        held, weights = run.read(frozen_values), run.bits()
+        frozen, weights = run.read(frozen_values), run.bits()
         assert np.isfinite(run.step(2).values["train-loss"])
-        assert run.read(frozen_values) == held, name
+        assert run.read(frozen_values) == frozen, name
         assert run.bits() != weights
     assert len(applied) >= 12
 

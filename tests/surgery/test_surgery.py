@@ -98,7 +98,8 @@ def test_what_cannot_be_followed_is_refused_by_name(name, edit):
     network = zoo.network_of(model, x)
     zoo.train(network, x, 1)
     before = everything(network)
-    with refused("cannot_reshape", word) if word else refused("reshape_check_failed"):
+    expected = refused("cannot_reshape", word) if word else refused("reshape_check_failed")
+    with expected:
         edit(network)
     assert everything(network) == before
 

@@ -19,7 +19,7 @@ OPTIMIZERS = {
 }
 
 
-def late(make, name="channels_last"):
+def late_in_training(make, name="channels_last"):
     model, x = zoo.randomised(zoo.EDITABLE[name])
     network = zoo.network_of(model, x, make(model.parameters()))
     zoo.train(network, x, 3)
@@ -31,7 +31,7 @@ def late(make, name="channels_last"):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("edit", ["grow", "reinit"])
 def test_new_weights_move_as_under_a_new_optimizer(optimizer, edit):
-    network, x = late(OPTIMIZERS[optimizer])
+    network, x = late_in_training(OPTIMIZERS[optimizer])
     if edit == "grow":
         zoo.grow(network, 0, 2)
     else:
@@ -40,13 +40,13 @@ def test_new_weights_move_as_under_a_new_optimizer(optimizer, edit):
             for reader, links in values.outgoing_links(network, network.layers[0], np.array([4, 5])):
                 values.zero_links(network, tx, reader, links)
 
-    def young():
+    def new_weights():
         return [network.model[0].weight[-2:], network.model[0].bias[-2:], network.model[2].weight[:, -2:]]
 
-    twins = [tensor.detach().contiguous().clone() for tensor in young()]
+    twins = [tensor.detach().contiguous().clone() for tensor in new_weights()]
     fresh = OPTIMIZERS[optimizer](twins)
     for step in range(30):
-        if step == 10:  # the young ones move to other places
+        if step == 10:  # this shifts the new weights to other positions
             zoo.remove(network, 0, [0])
         zoo.train(network, x, 1)
         grads = [
@@ -57,17 +57,18 @@ def test_new_weights_move_as_under_a_new_optimizer(optimizer, edit):
         for twin, grad in zip(twins, grads):
             twin.grad = grad.contiguous()
         fresh.step()
-    torch.testing.assert_close(young(), twins, rtol=0, atol=1e-7)
+    torch.testing.assert_close(new_weights(), twins, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("optimizer", ["Adam", "NAdam", "RAdam"])
-def test_a_neuron_frozen_from_birth_starts_gently(optimizer):
-    network, x = late(lambda p: getattr(torch.optim, optimizer)(p, 0.01), "mlp")
+def test_a_neuron_frozen_since_it_was_added_takes_a_normal_first_step(optimizer):
+    network, x = late_in_training(lambda p: getattr(torch.optim, optimizer)(p, 0.01), "mlp")
     zoo.grow(network, 1, 1)
     for frozen, steps in ((True, 200), (False, 0)):
         with Transaction() as tx:
             network.set_rates(tx, {2: network.rates[2].with_value("frozen", np.arange(3), frozen)})
-        zoo.train(network, x, steps) if steps else None
+        if steps:
+            zoo.train(network, x, steps)
     column = network.model[6].weight[:, -1]
     assert not column.any()
     zoo.train(network, x, 1)
@@ -77,7 +78,7 @@ def test_a_neuron_frozen_from_birth_starts_gently(optimizer):
 def test_old_weights_are_not_touched_by_the_correction():
     results = []
     for forget in (False, True):
-        network, x = late(OPTIMIZERS["AdamW"])
+        network, x = late_in_training(OPTIMIZERS["AdamW"])
         zoo.grow(network, 0, 2)
         if forget:
             network.bias_correction.load_state(Transaction(), {}, {})
@@ -156,7 +157,10 @@ def test_a_compiled_model_stays_compiled_through_many_edits(serve):
     for folder, extra in (("eager", ""), ("compiled", compiled)):
         run = serve(MLP, extra, folder=folder)
         for i in range(10):
-            run.grow(i % 2, 2) if i % 3 else run.prune(0, [1])
+            if i % 3:
+                run.grow(i % 2, 2)
+            else:
+                run.prune(0, [1])
             run.step(2)
         results.append(run.bits())
     assert results[0] == results[1]
