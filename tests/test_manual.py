@@ -1,55 +1,114 @@
-"""The manual: its guides run as written, its links lead somewhere, and its public names are the package's."""
+"""The manual: its examples print what it shows, its links lead somewhere, and its public names are the package's."""
 
 import inspect
+import json
+import math
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
-from harness import wait_for
-from typer.testing import CliRunner
+from safetensors.numpy import load_file
 
 import wlab
-from wlab.cli.main import build
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
-# What each guide promises, as patterns in the output of its commands.
-PROMISED = {
-    "attach": [r"Added 8 neurons", "Stopped"],
-    "dead-neurons": [r"Reinitialised 6 neurons"],
-    "nan": [r"It comes from sample 77", "Took 20 steps"],
-    "shrink": [r"Removed 3 neurons", r"neurons 48 -> 36", "small.safetensors"],
-    "ssh": [r"model.safetensors", r"checkpoint 1 \(start\)"],
-    "wrong-labels": [r"363 +7 +6", r"Denied \d\d samples", r'"denied": true'],
-}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+sys.path.append(str(ROOT / "scripts"))  # the servers that it forks import it by name
+import update_guides  # noqa: E402
 
 
-@pytest.mark.parametrize("guide", sorted(ROOT.glob("docs/guides/*.md")), ids=lambda path: path.stem)
-def test_a_guide_runs_as_written(guide, spawn, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, said = guide.read_text(), ""
-    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.S):
-        (tmp_path / name).write_text(code)
-    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).splitlines():
-        program, *words = shlex.split(line)
-        if program == "export":
-            monkeypatch.setenv(*words[0].split("="))
-        elif program == "wlab" and words[0] in ("demo", "serve", "run"):
-            server = spawn(*words)
-            monkeypatch.setenv("WLAB_SERVER", server.address)
-            wait_for(lambda: server.status().state in ("paused", "fault"))  # noqa: B023
-        elif program == "wlab":
-            result = CliRunner().invoke(
-                build(words[0]), words + ["--help"] * (words[0] == "tui"), catch_exceptions=False
-            )
-            assert result.exit_code == 0, (line, result.output)
-            said += result.output
-            assert words[0] != "stop" or server.end() == 0
-        else:
-            assert program == "ssh"
-    assert [pattern for pattern in PROMISED[guide.stem] if not re.search(pattern, said)] == [], said
+def answer(command):
+    status, _ = update_guides.call([*shlex.split(command), "--json"], file := Path("answer.json"))
+    assert status == 0
+    return json.loads(file.read_text())
+
+
+def attach(page):
+    page.run_until("wlab stop")
+    with wlab.connect() as run:
+        assert (run.status().step, run.layers()[0].neurons) == (200, 24)
+        assert run.status().lr == pytest.approx(3e-4)
+    page.finish()
+    assert answer("wlab checkpoints --run-dir wlab-runs/train")[-1]["step"] == 200
+
+
+def dead_neurons(page):
+    page.run_until("wlab reinit")
+    with wlab.connect() as run:
+        dead = {neuron.id for neuron in run.neurons(3, where="dead")}
+        page.finish()
+        assert len(dead) == 6
+        assert dead <= {neuron.id for neuron in run.neurons(3, where="not dead and trigger_rate > 0")}
+
+
+def nan(page):
+    page.run_until("wlab deny")
+    with wlab.connect() as run:
+        fault = run.status().fault
+        assert (fault.module, fault.samples) == ("0", [77])
+        page.finish()
+        status = run.status()
+    assert (status.fault, status.step) == (None, fault.step - 1 + 20)
+    assert math.isfinite(status.metrics["train-loss"])
+
+
+def shrink(page):
+    page.finish()
+    exported = load_file("small.safetensors")
+    assert (len(exported["conv2.weight"]), len(exported["hidden.weight"])) == (21, 36)
+
+
+def ssh(page):
+    page.run_until("wlab status")
+    with pytest.raises(wlab.WlabError), wlab.connect(token="another-word") as stranger:
+        stranger.status()
+    page.finish()
+    assert "conv1.weight" in load_file("model.safetensors")
+    assert [saved["kind"] for saved in answer("wlab history --run-dir wlab-runs/demo")["checkpoints"]] == ["start"]
+
+
+def wrong_labels(page):
+    page.run_until("wlab relabel")
+    with wlab.connect() as run:
+        assert (363, 7, 6) in [(suspect.id, suspect.label, suspect.likely_label) for suspect in run.suspects(top=10)]
+        page.finish()
+        assert run.sample(363).record.label == 6
+    denied = json.loads(Path("denied.json").read_text())
+    assert 25 <= len(denied) <= 50 and all(sample["denied"] for sample in denied)  # the demo has 40 wrong labels
+
+
+# Each runs its guide, and checks by values that the guide does what its title says.
+PROMISES = {check.__name__.replace("_", "-"): check for check in (attach, dead_neurons, nan, shrink, ssh, wrong_labels)}
+
+
+@pytest.mark.parametrize("path", update_guides.pages(), ids=lambda path: path.stem)
+def test_a_page_shows_what_its_examples_print(path):
+    with update_guides.opened(path) as page:
+        if path.parent.name == "guides":
+            PROMISES[path.stem](page)
+        page.finish()
+    stale = [f"$ {line}\nThe page has:\n{old}It now prints:\n{new}" for line, old, new in page.differences()]
+    assert not stale, "\n".join(["Run `python scripts/update_guides.py`.", *stale])
+
+
+def test_outputs_are_compared_by_their_words_alone():
+    masked = update_guides.masked
+    shown = "10:04:55 Denied 34 samples (11,25-27), -1.2e-08\nid  loss\n────\n 5  0.25\n 9  7\n"
+    assert masked(shown) == masked("9:00:01 Denied 1,200 samples (3),\n    +0\nid   loss\n─────\n17  0.125\n")
+    assert masked(shown) != masked(shown.replace("Denied", "Allowed"))
+
+
+def test_the_commands_that_are_not_run_exist_with_their_options():
+    blocks = [block for page in PAGES for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)]
+    for line in re.findall(r"^wlab .*", "".join(blocks), re.M):
+        words = shlex.split(re.sub(r"[][]", "", line), comments=True)
+        name = 3 if words[1] in ("config", "optimizer", "watch") else 2
+        status, output = update_guides.call([*words[:name], "--help", *words[name:]])
+        assert status == 0, (line, output)
 
 
 def test_the_command_reference_is_current():
