@@ -45,9 +45,9 @@ class Subject:
         if operation == "grow":
             return plan.growth(self.network, layer, 2)
         ids = np.arange(layer.neurons)
-        order = plan.falling_order(self.network, layer, np.random.default_rng(0).random(len(ids)))
+        order = plan.descending_order(self.network, layer, np.random.default_rng(0).random(len(ids)))
         if (order == ids).all():
-            order = plan.falling_order(self.network, layer, ids.astype(float))
+            order = plan.descending_order(self.network, layer, ids.astype(float))
         return plan.permutation(self.network, layer, order)
 
     def judge(self, edited, operation):

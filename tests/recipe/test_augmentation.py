@@ -176,14 +176,14 @@ def test_merging_padding_and_unpadding():
         for boxes, labels in (([b, a, b], [0, 1, 2]), ([], []))
     ]
     for padded in (False, True):
-        transform = SampleTransform(survey(samples), merged_classes=3, most_boxes=4, padded=padded)
+        transform = SampleTransform(survey(samples), merged_classes=3, max_boxes=4, padded=padded)
         _, targets = transform.collate([transform(sample, False) for sample in samples])
         padding = 2 if padded else 0
         assert targets["num_boxes"].tolist() == [2, 0] and len(targets["boxes"][1]) == (4 if padded else 0)
         assert targets["boxes"][0].tolist() == [b, a] + [[0, 0, 0, 0]] * padding
         assert targets["labels"][0].tolist() == [[1, 0, 1], [0, 1, 0]] + [[0, 0, 0]] * padding
     with refused("invalid_data", "3 .*max_number_of_boxes.* 2"):
-        SampleTransform(survey(samples), most_boxes=2)(samples[0], False)
+        SampleTransform(survey(samples), max_boxes=2)(samples[0], False)
 
 
 @pytest.mark.parametrize(

@@ -188,9 +188,9 @@ def grow(network, layer, count):
 
 def shuffle(network, layer):
     layer = network.layer(layer)
-    order = plan.falling_order(network, layer, np.random.default_rng(0).random(layer.neurons))
+    order = plan.descending_order(network, layer, np.random.default_rng(0).random(layer.neurons))
     if list(order) == sorted(order):
-        order = plan.falling_order(network, layer, np.arange(layer.neurons, dtype=float))
+        order = plan.descending_order(network, layer, np.arange(layer.neurons, dtype=float))
     assert list(order) != sorted(order)
     return apply(network, plan.permutation(network, layer, order))
 

@@ -111,7 +111,7 @@ def test_a_balanced_choice_is_removed_as_it_is():
 
 def test_neurons_are_sorted_within_the_piece_that_they_are_in():
     network, _ = built("cross_stage")
-    assert plan.falling_order(network, network.layers[0], np.arange(8.0)).tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
+    assert plan.descending_order(network, network.layers[0], np.arange(8.0)).tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
 
 
 class SizedScale(nn.Module):

@@ -83,7 +83,7 @@ class StepTracker:
         self.due, state = False, self._state
         if self._new_calls:
             self._new_calls = False
-            state.network.follow_new_calls()
+            state.network.trace_new_calls()
             with Transaction() as tx:
                 state.network.set_rates(tx, {})
         if not self.run.between_steps():

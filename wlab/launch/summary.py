@@ -26,7 +26,7 @@ def of_model_file(file: ModelFile, state: State, ranks: int) -> dict[str, str]:
     rows["optimizer"] = "; ".join(optimizers)
     if recipe := state.recipe.recipe:
         rows["recipe"] = f"{listed(list(recipe.fields)) or 'the defaults'}; see `wlab config show`"
-    if curve := optimizer_choice.curve_of(schedule.lead):
+    if curve := optimizer_choice.schedule_of(schedule.lead):
         rows["schedule"] = str(curve)
     if file.scheduler is not None and schedule.own_trains:
         rows["scheduler"] = named("scheduler", f"{type(file.scheduler).__name__}, each {schedule.interval}")

@@ -50,7 +50,7 @@ def explain(text: str, source: str) -> Explanation:
         return Explanation("TrainConfig", effects(recipe), idle(recipe), warnings, in_full(parsed.fields))
     group, unused = optimizer_choice.from_file(parsed, source, {})
     assert group
-    rows = {"optimizer": optimizer_choice.title(group), "rate": optimizer_choice.rate_in_words(group)}
+    rows = {"optimizer": optimizer_choice.title(group), "rate": optimizer_choice.describe_lr(group)}
     return Explanation("OptimizationParameters", rows, unused, [], in_full(parsed.fields))
 
 
@@ -74,7 +74,7 @@ def effects(recipe: Recipe) -> dict[str, str]:
     if recipe.optimizer:
         rows |= {
             "optimizer": optimizer_choice.title(recipe.optimizer),
-            "rate": optimizer_choice.rate_in_words(recipe.optimizer),
+            "rate": optimizer_choice.describe_lr(recipe.optimizer),
         }
     if recipe.average_decay is not None:
         use = "evaluation uses it" if recipe.eval_averages else "it is unused without eval_config.use_moving_averages"

@@ -39,7 +39,7 @@ def _values(parameter: Tensor) -> Tensor:
     return parameter.grad._values()
 
 
-class Mean:
+class MicroBatchMean:
     """Averages gradients over micro-batches. Each is clipped separately, as TensorFlow clips each replica's."""
 
     def __init__(self, gradient_transform: GradientTransform) -> None:

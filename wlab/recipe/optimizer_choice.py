@@ -103,7 +103,7 @@ def _from_parameters(fields: Fields, settings: Mapping[str, str]) -> Choice:
         given["lr"] = rate
     elif kind:
         given["tag"] = rate["tag"]
-    elif rule not in _REFUSED and not has_rate(settings):
+    elif rule not in _REFUSED and not has_lr(settings):
         raise Refused("It has no learning rate. Add `learning_rate { constant: 0.01 }`.", code="invalid_optimizer")
     for name in ("clipping_limits", "gradient_clipping_limits"):
         given[name] = (fields[name]["lower"], fields[name]["upper"]) if fields[name] else None
@@ -142,7 +142,7 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
     rate = rate.defaults | rate
     if rule == "adam":
         given["bias_correction"] = True
-    if kind not in CURVES or has_rate(settings):
+    if kind not in CURVES or has_lr(settings):
         return _group(rule, given | {"lr": rate.get("learning_rate", 0.0)}, settings)
     if "schedule" in rate:
         rate["schedule"] = [(entry["step"], entry["learning_rate"]) for entry in rate["schedule"]]
@@ -153,12 +153,12 @@ def _from_train_config(fields: Fields, settings: Mapping[str, str]) -> dict[str,
     return _group(rule, given | {"lr": curve(0)}, settings) | {"schedule": (kind, asdict(curve))}
 
 
-def curve_of(group: Mapping[str, Any]) -> Curve | None:
+def schedule_of(group: Mapping[str, Any]) -> Curve | None:
     """The group's learning rate schedule, if a recipe gave it one."""
     return CURVES[group["schedule"][0]](**group["schedule"][1]) if "rule" in group and "schedule" in group else None
 
 
-def has_rate(settings: Mapping[str, str]) -> bool:
+def has_lr(settings: Mapping[str, str]) -> bool:
     """Whether the typed settings include a learning rate."""
     return "lr" in map(_key, settings)
 
@@ -225,6 +225,6 @@ def title(group: Mapping[str, Any]) -> str:
     return f"{group['rule']} ({words})" if (words := in_words(settings_of(group))) else str(group["rule"])
 
 
-def rate_in_words(group: Mapping[str, Any]) -> str:
+def describe_lr(group: Mapping[str, Any]) -> str:
     dynamic = "" if group["tag"] is None else f", until `wlab set lr.{group['tag']}=X` changes it"
-    return f"{curve_of(group) or format(group['lr'], 'g')}{dynamic}"
+    return f"{schedule_of(group) or format(group['lr'], 'g')}{dynamic}"

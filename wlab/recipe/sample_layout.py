@@ -47,7 +47,7 @@ def _parts(sample: Any) -> dict[Any, Any]:
     return {}
 
 
-def holder_in(sample: Any) -> Path | None:
+def find_boxes(sample: Any) -> Path | None:
     """The path of the dict that has "boxes": the sample itself, or one of its items."""
     places: dict[Path, Any] = {(): sample} | {(key,): part for key, part in _parts(sample).items()}
     return next((path for path, part in places.items() if isinstance(part, Mapping) and "boxes" in part), None)
@@ -60,7 +60,7 @@ def channels_last(image: Tensor) -> bool:
 def survey(samples: list[Any]) -> SampleLayout:
     """Work out the layout from a few samples."""
     parts = _parts(samples[0])
-    holder = holder_in(samples[0])
+    holder = find_boxes(samples[0])
     key = next((k for k in (0, *_IMAGE_KEYS) if k in parts), None)
     first = parts.get(key)
     image = size = None

@@ -25,7 +25,7 @@ class SampleTransform:
     box_format: str = "yxyx"
     steps: Sequence[Step] = ()
     merged_classes: int | None = None  # the width of the multi-hot labels, if equal boxes are merged
-    most_boxes: int | None = None
+    max_boxes: int | None = None
     padded: bool = False
 
     def __post_init__(self) -> None:
@@ -79,9 +79,9 @@ class SampleTransform:
             sample = self._augmented(sample)
         if holder is not None and self.merged_classes:
             sample = replaced(sample, holder, self._merged(at(sample, holder), self.merged_classes))
-        if holder is not None and self.most_boxes and (boxes := len(at(sample, holder)["boxes"])) > self.most_boxes:
+        if holder is not None and self.max_boxes and (boxes := len(at(sample, holder)["boxes"])) > self.max_boxes:
             raise Refused(
-                f"It has {boxes:,} boxes, and max_number_of_boxes is {self.most_boxes:,}. Raise that limit.",
+                f"It has {boxes:,} boxes, and max_number_of_boxes is {self.max_boxes:,}. Raise that limit.",
                 code="invalid_data",
             )
         return sample
@@ -164,7 +164,7 @@ class SampleTransform:
         batch = default_collate([replaced(sample, holder, others) for sample, others in zip(samples, rest)])
         for name in per_box:
             columns = [target[name] for target in targets]
-            at(batch, holder)[name] = _padded(columns, self.most_boxes or 0) if self.padded else columns
+            at(batch, holder)[name] = _padded(columns, self.max_boxes or 0) if self.padded else columns
         return batch
 
 

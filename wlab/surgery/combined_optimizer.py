@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
+    return optimizer.parts if isinstance(optimizer, CombinedOptimizer) else [optimizer]
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
@@ -32,7 +32,7 @@ class _CombinedState(Mapping[Tensor, Any]):
         return sum(len(part.state) for part in self._parts)
 
 
-class Combined(Optimizer):
+class CombinedOptimizer(Optimizer):
     """An optimizer whose parameter groups and state are views of those of its parts.
 
     A part may have no parameters. It is then never stepped, and keeps its settings.

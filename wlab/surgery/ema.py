@@ -33,7 +33,7 @@ class EMA:
             torch.where(average.isnan(), parameter.detach(), average, out=average)
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Swap the averages in for the model's weights until the block ends."""
         weights = {parameter: parameter.data for parameter in self.of}
         try:

@@ -81,7 +81,7 @@ class Layer:
     norm_name: str | None = None
     norm_axis: int = 1  # the axis of the neurons in that norm's output
     rectified: bool = False  # whether it feeds ReLU-like functions and nothing else
-    squash: str | None = None  # "tanh" or "sigmoid", if it feeds that function and nothing else
+    saturating_activation: str | None = None  # "tanh" or "sigmoid", if it feeds that function and nothing else
 
     def __str__(self) -> str:
         return f"layer {max(self.id, ~self.id)} ({self.name or self.type})"

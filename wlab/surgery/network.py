@@ -177,7 +177,7 @@ class Network:
     def retrace(self) -> Graph:
         return trace(self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried)[0]
 
-    def follow_new_calls(self) -> None:
+    def trace_new_calls(self) -> None:
         """Trace again, because `forward` now runs more of the model than it did."""
         self.graph, following_ops = trace(
             self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried
@@ -266,7 +266,10 @@ class Network:
         self._load_optimizer(tx, state["optimizer"])
         self.bias_correction.load_state(tx, state.get("youth", {}), self._tensors())
         self.ema.load_state(tx, state.get("averages", {}), self._tensors())
-        self.forget_shapes(tx) if reshaped else torch.clear_autocast_cache()
+        if reshaped:
+            self.forget_shapes(tx)
+        else:
+            torch.clear_autocast_cache()
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 

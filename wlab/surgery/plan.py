@@ -197,7 +197,7 @@ def _with_copies(size: int, runs: list[Ints], copies: int) -> tuple[Ints, Ints]:
     return np.insert(old, after, source), np.insert(np.zeros_like(old), after, number)
 
 
-def kinds(network: Network, layer: Layer) -> Ints:
+def swap_groups(network: Network, layer: Layer) -> Ints:
     """A number for each neuron, such that only neurons with the same number can swap places.
 
     Two units can swap places if they lie in the same tensors and have the same marks.
@@ -223,12 +223,12 @@ def kinds(network: Network, layer: Layer) -> Ints:
     return found
 
 
-def falling_order(network: Network, layer: Layer, statistic: Floats) -> Ints:
+def descending_order(network: Network, layer: Layer, statistic: Floats) -> Ints:
     """The order that sorts the neurons of each kind by descending statistic.
 
     Neurons without a value come last. The neurons of one unit move together, by their mean.
     """
-    kind = kinds(network, layer)
+    kind = swap_groups(network, layer)
     slot = network.graph.neuron_slot(layer)
     assert slot
     units = network.graph.units(slot)
@@ -242,7 +242,7 @@ def falling_order(network: Network, layer: Layer, statistic: Floats) -> Ints:
 def permutation(network: Network, layer: Layer, order: Ints) -> list[Plan]:
     """The plan that moves the neuron at `order[i]` to position `i`."""
     graph = network.graph
-    kind = kinds(network, layer)
+    kind = swap_groups(network, layer)
     slot = graph.neuron_slot(layer)
     assert slot
     if not np.array_equal(kind, kind[order]):

@@ -83,7 +83,7 @@ def test_a_compiled_model_and_named_inputs(serve, tmp_path):
     assert "image=float32 [any, 1, 6, 6], scale=float32 [any, 1]" in run.export(tmp_path / "model.pt2").notes[0]
     inputs = {"image": torch.rand(5, 1, 6, 6), "scale": torch.rand(5, 1)}
     found = torch.export.load(tmp_path / "model.pt2").module()(**inputs)
-    torch.testing.assert_close(found, {"scores": run.model(**inputs, squash=True)["scores"]})
+    torch.testing.assert_close(found, {"scores": run.model(**inputs, saturating_activation=True)["scores"]})
     run.export(tmp_path / "model.safetensors")
     assert load_file(tmp_path / "model.safetensors").keys() == {"a.weight", "a.bias", "b.weight", "b.bias"}
     assert wlab.load_into(run.module.Net(), tmp_path / "model.safetensors").b.in_features == 4

@@ -11,7 +11,7 @@ from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training import micro_batches
 from wlab.engine.training.task import Forward
-from wlab.recipe.gradients import Mean
+from wlab.recipe.gradients import MicroBatchMean
 
 Boundary = Run | WorkerRun
 
@@ -53,7 +53,7 @@ def _gradients(run: Boundary, batch: Batch) -> Forward:
         result = task.forward(batch.data)
         result.loss.backward()
         return result
-    mean, components, results = Mean(recipe.gradient_transform), micro_batches.of(run.state, batch), []
+    mean, components, results = MicroBatchMean(recipe.gradient_transform), micro_batches.of(run.state, batch), []
     for part in components:
         run.next_micro_batch(part)
         results.append(task.forward(part.data))

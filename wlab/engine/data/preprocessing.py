@@ -12,7 +12,7 @@ from wlab.errors import Refused
 from wlab.recipe import explain
 from wlab.recipe.augmentations import NEED_BOXES
 from wlab.recipe.config import Recipe
-from wlab.recipe.sample_layout import SampleLayout, holder_in, survey
+from wlab.recipe.sample_layout import SampleLayout, find_boxes, survey
 from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
@@ -73,12 +73,12 @@ class Preprocessing:
             transform = replace(transform, merged_classes=len(self._class_names))
         padded = not recipe["unpad_groundtruth_tensors"]
         if not source.own_collate and (padded or "max_number_of_boxes" in recipe.fields):
-            transform = replace(transform, most_boxes=recipe["max_number_of_boxes"], padded=padded)
+            transform = replace(transform, max_boxes=recipe["max_number_of_boxes"], padded=padded)
         return transform
 
     def _has_boxes(self, origin: str) -> bool:
         if origin not in self._boxed:
-            self._boxed[origin] = any(holder_in(sample) is not None for sample in _some(self._sources[origin], 1))
+            self._boxed[origin] = any(find_boxes(sample) is not None for sample in _some(self._sources[origin], 1))
         return self._boxed[origin]
 
     def _survey(self, origin: str) -> SampleLayout | None:

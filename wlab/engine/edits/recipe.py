@@ -84,7 +84,7 @@ def resolve_optimizer(state: State, edit: OptimizerEdit) -> OptimizerChange:
         )
     notes = [f"No effect: {name}, since {why}." for name, why in idle.items()]
     if group and (sharing := tagged(state).get(group["tag"])):
-        if optimizer_choice.has_rate(edit.settings) and group["lr"] != sharing[0]["lr"]:
+        if optimizer_choice.has_lr(edit.settings) and group["lr"] != sharing[0]["lr"]:
             notes.append(
                 f"The tag {group['tag']} is in use, and keeps its rate. `wlab set lr.{group['tag']}=X` changes that."
             )
@@ -100,7 +100,7 @@ def apply_optimizer(state: State, tx: Transaction, change: OptimizerChange) -> R
     if _in_force(state, change) and (schedule.scale == 1 or not (whole and group)):
         return Reply(f"The optimizer of {what} is {title} already. Nothing changed.", changed=False)
     if group:
-        curve = optimizer_choice.curve_of(group)
+        curve = optimizer_choice.schedule_of(group)
         group = group | ({"lr": curve(state.step)} if curve else {})
         group |= {"step": state.step} if group["rule"] == "frequency_estimator" else {}
     scheduled, stateful = (
@@ -112,8 +112,8 @@ def apply_optimizer(state: State, tx: Transaction, change: OptimizerChange) -> R
     rate = schedule.effective(optimizers.groups[-1] if group else optimizers.own.param_groups[0])
     reply = Reply(notes=list(change.notes), values={"lr": rate})
     reply.describe("Set", "set", f"the optimizer of {what} to {title}, at lr={rate:.6g}.")
-    if group and (optimizer_choice.curve_of(group) or group["tag"] is not None):
-        reply.notes.append(f"The rate is {optimizer_choice.rate_in_words(group)}.")
+    if group and (optimizer_choice.schedule_of(group) or group["tag"] is not None):
+        reply.notes.append(f"The rate is {optimizer_choice.describe_lr(group)}.")
     if schedule.scale != 1:
         reply.notes.append(f"That is with the run's lr-scale of {schedule.scale:.6g}.")
     if stateful:

@@ -41,7 +41,7 @@ def grow(state: State, tx: Transaction, change: WeightChange, selection: Selecti
 def sort(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
     layer, order, _ = selection.layers[0]
     network, slot = state.network, state.network.graph.neuron_slot(layer)
-    kinds = len(np.unique(plan.kinds(network, layer)))
+    kinds = len(np.unique(plan.swap_groups(network, layer)))
     assert slot
     notes = []
     if len(np.unique(network.graph.units(slot))) < layer.neurons:

@@ -141,7 +141,7 @@ def _sorted(state: State, layer: Layer, name: str) -> list[int]:
     if key not in columns:
         raise Refused(f"There is no statistic {name!r} to sort by. {suggest(key, columns)}", code="no_such_column")
     statistic = columns[key].astype(np.float64)
-    order = plan.falling_order(state.network, layer, statistic)
+    order = plan.descending_order(state.network, layer, statistic)
     if np.isnan(statistic).all():
         raise Refused(
             f"{key} has not been measured for {layer}. Take a step or evaluate first.", code="not_enough_data"

@@ -98,7 +98,7 @@ def _neurons(stats: DoctorStats) -> Iterator[Finding]:
             which = f" --neurons {ranges(ids, len(ids))}" * (len(ids) < layer.neurons and len(ids) <= 200)
             yield Finding(
                 *("saturated_neurons", layer.id),
-                f"{flat.mean():.0%} of the outputs of {layer.title} lie where its {layer.squash} is flat, and "
+                f"{flat.mean():.0%} of the outputs of {layer.title} lie where its {layer.saturating_activation} is flat, and "
                 f"{count(int((flat > 0.95).sum()), 'neuron')} hardly ever leave there.",
                 "Give them fresh, smaller weights. If that does not help, scale the layer's inputs.",
                 f"wlab reinit --layer {layer.id}{which}",

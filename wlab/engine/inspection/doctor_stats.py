@@ -30,7 +30,7 @@ class LayerStats(NamedTuple):
     neurons: int
     dead: int
     buried: int  # the dead ones that lie so far below zero that no change in their inputs is likely to bring them back
-    squash: str | None
+    saturating_activation: str | None
     saturation: NDArray[Any] | None  # for each neuron, the share of its outputs on the flat part
     # These are None for a layer that does not train, and until they are measured.
     gradient: float | None  # the mean magnitude
@@ -95,7 +95,7 @@ def _measure_layers(state: State) -> list[LayerStats]:
                     layer.neurons,
                     int(dead.sum()),
                     int((dead & deep.get(layer, False)).sum()),
-                    layer.squash,
+                    layer.saturating_activation,
                 ),
                 *(saturation.get(layer), gradient, update and update * (now / then if then else 1)),
             )
@@ -107,14 +107,16 @@ def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, N
     """On a batch of training samples: each neuron's saturation, and whether it lies deep below a ReLU's zero."""
     network, source = state.network, state.train.source
     saturation, deep = dict[Layer, NDArray[Any]](), dict[Layer, NDArray[Any]]()
-    layers = [layer for layer in network.layers if layer.squash and why_fixed(network.graph, layer) != OUTPUT]
+    layers = [
+        layer for layer in network.layers if layer.saturating_activation and why_fixed(network.graph, layer) != OUTPUT
+    ]
     layers += [layer for layer in network.layers if state.neurons.dead(layer).any()]
 
     def note(layer: Layer, module: object, args: object, output: Tensor) -> None:
         axis = layer.output_axis(output) if layer.norm is None else layer.norm_axis
         values = output.movedim(axis, 0).reshape(layer.neurons, -1).float()
-        if layer.squash:
-            saturation[layer] = (values.abs() > _FLAT_BEYOND[layer.squash]).float().mean(1).cpu().numpy()
+        if layer.saturating_activation:
+            saturation[layer] = (values.abs() > _FLAT_BEYOND[layer.saturating_activation]).float().mean(1).cpu().numpy()
         elif (live := values[values.amax(1) > 0]).numel():
             deep[layer] = (values.amax(1) < -_DEEP * live.square().mean().sqrt()).cpu().numpy()
 

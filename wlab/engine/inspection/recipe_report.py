@@ -73,7 +73,7 @@ def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
         optimizer_choice.settings_of(group) if "rule" in group else {k: v for k, v in group.items() if k not in _UNTOLD}
     )
     own = state.optimizers.own if state.has("optimizers") else state.optimizer
-    schedule = optimizer_choice.curve_of(group) if ours else scheduler and type(scheduler).__name__
+    schedule = optimizer_choice.schedule_of(group) if ours else scheduler and type(scheduler).__name__
     return {
         "optimizer": group["rule"] if "rule" in group else type(own).__name__,
         "origin": "wlab" if ours else "model file",

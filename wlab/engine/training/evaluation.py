@@ -60,7 +60,7 @@ class Evaluation:
                     module.eval()
             stack.enter_context(torch.no_grad())
             if self._state.recipe.eval_averages:
-                stack.enter_context(self._state.network.ema.in_place())
+                stack.enter_context(self._state.network.ema.swapped_in())
             seed_rngs(derive_seed(self._state.seed, "eval", self._size))
             if (batch := next(self._batches, None)) is None:
                 self._finish()

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from wlab.recipe.optimizer_choice import curve_of
+from wlab.recipe.optimizer_choice import schedule_of
 from wlab.storage.codec import fill_opaque
 from wlab.surgery.transaction import Transaction
 
@@ -47,7 +47,7 @@ class Schedule:
         return next((group for group in groups if group["params"]), groups[0])
 
     def _peak(self) -> float:
-        curve, group = curve_of(self.lead), self.lead
+        curve, group = schedule_of(self.lead), self.lead
         return curve.peak if curve else float(group.get("max_lr", group.get("initial_lr", group["lr"])))
 
     @property
@@ -62,14 +62,14 @@ class Schedule:
 
     @property
     def constant(self) -> bool:
-        return not self._external and curve_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
+        return not self._external and schedule_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
 
     def effective(self, group: dict[str, Any]) -> float:
         return self.ratio[0] * (float(group["lr"]) / self.ratio[1])
 
     def regroup(self, tx: Transaction, step: int, *, whole: bool) -> None:
         """After a change of optimizer. A new one for the `whole` model starts without a multiplier."""
-        curve = curve_of(self.lead)
+        curve = schedule_of(self.lead)
         tx.set_attribute(self, "peak", self._peak())
         tx.set_attribute(self, "ratio", (1.0, 1.0) if whole else self.ratio)
         tx.set_attribute(self, "rising", curve(step + 1) > curve(step) if curve else self.rising and not self.constant)
@@ -78,7 +78,7 @@ class Schedule:
         """Set the groups that have a curve to their rate after this many updates."""
         if self.optimizer is not self._own:
             for group in self.optimizer.param_groups:
-                if curve := curve_of(group):
+                if curve := schedule_of(group):
                     group["lr"] = curve(step)
                     self.rising = curve(step + 1) > group["lr"] if group is self.lead else self.rising
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from wlab.errors import Refused
 from wlab.optim.base import RuleOptimizer
 from wlab.optim.quantization import quantized
-from wlab.surgery.combined_optimizer import Combined
+from wlab.surgery.combined_optimizer import CombinedOptimizer
 from wlab.surgery.network import Network
 from wlab.surgery.transaction import ABSENT, Transaction
 
@@ -88,7 +88,7 @@ class Optimizers:
             tx.set_item(self.own.state, parameter, ABSENT)
 
     def _combined(self) -> torch.optim.Optimizer:
-        return Combined(self.own, self._ours) if self._ours else self.own
+        return CombinedOptimizer(self.own, self._ours) if self._ours else self.own
 
     def state_dict(self) -> list[Group]:
         return [{"rule": group["rule"], "names": group["names"]} for group in self.groups]

@@ -73,12 +73,12 @@ class FollowingOps:
         names = {module: name for name, module in model.named_modules()}
         for layer, uses in self._uses.items():
             layer.rectified = uses == {"relu"}
-            layer.squash = next((name for name in ("tanh", "sigmoid") if uses == {name}), None)
+            layer.saturating_activation = next((name for name in ("tanh", "sigmoid") if uses == {name}), None)
         for norm, (owner, *others) in self._owners.items():
             if others or (owner and not _scales_neurons(norm, owner, graph)):
                 for layer in filter(None, (owner, *others)):
                     # The layer's statistics are taken before the norm, so they say nothing about the activation.
-                    layer.rectified, layer.squash = False, None
+                    layer.rectified, layer.saturating_activation = False, None
             elif owner and owner.norm is None:
                 owner.norm, owner.norm_name, owner.norm_axis = norm, names[norm], self._axes[norm]
 
