@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-zoo lint proto proto-check reference benchmarks zoo soak
+.PHONY: demo test test-zoo lint proto proto-check reference manual benchmarks zoo soak
 
 demo: .venv/installed
 	$(BIN)/wlab demo $(ARGS)
@@ -30,6 +30,10 @@ proto-check: .venv-proto/installed
 
 reference: .venv/installed
 	$(BIN)/python scripts/generate_reference.py
+
+# Runs the manual's examples, and writes their output into its pages.
+manual: .venv/dev-installed
+	$(BIN)/python scripts/update_guides.py $(ARGS)
 
 # The long forms of the tests of crashes and of fuzzing, and 20 minutes of edits.
 soak: .venv/dev-installed

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import wlab
 from wlab.server.history_service import FolderChannel
+from wlab.text import code_of
 
 
 def plain(model, optimizer, loader, epochs):
@@ -108,6 +109,22 @@ def spying(model):
     return seen
 
 
+def outputs_of(model):
+    """The sample ids and the output of each batch that is backpropagated."""
+    seen = []
+
+    def spy(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: seen.append((ids_in(args[0]), output.detach())))
+
+    model.register_forward_hook(spy)
+    return seen
+
+
+def accuracy_of(ids, output):
+    return 100 * float((output.argmax(1) == data().tensors[1][ids]).float().mean())
+
+
 @pytest.mark.parametrize(
     "loop", [plain, accumulating, prefetching, with_closure, compiled, compiled_with_its_loss, new_loaders]
 )
@@ -121,15 +138,26 @@ def test_a_watched_loop_ends_with_the_same_bits(loop, attached):
 
     torch.compiler.reset()
     three_epochs(*parts(), [])
+    model, optimizer, loader = parts()
+    seen = outputs_of(model)
+    # The losses come from an eager run, since a spy changes a compiled graph.
+    {compiled: plain, compiled_with_its_loss: with_closure}.get(loop, loop)(model, optimizer, loader, range(3))
+    labels = data().tensors[1]
+    losses = [float(cross_entropy(output.float(), labels[ids])) for ids, output in seen]
     with attached(three_epochs, *parts()) as run:
         while len(ends) < 2:
             run.step(4)
             run.neurons(0), run.samples(), run.sample(5), run.doctor(), run.graph(), run.checkpoint()
             run.prune(0, [1], dry_run=True)
         assert ends[0] == ends[1]
-        assert 0.3 < run.status().metrics["train-loss"] < 1.3
+        shown = list(run.metrics()["train-loss"].values())
+        if loop is accumulating:  # two batches a step, and the scaler skips some updates
+            means = iter([(a + b) / 2 for a, b in zip(losses[::2], losses[1::2])])
+            assert all(any(mean == pytest.approx(loss, rel=0.02) for mean in means) for loss in shown[:8])
+        else:
+            assert shown[:36] == pytest.approx(losses, rel=1e-4)
         assert 0 < max(neuron.trigger_rate for neuron in run.neurons(0)) < 1
-        assert sum(row.encounters > 0 for row in run.samples()) > 80
+        assert sum(row.encounters for row in run.samples()) == run.status().samples_seen
 
 
 @pytest.mark.parametrize(
@@ -235,7 +263,8 @@ def test_a_scaler_that_never_updates_is_a_fault(attached):
     model[0].weight.register_hook(lambda gradient: gradient * float("inf"))
     with attached(accumulating, model, optimizer, loader) as run:
         run.resume()
-        assert "skipped 20 updates in a row" in wait_for(lambda: run.status().fault).message
+        fault = wait_for(lambda: run.status().fault)
+        assert fault.step == 1 and "GradScaler" in fault.message and not optimizer.state
 
 
 def test_a_suspended_step_is_finished_for_an_edit_or_dropped(attached):
@@ -245,7 +274,7 @@ def test_a_suspended_step_is_finished_for_an_edit_or_dropped(attached):
         run.step_node("4")
         assert run.status().state == "suspended" and list(run.tensor("4").shape) == [8, 6]
         reply = run.freeze(0, [1])
-        assert reply.step == 3 and "finished first" in reply.notes[-1]
+        assert reply.step == 3 and code_of(reply.notes[-1]) == "step_finished_first"
         run.watch("max > 0", on="gradients")
         run.resume()
         assert wait_for(lambda: run.status().suspension).step == 4
@@ -267,7 +296,7 @@ def test_what_an_own_loop_lacks_is_refused_and_shown(attached, tmp_path):
             "optimizer set": lambda: run.set_optimizer("sgd"),
             "replay": lambda: wlab.replay(tmp_path / "run"),
         }.items():
-            with refused("unsupported_by_run", f"does not offer `{name}`: .*your own loop"):
+            with refused("unsupported_by_run", f"`{name}`"):
                 call()
             assert f"`{name}`" in notes
 
@@ -311,12 +340,15 @@ def test_a_model_that_is_called_in_parts_without_a_loader_or_a_torch_loss(attach
         run.step(2)
         run.prune("decoder.0", [0])
         run.grow("encoder.0", 1)
+        before = model["encoder"][0].weight.clone()
         run.step(2)
+        assert model["decoder"][2].weight.shape == (8, 11) and model["encoder"][2].weight.shape == (2, 13)
+        assert not model["encoder"][0].weight.equal(before)
         with refused("cannot_reshape"):
             run.prune("encoder.2", [0])
         with refused("no_sample_ids"):
             run.deny([1])
-        assert any("no per-sample loss" in note for note in run.status().notes)
+        assert "no_sample_losses" in map(code_of, run.status().notes)
 
 
 def test_a_stream_and_a_second_optimizer(attached):
@@ -325,9 +357,11 @@ def test_a_stream_and_a_second_optimizer(attached):
             return iter(zip(*data().tensors))
 
     model, *_ = parts()
+    seen = outputs_of(model)
     first, second = (torch.optim.SGD(half.parameters(), 0.1, 0.9) for half in (model[:2], model[2:]))
     with attached(plain, model, first, DataLoader(Stream(), 8)) as run:
-        assert run.step(20).values["train-acc"] >= 0 and second
+        assert run.step(20).values["train-acc"] == pytest.approx(accuracy_of(*seen[-1]))
+        assert not second.state  # the loop never steps it, and neither does wlab
         with refused("unsupported_by_run"):
             run.prune(1, [0])
         with refused("no_sample_ids", "IterableDataset"):
@@ -347,10 +381,13 @@ def test_a_loop_that_reorders_its_batches_has_no_records(attached):
         batches = ((x[order], y[order]) for _ in epochs for x, y in loader for order in [x[:, 5].argsort()])
         plain(model, optimizer, batches, [0])
 
-    with attached(loop, *parts()) as run:
-        assert run.step(12).values["train-acc"] >= 0
+    model, optimizer, loader = parts()
+    seen = outputs_of(model)
+    with attached(loop, model, optimizer, loader) as run:
+        run.step(12)
+        assert list(run.metrics()["train-acc"].values()) == pytest.approx([accuracy_of(*batch) for batch in seen])
         assert {(row.loss, row.prediction, row.encounters) for row in run.samples()} == {(None, None, 1)}
-        assert any("the loop reorders" in note for note in run.status().notes)
+        assert "samples_reordered" in map(code_of, run.status().notes)
 
 
 def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
@@ -359,6 +396,7 @@ def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
             return super().forward(x)
 
     criterion, losses = nn.CrossEntropyLoss(torch.tensor([9.0, 1, 3]), ignore_index=1), []
+    right = []
 
     def loop(model, optimizer, loader, epochs):
         for _ in epochs:
@@ -368,8 +406,13 @@ def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
                 optimizer.step()
                 with torch.no_grad():
                     others = DataLoader(held_out, 16) if i == 11 else ()
-                    losses.extend(float(criterion(model.eval().forward(x), y)) for x, y in others)
-                    [model(x) for x, _ in loader] if i == 3 else None  # which is no new epoch
+                    for x, y in others:
+                        output = model.eval().forward(x)
+                        losses.append(float(criterion(output, y)))
+                        right.extend((output.argmax(1) == y).tolist())
+                    if i == 3:  # a pass over the training data without gradients is no new epoch
+                        for x, _ in loader:
+                            model(x)
 
     inner, optimizer, loader = parts()
     held_out = data(32)
@@ -378,7 +421,7 @@ def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
         run.prune(1, [0])
         run.step(12)
         assert run.metrics()["eval-loss"] == {12: pytest.approx(sum(losses) / 2)} and run.status().epoch == 1
-        assert 0 <= run.metrics()["eval-acc"][12] <= 100
+        assert run.metrics()["eval-acc"] == {12: pytest.approx(100 * sum(right) / 32)}
     assert not hasattr(Net.forward, "__wrapped__")
 
 

@@ -1,7 +1,9 @@
 """A user's own loop on a thread of the test's process, and what every kind of such loop must allow."""
 
 import threading
+from collections import Counter
 
+import pytest
 import torch
 from harness import refused, wait_for
 from torch import nn
@@ -62,8 +64,8 @@ class Background:
         assert not self.thread.is_alive()
 
 
-def steer(run, seen, hidden, size):
-    """Freeze, prune, grow, set the rate and deny, on a run that began paused. `seen()` lists the batches of ids."""
+def steer(run, seen, hidden, size, batches_per_step=1):
+    """Freeze, prune, grow, set lr and deny, on a run that began paused. `seen()` lists the batches of ids."""
     denied = set(range(0, size, 3))
     assert run.status().step == 0
     run.deny(sorted(denied))
@@ -91,8 +93,13 @@ def steer(run, seen, hidden, size):
     run.step(30)
     assert {i for batch in seen()[start:] for i in batch} == set(range(size)) - denied - later
     records = run.samples()
-    assert {row.id for row in records if row.encounters} == {i for batch in seen() for i in batch}
+    trained = Counter(i for batch in seen() for i in batch)
+    assert {row.id: row.encounters for row in records if row.encounters} == trained
     assert all(row.loss is not None and row.prediction is not None for row in records if row.encounters)
-    assert run.status().metrics["train-acc"] >= 0 and run.neurons(hidden)[0].trigger_rate is not None
+    last = [records[i] for batch in seen()[-batches_per_step:] for i in batch]
+    right = sum(row.prediction == row.label for row in last)
+    assert run.status().metrics["train-acc"] == pytest.approx(100 * right / len(last))
+    rates = [neuron.trigger_rate for neuron in run.neurons(hidden)]
+    assert len(set(rates)) > 3 and all(0 <= rate <= 1 for rate in rates)
     with refused("unsupported_by_run"):
         run.undo()

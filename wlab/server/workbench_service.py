@@ -68,6 +68,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
                 frames=translation.text(fault.frames),
             ),
             notes=run.notes,
+            note_codes=map(code_of, run.notes),
             run_id=self._id,
             relabelled=now.relabelled,
             suspension=now.suspension and now.suspension._asdict() | {"hits": [*map(vars, now.suspension.hits)]},

@@ -1,5 +1,6 @@
 """Two gloo ranks on loopback, started by torchrun."""
 
+import json
 import os
 import signal
 import sys
@@ -87,16 +88,18 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
         lambda run: run.set_config(tmp_path / "a.config"),
         lambda run: run.set_config(tmp_path / "b.config"),
     ]
+    compared = 0
     for number, edit in enumerate(edits):
         for run in (one, two):
             edit(run)
             run.step(2)
         (ids, state, _), (other_ids, other, pid) = (torch.load(tmp_path / f"rank{rank}") for rank in (0, 1))
         np.testing.assert_allclose(weights(two), weights(one), atol=1e-5, err_msg=f"edit {number}")
-        if len(ids) > 1:
+        if len(ids) > 1:  # otherwise it was the batch of one sample, and rank 1's file is a step older
+            compared += 1
             assert all(tensor.equal(other[name]) for name, tensor in state.items()), number
             assert not set(ids) & set(other_ids)
-    assert min(ids + other_ids) > 30
+    assert compared > len(edits) / 2 and min(ids + other_ids) > 30
     assert [row.encounters for row in two.samples()] == [row.encounters for row in one.samples()]
     for read in (
         lambda run: [n.trigger_rate for n in run.neurons(0)],
@@ -118,7 +121,7 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
 
     two.resume()
     os.kill(pid, signal.SIGKILL)
-    assert two.end() != 0 and "Rank 1 has gone" in two.err and "the same command resumes it" in two.err
+    assert two.end() != 0 and json.loads(two.out.splitlines()[-1])["code"] == "rank_lost"
     two = torchrun("serve", path, "--paused", "--eval-every", 0)
     one.step(two.step(2).step - one.status().step)
     np.testing.assert_allclose(weights(two), weights(one), atol=1e-4)
@@ -139,7 +142,7 @@ def settled(run, folder):
 def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     run = torchrun("run", "--paused", DDP)
     run.grow(1, 1)  # in the middle of its first forward pass
-    steer(run, lambda: [line[1:] for pair in zip(*settled(run, tmp_path)) for line in pair], 0, 96)
+    steer(run, lambda: [line[1:] for pair in zip(*settled(run, tmp_path)) for line in pair], 0, 96, batches_per_step=2)
     checkpoint = run.checkpoint().checkpoint
     for edit in (
         lambda: run.prune(1, [0], dry_run=True),
@@ -153,14 +156,20 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     run.stop()
     assert run.end() == 0, run.err
     first, second = ([line[0] for line in own] for own in notes(tmp_path))
-    assert first == second and len(first) == 54 and len(set(first[-15:])) > 10
+    assert first == second and len(first) == 54
+    assert len(set(first)) == 52  # every step moved the weights, but for the two at a learning rate of 0
 
 
 def test_under_fsdp_the_rest_is_refused_by_name(torchrun, tmp_path):
     run = torchrun("run", "--paused", DDP, "sharded")
     run.deny("0-9")
     run.set(lr=0.001)
-    assert run.step(30).values["train-loss"] < 2 and run.status().lr == 0.001
+    shown = run.step(30).values["train-loss"]
+    settled(run, tmp_path)
+    losses = [float((tmp_path / f"loss{rank}.txt").read_text()) for rank in (0, 1)]
+    assert shown == pytest.approx(sum(losses) / 2) and run.status().lr == 0.001
+    assert [(group.optimizer, group.size) for group in run.optimizers()] == [("Adam", run.status().parameters)]
+    assert run.doctor().notes
     assert min(i for own in settled(run, tmp_path) for line in own for i in line[1:]) == 10
     for call in (lambda: run.freeze(0), run.checkpoint, run.layers, lambda: run.export(tmp_path / "a.pt2")):
         with refused("unsupported_by_run", "FSDP"):

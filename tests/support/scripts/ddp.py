@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,9 @@ with open(f"rank{dist.get_rank()}.txt", "w") as log:
         loader.sampler.set_epoch(epoch)
         for inputs, labels in loader:
             optimizer.zero_grad()
-            F.cross_entropy(model(inputs), labels).backward()
+            loss = F.cross_entropy(model(inputs), labels)
+            loss.backward()
+            Path(f"loss{dist.get_rank()}.txt").write_text(repr(loss.item()))
             optimizer.step()
             weights = 0 if sharded else hash(tuple(torch.cat([p.flatten() for p in model.parameters()]).tolist()))
             print(weights, *(inputs[:, 0] * 128).round().long().tolist(), file=log, flush=True)
