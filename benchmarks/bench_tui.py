@@ -34,10 +34,13 @@ def add_points(run: Run, count: int) -> None:
         for loss, accuracy in np.random.default_rng(0).random((count // 2, 2)).tolist():
             state.step += 1
             run.metrics_log.record(state.step, 0, {"train-loss": loss, "train-acc": 100 * accuracy})
-            run.metrics_log.save(state.step, 0) if state.step % 2000 == 0 else None
-        chance, records = np.random.default_rng(1), state.train
-        records.loss[:], records.margin[:] = chance.random(len(records.loss)), chance.normal(size=len(records.loss))
-        records.prediction[:] = chance.integers(10, size=len(records.loss))
+            if state.step % 2000 == 0:
+                run.metrics_log.save(state.step, 0)
+        rng = np.random.default_rng(1)
+        records = state.train
+        records.loss[:] = rng.random(len(records.loss))
+        records.margin[:] = rng.normal(size=len(records.loss))
+        records.prediction[:] = rng.integers(10, size=len(records.loss))
 
     run.submit(Read(add)).result()
 
@@ -45,18 +48,17 @@ def add_points(run: Run, count: int) -> None:
 def keys_and_memory() -> None:
     with watched("../wlab/examples/demo.py", 600) as (_, demo), watched("models.py:large", 20) as (run, large):
         add_points(run, 10**6)
-        small, began = Terminal(demo), time.perf_counter()
+        small = Terminal(demo)
+        began = time.perf_counter()
         big = Terminal(large)
-        big.await_rest()
+        big.wait_until_idle()
         print(f"a million points loaded within {big.writes[-1] - began:.1f} s of starting", flush=True)
         for name, (lead, *keys) in SCENES.items():
             for terminal in (small, big):
                 terminal.press(lead, quiet=1.5)
             times = np.array([[terminal.press(keys[i % 2]) for terminal in (big, small)] for i in range(12)])
-            (first, last), (base_first, base_last) = (
-                np.median(times[:, 0] / times[:, 1], axis=0),
-                np.median(times[:, 1], axis=0),
-            )
+            first, last = np.median(times[:, 0] / times[:, 1], axis=0)
+            base_first, base_last = np.median(times[:, 1], axis=0)
             print(
                 f"{name}: first frame {first:.2f}x of {1000 * base_first:.0f} ms, "
                 f"complete {last:.2f}x of {1000 * base_last:.0f} ms (target 3x)",
@@ -66,7 +68,7 @@ def keys_and_memory() -> None:
         sizes = [big.usage()[1]]
         for _ in range(3):
             add_points(run, 10**6)
-            big.await_rest()
+            big.wait_until_idle()
             sizes.append(big.usage()[1])
         print(
             f"resident MiB after 1, 2, 3 and 4 million points: {', '.join(f'{size:.0f}' for size in sizes)}", flush=True
@@ -77,7 +79,8 @@ def keys_and_memory() -> None:
 
 def cost_to_training() -> None:
     """For the baseline, the dashboard's process is suspended."""
-    block, pairs = 96, 16
+    block = 96
+    pairs = 16
     with served("models.py:cnn") as (run, address):
         terminal = Terminal(address)
         attached: list[float] = []
@@ -86,7 +89,8 @@ def cost_to_training() -> None:
             terminal.process.send_signal(sign)
             start = time.perf_counter()
             steps(run, block)
-            attached.append((time.perf_counter() - start) * (sign == signal.SIGCONT))
+            if sign == signal.SIGCONT:
+                attached.append(time.perf_counter() - start)
 
         for key, pane in enumerate(("Charts", "Model", "Data"), 1):
             os.write(terminal.fd, str(key).encode())

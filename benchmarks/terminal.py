@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-# The command itself, but deaf to SIGCONT: Textual takes that for a return from Ctrl-Z, and sets itself up again.
+# The command itself, but ignoring SIGCONT: Textual takes that for a return from Ctrl-Z, and sets itself up again.
 ENTRY = """
 from textual.drivers.linux_driver import LinuxDriver
 LinuxDriver._sigcont_application = lambda *_: None
@@ -49,7 +49,8 @@ class Terminal:
 
     def press(self, key: str, quiet: float = 0.4) -> tuple[float, float]:
         """The seconds to the first output, and to the last before the screen is quiet."""
-        self.writes, start = [], time.perf_counter()
+        self.writes = []
+        start = time.perf_counter()
         os.write(self.fd, key.encode())
         while time.perf_counter() - (self.writes or [start])[-1] < (quiet if self.writes else 2):
             time.sleep(0.01)
@@ -58,12 +59,12 @@ class Terminal:
     def usage(self) -> tuple[float, float]:
         """Seconds of CPU, and MiB resident."""
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().split()
-        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK"), int(fields[23]) * os.sysconf(
-            "SC_PAGE_SIZE"
-        ) / 2**20
+        seconds = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+        resident = int(fields[23]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return seconds, resident
 
-    def await_rest(self) -> None:
-        """Until it has taken in all that the server has to send."""
+    def wait_until_idle(self) -> None:
+        """Wait until the dashboard has processed all that the server has to send."""
         before = -1.0
         while (now := self.usage()[0]) - before > 0.04:
             before = now

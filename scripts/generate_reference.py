@@ -37,9 +37,11 @@ def sections(name: str, command: Any) -> Iterator[str]:
 def row(parameter: Any) -> str:
     value = parameter.metavar or parameter.name.upper()
     if parameter.param_type_name == "option":
-        value = ", ".join(parameter.opts) + f" {value}" * (not parameter.is_flag)
+        flags = ", ".join(parameter.opts)
+        value = flags if parameter.is_flag else f"{flags} {value}"
     default = f"Default: {parameter.default}." if parameter.default not in (None, False, "") else ""
-    meaning = " ".join(filter(None, [parameter.help, "Required." * parameter.required, default]))
+    required = "Required." if parameter.required else ""
+    meaning = " ".join(sentence for sentence in (parameter.help, required, default) if sentence)
     meaning = re.sub(r"[<*]", r"\\\g<0>", meaning)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (f"`{value}`", meaning)) + " |"
 

@@ -25,9 +25,11 @@ SCENES = {
     "doctor": ["6"],
     "debug": ["7", "down"],
 }
+# By the suffix of the file: the terminal's size, and the keys that choose the theme.
+VARIANTS = {"80": ((80, 24), []), "160": ((160, 48), []), "80-light": ((80, 24), ["t"])}
 
 
-def tell_a_story(run: wlab.Client) -> None:
+def train_and_edit(run: wlab.Client) -> None:
     run.step(300)
     run.checkpoint()
     run.step(200)
@@ -55,14 +57,13 @@ def main() -> None:
         try:
             address = json.loads(server.stdout.readline())["address"]
             with wlab.connect(address) as run:
-                tell_a_story(run)
+                train_and_edit(run)
             if len(sys.argv) == 1:
                 asyncio.run(take(address, (110, 32), SCENES["model"], README_PICTURE))
                 return
             for name, keys in SCENES.items():
-                for size, theme in (((80, 24), []), ((160, 48), []), ((80, 24), ["t"])):
-                    path = Path(sys.argv[1]) / f"{name}-{size[0]}{'-light' * len(theme)}.svg"
-                    asyncio.run(take(address, size, theme + keys, path))
+                for suffix, (size, first_keys) in VARIANTS.items():
+                    asyncio.run(take(address, size, first_keys + keys, Path(sys.argv[1]) / f"{name}-{suffix}.svg"))
         finally:
             server.terminate()
             server.wait()

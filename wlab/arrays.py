@@ -13,9 +13,11 @@ SHOWN = 256  # values in a summary
 
 
 def parse_slice(text: str) -> tuple[Any, ...]:
-    """As between NumPy's brackets: `0, 2:5, ..., -1`."""
+    """Parse what goes between NumPy's brackets, such as `0, 2:5, ..., -1`."""
+    if not text.strip():
+        return ()
     items: list[Any] = []
-    for word in text.strip().removeprefix("[").removesuffix("]").split(",")[:64] if text.strip() else ():
+    for word in text.strip().removeprefix("[").removesuffix("]").split(",")[:64]:
         parts = [part.strip() for part in word.split(":")]
         if parts == ["..."] and ... not in items:
             items.append(...)
@@ -24,9 +26,11 @@ def parse_slice(text: str) -> tuple[Any, ...]:
                 f"{word.strip()[:40]!r} is not an index or a range. Write a slice like 0,2:5,:.", code="invalid_value"
             )
         elif len(parts) == 3 and parts[2] and not int(parts[2]):
-            raise UsageError(f"The range {word.strip()} has a step of 0.", code="invalid_value")
+            raise UsageError(f"The range {word.strip()} has a step of 0. Give another step.", code="invalid_value")
+        elif len(parts) == 1:
+            items.append(int(parts[0]))
         else:
-            items.append(int(parts[0]) if len(parts) == 1 else slice(*(int(part) if part else None for part in parts)))
+            items.append(slice(*(int(part) if part else None for part in parts)))
     return tuple(items)
 
 
@@ -40,12 +44,22 @@ def sliced(array: NDArray[Any], text: str) -> NDArray[Any]:
 
 
 def summary(array: NDArray[Any]) -> dict[str, Any]:
-    """The statistics and the histogram are of the finite values; of complex ones, their magnitudes."""
+    """The statistics and the histogram cover the finite values. Complex values count by their magnitudes."""
     values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).ravel()
     finite = values[np.isfinite(values)]
-    found = {"shape": list(array.shape), "dtype": array.dtype.name, "values": values[:SHOWN].tolist()}
-    found |= {name: int(test(values).sum()) for name, test in (("nan", np.isnan), ("inf", np.isinf))}
-    found |= {"zeros": int((values == 0).sum()), "histogram": []} | dict.fromkeys(("min", "max", "mean", "std"))
+    found = {
+        "shape": list(array.shape),
+        "dtype": array.dtype.name,
+        "values": values[:SHOWN].tolist(),
+        "nan": int(np.isnan(values).sum()),
+        "inf": int(np.isinf(values).sum()),
+        "zeros": int((values == 0).sum()),
+        "histogram": [],
+        "min": None,
+        "max": None,
+        "mean": None,
+        "std": None,
+    }
     if len(finite):
         low, high = float(finite.min()), float(finite.max())
         scale = max(-low, high) or 1.0  # so that nothing overflows

@@ -25,9 +25,10 @@ def headline(error: BaseException) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain RuntimeError."""
-    words = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory|bad_alloc", str(error))
-    return isinstance(error, MemoryError) or bool(words)
+    """On the CPU, torch raises a plain RuntimeError, which only its message tells from any other."""
+    if isinstance(error, RuntimeError):
+        return bool(re.search("allocate memory|out of memory|bad_alloc", str(error)))
+    return isinstance(error, MemoryError)
 
 
 def user_frames(error: BaseException) -> str:

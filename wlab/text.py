@@ -54,7 +54,13 @@ def ranges(ids: Iterable[int], most: int = 12) -> str:
 
 
 def _join(runs: list[list[int]]) -> str:
-    return ",".join(str(a) if a == b else f"{a}{',' if b == a + 1 else '-'}{b}" for a, b in runs)
+    parts = []
+    for first, last in runs:
+        if last - first > 1:
+            parts.append(f"{first}-{last}")
+        else:
+            parts += map(str, range(first, last + 1))
+    return ",".join(parts)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

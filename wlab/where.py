@@ -93,7 +93,7 @@ def select(columns: Columns, where: str | None, sort: str = "", descending: bool
 
 
 class Selection:
-    """The same, for when only the first rows are needed."""
+    """The rows that `select` returns, sorted only as far as they are asked for."""
 
     def __init__(self, columns: Columns, where: str | None, sort: str = "", descending: bool = False) -> None:
         import numpy as np
@@ -102,8 +102,14 @@ class Selection:
         self.rows = np.arange(len(columns["id"])) if mask is None else np.flatnonzero(mask)
         if (sort := sort or "id") not in columns:
             raise UsageError(f"There is no column {sort!r} to sort by. {suggest(sort, columns)}", code="no_such_column")
-        keys = self.rows if sort == "id" else columns[sort] if mask is None else columns[sort][self.rows]
-        keys = keys if keys.dtype.kind in "fi" else keys.astype(np.int64)
+        if sort == "id":
+            keys = self.rows
+        elif mask is None:
+            keys = columns[sort]
+        else:
+            keys = columns[sort][self.rows]
+        if keys.dtype.kind not in "fi":
+            keys = keys.astype(np.int64)
         self._keys = -keys if descending else keys
 
     def first(self, number: int) -> NDArray[Any]:
@@ -111,8 +117,8 @@ class Selection:
 
         keys, rows = self._keys, self.rows
         if 0 < number < len(rows) // 2:
-            ahead, level = self._around(np.partition(keys, number - 1)[number - 1])
-            chosen = np.concatenate([ahead := np.flatnonzero(ahead), np.flatnonzero(level)[: number - len(ahead)]])
+            ahead, tied = map(np.flatnonzero, self._around(np.partition(keys, number - 1)[number - 1]))
+            chosen = np.concatenate([ahead, tied[: number - len(ahead)]])
             keys, rows = keys[chosen], rows[chosen]
         return rows[np.argsort(keys, kind="stable")[:number]]
 
@@ -120,13 +126,15 @@ class Selection:
         place = int(self.rows.searchsorted(row))
         if self.rows[place : place + 1].tolist() != [row]:
             return None
-        ahead, level = self._around(self._keys[place])
-        return int(ahead.sum() + level[:place].sum())
+        ahead, tied = self._around(self._keys[place])
+        return int(ahead.sum() + tied[:place].sum())
 
     def _around(self, key: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """Masks of the rows that come ahead of this key, and of those that tie with it."""
         keys = self._keys
-        return (keys < key, keys == key) if key == key else (keys == keys, keys != keys)
+        if key != key:  # NaN sorts last
+            return keys == keys, keys != keys
+        return keys < key, keys == key
 
 
 def confusion(columns: Columns) -> dict[str, list[int]]:
@@ -192,7 +200,8 @@ class _Parser:
         left = self._value()
         links: list[Condition] = []
         while self._tokens and self._tokens[-1] in _COMPARE:  # `1 < loss < 2` chains, as in Python
-            op, right = self._tokens.pop(), self._value()
+            op = self._tokens.pop()
+            right = self._value()
             if not isinstance(left, str) and not isinstance(right, str):
                 raise UsageError(
                     f"The condition {self._text!r} compares two numbers. One side must be a field.",
@@ -221,7 +230,10 @@ class _Parser:
         return _CONSTANTS.get(token, token)
 
     def _take(self, token: str) -> bool:
-        return self._tokens[-1:] == [token] and bool(self._tokens.pop())
+        if self._tokens[-1:] != [token]:
+            return False
+        self._tokens.pop()
+        return True
 
     def _expected(self, what: str) -> UsageError:
         found = repr(self._tokens[-1]) if self._tokens else "the end"

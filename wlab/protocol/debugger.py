@@ -11,7 +11,8 @@ from wlab.protocol import debug_graph_pb2 as graph_pb
 SERVICE = "debugger.EventListener"
 CHUNK_BYTES = 3 * 2**20  # under gRPC's usual limit of 4 MiB
 # The protocol has no way to say why a run stopped, or that training is over. wlab says so in headers of WaitCMD.
-REASON_HEADER, DONE_HEADER = "wlab-stop-reason-bin", "wlab-training-done"
+REASON_HEADER = "wlab-stop-reason-bin"
+DONE_HEADER = "wlab-training-done"
 _TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 
 
@@ -21,7 +22,7 @@ def data_type(dtype: str) -> Any:
 
 
 def chunks(request: graph_pb.TensorProto, array: NDArray[Any] | None) -> Iterator[graph_pb.TensorProto]:
-    """The answer to a request. None is a tensor that is not to be had."""
+    """Split an array into the messages that answer a request. None means that the tensor is not available."""
     names = ("node_name", "slot", "iter", "truncate")
     header: dict[str, Any] = {name: getattr(request, name) for name in names if request.HasField(name)}
     if array is None or not data_type(array.dtype.name):
@@ -35,12 +36,13 @@ def chunks(request: graph_pb.TensorProto, array: NDArray[Any] | None) -> Iterato
 
 
 def joined(messages: Iterable[graph_pb.TensorProto]) -> Iterator[tuple[graph_pb.TensorProto, NDArray[Any] | None]]:
-    """Each tensor's last chunk, and its values if it has any that fit its type and shape."""
+    """Yield each tensor's last chunk with its values, or with None if they do not fit its type and shape."""
     parts = []
     for message in messages:
         parts.append(message.tensor_content)
         if message.finished:
-            data, parts = b"".join(parts), []
+            data = b"".join(parts)
+            parts = []
             dtype = graph_pb.DataType.Name(message.data_type).removeprefix("DT_").lower()
             try:
                 array = np.frombuffer(data, np.dtype(dtype).newbyteorder("<")) if dtype in _TYPES else None

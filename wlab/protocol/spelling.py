@@ -1,4 +1,4 @@
-"""wlab's words, and how ExperimentService spells them. The misspellings are the protocol's."""
+"""Maps wlab's names to those of ExperimentService. The misspellings are the protocol's."""
 
 import struct
 
