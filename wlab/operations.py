@@ -5,7 +5,10 @@ tried, and the engine which ones need a snapshot or change the layout, both when
 replays them. `engine/edits/` has the code of each row. This module imports nothing heavy, since every command loads it.
 """
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
+
+from wlab.errors import UsageError
 
 Selector = Literal["neurons", "where", "heads"]
 
@@ -14,7 +17,7 @@ class Argument(NamedTuple):
     """An argument of a weight operation."""
 
     name: str  # the client's keyword, and with two dashes the CLI's option
-    field: str  # of the WeightEdit message
+    field: str  # the field of the WeightEdit message that carries it
     type: Literal["int", "float", "text", "values"]
     metavar: str
     help: str
@@ -22,10 +25,17 @@ class Argument(NamedTuple):
     required: bool = True
 
 
+class Switch(NamedTuple):
+    """A flag that picks one operation among those that share a command."""
+
+    name: str
+    help: str
+
+
 class Operation(NamedTuple):
     name: str  # as the journal stores it; in upper case, a weight operation's name on the wire
     command: str  # as it is typed after `wlab`
-    kind: str = "weights"  # of its journal entry, and its field in an EditRequest
+    kind: str = "weights"  # the kind of its journal entry, and its field in an EditRequest
 
     destroys_values: bool = False  # the run saves a snapshot first
     changes_shapes: bool = False  # neuron ids may mean other neurons afterwards
@@ -33,11 +43,12 @@ class Operation(NamedTuple):
 
     # The rest is for weight operations only.
     title: str = ""  # in the dashboard
-    selectors: tuple[Selector, ...] = ("neurons", "where", "heads")  # none of them given is the whole layer
+    title_note: str = ""  # follows the title in the dashboard's menu
+    selectors: tuple[Selector, ...] = ("neurons", "where", "heads")  # if none is given, the whole layer is edited
     arguments: tuple[Argument, ...] = ()
-    switch: tuple[str, str] | None = None  # a flag of the command, and its help, that chooses this operation
+    switch: Switch | None = None
     asks: Literal["never", "without_ids", "always"] = "never"  # whether the CLI shows a dry run and asks first
-    help: str = ""  # of the command; its first row has it
+    help: str = ""  # of the command; where several rows share a command, the first has it
 
     def accepts(self, argument: str) -> bool:
         return argument in self.selectors or any(argument == own.name for own in self.arguments)
@@ -57,8 +68,8 @@ _FACTOR = Argument(
     "factor",
     "float",
     "X",
-    "The factor on the learning rate: 0 or more, and 1 is normal.",
-    "Which factor on their learning rate? 1 is normal, and 0.1 is a tenth.",
+    "The learning rate factor. It is 0 or more, and 1 is normal.",
+    "Which learning rate factor? 1 is normal, and 0.1 is a tenth.",
 )
 _WEIGHTS = Argument(
     "weights",
@@ -101,13 +112,13 @@ _ROWS = (
           wlab freeze --layer 3 --neurons 1,2
         """,
     ),
-    Operation("freeze_bias", "freeze", title="Freeze only the bias", switch=("bias", "Freeze only the bias.")),
+    Operation("freeze_bias", "freeze", title="Freeze only the bias", switch=Switch("bias", "Freeze only the bias.")),
     Operation(
         "freeze_incoming",
         "freeze",
         title="Freeze only the weights",
         arguments=(_INCOMING,),
-        switch=("weights", "Freeze only the weights."),
+        switch=Switch("weights", "Freeze only the weights."),
     ),
     Operation(
         "unfreeze",
@@ -153,7 +164,8 @@ _ROWS = (
         "reinit",
         "reinit",
         destroys_values=True,
-        title="Reinitialise (revives dead neurons)",
+        title="Reinitialise",
+        title_note="revives dead neurons",
         asks="without_ids",
         help="""Give neurons new random weights. This revives dead ones.
 
@@ -243,3 +255,28 @@ _ROWS = (
 
 OPERATIONS = {operation.name: operation for operation in _ROWS}
 WEIGHT_OPERATIONS = {name: operation for name, operation in OPERATIONS.items() if operation.kind == "weights"}
+WEIGHT_COMMANDS = {
+    first.command: [operation for operation in WEIGHT_OPERATIONS.values() if operation.command == first.command]
+    for first in WEIGHT_OPERATIONS.values()
+}
+
+
+def choose_operation(command: str, options: Collection[str]) -> Operation:
+    """Return the first operation of a weight command that takes all of these options and needs no others."""
+    operations = WEIGHT_COMMANDS[command]
+    choices = {option for operation in operations for option in _own_options(operation)}
+    given = choices.intersection(options)
+    for operation in operations:
+        required = {argument.name for argument in operation.arguments if argument.required}
+        if required <= given <= set(_own_options(operation)):
+            return operation
+    forms = [" ".join(f"--{option}" for option in _own_options(operation)) for operation in operations]
+    raise UsageError(
+        f"`wlab {command}` takes either {' or '.join(form for form in forms if form)}. Give only one of them.",
+        code="conflicting_options",
+    )
+
+
+def _own_options(operation: Operation) -> list[str]:
+    names = [argument.name for argument in operation.arguments]
+    return [operation.switch.name, *names] if operation.switch else names

@@ -15,6 +15,7 @@ from harness import CNN, MLP, NOISY, WLAB, OnlyExperimentService, command, wait_
 import wlab
 from wlab.cli.main import COMMANDS
 from wlab.protocol import experiment_service_pb2 as old
+from wlab.server.history_service import FolderChannel
 
 NAMES = [name for names in COMMANDS.values() for name in names]
 # What either kind of server can do, in an order that works.
@@ -33,6 +34,12 @@ def one_message(result, status, *words):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     assert all(word in result.stderr for word in words), result.stderr
+
+
+def one_error(result, status, code, *values):
+    """The command, run with --json, must have failed with this code and a message that names these values."""
+    one_message(result, status, *values)
+    assert strict(result.stdout)["code"] == code
 
 
 def strict(text):
@@ -57,7 +64,7 @@ def test_commands_do_the_same_through_either_service(serve):
             assert command(*line.split(), "--server", bare.address).returncode == 0
         assert (run.status().step, run.status().state) == (0, "paused")
         for line in ("allow 1", "eval", "checkpoint", "checkpoints", "stop", "logs", "prune --layer 1 --where dead"):
-            one_message(command(*line.split(), "--server", bare.address), 1, "only ExperimentService")
+            one_error(command(*line.split(), "--json", "--server", bare.address), 1, "unsupported_by_server")
 
     # An older backend toggles a freeze and replaces the denied set.
     def sent(method, kind):
@@ -97,36 +104,48 @@ def test_the_other_commands(serve, tmp_path):
     )
     follower.stdout.readline()
     run.deny([4])
-    assert strict(follower.stdout.readline())["message"] == "Denied 1 sample (4)."
+    event = strict(follower.stdout.readline())
+    assert (event["kind"], event["id"]) == ("edit", list(run.events())[-1].id)
     run.close()
-    assert (b"Stopped" in follower.communicate()[0], follower.returncode) == (True, 0)
+    last = strict(follower.communicate()[0].splitlines()[-1])
+    assert (last["kind"], follower.returncode) == ("run", 0)
 
 
 def test_mistakes_give_one_message_and_lose_nothing(serve):
     run = serve(CNN)
     run.step(2)
     before = run.bits(), run.status()
-    for line, status, *words in [
-        ("freeze --layer 9", 1, "no layer 9", "0 to 3"),
-        ("freeze --layer 1 --neurons 1,77", 1, "no neuron 77", "0 to 4"),
-        ("freeze --layer 1 --neurons 1,x", 2, "'x'"),
-        ("freeze --layer 1 --neurons 1 --where dead", 2, "not both"),
+    for line, status, code, *values in [
+        ("freeze --layer 9", 1, "no_such_layer", "9", "3"),
+        ("freeze --layer 1 --neurons 1,77", 1, "no_such_neuron", "77", "4"),
+        ("freeze --layer 1 --neurons 1,x", 2, "invalid_value", "'x'"),
+        ("freeze --layer 1 --neurons 1 --where dead", 2, "conflicting_options", "neurons", "where"),
+        ("freeze --layer 1 --bias --incoming 0", 2, "conflicting_options", "--bias", "--incoming"),
+        ("prune --layer 1 --where daed", 2, "no_such_column", "'dead'"),
+        ("set lr=nan", 1, "invalid_value", "nan"),
+        ("set lr=-1", 1, "invalid_value", "-1"),
+        ("set lr=fast", 2, "invalid_value", "'fast'"),
+        ("set batchsize=3", 2, "no_such_setting", "'batch-size'"),
+        ("lr --layer 1 --factor -2", 1, "invalid_value", "-2"),
+        ("override --layer 0 --neurons 0 --weights none.npy", 2, "file_unreadable", "none.npy"),
+        ("override --layer 0 --neurons 0", 2, "conflicting_options", "--weights", "--biases"),
+        ("deny", 2, "conflicting_options"),
+        ("sample 99999999999999999999", 2, "invalid_value"),
+        ("samples --sort los", 2, "no_such_column", "'loss'"),
+        ("restore 7", 1, "no_such_checkpoint", "7"),
+        ("try -- restore 1", 2, "cannot_try", "'restore'"),
+    ]:
+        name, *words = line.split()
+        one_error(command(name, "--json", "--server", run.address, *words), status, code, *values)
+    for line, status, value in [
+        ("freeze --layer 9", 1, "9"),
         ("freeze", 2, "--layer"),
-        ("freeze --layer 1 -n 1 --neurons=2", 2, "twice"),
-        ("prune --layer 1 --where daed", 2, "'dead'"),
-        ("set lr=nan", 1, "nan"),
-        ("set lr=-1", 1, "-1"),
-        ("set lr=fast", 2, "'fast'"),
-        ("set batchsize=3", 2, "'batch-size'"),
-        ("lr --layer 1 --factor -2", 1, "-2"),
-        ("override --layer 0 --neurons 0 --weights none.npy", 2, "none.npy"),
-        ("deny", 2, "by id"),
-        ("sample 99999999999999999999", 2, "range"),
-        ("samples --sort los", 2, "'loss'"),
-        ("restore 7", 1, "no checkpoint 7"),
+        ("lr --layer 1", 2, "--factor"),
+        ("freeze --layer 1 -n 1 --neurons=2", 2, "--neurons"),
+        ("try -- freeze", 2, "--layer"),
     ]:
         result = command(*line.split(), "--server", run.address)
-        one_message(result, status, *words)
+        one_message(result, status, value)
         assert result.stdout == ""
     assert (run.bits(), run.status()) == before
 
@@ -136,27 +155,27 @@ def test_no_server():
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         result = command("status", "--json", "--server", address)
-    one_message(result, 3, address, "wlab serve")
+    one_error(result, 3, "no_server", address, "wlab serve")
     assert strict(result.stdout)["exit_status"] == 3
     one_message(command("status", "--server", "host:port"), 2, "HOST:PORT")
 
 
 def test_mistakes_in_serving(serve, tmp_path):
     def attempt(*arguments):
-        return command("serve", *arguments, cwd=tmp_path)
+        return command("serve", *arguments, "--json", cwd=tmp_path)
 
-    one_message(attempt("missing.py"), 2, "missing.py")
-    one_message(attempt(write_model(tmp_path, MLP), "--lr", "nan"), 2, "--lr", "nan")
-    one_message(attempt(write_model(tmp_path), "--port", 0), 1, "no model")
+    one_error(attempt("missing.py"), 2, "no_such_file", "missing.py")
+    one_error(attempt(write_model(tmp_path, MLP), "--lr", "nan"), 2, "invalid_value", "--lr", "nan")
+    one_error(attempt(write_model(tmp_path), "--port", 0), 1, "invalid_model_file")
     result = attempt(write_model(tmp_path, "def build():\n    return {}['size']\nbuild()"), "--port", 0)
-    one_message(result, 1, "model.py", "in build", "KeyError: 'size'")
+    one_error(result, 1, "user_code_failed", "model.py", "in build", "KeyError: 'size'")
     assert "wlab/engine" not in result.stderr
     assert not list(tmp_path.glob("wlab-runs/*"))
 
     run = serve(MLP)
     port = run.address.split(":")[1]
-    one_message(attempt(write_model(tmp_path, MLP), "--port", port), 1, f"Port {port}")
-    one_message(attempt("model.py", "--port", 0, "--run-dir", run.run_dir, "--fresh"), 1, "Another wlab server")
+    one_error(attempt(write_model(tmp_path, MLP), "--port", port), 1, "port_taken", port)
+    one_error(attempt("model.py", "--port", 0, "--run-dir", run.run_dir, "--fresh"), 1, "run_folder_in_use")
     assert run.step(1).step == 1
 
 
@@ -169,15 +188,17 @@ def test_a_signal_saves_and_exits(spawn, serve, tmp_path, number):
     assert server.end() == 0
     assert "Traceback" not in server.err
     last = strict(server.out.splitlines()[-1])
-    assert ("Stopped" in last["message"], last["step"] >= step) == (True, True)
+    assert (last["kind"], last["step"] >= step) == ("run", True)
     assert serve().status().step == last["step"]
 
 
 def test_exit_finishes_the_same_run_and_fails_at_a_fault(tmp_path):
     path = write_model(tmp_path, MLP, "X[70] = float('inf')\ntrain_data = DataLoader(train_data, 8)")
     results = [command("serve", path, "--port", 0, "--exit", "--steps", n, cwd=tmp_path) for n in (5, 20)]
-    one_message(results[0], 0, "80 samples, from `train_data`", "Adam (default)", "Reached the limit of 5 steps")
-    one_message(results[1], 1, "resumed", "sample 70", "saved at step 8")
+    one_message(results[0], 0, "80", "train_data", "Adam")
+    one_message(results[1], 1, "70")
+    with wlab.Client(FolderChannel(tmp_path / "wlab-runs" / "model")) as folder:
+        assert [checkpoint.step for checkpoint in folder.checkpoints()][-2:] == [5, 8]
     assert "\x1b" not in results[0].stderr
 
 
@@ -188,7 +209,7 @@ def test_a_prompt_appears_only_on_a_terminal(serve):
         os.write(keyboard, f"{answer}\n".encode())
         line = [*WLAB, "prune", "--layer", "0", "--where", "id == 0", "--server", run.address, *options]
         assert subprocess.run(line, stdin=terminal, stdout=terminal, stderr=terminal, timeout=60).returncode == status
-        assert (b"Go ahead?" in os.read(keyboard, 9999), run.layers()[0].neurons) == (not options, width)
+        assert (b"[y/N]" in os.read(keyboard, 9999), run.layers()[0].neurons) == (not options, width)
         os.close(keyboard)
         os.close(terminal)
 

@@ -28,29 +28,29 @@ COMPARE = {
 }
 
 
-def condition(chance, depth):
+def condition(rng, depth):
     """A random condition, and its truth for each row: 1, 0, or a half for unknown."""
-    kind = chance.choice(["flag", "compare", "compare"] + ["not", "and", "or"] * depth)
+    kind = rng.choice(["flag", "compare", "compare"] + ["not", "and", "or"] * depth)
     if kind == "flag":
         return "denied", COLUMNS["denied"].astype(float)
     if kind == "compare":
         field, op, number = (
-            chance.choice(["id", "loss", "label"]),
-            chance.choice(list(COMPARE)),
-            chance.choice([-1.0, 0.5, 2.0]),
+            rng.choice(["id", "loss", "label"]),
+            rng.choice(list(COMPARE)),
+            rng.choice([-1.0, 0.5, 2.0]),
         )
         truth = [0.5 if math.isnan(value) else COMPARE[op](float(value), number) for value in COLUMNS[field]]
-        return chance.choice(["", " "]).join([field, op, f"{number:g}"]), np.array(truth, dtype=float)
-    (a, x), (b, y) = condition(chance, depth - 1), condition(chance, depth - 1)
+        return rng.choice(["", " "]).join([field, op, f"{number:g}"]), np.array(truth, dtype=float)
+    (a, x), (b, y) = condition(rng, depth - 1), condition(rng, depth - 1)
     if kind == "not":
         return f"NOT ({a})", 1 - x
     return (f"({a}) and ({b})", np.minimum(x, y)) if kind == "and" else (f"{a} or {b}", np.maximum(x, y))
 
 
 def test_conditions_follow_three_valued_logic():
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(1000):
-        text, truth = condition(chance, 3)
+        text, truth = condition(rng, 3)
         assert where.select(COLUMNS, text).tolist() == np.flatnonzero(truth == 1).tolist(), text
 
 
@@ -82,7 +82,7 @@ def test_what_is_not_a_condition(text):
 
 
 def test_parsers_answer_noise_with_a_result_or_a_usage_error():
-    chance = random.Random(1)
+    rng = random.Random(1)
     pieces = [
         *"()-,=<>!.:e[]٣²\0 ",
         "loss",
@@ -107,7 +107,7 @@ def test_parsers_answer_noise_with_a_result_or_a_usage_error():
     ]
     accepted = set()
     for _ in range(4000):
-        text = "".join(chance.choices(pieces, k=chance.randint(1, 5)))
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 5)))
         for i, parser in enumerate(parsers):
             with contextlib.suppress(UsageError):
                 parser(text)
@@ -116,9 +116,9 @@ def test_parsers_answer_noise_with_a_result_or_a_usage_error():
 
 
 def test_ids_read_back_as_written():
-    chance = random.Random(2)
+    rng = random.Random(2)
     for _ in range(300):
-        ids = sorted(chance.sample(range(40), chance.randint(0, 30)))
+        ids = sorted(rng.sample(range(40), rng.randint(0, 30)))
         assert parse_ids(ranges(ids, most=99)) == ids
     assert parse_ids("[7, 2 - 4,\n1,] ") == [7, 2, 3, 4, 1]
     for text in ("5-2", "0-99999999999", "1.5"):
@@ -127,12 +127,12 @@ def test_ids_read_back_as_written():
 
 
 def test_a_page_is_the_start_of_the_whole_order():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(200):
-        size, descending = int(chance.integers(1, 60)), bool(chance.integers(2))
-        loss = chance.choice([np.nan, np.inf, -0.0, 0.0, 1.0, 2.5], size).astype(np.float32)
-        columns = {"id": np.arange(size), "loss": loss, "denied": chance.random(size) < 0.3}
-        sort, condition = chance.choice(list(columns)), chance.choice([None, "not denied"])
+        size, descending = int(rng.integers(1, 60)), bool(rng.integers(2))
+        loss = rng.choice([np.nan, np.inf, -0.0, 0.0, 1.0, 2.5], size).astype(np.float32)
+        columns = {"id": np.arange(size), "loss": loss, "denied": rng.random(size) < 0.3}
+        sort, condition = rng.choice(list(columns)), rng.choice([None, "not denied"])
         rows = [i for i in range(size) if condition is None or not columns["denied"][i]]
         keys = np.nan_to_num(columns[sort] * (-1.0 if descending else 1.0), nan=99, posinf=90, neginf=-90)
         rows.sort(key=lambda i: keys[i])

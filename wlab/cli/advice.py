@@ -9,22 +9,41 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import DryRun, Json, Server, Session, TlsCa, Yes, client_command, describe, parsed, reporting, say
+from wlab.cli.main import build
+from wlab.cli.session import (
+    DryRun,
+    Invocation,
+    Json,
+    Server,
+    Session,
+    TlsCa,
+    Yes,
+    client_command,
+    describe,
+    reporting,
+    say,
+)
 from wlab.cli.tables import Limit
 from wlab.errors import Refused, UsageError, WlabError
+from wlab.operations import OPERATIONS
 
 if TYPE_CHECKING:
     from wlab.client.api import Client
     from wlab.client.results import Reply, Suspect, Suspects, Trial
 
-_TRIED = ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort")
-_TRIED_TOO = ("deny", "allow", "relabel", "suspects", "set", "optimizer", "config")
+# `wlab suspects --deny` is another way to write a `deny`.
+_TRIABLE_COMMANDS = [
+    *dict.fromkeys(operation.command.split()[0] for operation in OPERATIONS.values() if operation.can_be_tried),
+    "suspects",
+]
 
 
 @client_command
 def suspects(
     session: Session,
-    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take N samples, whatever the estimate.")] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="List N samples instead of the estimated number.")
+    ] = None,
     limit: Limit = None,
     deny: Annotated[bool, typer.Option("--deny", help="Deny them all, or with --limit those shown.")] = False,
     dry_run: DryRun = False,
@@ -32,7 +51,7 @@ def suspects(
 ) -> None:
     """List the labels that are likely wrong, most suspect first.
 
-    It estimates their number by itself, from what the run has seen. It does no further training.
+    Their number is estimated from what the run has seen so far. No further training is needed.
 
     \b
     Example:
@@ -42,8 +61,10 @@ def suspects(
     chosen = found[: limit or None]
     reply = session.client.deny([s.id for s in chosen], dry_run=dry_run) if deny else None
     session.show(chosen, lambda: _draw_suspects(found, found[:20] if limit is None else chosen, advise=not deny))
-    for line in [*found.notes, *([describe(reply)] if reply else [])]:
-        session.tell(line)
+    for note in found.notes:
+        session.tell(note)
+    if reply:
+        session.tell(describe(reply))
 
 
 def _draw_suspects(found: "Suspects", shown: "list[Suspect]", *, advise: bool) -> None:
@@ -58,8 +79,10 @@ def _draw_suspects(found: "Suspects", shown: "list[Suspect]", *, advise: bool) -
         classes = sorted(found.classes, key=lambda c: -c.suspects)[:20] if len(found.classes) > 20 else found.classes
         counts = [(class_name(c.label, c.name), c.samples, c.suspects, c.likely) for c in classes]
         tables.table(("class", "samples", "suspects", "likely of others"), counts, left=("class",))
-    more = f" The first {len(shown)} are shown; --limit 0 shows all." * (len(shown) < len(found))
-    say(suspects_summary(found) + more, err=True)
+    summary = suspects_summary(found)
+    if len(shown) < len(found):
+        summary += f" The first {len(shown)} are shown; --limit 0 shows all."
+    say(summary, err=True)
     if found and advise:
         first = found[0]
         say(
@@ -86,10 +109,10 @@ def doctor(session: Session) -> None:
         session.tell(note)
 
 
-class _Mute(Session):
-    """For a command whose edit is only noted."""
+class _SilentSession(Session):
+    """Prints nothing and asks nothing, since the command's edit is only recorded for the trial."""
 
-    def show(self, value: Any, for_people: Callable[[], None]) -> None:
+    def show(self, value: Any, print_text: Callable[[], None]) -> None:
         pass
 
     def tell(self, text: str) -> None:
@@ -103,15 +126,17 @@ def try_(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="An edit, as it is typed after `wlab`.")
     ],
-    steps: Annotated[int, typer.Option(min=0, metavar="N", help="For each side; 0 shows the immediate effect.")] = 100,
-    keep: Annotated[bool, typer.Option("--keep", help="Go on from the end of the edited side.")] = False,
+    steps: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Steps to take each time; 0 shows the immediate effect.")
+    ] = 100,
+    keep: Annotated[bool, typer.Option("--keep", help="Keep the edit and the steps taken with it.")] = False,
     server: Server = None,
     tls_ca: TlsCa = None,
     as_json: Json = False,
 ) -> None:
-    """Take the same steps with and without an edit, compare, and go back.
+    """Take the same steps with and without an edit, compare the results, and roll back.
 
-    Ctrl-C goes back too.
+    Ctrl-C ends the trial early, and also rolls back.
 
     \b
     Example:
@@ -121,29 +146,40 @@ def try_(
 
     with reporting(as_json):
         words = command[1:] if command[0] == "wlab" else command
-        if not words or words[0] not in _TRIED + _TRIED_TOO:
+        name = words[0] if words else ""
+        if name not in _TRIABLE_COMMANDS:
             raise UsageError(
-                f"{' '.join(words[:1])!r} cannot be tried. Choose from: {', '.join(_TRIED + _TRIED_TOO)}.",
-                code="cannot_try",
+                f"{name!r} cannot be tried. Choose from: {', '.join(_TRIABLE_COMMANDS)}.", code="cannot_try"
             )
-        function, arguments, shared = parsed(words)
-    as_json |= shared["as_json"]
-    with reporting(as_json), connect(server or shared["server"], tls_ca=tls_ca or shared["tls_ca"]) as client:
+        edit = _parse(words)
+    as_json = as_json or edit.as_json
+    with reporting(as_json), connect(server or edit.server, tls_ca=tls_ca or edit.tls_ca) as client:
         try:
             with tables.progress(("without the edit", "with the edit")) as progress:
                 trial = client.try_edit(
-                    lambda noting: function(_Mute(noting, as_json), **arguments), steps, keep=keep, progress=progress
+                    lambda recorder: edit.call(_SilentSession(recorder, as_json)), steps, keep=keep, progress=progress
                 )
         except KeyboardInterrupt:
-            _wait_until_back(client)
+            _wait_for_rollback(client)
             raise
         Session(client, as_json).show(trial, lambda: _draw_trial(trial))
     if keep and not trial.kept:
         raise typer.Exit(Refused.exit_status)
 
 
-def _wait_until_back(client: "Client") -> None:
-    say("Going back...", err=True)
+def _parse(words: list[str]) -> Invocation:
+    """Parse a command line without running it."""
+    invocations: list[Invocation] = []
+    try:
+        build(words[0])(words, prog_name="wlab try --", obj=invocations.append)
+    except SystemExit:  # Typer always ends with it
+        if not invocations:  # Typer has printed the help, or a usage error
+            raise
+    return invocations[0]
+
+
+def _wait_for_rollback(client: "Client") -> None:
+    say("Rolling back...", err=True)
     with suppress(WlabError):
         while (now := client.status()).state == "trying":
             time.sleep(0.05)

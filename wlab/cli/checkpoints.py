@@ -14,13 +14,13 @@ from wlab.errors import WlabError
 
 @client_command
 def checkpoint(session: Session) -> None:
-    """Save a checkpoint that is kept for good.
+    """Save a checkpoint that is never removed automatically.
 
     \b
     Example:
       wlab checkpoint
     """
-    session.reply(session.client.checkpoint(), way_back=False)
+    session.reply(session.client.checkpoint(), undo_hint=False)
 
 
 @folder_command
@@ -35,8 +35,14 @@ def checkpoints(session: Session) -> None:
     measure = "eval-acc" if any("eval-acc" in c.metrics for c in found) else "eval-loss"
     rows = (
         (
-            *(c.id, c.step, c.branch, c.kind, time.strftime("%b %d %H:%M", time.localtime(c.time))),
-            *(f"{c.size / 2**20:,.1f}", c.metrics.get("train-loss"), c.metrics.get(measure)),
+            c.id,
+            c.step,
+            c.branch,
+            c.kind,
+            time.strftime("%b %d %H:%M", time.localtime(c.time)),
+            f"{c.size / 2**20:,.1f}",
+            c.metrics.get("train-loss"),
+            c.metrics.get(measure),
         )
         for c in found
     )
@@ -48,11 +54,11 @@ def checkpoints(session: Session) -> None:
 def restore(
     session: Session,
     id: Annotated[int, typer.Argument(metavar="ID", help="From `wlab checkpoints`.")],
-    exact: Annotated[bool, typer.Option("--exact", help="Take its denials, relabels and step limit too.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Also restore its denials, relabels and step limit.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Go back to a checkpoint. The head is saved first.
+    """Go back to a checkpoint. The current state is saved first.
 
     \b
     Example:
@@ -67,7 +73,7 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="A file on this machine: NAME.pt2 or NAME.safetensors.")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Replace an existing file without asking.")] = False,
 ) -> None:
-    """Write the model as it now is, for use without wlab.
+    """Write the current model to a file, for use without wlab.
 
     A .pt2 file is the whole program, and needs only torch. A .safetensors file is the state dict.
 

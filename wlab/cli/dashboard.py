@@ -6,8 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import deque
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,7 +21,7 @@ WELCOME = "This demo has dead neurons and 40 wrong labels on purpose. Press 6 to
 
 @client_command
 def tui(
-    session: Session, readonly: Annotated[bool, typer.Option("--readonly", help="Watch, with no way to steer.")] = False
+    session: Session, readonly: Annotated[bool, typer.Option("--readonly", help="Only watch; allow no edits.")] = False
 ) -> None:
     """Open the live dashboard.
 
@@ -37,7 +36,7 @@ def tui(
             "The dashboard has no JSON form. Use `wlab status --json` or `wlab logs --follow --json`.",
             code="conflicting_options",
         )
-    session.client.status()  # a wrong address or token is better said here than on an empty screen
+    session.client.status()  # report a wrong address or token before the dashboard takes over the terminal
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise UsageError("The dashboard needs a terminal. Over SSH, connect with `ssh -t`.", code="no_terminal")
     _open(session.client, readonly=readonly)
@@ -52,14 +51,23 @@ def _open(client: "Client", **options: Any) -> None:
         raise typer.Exit(app.return_code)
 
 
+def _drain(pipe: IO[str]) -> None:
+    """Discard a process's output, so that it never blocks on a full pipe."""
+    for _ in pipe:
+        pass
+
+
 def demo_with_dashboard(flags: dict[str, Any]) -> None:
     """The run gets a process of its own, so that drawing never waits for a step, nor a step for drawing."""
     from wlab.client.api import connect
 
     line = [sys.executable, "-m", "wlab", "demo", "--json"]
     for name, value in flags.items():
-        if value is not None and value is not False:
-            line.append(f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}")
+        option = f"--{name.replace('_', '-')}"
+        if value is True:
+            line.append(option)
+        elif value is not None and value is not False:
+            line.append(f"{option}={value}")
     say("Starting the demo...", err=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with tempfile.TemporaryFile("w+") as log:
@@ -74,7 +82,7 @@ def demo_with_dashboard(flags: dict[str, Any]) -> None:
                     first.get("error") or f"The demo did not start:\n{log.read()}",
                     code=first.get("code", "internal_error"),
                 )
-            threading.Thread(target=deque, args=(server.stdout, 0), daemon=True).start()  # or its pipe would fill up
+            threading.Thread(target=_drain, args=(server.stdout,), daemon=True).start()
             with connect(first["address"]) as client:
                 folder = client.status().run_dir
                 _open(client, welcome=WELCOME)

@@ -14,7 +14,7 @@ from wlab.errors import Refused
 if TYPE_CHECKING:
     from wlab.client.results import Sample
 
-Origin = Annotated[str, typer.Option(metavar="train|eval", help="Which data.")]
+Origin = Annotated[str, typer.Option(metavar="train|eval", help="The training or the evaluation data.")]
 SampleIds = Annotated[list[str] | None, typer.Argument(metavar="[IDS]...", help="Training samples, as in 1,2,8-15.")]
 _PICTURE_PIXELS = 32
 
@@ -97,7 +97,9 @@ def _draw(found: "Sample") -> None:
         )
     names = {"label": found.label_name, "prediction": found.prediction_name}
     for field, value in found.record._asdict().items():
-        say(f"{field:<11} {cell(value)}{f' ({cell(name)})' if (name := names.get(field)) else ''}")
+        name = names.get(field)
+        suffix = f" ({cell(name)})" if name else ""
+        say(f"{field:<11} {cell(value)}{suffix}")
     if found.original_label is not None:
         say(f"relabelled  from {found.original_label}, which the dataset still has")
     if not found.png:
@@ -110,7 +112,7 @@ def _draw(found: "Sample") -> None:
 def deny(
     session: Session, ids: SampleIds = None, where: Where = None, dry_run: DryRun = False, yes: Yes = False
 ) -> None:
-    """Stop training on samples. Denials add up.
+    """Stop training on samples. Those denied earlier stay denied.
 
     \b
     Example:

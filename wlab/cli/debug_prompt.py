@@ -19,15 +19,31 @@ from wlab.server.event_listener.server import EventListenerServer, Trainer
 from wlab.server.port import Access, Port
 from wlab.text import count, suggest
 
-_SHORT = {"s": "step", "n": "next", "c": "continue", "p": "print", "w": "watch", "d": "delete", "q": "quit"}
-_SHORT |= {"h": "help", "?": "help", "bt": "where", "i": "info", "until": "next", "exit": "kill", "r": "continue"}
-_SHORT["run"] = "continue"
-Answer = tuple[str, dict[str, Any]]  # for people, and for --json
+_ALIASES = {
+    "s": "step",
+    "n": "next",
+    "until": "next",
+    "c": "continue",
+    "r": "continue",
+    "run": "continue",
+    "p": "print",
+    "w": "watch",
+    "d": "delete",
+    "i": "info",
+    "bt": "where",
+    "h": "help",
+    "?": "help",
+    "q": "quit",
+    "exit": "kill",
+}
+Answer = tuple[str, dict[str, Any]]  # the text, and the document for --json
 
 
-def converse(access: Access, *, as_json: bool) -> int:
-    """Returns how many commands from a pipe failed."""
-    port, terminal, failures = Port(access), sys.stdin.isatty(), 0
+def run_prompt(access: Access, *, as_json: bool) -> int:
+    """Read and run commands until the input ends. Return how many of those that came from a pipe failed."""
+    port = Port(access)
+    terminal = sys.stdin.isatty()
+    failures = 0
     commands = Commands(EventListenerServer(port.server))
     port.server.start()
     try:
@@ -39,16 +55,21 @@ def converse(access: Access, *, as_json: bool) -> int:
         )
         for line in _lines(terminal):
             name, *words = line.split()
-            name = _SHORT.get(name.lower(), name.lower())
+            name = _ALIASES.get(name.lower(), name.lower())
             if name == "quit":
                 break
             try:
                 text, document = commands.run(name, words, patient=terminal)
-                print_json({"kind": name} | document) if as_json else say(text)
+                if as_json:
+                    print_json({"kind": name} | document)
+                else:
+                    say(text)
             except WlabError as error:
-                failures += not terminal
+                if not terminal:
+                    failures += 1
                 say(f"wlab: {error}", err=True)
-                print_json({"kind": "error", "error": str(error), "code": error.code}) if as_json else None
+                if as_json:
+                    print_json({"kind": "error", "error": str(error), "code": error.code})
             except KeyboardInterrupt:
                 if not terminal:
                     raise
@@ -82,7 +103,7 @@ def _lines(terminal: bool) -> Iterator[str]:
 
 @contextmanager
 def _pausable() -> Iterator[list[bool]]:
-    """The first Ctrl-C only fills the list, so that the trainer is left at a stop."""
+    """The first Ctrl-C only appends to the yielded list, so that the current step can finish."""
     asked: list[bool] = []
 
     def interrupted(*_: object) -> None:
@@ -106,7 +127,8 @@ class Commands:
     """Each `do_` method is a command, and its docstring is its help."""
 
     def __init__(self, listener: EventListenerServer) -> None:
-        self._listener, self._last_id = listener, 0
+        self._listener = listener
+        self._last_id = 0
         self._methods = {name[3:]: getattr(self, name) for name in vars(Commands) if name.startswith("do_")}
 
     def run(self, name: str, words: list[str], *, patient: bool) -> Answer:
@@ -118,7 +140,7 @@ class Commands:
         try:
             inspect.signature(method).bind(*words)
         except TypeError:
-            raise UsageError(f"Write: {method.__doc__.partition(':')[0]}", code="invalid_value") from None
+            raise UsageError(f"Usage: {method.__doc__.partition(':')[0]}", code="invalid_value") from None
         if name not in ("help", "info", "delete"):
             if self._listener.trainer.stop is None and patient:
                 say("Waiting for a trainer. Ctrl-C stops waiting.", err=True)
@@ -126,7 +148,7 @@ class Commands:
         answer: Answer = method(*words)
         return answer
 
-    def _place(self, trainer: Trainer) -> Answer:
+    def _describe_stop(self, trainer: Trainer) -> Answer:
         stop = trainer.stop or pb.Metadata()
         hits = [
             {
@@ -138,8 +160,10 @@ class Commands:
             for hit in trainer.hits
         ]
         lines = [f"Watchpoint {h['id']} ({h['condition']}) hit at {h['node']}, slot {h['slot'] or 0}." for h in hits]
-        lines += [trainer.reason] * bool(trainer.reason)
-        lines.append(f"Stopped at step {stop.cur_step:,}{f', after {stop.cur_node}' * bool(stop.cur_node)}.")
+        if trainer.reason:
+            lines.append(trainer.reason)
+        after_node = f", after {stop.cur_node}" if stop.cur_node else ""
+        lines.append(f"Stopped at step {stop.cur_step:,}{after_node}.")
         return "\n".join(lines), {
             "step": stop.cur_step,
             "node": stop.cur_node or None,
@@ -151,7 +175,7 @@ class Commands:
         return self._listener.stopped().graph or graph_pb.GraphProto()
 
     def _find(self, word: str) -> tuple[str, bool]:
-        """A full name, and whether it is a parameter's. A node also goes by its id, its scope or its dotted name."""
+        """Resolve a name, id, scope or dotted name. Return the full name, and whether it is a parameter's."""
         graph = self._graph()
         for names in (lambda n: (n.full_name,), lambda n: (n.scope, _dotted(n.scope)), lambda n: (n.name,)):
             found = [node.full_name for node in graph.node if word in names(node)]
@@ -168,12 +192,16 @@ class Commands:
         )
 
     def _steps(self, number: int | None) -> Answer:
-        """One at a time, since an original trainer does not count."""
-        trainer, done = self._listener.stopped(), 0
+        """Ask for one step at a time, since trainers other than wlab ignore `run_steps`."""
+        trainer = self._listener.stopped()
+        done = 0
         with _pausable() as paused:
-            while done != number and not paused and not (done and (trainer.hits or trainer.reason)):
-                trainer, done = self._listener.run(run_level="step", run_steps=1), done + 1
-        return self._place(trainer)
+            while done != number and not paused:
+                trainer = self._listener.run(run_level="step", run_steps=1)
+                done += 1
+                if trainer.hits or trainer.reason:
+                    break
+        return self._describe_stop(trainer)
 
     def do_step(self, steps: str = "1") -> Answer:
         """step [N]: take N steps, or stop at a hit"""
@@ -188,11 +216,11 @@ class Commands:
         name, parameter = self._find(node) if node else ("", False)
         if parameter:
             raise Refused(f"{node} is a parameter, and does not run. Name a node.", code="no_such_module")
-        return self._place(self._listener.run(run_level="node", node_name=name))
+        return self._describe_stop(self._listener.run(run_level="node", node_name=name))
 
     def do_where(self) -> Answer:
         """where: the step, the node and the hits of this stop"""
-        return self._place(self._listener.stopped())
+        return self._describe_stop(self._listener.stopped())
 
     def do_watch(self, condition: str, *names: str) -> Answer:
         """watch nan|inf [NAME ...]: watch nodes, parameters or scopes; with no name, all"""
@@ -227,7 +255,8 @@ class Commands:
 
     def do_graph(self) -> Answer:
         """graph: list the nodes, and what feeds each"""
-        graph, here = self._graph(), (self._listener.trainer.stop or pb.Metadata()).cur_node
+        graph = self._graph()
+        here = (self._listener.trainer.stop or pb.Metadata()).cur_node
         nodes = [
             {"id": n.name, "name": n.full_name, "type": n.op_type, "inputs": [i.name for i in n.input]}
             for n in graph.node
@@ -244,12 +273,13 @@ class Commands:
     def _view(self, word: str, when: str) -> tuple[str, Any]:
         if when not in ("", "prev"):
             raise UsageError(
-                f"After the name comes `prev` or nothing, and not {when[:40]!r}. A slice has no spaces.",
+                f"Only `prev` may follow the name, not {when[:40]!r}. Write a slice without spaces.",
                 code="invalid_value",
             )
         word, _, part = word.removesuffix("]").partition("[")
         word, _, slot = word.partition(":")
-        (name, parameter), _ = self._find(word), arrays.parse_slice(part)
+        name, parameter = self._find(word)
+        arrays.parse_slice(part)  # refuse a malformed slice before the tensor is fetched
         request = graph_pb.TensorProto(node_name=name, slot=str(_number(slot or "0")), iter=when, truncate=parameter)
         return name, arrays.sliced(self._listener.view(request), part)
 
@@ -280,7 +310,7 @@ def _dotted(scope: str) -> str:
 
 
 def _as_scopes(name: str, scope: str) -> list[str]:
-    """The readings of a name under which it is this scope, or one around it."""
+    """Return the spellings of a name that match this scope, or a scope that contains it."""
     readings = (name.rstrip("/"), f"Default/{name.replace('.', '/')}")
     return [reading for reading in readings if f"{scope}/".startswith(f"{reading}/")]
 

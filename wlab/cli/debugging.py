@@ -31,19 +31,21 @@ Example:
 @client_command
 def add(
     session: Session,
-    condition: Annotated[list[str], typer.Argument(metavar="CONDITION", help="One of those above.")],
+    condition: Annotated[list[str], typer.Argument(metavar="CONDITION", help="One of the conditions above.")],
     module: Annotated[
-        str | None, typer.Option("--module", "-m", metavar="NAME", help="This one and all inside it. Default: all.")
+        str | None, typer.Option("--module", "-m", metavar="NAME", help="This module and its submodules. Default: all.")
     ] = None,
-    layer: Annotated[str | None, typer.Option("--layer", "-l", metavar="L", help="A layer, in place of that.")] = None,
+    layer: Annotated[
+        str | None, typer.Option("--layer", "-l", metavar="L", help="A layer instead of a module.")
+    ] = None,
     on: Annotated[str, typer.Option(metavar="WHAT", help="activations, weights or gradients.")] = "activations",
 ) -> None:
-    """Add a watchpoint. It lasts through edits and restarts.
+    """Add a watchpoint. It persists across edits and restarts.
 
     \b
     nan, inf, nonfinite   any such value
     zero                  all values are 0
-    unchanged             all are as they were a step ago
+    unchanged             no value has changed since the previous step
     "max > X"             or <; also min, mean (of the magnitudes) and absmax
 
     \b
@@ -62,7 +64,8 @@ def list_(session: Session) -> None:
     Example:
       wlab watch list
     """
-    found, headers = session.client.watchpoints(), ("id", "condition", "on", "module")
+    found = session.client.watchpoints()
+    headers = ("id", "condition", "on", "module")
     rows = [watchpoint[:4] for watchpoint in found]
     session.show(found, lambda: tables.table(headers, rows, left=headers[1:]) if rows else say("No watchpoints."))
 
@@ -81,7 +84,7 @@ def remove(
       wlab watch remove 1,3
     """
     if bool(ids) == every:
-        raise UsageError("Give the ids to remove, or --all: one of the two.", code="missing_argument")
+        raise UsageError("Give either the ids of the watchpoints to remove, or --all.", code="missing_argument")
     session.reply(session.client.unwatch(" ".join(ids) if ids else None))
 
 
@@ -103,9 +106,9 @@ def hits(session: Session) -> None:
 def tensor(
     session: Session,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A module, for its output; or a parameter or buffer.")],
-    gradient: Annotated[bool, typer.Option("--gradient", "--grad", help="The parameter's gradient.")] = False,
-    previous: Annotated[bool, typer.Option("--previous", "--prev", help="As it was a step ago.")] = False,
-    slice: Annotated[str, typer.Option(metavar="S", help="Only a part, as in NumPy: 0,2:5.")] = "",
+    gradient: Annotated[bool, typer.Option("--gradient", "--grad", help="Show the parameter's gradient.")] = False,
+    previous: Annotated[bool, typer.Option("--previous", "--prev", help="Show it as it was a step ago.")] = False,
+    slice: Annotated[str, typer.Option(metavar="S", help="Show only a slice, as in NumPy: 0,2:5.")] = "",
     slot: Annotated[int, typer.Option(min=0, metavar="N", help="Which of a module's outputs.")] = 0,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the values as a .npy file.")] = None,
 ) -> None:
@@ -124,14 +127,16 @@ def tensor(
 
         save_array(save, found.array)
     session.show({key: value for key, value in found._asdict().items() if key != "array"}, lambda: _draw(found))
-    for note in found.notes + [f"Wrote {save}."] * bool(save):
+    for note in found.notes:
         session.tell(note)
+    if save:
+        session.tell(f"Wrote {save}.")
 
 
 def _draw(found: "Tensor") -> None:
     from wlab.client.tensor_formatting import tensor_lines
 
-    slots = f" (it has {found.slots} outputs: --slot)" * (found.slots > 1)
+    slots = f" (it has {found.slots} outputs; choose one with --slot)" if found.slots > 1 else ""
     when = f"after step {found.step:,}" if found.kind == "parameter" else f"in step {found.step:,}"
     lines = tensor_lines(found._asdict(), min(100, tables.console().width - 2))
     say("\n  ".join([f"{found.name}: {found.kind}, {when}{slots}", *lines]))
@@ -147,10 +152,11 @@ def graph(session: Session) -> None:
     """
     from wlab.client.tensor_formatting import shapes
 
-    nodes, suspension = session.client.graph(), session.client.status().suspension
+    nodes = session.client.graph()
+    suspension = session.client.status().suspension
     rows = [
         (
-            ">" * bool(suspension and suspension.node == node.name),
+            ">" if suspension and suspension.node == node.name else "",
             node.name,
             node.type,
             node.layer,
@@ -166,9 +172,9 @@ def graph(session: Session) -> None:
 def debug(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 50052,
     host: Annotated[
-        str, typer.Option(metavar="H", help="Beyond loopback, needs WLAB_TOKEN, and TLS or --insecure.")
+        str, typer.Option(metavar="H", help="A non-loopback host needs WLAB_TOKEN, and TLS or --insecure.")
     ] = DEFAULT_HOST,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Its certificate, as PEM.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The listener's certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,
     as_json: Json = False,
@@ -183,9 +189,9 @@ def debug(
       wlab serve model.py --debugger 127.0.0.1:50052     in another
     """
     with reporting(as_json):
-        from wlab.cli.debug_prompt import converse
+        from wlab.cli.debug_prompt import run_prompt
         from wlab.server.port import Access
 
-        failures = converse(Access(host, port, tls_cert, tls_key, insecure), as_json=as_json)
+        failures = run_prompt(Access(host, port, tls_cert, tls_key, insecure), as_json=as_json)
     if failures:
         raise typer.Exit(1)

@@ -15,7 +15,7 @@ from wlab.text import count, printable
 if TYPE_CHECKING:
     from wlab.client.results import History, Reply
 
-_UNASKED_REWIND = 100
+_MAX_REWIND_WITHOUT_ASKING = 100
 
 
 @client_command
@@ -24,7 +24,7 @@ def undo(
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Rewind more than 100 steps without asking.")] = False,
 ) -> None:
-    """Go back to the moment before the last edit. Again undoes the one before.
+    """Go back to the moment before the last edit. Repeat it to undo earlier edits.
 
     The steps since then are rewound too, and stay in `wlab history`.
 
@@ -38,7 +38,11 @@ def undo(
         entry = int(preview.values["entry"]) if preview else None
         return client.undo(yes=yes or preview is not None, entry=entry, dry_run=dry_run)
 
-    far = not yes and sys.stdin.isatty() and client.undo(dry_run=True).values["steps_rewound"] > _UNASKED_REWIND
+    far = (
+        not yes
+        and sys.stdin.isatty()
+        and client.undo(dry_run=True).values["steps_rewound"] > _MAX_REWIND_WITHOUT_ASKING
+    )
     session.confirm(edit, dry_run=dry_run, ask=far)
 
 
@@ -46,7 +50,7 @@ def undo(
 def history(
     session: Session,
     csv: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write every branch's metrics there instead; - is stdout.")
+        str | None, typer.Option(metavar="FILE", help="Write every branch's metrics to this file; - is stdout.")
     ] = None,
 ) -> None:
     """Show the tree of branches, checkpoints and edits.
@@ -82,15 +86,19 @@ def _draw(found: "History") -> None:
 
 
 def _write_csv(session: Session, found: "History", file: Any) -> int:
-    """A row for each step of each branch. `current` is 1 on the way to the current head."""
+    """Write a row for each step of each branch. `current` is 1 for the steps that led to the current state."""
     import csv
 
     curves = {branch.id: session.client.metrics(branch=branch.id) for branch in found.branches}
     names = sorted({name for own in curves.values() for name in own})
-    branches, ends, branch = {b.id: b for b in found.branches}, {found.branch: float("inf")}, found.branches[-1]
+    branches = {branch.id: branch for branch in found.branches}
+    ends = {found.branch: float("inf")}  # for each ancestor of the current branch, the last step that they share
+    branch = found.branches[-1]
     while branch.parent is not None:
-        ends[branch.parent], branch = branch.start, branches[branch.parent]
-    writer, rows = csv.writer(file, lineterminator="\n"), 0
+        ends[branch.parent] = branch.start
+        branch = branches[branch.parent]
+    writer = csv.writer(file, lineterminator="\n")
+    rows = 0
     # A user's metric is named train-NAME or eval-NAME, so no cell begins like a formula.
     writer.writerow(["branch", "step", "current", *map(printable, names)])
     for number, own in curves.items():
@@ -104,12 +112,12 @@ def _write_csv(session: Session, found: "History", file: Any) -> int:
 def replay(
     run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder. It is only read.")],
     file: Annotated[str | None, typer.Option(metavar="F", help="The model file, if it has moved.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="D", help="Default: the kind that the run began on.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="D", help="Default: the kind that the run started on.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a run again from the start, with its edits, and check that it reaches the same bits.
+    """Train a run again from the start, with its edits, and check that the result is bit-identical.
 
-    It runs the model file that the folder names. The exit status is 1 if the bits differ.
+    It runs the model file that the folder names. The exit status is 1 if the result differs.
 
     \b
     Example:
@@ -120,6 +128,9 @@ def replay(
 
         with redirect_stdout(sys.stderr), tables.progress(("replaying",)) as progress:
             result = replay(run_dir, file, device, lambda text: say(f"Warning: {text}", err=True), progress)
-    print_json(vars(result)) if as_json else say(result.message)
+    if as_json:
+        print_json(vars(result))
+    else:
+        say(result.message)
     if not result.same:
         raise typer.Exit(Refused.exit_status)

@@ -3,19 +3,20 @@
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import wlab
+from wlab.operations import WEIGHT_COMMANDS
 
-# Each command is the function of its name, or of its name and an underscore, in its module.
+# The commands of each module, in the order of `wlab --help`.
 COMMANDS = {
     "start": ("demo", "serve", "run"),
     "dashboard": ("tui",),
     "run": ("status", "logs", "pause", "resume", "step", "eval", "set", "stop"),
     "model": ("layers", "neurons", "weights"),
-    "edits": ("freeze", "unfreeze", "lr", "zero", "reinit", "override", "prune", "grow", "sort"),
+    "edits": tuple(WEIGHT_COMMANDS),
     "data": ("samples", "sample", "deny", "allow", "relabel"),
     "recipes": ("optimizer", "config"),
     "advice": ("doctor", "suspects", "try"),
@@ -23,7 +24,8 @@ COMMANDS = {
     "debugging": ("watch", "tensor", "graph", "debug"),
     "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
 }
-_SHORT = {"-l": "--layer", "-n": "--neurons"}
+_LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
+_SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")
 
 
 def _version(asked: bool) -> None:
@@ -49,7 +51,7 @@ def _root(
 
 
 def build(only: str | None = None) -> typer.Typer:
-    """The app, with just the command `only` if there is one of that name."""
+    """Build the app. If `only` names a command, the others are left out, which saves importing them."""
     if not any(only in names for names in COMMANDS.values()):
         only = None
     app = typer.Typer(
@@ -62,32 +64,46 @@ def build(only: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for module, names in COMMANDS.items():
         for name in names:
-            if only in (None, name):
-                functions = vars(import_module(f"wlab.cli.{module}"))
-                if isinstance(functions.get(name), typer.Typer):
-                    app.add_typer(functions[name], name=name)
-                    continue
-                # What follows the name of the edit to try, or of the script to run, belongs to that.
-                app.command(name, context_settings={"allow_interspersed_args": name not in ("try", "run")})(
-                    functions.get(f"{name}_") or functions[name]
-                )
+            if only not in (None, name):
+                continue
+            command = _load(module, name)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name)
+            else:
+                # Options after the edit to try, or after the script to run, belong to that edit or script.
+                app.command(name, context_settings={"allow_interspersed_args": name not in ("try", "run")})(command)
     return app
 
 
+def _load(module_name: str, name: str) -> Any:
+    """Find a command's function or group. Where Python has taken the name, the function's ends in an underscore."""
+    module = import_module(f"wlab.cli.{module_name}")
+    if name in WEIGHT_COMMANDS:
+        return module.weight_command(name)
+    return getattr(module, f"{name}_", None) or getattr(module, name)
+
+
+def _refuse_repeated_options(words: list[str]) -> None:
+    """Typer keeps only an option's last value, so `--neurons 1 --neurons 2` would silently edit one neuron."""
+    options = [_LONG_FORMS.get(word, word.partition("=")[0]) for word in words]
+    for option in _SINGLE_OPTIONS:
+        if options.count(option) > 1:
+            print(f"wlab: {option} is given twice. Give it once, and write several ids as 1,2,8-15.", file=sys.stderr)
+            sys.exit(2)
+
+
+def _split_node_option(words: list[str]) -> list[str]:
+    """Accept `--node=NAME`, although --node is a flag so that the name can be left out."""
+    split = []
+    for word in words:
+        split += word.split("=", 1) if word.startswith("--node=") else [word]
+    return split
+
+
 def main() -> None:
-    typed = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
-    # Of a repeated option only the last would count, and `--neurons 1 --neurons 2` would freeze one neuron.
-    options = [_SHORT.get(word, word.partition("=")[0]) for word in sys.argv[2:] if typed != "run"]
-    if twice := next(
-        (
-            o
-            for o in ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")
-            if options.count(o) > 1
-        ),
-        None,
-    ):
-        print(f"wlab: {twice} is given twice. Give it once; several neurons are written 1,2,8-15.", file=sys.stderr)
-        sys.exit(2)
-    if typed == "step":  # --node is a flag, so that its name can be left out
-        sys.argv[2:] = [p for word in sys.argv[2:] for p in (word.split("=", 1) if word[:7] == "--node=" else [word])]
-    build(typed)(prog_name="wlab")
+    name = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
+    if name != "run":
+        _refuse_repeated_options(sys.argv[2:])
+    if name == "step":
+        sys.argv[2:] = _split_node_option(sys.argv[2:])
+    build(name)(prog_name="wlab")

@@ -26,7 +26,8 @@ def layers(session: Session) -> None:
     """
     found = session.client.layers()
     headers: tuple[str, ...] = ("id", "name", "type", "neurons", "inputs", "parameters", "dead", "frozen", "norm")
-    headers += ("heads",) * any(layer.heads for layer in found)
+    if any(layer.heads for layer in found):
+        headers += ("heads",)
     rows = ([_heads(layer) if name == "heads" else getattr(layer, name) for name in headers] for layer in found)
     session.show(found, lambda: tables.table(headers, rows, left=("name", "type", "norm")))
 
@@ -37,7 +38,7 @@ def _heads(layer: "Layer") -> str | int | None:
 
 def _frozen(neuron: "Neuron") -> str | bool | None:
     parts = {"weights": neuron.frozen_weights, "bias": neuron.frozen_bias, "inputs": neuron.frozen_inputs}
-    return neuron.frozen or "+".join(name for name, held in parts.items() if held) or neuron.frozen
+    return neuron.frozen or "+".join(name for name, frozen in parts.items() if frozen) or neuron.frozen
 
 
 @client_command
@@ -78,7 +79,7 @@ def weights(
     session: Session,
     layer: LayerOption,
     neurons: NeuronsOption = None,
-    gradients: Annotated[bool, typer.Option("--gradients", help="The last step's gradients instead.")] = False,
+    gradients: Annotated[bool, typer.Option("--gradients", help="Show the last step's gradients instead.")] = False,
 ) -> None:
     """Show neurons' weights. --json has every value.
 

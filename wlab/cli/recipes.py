@@ -52,8 +52,9 @@ def _rows(group: "OptimizerGroup") -> dict[str, str]:
     from wlab.recipe.optimizer_choice import in_words
 
     tag = "" if group.tag is None else f", dynamic: `wlab set lr.{group.tag}=X`"
+    origin = "" if group.origin == "wlab" else ", from the model file"
     return {
-        "optimizer": group.optimizer + ", from the model file" * (group.origin != "wlab"),
+        "optimizer": f"{group.optimizer}{origin}",
         "trains": f"{listed(group.parameters)} ({count(group.size, 'value')})",
         "lr": f"{group.lr:.6g}{tag}",
         "schedule": group.schedule or "",
@@ -62,7 +63,8 @@ def _rows(group: "OptimizerGroup") -> dict[str, str]:
 
 
 def _aligned(rows: dict[str, str]) -> str:
-    indent, width = max(map(len, rows)) + 2, max(60, shutil.get_terminal_size((120, 0)).columns)
+    indent = max(map(len, rows)) + 2
+    width = max(60, shutil.get_terminal_size((120, 0)).columns)
     wrapper = textwrap.TextWrapper(
         width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
     )
@@ -73,12 +75,12 @@ def _aligned(rows: dict[str, str]) -> str:
 @client_command
 def set_optimizer(
     session: Session,
-    choice: Annotated[str, typer.Argument(metavar="FILE|NAME", help="A name above, or a file to take it from.")],
+    choice: Annotated[str, typer.Argument(metavar="FILE|NAME", help="One of the names above, or a file.")],
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="lr, and the fields of its message.")
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="lr, or any field of the optimizer's message.")
     ] = None,
     match: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Only the parameters whose names begin like this.")
+        str | None, typer.Option(metavar="REGEX", help="Only the parameters whose names start with a match.")
     ] = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -88,7 +90,7 @@ def set_optimizer(
     sgd, momentum, adam, adamw, rms_prop, centered_rms_prop, adadelta,
     adagrad, bounded_adagrad, proximal_adagrad, adagrad_momentum, ftrl,
     online_yogi, proximal_yogi, frequency_estimator, assign;
-    or file, for the model file's own again.
+    or file, to go back to the model file's own optimizer.
 
     A FILE holds an OptimizationParameters, or a TrainConfig with an optimizer.
 
@@ -127,7 +129,7 @@ def check(file: File, as_json: Json = False) -> None:
 @config.command("show")
 @client_command
 def show_config(session: Session) -> None:
-    """Print the recipe in force, with what flags and edits have changed, as a file that --config takes.
+    """Print the active recipe, including changes by flags and edits, in the format that --config reads.
 
     \b
     Example:
@@ -140,7 +142,7 @@ def show_config(session: Session) -> None:
 @config.command("set")
 @client_command
 def set_config(session: Session, file: File, dry_run: DryRun = False) -> None:
-    """Change the recipe of the live run, whole or not at all. Its fine_tune_checkpoint is not read.
+    """Change the recipe of the live run. It applies completely or not at all, and its fine_tune_checkpoint is not read.
 
     \b
     Example:

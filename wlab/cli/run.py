@@ -29,7 +29,9 @@ def _describe(now: "Status") -> str:
         return ", ".join(form.format(value) for form, value in parts if value is not None)
 
     def every(steps: int | None) -> str | None:
-        return None if steps is None else f"every {steps:,} steps" if steps else "off"
+        if steps is None:
+            return None
+        return f"every {steps:,} steps" if steps else "off"
 
     rows = {
         "run": known(("{}", printable(now.run)), ("in {}", now.run_dir)),
@@ -53,16 +55,18 @@ def _describe(now: "Status") -> str:
     }
     lines = [f"{label:<11} {text}" for label, text in rows.items() if text] + now.notes
     if fault := now.fault:
-        deny = (
-            f"`wlab deny {','.join(map(str, fault.samples[:20]))}` drops the samples for good. "
-            if fault.samples
-            else ""
-        )
-        lines += ["", *filter(None, [fault.frames]), fault.message]
-        lines.append(f"{deny}`wlab resume` tries again, and `wlab resume --skip` drops the batch.")
+        lines.append("")
+        if fault.frames:
+            lines.append(fault.frames)
+        advice = "`wlab resume` tries again, and `wlab resume --skip` drops the batch."
+        if fault.samples:
+            advice = f"`wlab deny {','.join(map(str, fault.samples[:20]))}` stops training on these samples. {advice}"
+        lines += [fault.message, advice]
     if now.suspension:
         lines += ["", now.suspension.message]
-        lines.append("`wlab tensor NAME` looks at it, `wlab step --node` runs one module, and `wlab resume` goes on.")
+        lines.append(
+            "`wlab tensor NAME` shows a tensor, `wlab step --node` runs one module, and `wlab resume` continues."
+        )
     return "\n".join(lines)
 
 
@@ -99,9 +103,9 @@ def pause(session: Session) -> None:
 @client_command
 def resume(
     session: Session,
-    skip: Annotated[bool, typer.Option("--skip", help="Drop the batch at fault, rather than try it again.")] = False,
+    skip: Annotated[bool, typer.Option("--skip", help="Drop the batch that caused the fault.")] = False,
 ) -> None:
-    """Go on training after a pause or a fault.
+    """Continue training after a pause or a fault.
 
     \b
     Example:
@@ -119,7 +123,7 @@ def step(
         typer.Option("--node", help="Suspend after the next module, or the named one; `update` is after backward."),
     ] = False,
 ) -> None:
-    """Take N steps, wait for them, and stay paused. Or go module by module.
+    """Take N steps, wait for them, and stay paused. With --node, run one module at a time.
 
     \b
     Example:
@@ -130,16 +134,19 @@ def step(
         return session.reply(session.client.step_node(goal))
     if goal and not (goal.isascii() and goal.isdigit() and len(goal) < 17 and int(goal)):
         raise UsageError(
-            f"{goal[:40]!r} is not a number of steps, 1 or more. For a module, give --node.", code="invalid_value"
+            f"{goal[:40]!r} is not a number of steps. Give 1 or more, or --node to run to a module.",
+            code="invalid_value",
         )
     reply = session.client.step(int(goal or 1))
     latest = ", ".join(f"{name} {value:.4g}" for name, value in reply.values.items() if name.startswith("train-"))
-    session.reply(reply if session.json or not latest else reply._replace(notes=[*reply.notes, printable(latest)]))
+    if latest and not session.json:
+        reply = reply._replace(notes=[*reply.notes, printable(latest)])
+    session.reply(reply)
 
 
 @client_command
 def eval_(session: Session) -> None:
-    """Evaluate now. It leaves no trace on training.
+    """Evaluate now. This does not affect training.
 
     \b
     Example:
@@ -162,17 +169,17 @@ def set_(
     ],
     dry_run: DryRun = False,
 ) -> None:
-    """Change settings of the live run, all or none.
+    """Change settings of the live run. If one is refused, none is changed.
 
     \b
-    lr                 the rate in use now; a schedule goes on from it
-    lr-scale           the multiplier on the schedule; 1 clears it
-    lr.0, lr.1, ...    the dynamic rate with that tag; see `wlab optimizer show`
-    batch-size
-    eval-every         in steps; 0 is off
-    checkpoint-every   in steps; 0 is off
-    steps-left         pause after so many more steps; none lifts the limit
-    name
+    lr                 the current learning rate; a schedule continues from it
+    lr-scale           the multiplier on the scheduled learning rate; 1 clears it
+    lr.0, lr.1, ...    the dynamic learning rate with that tag; see `wlab optimizer show`
+    batch-size         samples in each step
+    eval-every         steps between evaluations; 0 is off
+    checkpoint-every   steps between checkpoints; 0 is off
+    steps-left         pause after this many more steps; none lifts the limit
+    name               the run's name
 
     \b
     Example:
@@ -191,4 +198,4 @@ def stop(session: Session) -> None:
     Example:
       wlab stop
     """
-    session.reply(session.client.stop(), way_back=False)
+    session.reply(session.client.stop(), undo_hint=False)

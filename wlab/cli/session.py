@@ -5,8 +5,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -20,18 +20,18 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: WLAB_SERVER, else 127.0.0.1:50051.")]
 TlsCa = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS, and trust this certificate.")]
-RunDir = Annotated[str | None, typer.Option(metavar="DIR", help="Read this run folder, and ask no server.")]
+RunDir = Annotated[str | None, typer.Option(metavar="DIR", help="Read this run folder instead of asking a server.")]
 LayerOption = Annotated[
     str, typer.Option("--layer", "-l", metavar="L", help="An id or a dotted name; name:3 is the module named 3.")
 ]
 NeuronsOption = Annotated[str | None, typer.Option("--neurons", "-n", metavar="IDS", help="Ids, as in 1,2,8-15.")]
 Where = Annotated[str | None, typer.Option(metavar="EXPR", help="A condition on the table's columns.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 
 def plain(value: Any) -> Any:
-    """A result as JSON's own types. What is not finite becomes null."""
+    """Convert a result to JSON's own types. NaN and infinity become null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if hasattr(value, "_asdict"):
@@ -69,21 +69,25 @@ def reporting(as_json: bool) -> Iterator[None]:
 
 class Session:
     def __init__(self, client: "Client", as_json: bool) -> None:
-        self.client, self.json = client, as_json
+        self.client = client
+        self.json = as_json
 
-    def show(self, value: Any, for_people: Callable[[], None]) -> None:
-        print_json(value) if self.json else for_people()
+    def show(self, value: Any, print_text: Callable[[], None]) -> None:
+        if self.json:
+            print_json(value)
+        else:
+            print_text()
 
     def tell(self, text: str) -> None:
         say(text, err=True)
 
-    def reply(self, reply: "Reply", *, way_back: bool = True) -> None:
-        self.show(reply, lambda: say(describe(reply, way_back=way_back)))
+    def reply(self, reply: "Reply", *, undo_hint: bool = True) -> None:
+        self.show(reply, lambda: say(describe(reply, undo_hint=undo_hint)))
 
     def confirm(self, edit: Callable[..., "Reply"], *, dry_run: bool, ask: bool) -> None:
-        """Apply an edit. On a terminal, if `ask`, first show what it would do.
+        """Apply an edit. If `ask` is set and there is a terminal, show its dry run and ask first.
 
-        `edit` takes the safeguards, and `preview`: the reply that the user agreed to.
+        `edit` is called with the dry run that the user agreed to, or None, and with the safeguards as keywords.
         """
         if dry_run or not (ask and sys.stdin.isatty() and sys.stderr.isatty()):
             return self.reply(edit(None, dry_run=dry_run))
@@ -96,61 +100,71 @@ class Session:
         return self.reply(edit(preview, layout_version=preview.layout_version))
 
 
-def describe(reply: "Reply", *, way_back: bool = True) -> str:
-    """With `way_back`, a reply that saved a checkpoint first also says how to return to it."""
+def describe(reply: "Reply", *, undo_hint: bool = True) -> str:
+    """With `undo_hint`, a reply that saved a checkpoint first also says how to return to it."""
     from wlab.client.formatting import reply_lines
 
     lines = reply_lines(reply)
-    told = any(code_of(note) == "restore_to_go_back" for note in reply.notes)
-    if way_back and reply.checkpoint and not told:
-        undone = f"`wlab restore {reply.checkpoint}` brings back the state that you left."
-        lines.append(undone if "steps_rewound" in reply.values else "`wlab undo` goes back to just before this.")
+    has_hint = any(code_of(note) == "restore_to_go_back" for note in reply.notes)
+    if undo_hint and reply.checkpoint and not has_hint:
+        if "steps_rewound" in reply.values:
+            lines.append(f"`wlab restore {reply.checkpoint}` brings back the state that you left.")
+        else:
+            lines.append("`wlab undo` goes back to just before this edit.")
     return "\n  ".join(lines)
 
 
-_parsing: list[list[Any]] = []  # while it has an item, a command notes its arguments there and does not run
+class Invocation(NamedTuple):
+    """A client command whose command line has been parsed."""
+
+    call: Callable[[Session], None]
+    as_json: bool
+    server: str | None
+    tls_ca: str | None
+    run_dir: str | None = None
 
 
-def parsed(words: list[str]) -> tuple[Callable[..., None], dict[str, Any], dict[str, Any]]:
-    """A command line's function, its own arguments, and those that all commands share."""
-    from wlab.cli.main import build
-
-    found: list[Any] = []
-    _parsing.append(found)
-    try:
-        build(words[0])(words, prog_name="wlab try --")
-    except SystemExit:
-        if not found:  # it has shown its help, or what is wrong with the words
-            raise
-    finally:
-        _parsing.pop()
-    return found[0], found[1], found[2]
+def _execute(invocation: Invocation) -> None:
+    with reporting(invocation.as_json), _client(invocation.server, invocation.tls_ca, invocation.run_dir) as client:
+        invocation.call(Session(client, invocation.as_json))
 
 
-def client_command(function: Callable[..., None], **more: tuple[Any, Any]) -> Callable[..., None]:
-    """Give a command --server, --tls-ca and --json, and pass it a Session as its first argument."""
-    common = more | {"server": (Server, None), "tls_ca": (TlsCa, None), "as_json": (Json, False)}
+def keyword_parameter(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def set_parameters(function: Callable[..., None], parameters: list[inspect.Parameter]) -> None:
+    """Give a function the signature from which Typer is to build its options."""
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
+def client_command(function: Callable[..., None], *more_options: inspect.Parameter) -> Callable[..., None]:
+    """Give a command --server, --tls-ca and --json, and pass it a Session as its first argument.
+
+    If the app is called with `obj=handler`, the handler gets the Invocation and the command does not run.
+    """
+    shared_options = [
+        *more_options,
+        keyword_parameter("server", Server, None),
+        keyword_parameter("tls_ca", TlsCa, None),
+        keyword_parameter("as_json", Json, False),
+    ]
 
     @wraps(function)
-    def command(**arguments: Any) -> None:
-        shared = {name: arguments.pop(name) for name in common}
-        if _parsing:
-            return _parsing[-1].extend((function, arguments, shared))
-        with reporting(as_json := shared.pop("as_json")), _client(**shared) as client:
-            function(Session(client, as_json), **arguments)
+    def command(context: typer.Context, **arguments: Any) -> None:
+        shared = {option.name: arguments.pop(option.name) for option in shared_options}
+        handler = context.obj or _execute
+        handler(Invocation(partial(function, **arguments), **shared))
 
-    parameters = list(inspect.signature(function).parameters.values())[1:] + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
-        for name, (kind, default) in common.items()
-    ]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    own_parameters = list(inspect.signature(function).parameters.values())[1:]
+    set_parameters(command, [*own_parameters, *shared_options, keyword_parameter("context", typer.Context)])
     return command
 
 
 def folder_command(function: Callable[..., None]) -> Callable[..., None]:
-    """A client command that can read a run's folder in place of a server."""
-    return client_command(function, run_dir=(RunDir, None))
+    """Like `client_command`, and with --run-dir to read a run folder instead of a server."""
+    return client_command(function, keyword_parameter("run_dir", RunDir, None))
 
 
 def _client(server: str | None, tls_ca: str | None, run_dir: str | None = None) -> "Client":

@@ -1,4 +1,4 @@
-"""Tables for people. Rich is imported only when one is drawn."""
+"""Tables and progress lines for the terminal. Rich is imported only when one is drawn."""
 
 import sys
 import time
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from wlab.client.results import Page
 
 Sort = Annotated[str, typer.Option(metavar="COLUMN", help="Sort by this column, highest first.")]
-Ascending = Annotated[bool, typer.Option("--ascending", help="Lowest first.")]
+Ascending = Annotated[bool, typer.Option("--ascending", help="Sort lowest first.")]
 Offset = Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many rows.")]
 Limit = Annotated[int | None, typer.Option(min=0, metavar="N", help="Show this many rows; 0 is all, as with --json.")]
 
@@ -54,23 +54,27 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[
 
 @contextmanager
 def progress(phases: Sequence[str]) -> Iterator[Callable[[int, int], None]]:
-    """On stderr: a line that is redrawn on a terminal, and elsewhere a new one every few seconds."""
-    terminal, due = sys.stderr.isatty(), 0.0
+    """Report progress on stderr. A terminal gets one line that is redrawn, and a pipe a new line every few seconds."""
+    terminal = sys.stderr.isatty()
+    due = 0.0
 
     def show(done: int, total: int) -> None:
         nonlocal due
         if time.monotonic() < due or not total:
             return
-        due, each = time.monotonic() + (0.1 if terminal else 5), max(1, total // len(phases))
-        phase, filled = min(len(phases) - 1, done // each), 20 * done // max(1, total)
-        text = f"{phases[phase]}: step {done - phase * each:,} of {total // len(phases):,}"
+        due = time.monotonic() + (0.1 if terminal else 5)
+        steps_per_phase = max(1, total // len(phases))
+        phase = min(len(phases) - 1, done // steps_per_phase)
+        filled = 20 * done // max(1, total)
+        text = f"{phases[phase]}: step {done - phase * steps_per_phase:,} of {total // len(phases):,}"
         sys.stderr.write(f"\r\033[K[{'#' * filled:<20}] {text}" if terminal else f"{text}\n")
         sys.stderr.flush()
 
     try:
         yield show
     finally:
-        sys.stderr.write("\r\033[K" * terminal)
+        if terminal:
+            sys.stderr.write("\r\033[K")
         sys.stderr.flush()
 
 

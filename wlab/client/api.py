@@ -27,7 +27,7 @@ _STATUS_SECONDS = 30.0
 def connect(
     server: str | None = None, *, token: str | None = None, tls_ca: str | os.PathLike[str] | None = None
 ) -> Client:
-    """A client for the run at `server` (HOST:PORT; else WLAB_SERVER; else 127.0.0.1:50051).
+    """Return a client for the run at `server`, which is HOST:PORT and defaults to WLAB_SERVER, then 127.0.0.1:50051.
 
     The token defaults to WLAB_TOKEN. Nothing is sent until the first call.
 
@@ -73,7 +73,8 @@ class Client(WeightOperations, Debugging, Recipes):
         """A flattened row for each neuron; with `gradients`, the last step's gradients in their place."""
         request = build(pb.WeightsRequest, layer=str(layer), neurons=id_list(neurons), gradients=gradients)
         reply = self._call("GetWeights", request, pb.Weights)
-        values, width = list(reply.values), len(reply.values) // max(1, len(reply.neurons))
+        values = list(reply.values)
+        width = len(reply.values) // max(1, len(reply.neurons))
         return results.read(
             Weights, reply, weights=[values[i * width : (i + 1) * width] for i in range(len(reply.neurons))]
         )
@@ -112,7 +113,7 @@ class Client(WeightOperations, Debugging, Recipes):
         return findings
 
     def metrics(self, *, branch: int | None = None) -> dict[str, dict[int, float]]:
-        """Each metric's curve, from step to value: along the current branch, or what one `branch` itself recorded."""
+        """Each metric's values by step, along the current branch. With `branch`, only that branch's own steps."""
         curves: dict[str, dict[int, float]] = {}
         for batch in self._stream("StreamMetrics", build(pb.MetricsRequest, branch=branch), pb.MetricBatch):
             if batch.reset:
@@ -122,7 +123,7 @@ class Client(WeightOperations, Debugging, Recipes):
         return curves
 
     def export(self, path: str | os.PathLike[str]) -> results.Export:
-        """Write the model to a `.pt2` or `.safetensors` file on this machine, in place of any that is there."""
+        """Write the model to a `.pt2` or `.safetensors` file on this machine. An existing file is replaced."""
         from pathlib import Path
 
         from wlab.client import files
@@ -143,15 +144,15 @@ class Client(WeightOperations, Debugging, Recipes):
         return self._control("STEP", steps)
 
     def evaluate(self) -> Reply:
-        """A pass over the evaluation data. `values` has its metrics."""
+        """Run a pass over the evaluation data. The reply's `values` has its metrics."""
         return self._control("EVALUATE")
 
     def checkpoint(self) -> Reply:
-        """Save a checkpoint that is kept for good. `checkpoint` is its id."""
+        """Save a checkpoint that is never removed automatically. The reply's `checkpoint` is its id."""
         return self._control("CHECKPOINT")
 
     def stop(self) -> Reply:
-        """Save, and end the server."""
+        """Save the run and end the server."""
         return self._control("STOP")
 
     def set(
@@ -167,17 +168,35 @@ class Client(WeightOperations, Debugging, Recipes):
         tags: Mapping[int, float] | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Change settings, all or none. `steps_left=-1` lifts the step limit. `tags` are dynamic rates."""
-        settings = {"lr": lr, "lr_scale": lr_scale, "batch_size": batch_size, "name": name, "steps_left": steps_left}
-        settings |= {"eval_every": eval_every, "checkpoint_every": checkpoint_every}
-        return self._edit(safeguards, settings=build(pb.SettingsEdit, tags=tags, **settings))
+        """Change settings. If one is refused, none is changed.
+
+        `steps_left=-1` lifts the step limit. `tags` maps the tag of a dynamic learning rate to its new value.
+        """
+        settings = build(
+            pb.SettingsEdit,
+            lr=lr,
+            lr_scale=lr_scale,
+            batch_size=batch_size,
+            eval_every=eval_every,
+            checkpoint_every=checkpoint_every,
+            steps_left=steps_left,
+            name=name,
+            tags=tags,
+        )
+        return self._edit(safeguards, settings=settings)
 
     def restore(self, checkpoint: int, *, exact: bool = False, **safeguards: Unpack[Safeguards]) -> Reply:
-        """Save the head, and go back to a checkpoint on a new branch. `exact` also takes its denials and the like."""
+        """Save the current state, and go back to a checkpoint on a new branch.
+
+        With `exact`, the checkpoint's denials, relabels and step limit are restored too.
+        """
         return self._edit(safeguards, restore=build(pb.Restore, checkpoint=checkpoint, exact=exact))
 
     def undo(self, *, yes: bool = False, entry: int | None = None, **safeguards: Unpack[Safeguards]) -> Reply:
-        """Go back to the moment before the last edit. Over 100 steps need `yes`. `entry` is that edit's id."""
+        """Go back to the moment before the last edit.
+
+        Rewinding more than 100 steps needs `yes`. With `entry`, the undo is refused unless the last edit has that id.
+        """
         return self._edit(safeguards, undo=build(pb.Undo, confirmed=yes, entry=entry))
 
     def try_edit(
@@ -195,12 +214,15 @@ class Client(WeightOperations, Debugging, Recipes):
             trial = run.try_edit(lambda run: run.prune(3, where="dead"), 200)
             print(trial.baseline.metrics["eval-acc"], trial.edited.metrics["eval-acc"])
         """
-        edit(noting := _Noting(self._channel))
-        if len(noting.noted) != 1 or noting.noted[0].dry_run:
+        recorder = _EditRecorder(self._channel)
+        edit(recorder)
+        if len(recorder.edits) != 1:
             raise UsageError(
-                f"A trial takes one edit, and no dry run. This makes {len(noting.noted)}.", code="cannot_try"
+                f"A trial takes exactly one edit, and this makes {len(recorder.edits)}.", code="cannot_try"
             )
-        request = build(pb.TryRequest, edit=noting.noted[0], steps=steps, keep=keep)
+        if recorder.edits[0].dry_run:
+            raise UsageError("A dry run cannot be tried. Leave out the dry-run option.", code="cannot_try")
+        request = build(pb.TryRequest, edit=recorder.edits[0], steps=steps, keep=keep)
         with closing(self._stream("Try", request, pb.TryUpdate)) as updates:
             for update in updates:
                 if update.refusal:
@@ -220,30 +242,31 @@ class Client(WeightOperations, Debugging, Recipes):
         return self._edit_samples(True, ids, where, safeguards)
 
     def allow(self, ids: Ids | None = None, *, where: str | None = None, **safeguards: Unpack[Safeguards]) -> Reply:
+        """Train on denied samples again."""
         return self._edit_samples(False, ids, where, safeguards)
 
     def _edit_samples(self, deny: bool, ids: Ids | None, where: str | None, safeguards: Safeguards) -> Reply:
         if (ids is None) == (where is None):
-            raise UsageError("Choose samples by id or by a condition: one of the two.", code="conflicting_options")
+            raise UsageError("Choose the samples either by id or by a condition.", code="conflicting_options")
         edit = build(pb.SampleEdit, deny=deny, samples=id_list(ids), where=checked(where, neurons=False))
         return self._edit(safeguards, samples=edit)
 
 
-class _Noting(Client):
-    """Reads like any client, and only notes its edits."""
+class _EditRecorder(Client):
+    """A client that records its edits instead of sending them. Reads go to the server as usual."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self.noted: list[pb.EditRequest] = []
+        self.edits: list[pb.EditRequest] = []
 
     def _send(self, request: pb.EditRequest) -> Reply:
-        self.noted.append(request)
+        self.edits.append(request)
         return results.read(Reply, pb.Reply())
 
     def _control(self, action: str, steps: int = 0) -> Reply:
-        raise UsageError(f"Only an edit can be tried, and {action.lower()} is none.", code="cannot_try")
+        raise UsageError(f"Only an edit can be tried, and {action.lower()} is not an edit.", code="cannot_try")
 
     def _call(self, method: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
         if not method.startswith("Get"):
-            raise UsageError("Only an edit can be tried, and stepping or watching is none.", code="cannot_try")
+            raise UsageError("Only an edit can be tried, not a step or a watchpoint.", code="cannot_try")
         return super()._call(method, request, answer, timeout)

@@ -61,7 +61,7 @@ class Calls:
         try:
             reply = self._channel.call(_SERVICE + method, request, answer, timeout)
         except Unimplemented:
-            reply = self._older().call(method, request)
+            reply = self._fallback().call(method, request)
         if reply.refusal:
             raise Refused(reply.refusal, code=reply.code)
         return reply  # type: ignore[no-any-return]
@@ -70,9 +70,9 @@ class Calls:
         try:
             yield from self._channel.stream(_SERVICE + method, request, answer)
         except Unimplemented:
-            yield from self._older().call(method, request)
+            yield from self._fallback().call(method, request)
 
-    def _older(self) -> Fallback:
+    def _fallback(self) -> Fallback:
         from wlab.client.fallback import Fallback
 
         return Fallback(self._channel)
@@ -82,7 +82,7 @@ def build(kind: type[Message], **fields: Any) -> Message:
     try:
         return kind(**fields)
     except (ValueError, TypeError) as error:
-        raise UsageError(f"That does not fit the request: {error}", code="invalid_value") from None
+        raise UsageError(f"An argument has the wrong type or is out of range: {error}", code="invalid_value") from None
 
 
 def id_list(ids: Ids | None) -> pb.Ids | None:
@@ -104,11 +104,17 @@ def flattened(values: Any) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str) or not isinstance(values, Iterable):
         return [values]
-    return [x for item in values for x in ([item] if isinstance(item, int | float) else flattened(item))]
+    flat = []
+    for item in values:
+        if isinstance(item, int | float):
+            flat.append(item)
+        else:
+            flat += flattened(item)
+    return flat
 
 
 def checked(condition: str | None, *, neurons: bool) -> str | None:
-    """A condition that cannot be read is bad usage, and needs no server to say so."""
+    """Return the condition, after raising UsageError here if it is malformed."""
     if condition is not None:
         from wlab import where
 

@@ -70,7 +70,9 @@ class Channel:
         self._channel.close()
 
     def _explain(self, error: grpc.RpcError) -> WlabError:
-        code, details, address = error.code(), error.details() or "", self.address
+        code = error.code()
+        details = error.details() or ""
+        address = self.address
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return Unimplemented(f"The server at {address} does not offer that. Is it a wlab server?")
         if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -88,6 +90,7 @@ class Channel:
             return Refused(f"The server at {address} answered {code.name}: {details}", code="limit_exceeded")
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return Refused(f"The server at {address} answered {code.name}: {details}", code="rpc_failed")
+        # gRPC has one status for every failure to connect, and gives the cause only in its own text.
         if "Connection refused" in details:
             return NoServer(
                 f"No server at {address}. Start one with `wlab serve model.py`, or give --server HOST:PORT.",
@@ -100,9 +103,12 @@ class Channel:
             )
         if self._reached or "failed to connect" not in details:
             return NoServer(f"The server at {address} went away before it answered.", code="server_gone")
-        hint = "Check that it uses TLS, with a certificate for this name that --tls-ca signed"
+        if self._tls:
+            hint = "Check that it uses TLS, with a certificate for this name that --tls-ca signed."
+        else:
+            hint = "If it uses TLS, give --tls-ca."
         cause = details.split("last error: ")[-1][:200]
         return NoServer(
-            f"Cannot talk to {address}. {hint if self._tls else 'If it uses TLS, give --tls-ca'}. ({cause})",
+            f"Cannot connect to {address}. {hint} ({cause})",
             code="connection_failed",
         )

@@ -1,4 +1,4 @@
-"""What the dashboard reads beyond the public client: tables as arrays, and streams that can be taken up again."""
+"""What the dashboard reads beyond the public client: tables as arrays, and streams that can be resumed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,8 @@ class Confusion(NamedTuple):
 
 class DashboardReads:
     def __init__(self, client: Client) -> None:
-        self._call, self._stream = client._call, client._stream
+        self._call = client._call
+        self._stream = client._stream
 
     def neurons(self, layer: int) -> NeuronTable:
         table = self._call("GetNeurons", pb.NeuronsRequest(layer=str(layer)), pb.Table)
@@ -34,7 +35,7 @@ class DashboardReads:
         return NeuronTable(columns, table.layout_version if table.HasField("layout_version") else None, keys)
 
     def samples(self, origin: str, **query: Any) -> tuple[Page[SampleRecord], int | None]:
-        """A page, and the place of the id `find` among all the matching rows."""
+        """Return a page, and the index of the sample whose id is `find` among all the matching rows."""
         table = self._call("GetSamples", pb.SamplesRequest(origin=origin, query=query), pb.Table)
         return results.read_table(SampleRecord, table), table.found if table.HasField("found") else None
 

@@ -13,13 +13,13 @@ class Debugging(Calls):
     def watch(
         self, condition: str, module: str | None = None, *, on: str = "activations", layer: int | str | None = None
     ) -> Reply:
-        """Suspend the run when `condition` holds in a module or any inside it. `values["id"]` is the watchpoint's."""
+        """Suspend the run when `condition` holds in a module or its submodules. `values["id"]` is the watchpoint's."""
         if module is not None and layer is not None:
             raise UsageError("Name a module or a layer, not both.", code="conflicting_options")
         return self._watch(condition=condition, module=module, target=on, layer=None if layer is None else str(layer))
 
     def unwatch(self, ids: Ids | None = None) -> Reply:
-        """Remove these watchpoints, or with None all."""
+        """Remove these watchpoints, or all of them if `ids` is None."""
         return self._watch(remove_all=True) if ids is None else self._watch(remove=id_list(ids))
 
     def _watch(self, **fields: object) -> Reply:
@@ -30,7 +30,7 @@ class Debugging(Calls):
         return [results.read(Watchpoint, watchpoint) for watchpoint in reply.watchpoints]
 
     def hits(self) -> list[Hit]:
-        """The last 200, oldest first."""
+        """The last 200 watchpoint hits, oldest first."""
         reply = self._call("GetWatchpoints", pb.WatchpointsRequest(), pb.Watchpoints)
         return [results.read(Hit, hit) for hit in reply.hits]
 
@@ -52,7 +52,7 @@ class Debugging(Calls):
         slice: str = "",
         data: bool = False,
     ) -> Tensor:
-        """A module's output, or a parameter or its gradient. With `data`, `array` has all its values, from NumPy."""
+        """A module's output, or a parameter or its gradient. With `data`, `array` is a NumPy array of its values."""
         from wlab import arrays
 
         arrays.parse_slice(slice)
@@ -62,7 +62,8 @@ class Debugging(Calls):
             raise NoServer("The server went away before it answered.", code="server_gone")
         if chunks[0].refusal:
             raise Refused(chunks[0].refusal, code=chunks[0].code)
-        found, array = chunks[0].tensor, None
+        found = chunks[0].tensor
+        array = None
         if data:
             import numpy as np
 

@@ -13,6 +13,7 @@ from typing import Any
 from wlab import where
 from wlab.client.channel import Channel, Unimplemented
 from wlab.errors import Refused
+from wlab.operations import WEIGHT_OPERATIONS
 from wlab.protocol import experiment_service_pb2 as old
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
@@ -24,7 +25,7 @@ _STALL_SECONDS = 120
 _LACKING = {
     "Export": "export the model",
     "GetHistory": "show the history",
-    "GetSuspects": "judge labels. Try `wlab samples --sort loss`",
+    "GetSuspects": "find wrong labels. Try `wlab samples --sort loss`",
     "GetFindings": "examine the run",
     "Try": "try an edit",
     **dict.fromkeys(("Watch", "GetWatchpoints"), "watch tensors"),
@@ -32,6 +33,8 @@ _LACKING = {
     "GetGraph": "show the graph",
     "GetTensor": "show tensors. Try `wlab weights`",
 }
+
+_LACKING_ACTIONS = {"skip": "skip a batch", "node": "stop at a node", "checkpoint": "save a checkpoint on request"}
 
 
 def _missing(what: str) -> Refused:
@@ -82,7 +85,11 @@ class Fallback:
 
     def _reply(self, message: str, *notes: str, changed: bool = True, **fields: Any) -> pb.Reply:
         return pb.Reply(
-            run=self._settings()["name"], message=message, changed=changed, notes=filter(None, notes), **fields
+            run=self._settings()["name"],
+            message=message,
+            changed=changed,
+            notes=[note for note in notes if note],
+            **fields,
         )
 
     def _layer(self, key: str) -> old.LayerRepresentation:
@@ -179,7 +186,8 @@ class Fallback:
             asked = old.WeigthsRequest(neuron_id=neuron, with_bias=True, include_gradients=request.gradients)
             row = self._call("GetWeights", asked, old.WeightsResponse)
             reply.values.extend(row.weights)
-            reply.biases.extend([row.bias] * row.HasField("bias"))
+            if row.HasField("bias"):
+                reply.biases.append(row.bias)
             square = [row.incoming, row.kernel_size, row.kernel_size]
             reply.shape[:] = square if math.prod(square) == len(row.weights) else [len(row.weights)]
         return reply
@@ -193,7 +201,7 @@ class Fallback:
         if (kind := request.WhichOneof("edit")) in ("undo", "relabel"):
             raise _missing(kind)
         if kind in ("optimizer", "recipe") or request.settings.tags:
-            raise _missing(f"change the {'dynamic rates' if kind == 'settings' else kind}")
+            raise _missing("change dynamic learning rates" if kind == "settings" else f"change the {kind}")
         if request.HasField("weights"):
             return self._edit_weights(request.weights, request.dry_run)
         if request.HasField("samples"):
@@ -201,12 +209,13 @@ class Fallback:
         if request.HasField("restore"):
             if request.restore.exact:
                 raise _missing("restore with --exact")
-            number, said = request.restore.checkpoint, _UNCHECKED
+            number = request.restore.checkpoint
+            server_message = _UNCHECKED
             if not request.dry_run:
-                said = self._command(load_checkpoint_operation={"checkpoint_id": number}).message
+                server_message = self._command(load_checkpoint_operation={"checkpoint_id": number}).message
             return self._reply(
                 f"{'Would restore' if request.dry_run else 'Restored'} checkpoint {number}.",
-                said,
+                server_message,
                 dry_run=request.dry_run,
             )
         if request.dry_run:
@@ -218,20 +227,23 @@ class Fallback:
             raise Refused(
                 f"The learning rate must be a finite number, 0 or more, not {given['lr']:g}.", code="invalid_value"
             )
-        said = self._change(**{SETTINGS[name]: value for name, value in given.items()}).message
-        return self._reply(
-            f"Set {', '.join(f'{k}={v}'.replace('_', '-', k.count('_')) for k, v in given.items())}.", said
-        )
+        server_message = self._change(**{SETTINGS[name]: value for name, value in given.items()}).message
+        changes = ", ".join(f"{name.replace('_', '-')}={value}" for name, value in given.items())
+        return self._reply(f"Set {changes}.", server_message)
 
     def _edit_weights(self, edit: pb.WeightEdit, dry_run: bool) -> pb.Reply:
         if edit.HasField("heads"):
             raise _missing("choose attention heads. Give their neurons")
-        name, layer = pb.WeightEdit.Operation.Name(edit.operation).lower(), self._layer(edit.layer)
+        name = pb.WeightEdit.Operation.Name(edit.operation).lower()
+        if name not in OPERATIONS:
+            raise _missing(f"apply the operation {name!r}")
+        selects_neurons = WEIGHT_OPERATIONS[name].accepts("neurons")
+        layer = self._layer(edit.layer)
         columns = self._neurons(layer)
         ids = list(edit.neurons.ids)
         if edit.HasField("where"):
             ids = _matching(columns, where.NEURON_FIELDS, edit.where)
-        elif not edit.HasField("neurons") and name not in ("grow", "sort"):
+        elif not edit.HasField("neurons") and selects_neurons:
             if name == "prune":
                 raise Refused(f"Say which neurons to remove from layer {layer.layer_id}.", code="missing_argument")
             ids = list(range(layer.neurons_count))
@@ -239,7 +251,7 @@ class Fallback:
         if name == "freeze":
             frozen = {i for i, is_frozen in zip(columns["id"], columns["frozen"]) if is_frozen}
             ids = [i for i in dict.fromkeys(ids) if i not in frozen]
-        if not ids and name not in ("grow", "sort"):
+        if not ids and selects_neurons:
             return self._reply("No neuron is left to change, so nothing changed.", changed=False, dry_run=dry_run)
         operation = old.WeightOperation(
             op_type=OPERATIONS[name],
@@ -253,10 +265,10 @@ class Fallback:
             sorting_statistic_name=STATISTICS.get(edit.statistic, edit.statistic) or None,
             neurons_to_add=edit.count,
         )
-        said = _UNCHECKED
+        server_message = _UNCHECKED
         if not dry_run:
             request = old.WeightsOperationRequest(weight_operation=operation)
-            said = self._call("ManipulateWeights", request, old.WeightsOperationResponse).message
+            server_message = self._call("ManipulateWeights", request, old.WeightsOperationResponse).message
         after = layer if dry_run else self._layer(str(layer.layer_id))
         change = pb.LayerChange(
             layer=layer.layer_id,
@@ -267,10 +279,9 @@ class Fallback:
             inputs_before=layer.incoming_neurons_count,
             inputs_after=after.incoming_neurons_count,
         )
-        message = (
-            f"Applied {name.replace('_', ' ')} to {f'neurons {ranges(ids)} of ' if ids else ''}layer {layer.layer_id}."
-        )
-        return self._reply(message, said, layers=[change], dry_run=dry_run)
+        which = f"neurons {ranges(ids)} of " if ids else ""
+        message = f"Applied {name.replace('_', ' ')} to {which}layer {layer.layer_id}."
+        return self._reply(message, server_message, layers=[change], dry_run=dry_run)
 
     def _deny(self, edit: pb.SampleEdit, dry_run: bool) -> pb.Reply:
         if not edit.deny:
@@ -293,22 +304,21 @@ class Fallback:
             self._change(is_training=action == "resume")
             return self._reply(f"{action.capitalize()}d.")
         if action != "step":
-            raise _missing(
-                {"skip": "skip a batch", "node": "stop at a node", "checkpoint": "save a checkpoint on request"}.get(
-                    action, f"{action} on request"
-                )
-            )
+            raise _missing(_LACKING_ACTIONS.get(action, f"{action} on request"))
         if request.steps < 1:
             raise Refused(f"Cannot take {request.steps} steps. Give 1 or more.", code="invalid_value")
         self._change(is_training=False)
-        limit, left, moved = self._settings().get("steps_left", -1), request.steps, time.monotonic()
+        limit = self._settings().get("steps_left", -1)
+        left = request.steps
+        last_progress = time.monotonic()
         try:
             self._change(training_steps_to_do=left, is_training=True)
             while left > 0:
                 time.sleep(0.05)
                 if (now := self._settings()["steps_left"]) != left:
-                    left, moved = now, time.monotonic()
-                elif time.monotonic() - moved > _STALL_SECONDS:
+                    left = now
+                    last_progress = time.monotonic()
+                elif time.monotonic() - last_progress > _STALL_SECONDS:
                     raise Refused(
                         f"The run took no step for {_STALL_SECONDS} seconds, with {left:,} to go. It is paused.",
                         code="interrupted",
@@ -320,13 +330,15 @@ class Fallback:
 
     def _statuses(self, follow: bool) -> Iterator[old.TrainingStatusEx]:
         if not follow:
-            raise _missing("tell what happened earlier. Follow it from now on with --follow")
+            raise _missing("report past events. Use --follow for new ones")
         return self._channel.stream("/ExperimentService/StreamStatus", old.Empty(), old.TrainingStatusEx)
 
     def StreamEvents(self, request: pb.EventsRequest) -> Iterator[pb.EventBatch]:
         ids = numbers(request.after + 1)
         for status in self._statuses(request.follow):
-            metric, note, at = status.metrics_status, status.annotat_status, f"at {count(status.model_age, 'sample')}"
+            metric = status.metrics_status
+            note = status.annotat_status
+            at = f"at {count(status.model_age, 'sample')}"
             if "checkpoint_id" in note.metadata:
                 number = int(note.metadata["checkpoint_id"])
                 event = pb.Event(kind="checkpoint", message=f"Saved checkpoint {number} {at}.", checkpoint=number)
@@ -334,11 +346,12 @@ class Fallback:
                 event = pb.Event(kind="eval", message=f"{metric.name} {metric.value:.4g} {at}")
             else:
                 continue
-            event.id, event.time = next(ids), time.time()
+            event.id = next(ids)
+            event.time = time.time()
             yield pb.EventBatch(events=[event])
 
     def StreamMetrics(self, request: pb.MetricsRequest) -> Iterator[pb.MetricBatch]:
-        """The steps are counts of samples: the protocol has nothing else."""
+        """The protocol counts samples and not steps, so these curves do too."""
         for status in self._statuses(request.follow):
             if status.HasField("metrics_status"):
                 metric = status.metrics_status
@@ -365,13 +378,12 @@ def _table(columns: dict[str, list[float]], fields: tuple[str, ...], query: pb.Q
     arrays = {name: np.array(values, dtype=np.float64) for name, values in columns.items()}
     rows = where.select(arrays, condition, query.sort, query.descending)
     page = rows[query.offset :][: query.limit or None]
+    found = np.flatnonzero(arrays["id"][rows] == query.find)
     return pb.Table(
         columns=[pb.Column(name=name, values=values[page].tolist()) for name, values in arrays.items()],
         total=len(columns["id"]),
         matched=len(rows),
-        found=next(iter(np.flatnonzero(arrays["id"][rows] == query.find).tolist()), None)
-        if query.HasField("find")
-        else None,
+        found=int(found[0]) if query.HasField("find") and len(found) else None,
         notes=[f"{_ONLY}, which does not report {', '.join(f for f in fields if f not in columns)}."],
     )
 

@@ -23,7 +23,7 @@ def format_of(path: Path) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place to write to. The file appears at `path` whole, or not at all."""
+    """Yield a temporary path to write to, and then move that file to `path` atomically."""
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
         raise Refused(
@@ -31,7 +31,8 @@ def replacing(path: Path) -> Iterator[Path]:
         )
     try:
         with tempfile.TemporaryDirectory(prefix=".wlab-", dir=target.parent) as folder:
-            yield (partial := Path(folder) / "partial")
+            partial = Path(folder) / "partial"
+            yield partial
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             if target.exists():
@@ -49,13 +50,14 @@ def save_array(path: Path, array: Any) -> None:
 
 
 def write(path: Path, chunks: Iterable[pb.ExportChunk]) -> Export:
-    """Nothing is asked of the server unless the file can be written."""
+    """Write an export's chunks to a file. The stream is started only once the file is open."""
     first = pb.ExportChunk(size=-1)
     with replacing(path) as partial, partial.open("wb") as file:
         for chunk in chunks:
             if chunk.refusal:
                 raise Refused(chunk.refusal, code=chunk.code)
-            first = chunk if chunk.size else first
+            if chunk.size:
+                first = chunk
             file.write(chunk.data)
         if file.tell() != first.size:
             raise NoServer("The server went away during the export. Nothing was written.", code="server_gone")

@@ -1,4 +1,4 @@
-"""Results in words, for the commands and the dashboard alike."""
+"""Formats results as text, for both the CLI and the dashboard."""
 
 from typing import Any
 
@@ -19,14 +19,17 @@ def class_name(label: int, name: str | None) -> str:
 
 
 def suspects_summary(found: Suspects) -> str:
-    handled = f" {found.handled:,} more are denied or relabelled already." * bool(found.handled)
-    estimate = f"About {found.noise:.1%} of the {found.judged:,} labels that the run has seen look wrong"
-    return f"{estimate}. Listing {len(found):,}.{handled}" if found or handled else "No label looks wrong."
+    if not found and not found.handled:
+        return "No label looks wrong."
+    estimate = f"About {found.noise:.1%} of the {found.judged:,} labels that the run has seen look wrong."
+    handled = f" {found.handled:,} more are denied or relabelled already." if found.handled else ""
+    return f"{estimate} Listing {len(found):,}.{handled}"
 
 
 def trial_rows(trial: Trial) -> list[tuple[str, str, str, str]]:
-    """What was measured, its value without the edit and with it, and the change."""
-    arms, rows = (trial.baseline, trial.edited), []
+    """Return a row for each measure: its name, its value without and with the edit, and the change."""
+    arms = (trial.baseline, trial.edited)
+    rows = []
     for name in sorted({name for arm in arms for name in arm.metrics}):
         old, new = (arm.metrics.get(name) for arm in arms)
         rows.append((name, cell(old), cell(new), "-" if old is None or new is None else f"{new - old:+.3g}"))
@@ -51,9 +54,11 @@ def trial_notes(trial: Trial) -> list[str]:
 
 def reply_lines(reply: Reply) -> list[str]:
     place = printable(reply.run) if reply.step is None else f"{printable(reply.run)}, step {reply.step:,}"
-    lines = [f"{place}: {f'[dry run] {reply.message}' if reply.dry_run else reply.message}"]
-    for layer in reply.layers if "parameters_before" in reply.values or any(map(_changes, reply.layers)) else ():
-        lines.append(f"layer {layer.layer} ({layer.name}): {_changes(layer) or _reordered(layer)}")
+    marker = "[dry run] " if reply.dry_run else ""
+    lines = [f"{place}: {marker}{reply.message}"]
+    if "parameters_before" in reply.values or any(map(_changes, reply.layers)):
+        for layer in reply.layers:
+            lines.append(f"layer {layer.layer} ({layer.name}): {_changes(layer) or _reordered(layer)}")
     for key, title in (("parameters", "parameters"), ("flops", "FLOPs for a sample")):
         old, new = reply.values.get(f"{key}_before"), reply.values.get(key)
         if old and new is not None and old != new:
@@ -63,7 +68,7 @@ def reply_lines(reply: Reply) -> list[str]:
         lines.append(f"{count(len(reply.tensors), 'tensor')}, with their optimizer state:")
         for name, *shapes in reply.tensors:
             before, after = ("x".join(map(str, shape)) for shape in shapes)
-            lines.append(f"  {name} {before}{', reordered' if before == after else f' -> {after}'}")
+            lines.append(f"  {name} {before}, reordered" if before == after else f"  {name} {before} -> {after}")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""A run's history as the lines of a tree. The current branch is the trunk, and what was abandoned hangs off it."""
+"""A run's history as the lines of a tree. The current branch is the trunk, and abandoned ones fork from it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from wlab.client.results import History, JournalEntry
 
 KINDS = {"snapshot": "before an edit", "head": "the head that was left"}
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
 class Node(NamedTuple):
@@ -33,20 +33,18 @@ def _describe(entry: JournalEntry, history: History) -> str:
 
 
 def lines(history: History) -> list[Line]:
-    placed = [
-        ((c.step, c.entry, c.id), Node("checkpoint", c.id, c.branch, c.step, text, c.metrics))
-        for c in history.checkpoints
-        for text in [f"checkpoint {c.id} ({KINDS.get(c.kind, c.kind)})"]
-    ]
-    placed += [
-        ((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, _describe(e, history), e.metrics))
-        for e in history.edits
-    ]
+    placed = []  # each node, after the key that orders it within its branch
+    for c in history.checkpoints:
+        text = f"checkpoint {c.id} ({KINDS.get(c.kind, c.kind)})"
+        placed.append(((c.step, c.entry, c.id), Node("checkpoint", c.id, c.branch, c.step, text, c.metrics)))
+    for e in history.edits:
+        placed.append(((e.step, e.id, 0), Node("edit", e.id, e.branch, e.step, _describe(e, history), e.metrics)))
     head = history.branches[-1]
     step = max([head.step, *(node.step for _, node in placed if node.branch == head.id)])
     placed.append(((step + 1, 0, 0), Node("now", 0, head.id, step, "now", head.metrics)))
     placed.sort(key=lambda item: (item[1].branch, item[0]))
-    nodes, chains = [node for _, node in placed], defaultdict(list)
+    nodes = [node for _, node in placed]
+    chains = defaultdict(list)  # by branch, the indices of its nodes
     for i, node in enumerate(nodes):
         chains[node.branch].append(i)
 
@@ -55,19 +53,25 @@ def lines(history: History) -> list[Line]:
         shared = (branch.start, branch.entry)
         earlier = [i for i in chains[branch.parent or 0] if placed[i][0][:2] <= shared]
         parents |= zip(chains[branch.id], [earlier[-1] if earlier else -1, *chains[branch.id]])
-    newest, children = [node.branch for node in nodes], defaultdict(list)  # the newest branch below each node
+    newest = [node.branch for node in nodes]  # the newest branch below each node
+    children = defaultdict(list)
     for i in sorted(parents, reverse=True):
         children[parents[i]].append(i)
         if parents[i] >= 0:
             newest[parents[i]] = max(newest[parents[i]], newest[i])
 
-    drawn, stack = [], [(-1, 0, False)]
+    drawn = []
+    stack = [(-1, 0, False)]
     while stack:
         i, depth, forks = stack.pop()
         if i >= 0:
             sign = {"checkpoint": "▲", "edit": "◆", "now": "●"}[nodes[i].kind]
-            rails = "│ " * (min(depth, _DEEPEST) - forks) + "├─" * forks
+            indent = min(depth, _MAX_DEPTH)
+            rails = "│ " * (indent - 1) + "├─" if forks else "│ " * indent
             drawn.append(Line(nodes[i], depth, rails + sign))
         for place, child in enumerate(sorted(children[i], key=newest.__getitem__, reverse=True)):
-            stack.append((child, depth + bool(place), bool(place)))
+            if place == 0:  # the newest branch continues this line, and the others fork from it
+                stack.append((child, depth, False))
+            else:
+                stack.append((child, depth + 1, True))
     return drawn

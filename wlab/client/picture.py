@@ -17,8 +17,12 @@ def picture(png: bytes, width: int, height: int, *, colour: bool = True) -> Rend
     except (OSError, Image.DecompressionBombError) as error:
         return Text(f"(the image cannot be read: {error})")
     scale = min(width / image.width, height / image.height)
-    scale, resample = (int(scale), Image.Resampling.NEAREST) if scale >= 1 else (scale, Image.Resampling.BOX)
-    columns, lines = max(1, int(image.width * scale)), max(1, int(image.height * scale) // 2)
+    resample = Image.Resampling.BOX
+    if scale >= 1:
+        scale = int(scale)
+        resample = Image.Resampling.NEAREST
+    columns = max(1, int(image.width * scale))
+    lines = max(1, int(image.height * scale) // 2)
     if colour:
         pixels: RenderableType = Pixels.from_image(image.resize((columns, 2 * lines), resample))
         return pixels

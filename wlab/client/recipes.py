@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Recipes(Calls):
     def optimizers(self) -> list[OptimizerGroup]:
-        """Each parameter group, with its optimizer, its rate and its settings."""
+        """Each parameter group, with its optimizer, its learning rate and its settings."""
         import json
 
         groups = self._call("GetRecipe", pb.RecipeRequest(), pb.Recipe).optimizers
@@ -41,14 +41,14 @@ class Recipes(Calls):
         return self._edit(safeguards, optimizer=build(pb.OptimizerEdit, match=match, **chosen))
 
     def config(self) -> Config:
-        """The recipe in force: as a TrainConfig's `text`, and as its `fields` with all the defaults."""
+        """The active recipe. `text` is a TrainConfig in text format, and `fields` also has all the defaults."""
         import json
 
         reply = self._call("GetRecipe", pb.RecipeRequest(), pb.Recipe)
         return results.read(Config, reply, fields=json.loads(reply.fields))
 
     def set_config(self, path: str | os.PathLike[str], **safeguards: Unpack[Safeguards]) -> Reply:
-        """Change to the recipe in this file. Fields that are as in the recipe before leave later edits in place."""
+        """Change to the recipe in this file. A field that is unchanged does not undo later edits to that setting."""
         from wlab.recipe import config, files
 
         text = config.recipe_of(files.read(path), str(path)).text

@@ -10,7 +10,7 @@ from wlab.errors import Refused
 
 
 def replay(run_dir: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None) -> Replay:
-    """Train a run again from its folder, and say whether it reaches the same bits. `file` replaces its model file.
+    """Train a run again from its folder, and say whether the result is bit-identical. `file` is the model file.
 
     assert wlab.replay("wlab-runs/model").same
     """

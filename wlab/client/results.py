@@ -369,17 +369,18 @@ _NESTED = {
         Output,
     )
 }
-_WHOLE = ("id", "age", "frozen_inputs", "label", "prediction", "encounters")
+_COLUMN_TYPES = dict.fromkeys(("id", "age", "frozen_inputs", "label", "prediction", "encounters"), int)
 
 
 def read(kind: type[Row], message: Any, **given: Any) -> Row:
-    """A result from the message whose fields have the same names."""
+    """Build a result from a message whose fields have the same names."""
     fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
     return kind(*(given[name] if name in given else _field(message, name) for name in fields))
 
 
 def _field(message: Any, name: str) -> Any:
-    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    field = message.DESCRIPTOR.fields_by_name[name]
+    value = getattr(message, name)
     nested = _NESTED.get(field.message_type.name) if field.message_type else None
     if field.has_presence and not message.HasField(name):
         return None
@@ -400,9 +401,13 @@ def read_suspects(reply: pb.Suspects) -> Suspects:
     names = dict(enumerate(reply.class_names))
     rows = zip(reply.ids, reply.labels, reply.scores, reply.likely_labels)
     found = Suspects(Suspect(*row, names.get(row[1]), names.get(row[3])) for row in rows)
-    given, likely = Counter(reply.labels), Counter(reply.likely_labels)
+    given = Counter(reply.labels)
+    likely = Counter(reply.likely_labels)
     found.classes = [ClassCount(i, names.get(i), size, given[i], likely[i]) for i, size in enumerate(reply.class_sizes)]
-    found.noise, found.judged, found.handled, found.notes = reply.noise, reply.judged, reply.handled, list(reply.notes)
+    found.noise = reply.noise
+    found.judged = reply.judged
+    found.handled = reply.handled
+    found.notes = list(reply.notes)
     return found
 
 
@@ -412,11 +417,13 @@ def read_table(kind: type[Row], table: pb.Table) -> Page[Row]:
     given = {column.name: column.values for column in table.columns}
 
     def column(name: str) -> Iterable[Any]:
-        cast = bool if name in FLAGS else int if name in _WHOLE else float
+        cast = bool if name in FLAGS else _COLUMN_TYPES.get(name, float)
         values = given.get(name, [math.nan] * len(given["id"]))
         return (None if math.isnan(value) else cast(value) for value in values)
 
     page = Page(map(kind, *map(column, kind._fields)))  # type: ignore[attr-defined]
-    page.total, page.matched, page.notes = table.total, table.matched, list(table.notes)
+    page.total = table.total
+    page.matched = table.matched
+    page.notes = list(table.notes)
     page.layout_version = _field(table, "layout_version")
     return page

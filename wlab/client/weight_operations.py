@@ -7,13 +7,61 @@ from typing import TYPE_CHECKING, Any
 from wlab.client.calls import Calls, Ids, Safeguards, build, checked, flattened, id_list
 from wlab.client.results import Reply
 from wlab.errors import UsageError
+from wlab.operations import WEIGHT_OPERATIONS, Operation
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.text import suggest
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class WeightOperations(Calls):
+    def operate(
+        self,
+        operation: str,
+        layer: int | str,
+        neurons: Ids | None = None,
+        *,
+        where: str | None = None,
+        heads: Ids | None = None,
+        **arguments_and_safeguards: Any,
+    ) -> Reply:
+        """Apply any weight operation, by its name in `wlab.operations.WEIGHT_OPERATIONS`.
+
+        Choose the neurons with one of `neurons`, `where` and `heads`, or give none of them to edit the whole layer.
+        The other keywords are the operation's own arguments, and the safeguards that every edit takes: `dry_run`,
+        `layout_version` and `request_id`.
+
+            run.operate("rate", 3, where="trigger_rate < 0.05", factor=10, dry_run=True)
+        """
+        if operation not in WEIGHT_OPERATIONS:
+            raise UsageError(
+                f"There is no weight operation {operation!r}. {suggest(operation, WEIGHT_OPERATIONS)}",
+                code="no_such_command",
+            )
+        row = WEIGHT_OPERATIONS[operation]
+        _check_selection(row, neurons=neurons, where=where, heads=heads)
+        keywords: Any = arguments_and_safeguards
+        fields = {}
+        for argument in row.arguments:
+            value = keywords.pop(argument.name, None)
+            if value is not None:
+                fields[argument.field] = flattened(value) if argument.type == "values" else value
+            elif argument.required:
+                raise UsageError(
+                    f"The operation {operation!r} needs `{argument.name}`. {argument.help}", code="missing_argument"
+                )
+        edit = build(
+            pb.WeightEdit,
+            operation=operation.upper(),
+            layer=str(layer),
+            neurons=id_list(neurons),
+            where=checked(where, neurons=True),
+            heads=id_list(heads),
+            **fields,
+        )
+        return self._edit(keywords, weights=edit)
+
     def freeze(
         self,
         layer: int | str,
@@ -26,13 +74,18 @@ class WeightOperations(Calls):
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Hold neurons bit-identical: all of each, or only its `bias`, its `weights`, or those from `incoming`."""
-        if bias and (weights or incoming is not None):
+        """Keep neurons bit-identical. With `bias`, `weights` or `incoming`, only that part of each is frozen."""
+        only_weights = weights or incoming is not None
+        if bias and only_weights:
             raise UsageError(
-                "Freeze the bias, or weights, or with neither option the whole neuron.", code="conflicting_options"
+                "`bias` cannot be combined with `weights` or `incoming`. Give none of them to freeze whole neurons.",
+                code="conflicting_options",
             )
-        operation = "FREEZE_BIAS" if bias else "FREEZE_INCOMING" if weights or incoming is not None else "FREEZE"
-        return self._operate(operation, layer, neurons, where, safeguards, heads, incoming=incoming)
+        if only_weights:
+            return self.operate(
+                "freeze_incoming", layer, neurons, where=where, heads=heads, incoming=incoming, **safeguards
+            )
+        return self.operate("freeze_bias" if bias else "freeze", layer, neurons, where=where, heads=heads, **safeguards)
 
     def unfreeze(
         self,
@@ -44,7 +97,8 @@ class WeightOperations(Calls):
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("UNFREEZE", layer, neurons, where, safeguards, heads, incoming=incoming)
+        """Lift every kind of freeze. With `incoming`, unfreeze only the weights that read that neuron."""
+        return self.operate("unfreeze", layer, neurons, where=where, heads=heads, incoming=incoming, **safeguards)
 
     def lr(
         self,
@@ -57,8 +111,10 @@ class WeightOperations(Calls):
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Scale these neurons' updates. 1 is normal."""
-        return self._operate("RATE", layer, neurons, where, safeguards, heads, incoming=incoming, factor=factor)
+        """Set the learning rate factor of these neurons. 1 is normal."""
+        return self.operate(
+            "rate", layer, neurons, where=where, heads=heads, incoming=incoming, factor=factor, **safeguards
+        )
 
     def zero(
         self,
@@ -70,7 +126,8 @@ class WeightOperations(Calls):
         incoming: int | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("ZERO", layer, neurons, where, safeguards, heads, incoming=incoming)
+        """Set the weights and biases of neurons to zero. With `incoming`, zero only the weights that read it."""
+        return self.operate("zero", layer, neurons, where=where, heads=heads, incoming=incoming, **safeguards)
 
     def reinit(
         self,
@@ -81,7 +138,8 @@ class WeightOperations(Calls):
         heads: Ids | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        return self._operate("REINIT", layer, neurons, where, safeguards, heads)
+        """Give neurons new random weights. This revives dead ones."""
+        return self.operate("reinit", layer, neurons, where=where, heads=heads, **safeguards)
 
     def override(
         self,
@@ -95,8 +153,9 @@ class WeightOperations(Calls):
         """Write a row of `weights`, or one of `biases`, for each neuron in the order given. Nesting is flattened."""
         if (weights is None) == (biases is None):
             raise UsageError("Give either weights or biases.", code="conflicting_options")
-        operation, values = ("OVERRIDE_BIASES", biases) if weights is None else ("OVERRIDE_WEIGHTS", weights)
-        return self._operate(operation, layer, neurons, None, safeguards, values=flattened(values))
+        if weights is None:
+            return self.operate("override_biases", layer, neurons, biases=biases, **safeguards)
+        return self.operate("override_weights", layer, neurons, weights=weights, **safeguards)
 
     def prune(
         self,
@@ -107,33 +166,25 @@ class WeightOperations(Calls):
         heads: Ids | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Remove neurons, and all that is coupled to them."""
-        return self._operate("PRUNE", layer, neurons, where, safeguards, heads)
+        """Remove neurons, and everything that is coupled to them."""
+        return self.operate("prune", layer, neurons, where=where, heads=heads, **safeguards)
 
     def grow(self, layer: int | str, count: int, **safeguards: Unpack[Safeguards]) -> Reply:
         """Append neurons. The model's outputs stay the same."""
-        return self._operate("GROW", layer, None, None, safeguards, count=count)
+        return self.operate("grow", layer, count=count, **safeguards)
 
     def sort(self, layer: int | str, by: str, **safeguards: Unpack[Safeguards]) -> Reply:
-        """Reorder a layer by a falling column of `neurons`. The model's outputs stay the same."""
-        return self._operate("SORT", layer, None, None, safeguards, statistic=by)
+        """Reorder a layer by a column of `neurons`, highest first. The model's outputs stay the same."""
+        return self.operate("sort", layer, by=by, **safeguards)
 
-    def _operate(
-        self,
-        operation: str,
-        layer: int | str,
-        neurons: Ids | None,
-        where: str | None,
-        safeguards: Safeguards,
-        heads: Ids | None = None,
-        **more: Any,
-    ) -> Reply:
-        if neurons is not None and where is not None:
-            raise UsageError("Choose neurons by id or by a condition, not both.", code="conflicting_options")
-        if heads is not None and (neurons is not None or where is not None):
-            raise UsageError("Choose heads or neurons, not both.", code="conflicting_options")
-        where, more["heads"] = checked(where, neurons=True), id_list(heads)
-        edit = build(
-            pb.WeightEdit, operation=operation, layer=str(layer), neurons=id_list(neurons), where=where, **more
+
+def _check_selection(operation: Operation, **selectors: object) -> None:
+    given = [name for name, value in selectors.items() if value is not None]
+    if len(given) > 1:
+        raise UsageError(
+            f"Choose the neurons with `{given[0]}` or with `{given[1]}`, not both.", code="conflicting_options"
         )
-        return self._edit(safeguards, weights=edit)
+    if given and not operation.accepts(given[0]):
+        raise UsageError(
+            f"The operation {operation.name!r} does not take `{given[0]}`. Leave it out.", code="conflicting_options"
+        )
