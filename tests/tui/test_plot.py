@@ -18,13 +18,13 @@ def drawn(curve, view, width=79, height=10):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_one_spike_and_one_nan_in_a_million_are_drawn_where_they_are(seed):
-    chance = np.random.default_rng(seed)
-    values = chance.uniform(1, 2, 1_000_000)
-    spike, dip, hole = (int(i) for i in chance.choice(np.arange(5000, 10**6, 100_000), 3, replace=False) + seed)
+    rng = np.random.default_rng(seed)
+    values = rng.uniform(1, 2, 1_000_000)
+    spike, dip, hole = (int(i) for i in rng.choice(np.arange(5000, 10**6, 100_000), 3, replace=False) + seed)
     values[[spike, dip, hole]] = 100, 1e-3, [math.nan, math.inf][seed % 2]
     curve, start = Curve(), 0
     while start < len(values):
-        end = start + int(chance.integers(1, 90_000))
+        end = start + int(rng.integers(1, 90_000))
         curve.extend(np.arange(start, min(end, len(values))), values[start:end])
         start = end
     assert curve._table.shape[1] <= CAPACITY
@@ -47,14 +47,14 @@ def test_a_step_that_comes_again_replaces_what_followed():
 
 
 def test_any_values_and_any_view_fill_the_frame():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(400):
-        size = int(chance.integers(1, 30))
+        size = int(rng.integers(1, 30))
         curve = Curve()
         curve.extend(
-            np.cumsum(chance.integers(1, 50, size)),
-            chance.choice([0, -1, 1e-320, 1.7e308, 3, math.nan, -math.inf], size),
+            np.cumsum(rng.integers(1, 50, size)),
+            rng.choice([0, -1, 1e-320, 1.7e308, 3, math.nan, -math.inf], size),
         )
-        start, width, height = int(chance.integers(-50, 900)), int(chance.integers(10, 90)), int(chance.integers(1, 9))
-        view = View(start, start + int(chance.integers(1, 900)), chance.random() < 0.5, chance.choice([0, 0.1]), start)
+        start, width, height = int(rng.integers(-50, 900)), int(rng.integers(10, 90)), int(rng.integers(1, 9))
+        view = View(start, start + int(rng.integers(1, 900)), rng.random() < 0.5, rng.choice([0, 0.1]), start)
         assert [len(line) for line in drawn(curve, view, width, height)] == [width] * height

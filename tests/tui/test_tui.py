@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sqlite3
 import subprocess
 import time
@@ -13,9 +14,11 @@ from textual import events
 from textual.screen import ModalScreen
 
 import wlab
-from wlab.server.port import Access
+from wlab.operations import WEIGHT_OPERATIONS
+from wlab.server.grpc_server import Access
 from wlab.tui.app import Dashboard
-from wlab.tui.operations import OPERATIONS
+from wlab.tui.operations import MENU
+from wlab.tui.widgets.dialogs import Confirm
 
 DEAD = "model[8].bias.data[[2, 5]] = -50"
 
@@ -33,6 +36,22 @@ class User:
     def words(self):
         return " ".join(self.screen.replace("│", " ").split())
 
+    @property
+    def notice(self):
+        """The kind of the latest notice."""
+        latest = self.app.session.notices.latest
+        return latest and latest.kind
+
+    @property
+    def state(self):
+        """The run's state and step, as the dashboard knows them."""
+        status = self.app.session.status
+        return status.state, status.step
+
+    @property
+    def confirming(self):
+        return isinstance(self.app.screen, Confirm)
+
     async def until(self, condition):
         deadline = time.monotonic() + 30
         while not (condition in self.words if isinstance(condition, str) else condition()):
@@ -43,7 +62,11 @@ class User:
         for _ in range(2):
             await self.pilot.pause()
             await self.until(
-                lambda: not self.app.connection.busy() and not self.app.pending and not self.app.typeahead.busy
+                lambda: (
+                    not self.app.session.connection.busy()
+                    and not self.app.session.pending
+                    and not self.app.typeahead.busy
+                )
             )
 
     async def press(self, *keys):
@@ -65,7 +88,7 @@ class User:
 
     async def choose(self, label):
         labels = [text for text, _ in self.app.screen.choices]
-        await self.pilot.press(*["down"] * next(i for i, text in enumerate(labels) if text.startswith(label)))
+        await self.pilot.press(*["down"] * next(i for i, text in enumerate(labels) if text == label))
         await self.press("enter")
 
 
@@ -78,7 +101,7 @@ def use():
             app = Dashboard(wlab.connect(address), seconds=0.15, **options)
             async with app.run_test(size=size) as pilot:
                 user = User(app, pilot)
-                await user.until(lambda: app.status)
+                await user.until(lambda: app.session.status)
                 await user.settle()
                 await script(user)
 
@@ -105,7 +128,7 @@ def test_charts_show_the_whole_history_and_read_values(serve, use):
         await user.press("left", "left", "left")
         assert f"train {loss[charts.cursor]:.4g}" in user.words
         await user.pilot.click(charts, (9 + 53, 3))
-        await user.until("step 75 ◆ step 75: Froze neuron 1")
+        await user.until(f"step 75 ◆ step 75: {run.history().edits[0].message}"[:60].rstrip())
         await user.press("plus", "plus")
         assert (charts.view().end - charts.view().start, charts.view().start < 75 < charts.view().end) == (25, True)
         start = charts.view().start
@@ -113,7 +136,7 @@ def test_charts_show_the_whole_history_and_read_values(serve, use):
         assert charts.view().start == start - 25 / 4
         drawn = user.screen
         await user.press("s", "s", "s", "l")
-        assert ("log scale" in user.words, "smoothed" in user.words, user.screen != drawn) == (True, True, True)
+        assert (charts.logarithmic, charts.view().smoothing, user.screen != drawn) == ({"loss"}, 0.1, True)
         await user.press("down", "down")
         assert "model-params" in user.words
         await user.press("slash")
@@ -134,13 +157,14 @@ def test_every_operation(serve, use):
             tried.add(name)
             before = run.bits()
             await user.press("o")
-            await user.choose(OPERATIONS[name].title)
+            await user.choose(MENU[name].label)
             for text in answers:
                 await user.answer(text)
-            if OPERATIONS[name].preview:
-                assert ("Would " in user.words, run.bits() == before) == (True, True)
+            assert user.confirming == MENU[name].needs_preview
+            if user.confirming:
+                assert run.bits() == before
                 await user.press("enter")
-            assert "✓ run, step 20" in user.words
+            assert user.notice == "applied"
             return run.neurons(2)
 
         await user.press("2", "down", "down", "enter", "down", "space", "space")
@@ -149,27 +173,27 @@ def test_every_operation(serve, use):
         assert [n.id for n in await operate("unfreeze") if n.frozen] == [1]
         assert (await operate("rate", "0.25"))[2].lr == 0.25
         assert (await operate("freeze_bias"))[2].frozen_bias
-        assert (await operate("freeze_weights"))[2].frozen_weights
-        assert (await operate("freeze_incoming", "1"))[2].frozen_inputs == 4
-        assert (await operate("unfreeze_incoming", "1"))[2].frozen_inputs == 0
-        await operate("rate_incoming", "0", "3")
+        assert (await operate("freeze_incoming"))[2].frozen_weights
+        assert (await operate("freeze_incoming:incoming", "1"))[2].frozen_inputs == 4
+        assert (await operate("unfreeze:incoming", "1"))[2].frozen_inputs == 0
+        await operate("rate:incoming", "0", "3")
         assert run.read(lambda state: state.network.rates[2].link_factor[2, :5].tolist()) == [3, 3, 3, 3, 1]
         await operate("override_weights", ",".join(["2"] * 20))
         await operate("override_biases", "-1.5")
-        await operate("zero_incoming", "4")
+        await operate("zero:incoming", "4")
         assert run.weights(2, [2])[-2:] == ([[2] * 16 + [0] * 4], [-1.5])
         assert (await operate("zero"))[2].weight_norm == 0
         neuron = (await operate("reinit"))[2]
         assert (neuron.age, neuron.weight_norm > 0) == (0, True)
         assert len(await operate("grow", "3")) == 15
 
-        # The cursor follows its neuron, the only one with a rate of 0.25.
+        # The cursor follows its neuron, the only one with a learning rate factor of 0.25.
         assert (await operate("sort", "lr"))[user.model.neuron].lr == 0.25
         await user.press("home", "space", "end", "up")
         assert (await operate("prune"))[user.model.neuron].lr == 0.25
         assert [layer.neurons for layer in run.layers()] == [6, 5, 14, 3]
 
-    assert tried == {name for name in OPERATIONS if not name.endswith("heads")}
+    assert tried == {name for name in MENU if not name.endswith("heads")}
 
 
 def test_heads_are_frozen_and_pruned_after_a_preview(serve, use):
@@ -178,12 +202,12 @@ def test_heads_are_frozen_and_pruned_after_a_preview(serve, use):
     @use(run.address, size=(100, 50))
     async def _(user):
         await user.press("2", "down")
-        for name, heads in (("freeze_heads", "1-2"), ("unfreeze_heads", "1"), ("prune_heads", "0")):
+        for name, heads in (("freeze:heads", "1-2"), ("unfreeze:heads", "1"), ("prune:heads", "0")):
             await user.press("o")
-            await user.choose(OPERATIONS[name].title)
+            await user.choose(MENU[name].label)
             await user.answer(heads)
-        for words in ("attention.in_proj_weight 36x12 -> 24x8", "FLOPs", "(embed): neurons 12 -> 8 (gone: 0-3)"):
-            assert words in user.words
+        for values in ("attention.in_proj_weight 36x12 -> 24x8", "FLOPs", "(embed)", "12 -> 8", "0-3"):
+            assert values in user.words
         await user.press("enter")
         assert (run.layers()[1].heads, run.layers()[1].frozen_heads) == (2, [1])
 
@@ -197,29 +221,29 @@ def test_finding_and_reviving_dead_neurons(serve, use):
     async def _(user):
         await user.press("2")
         await user.pilot.click(user.model.layer_grid, (10, 4))
-        await user.until("Neurons of 8")
+        await user.until(lambda: user.model.grid.count == 12)
         assert f"{len(dead) / 12:.0%}" in user.model.layer_grid.text
         assert "".join(user.model.heat.text.split("\n")[1:-1]).count("xxx") == len(set(dead) - {0})
         await user.press("slash")
         await user.answer("daed")
-        assert "Did you mean 'dead'" in user.words
+        assert "'dead'" in user.words
         await user.answer("dead")
         assert (user.model.grid.count, user.model.neuron) == (len(dead), dead[0])
         picture = user.model.weights.text
         await user.press("w")
-        assert user.model.weights.text.startswith(f"─ Weights of {dead[0]}")
+        assert f" {dead[0]}," in user.model.weights.note
         assert user.model.weights.text != picture
         await user.press("a", "r", "escape")
         assert run.layers()[2].dead == len(dead)
         await user.press("escape", "d", "r", "y")
         assert [n.id for n in run.neurons(2, where="age == 0")] == dead
-        assert "No neuron matches" in user.words
+        assert user.model.grid.count == 0
 
         await user.press("escape", "escape", "f")  # with the list of layers in focus, the whole layer
         assert run.layers()[2].frozen == 12
         await user.press("down", "g")
         await user.answer("1")
-        assert "refused: Cannot add neurons to layer 3" in user.words
+        assert (user.notice, run.layers()[3].neurons) == ("refused", 3)
 
 
 def test_the_cursor_stays_while_the_data_refreshes(serve, use):
@@ -254,7 +278,7 @@ def test_an_edit_chosen_before_another_change_of_shape_is_refused(serve, use, ch
         before = run.bits()
         await user.until(lambda: user.model.grid.count == 9)
         await user.press("f" if chosen == "marked" else "enter")
-        assert "refused: The model's layout has changed" in user.words
+        assert user.notice == "refused"
         assert (run.bits(), run.layers()[0].frozen, user.model.marks) == (before, 0, set())
 
 
@@ -273,9 +297,11 @@ def test_an_edit_is_pending_until_the_step_ends(serve, use):
         run.module.gate.clear()
         run.resume()
         await user.pilot.press("f")
-        await user.until("… pending: Freeze: neuron 0 of layer 0")
+        await user.until(lambda: user.notice == "pending")
         run.module.gate.set()
-        await user.until("✓ run, step 1: Froze neuron 0")
+        await user.until(lambda: user.notice == "applied")
+        assert [edit.step for edit in run.history().edits] == [1]
+        assert run.neurons(0)[0].frozen
 
 
 def test_data(serve, use):
@@ -301,7 +327,7 @@ def test_data(serve, use):
 
         await user.press("m", "down")
         listed = run.samples(where="label == 1 and prediction == 0")
-        assert f"{len(listed):,} labelled 1 bee, predicted 0 ant" in user.words
+        assert re.fullmatch(rf"{len(listed):,} .*1 bee.*0 ant", user.data.matrix.text.splitlines()[-1])
         await user.press("enter")
         assert user.data.grid.count == len(listed)
         await user.press("slash")
@@ -310,7 +336,7 @@ def test_data(serve, use):
         assert run.samples(where="label == 2 and not denied").matched == 0
 
         await user.press("escape", "o", "d")
-        assert (user.data.grid.count, "Only training samples" in user.words) == (20, True)
+        assert (user.data.grid.count, user.notice) == (20, "refused")
         await user.pilot.click(user.data.grid, (user.screen.split("\n")[3].index("loss"), 1))
         await user.settle()
         assert user.data.current == run.samples("eval", sort="loss", descending=True)[0]
@@ -333,15 +359,15 @@ def test_run(serve, use):
         assert (now.lr, now.batch_size, now.steps_left, now.eval_every, now.checkpoint_every) == (0.002, 8, 500, 7, 0)
         await user.press("home", "enter")
         await user.answer("-1")
-        assert "refused: The learning rate" in user.words
+        assert (user.notice, run.status().lr) == ("refused", 0.002)
 
         await user.press("tab", "enter")
-        assert "from step 10 to step 1" in user.words
+        assert (user.confirming, run.status().step) == (True, 10)
         await user.press("enter")
         assert (run.status().step, run.status().branch) == (1, 2)
-        await user.until(lambda: user.app.record.steps() == (0, 1))
+        await user.until(lambda: user.app.session.run_log.steps() == (0, 1))
         await user.press("tab", "slash")
-        await user.answer("restored")
+        await user.answer(run.history().edits[-1].message[:30])
         await user.until(lambda: user.run.event_log.count == 1)
         await user.press("enter")
         assert isinstance(user.app.screen, ModalScreen)
@@ -362,11 +388,14 @@ def test_a_fault_is_shown_and_can_be_got_past(serve, use, key):
 
     @use(run.address)
     async def _(user):
-        await user.until("stopped by a fault")
-        await user.until("sample 20")
+        await user.until(lambda: user.state[0] == "fault")
+        assert run.status().fault.samples == [20]
+        standing = user.app.query_one("NoticeBar")
+        assert run.status().fault.message[:40] in standing.text
         await user.press(key)
-        await user.until("paused step 4/4")
-        assert ("fault" in user.words.replace("✗ fault", ""), run.status().denied) == (False, key == "D")
+        await user.until(lambda: user.state == ("paused", 4))
+        assert "problem" not in [notice.kind for notice in standing.notices()]
+        assert run.status().denied == (1 if key == "D" else 0)
 
 
 @pytest.mark.parametrize("save", [True, False], ids=["stop", "crash"])
@@ -376,17 +405,17 @@ def test_it_reconnects_with_no_gap_or_duplicate(serve, use, save):
 
     @use(run.address)
     async def _(user):
-        await user.until(lambda: user.app.record.steps()[1] == 25)
+        await user.until(lambda: user.app.session.run_log.steps()[1] == 25)
         await asyncio.to_thread(run.close, save)
-        await user.until("disconnected")
-        assert "Reconnecting" in user.words
+        await user.until(lambda: user.app.session.connection_error)
+        assert run.address in user.app.query_one("NoticeBar").text
         again = await asyncio.to_thread(serve, checkpoint_every=10, access=Access(port=int(run.address.split(":")[1])))
         again.step(40 - again.status().step)
-        await user.until("paused step 40")
-        await user.until(lambda: user.app.record.steps()[1] == 40)
-        first, _, low, *_ = user.app.record.curves["train-loss"].table.tolist()
+        await user.until(lambda: user.state == ("paused", 40))
+        await user.until(lambda: user.app.session.run_log.steps()[1] == 40)
+        first, _, low, *_ = user.app.session.run_log.curves["train-loss"].table.tolist()
         assert (first, low) == (list(range(1, 41)), list(again.metrics()["train-loss"].values()))
-        await user.until(lambda: list(user.app.record.events) == list(again.events()))
+        await user.until(lambda: list(user.app.session.run_log.events) == list(again.events()))
 
 
 def test_keys_in_a_burst_act_as_if_typed_slowly(serve, use):
@@ -430,9 +459,9 @@ def test_another_run_on_the_same_port_gets_none_of_the_edits(serve, use):
     async def _(user):
         await user.press("3", "space", "2", "enter", "space", "x")
         await asyncio.to_thread(run.close)
-        await user.until(lambda: user.app.trouble)
+        await user.until(lambda: user.app.session.connection_error)
         other = await asyncio.to_thread(serve, CNN, folder="b", access=Access(port=int(run.address.split(":")[1])))
-        await user.until("Another run")
+        await user.until(lambda: user.app.session.status.run_id == other.status().run_id)
         await user.press("y")
         assert (other.layers()[0].neurons, user.model.marks, user.data.marks) == (6, set(), set())
         await user.until("Conv2d")
@@ -449,8 +478,10 @@ def test_readonly_changes_nothing(serve, use):
             await user.press(pane, *"pnNecfuxgzrlRKd", "enter", "tab", "enter", "r", "escape")
             assert len(user.app.screen_stack) == 1
         await user.press("2")
-        offered = user.words + " ".join(command.title for command in user.app.get_system_commands(user.app.screen))
-        assert ("read-only" in offered, any(word in offered for word in ("Freeze", "Pause", "Prune"))) == (True, False)
+        keys = {active.binding.key for active in user.app.screen.active_bindings.values()}
+        assert not keys & set("pfx")
+        palette = {command.title for command in user.app.get_system_commands(user.app.screen)}
+        assert not palette & {entry.label for entry in MENU.values()}
 
     assert (run.bits(), run.status(), list(run.events())) == before
 
@@ -469,15 +500,15 @@ def test_help_palette_mouse_and_themes(serve, use):
             (b.tooltip or b.description) in text for owner in (user.app, *user.app.panes) for b in owner.BINDINGS
         )
         await user.press("escape", "colon")
-        await user.pilot.press(*"only the bias")
-        await user.until("Freeze only the bias")
+        await user.pilot.press(*MENU["freeze_bias"].label)
+        await user.until(lambda: user.words.count(MENU["freeze_bias"].label) > 1)  # as typed, and as a match
         await user.press("enter")
         await user.until(lambda: all(n.frozen_bias for n in run.neurons(0)))
         await user.settle()
         await user.pilot.click("KeyBar", (user.app.query_one("KeyBar").text.index("Freeze"), 0))
         await user.until(lambda: run.layers()[0].frozen == 10)
         await user.pilot.click(user.model.heat, (4 * 3, 1))
-        await user.until("Weights of 3")
+        await user.until(lambda: " 3," in user.model.weights.note)
 
         def background():
             return next(iter(user.model.grid.render_line(3))).style.bgcolor.get_truecolor()
@@ -539,25 +570,27 @@ def test_with_only_experiment_service(serve, use):
 
         @use(bare.address)
         async def _(user):
-            assert "only ExperimentService" in user.words
-            await user.until(lambda: run.step(5) and user.app.record.curves and user.app.record.events)
+            assert "ExperimentService" in user.words
+            await user.until(
+                lambda: run.step(5) and user.app.session.run_log.curves and user.app.session.run_log.events
+            )
             await user.until("⠒ train")
             await user.press("2", "enter", "down", "f", "x", "enter")
             assert (run.layers()[0].neurons, run.layers()[0].frozen) == (5, 0)
             await user.press("space")
             run.prune(0, [0])
-            await user.until("out of date")
+            await user.until(lambda: user.model.grid.count == 4 and user.notice == "hint")
             await user.press("f")
-            assert ("refused" in user.words, run.layers()[0].frozen) == (True, 0)
+            assert (user.notice, run.layers()[0].frozen) == ("refused", 0)
             await user.press("3", "w", "a", "d", "m")
-            assert (run.status().denied > 0, "labelled 0" in user.words) == (True, True)
+            assert (run.status().denied > 0, bool(user.data.matrix.confusion.counts)) == (True, True)
             await user.press("4", "tab", "end", "enter", "enter")
             assert run.status().branch == 2
 
 
 def test_the_command_needs_a_terminal(serve):
     result = command("tui", "--server", serve(MLP).address)
-    assert (result.returncode, "terminal" in result.stderr) == (2, True)
+    assert (result.returncode, "ssh -t" in result.stderr) == (2, True)
 
 
 def test_the_demo_opens_the_dashboard_and_ends_with_it(tmp_path):
@@ -568,16 +601,16 @@ def test_the_demo_opens_the_dashboard_and_ends_with_it(tmp_path):
     os.close(terminal)
     shown = b""
     try:
-        for expected, key in ((b"samples/s", b"2"), (b"conv3", b"q"), (b"The demo has stopped", b"")):
+        for expected, key in ((b"samples/s", b"2"), (b"conv3", b"q"), (b"wlab-runs/demo", b"")):
             while expected not in shown:
                 shown += os.read(keyboard, 2**16)
-            os.write(keyboard, key) if key else None
+            os.write(keyboard, key)
         assert demo.wait(60) == 0
     finally:
         demo.terminate()
         os.close(keyboard)
     with closing(sqlite3.connect(tmp_path / "wlab-runs" / "demo" / "run.db")) as db:
-        assert db.execute("SELECT message FROM events ORDER BY id DESC").fetchone()[0].startswith("Stopped. Checkpoint")
+        assert db.execute("SELECT max(step) FROM checkpoints").fetchone()[0] > 0  # it was saved on the way out
 
 
 def test_trying_undoing_and_the_tree(serve, use):
@@ -592,17 +625,17 @@ def test_trying_undoing_and_the_tree(serve, use):
         await user.press("T")
         await user.answer("5")
         await user.press("enter")
-        assert ("eval-loss" in user.words, "step 70, without it" in user.words, run.bits()) == (True, True, before)
+        assert ("eval-loss" in user.words, user.confirming, run.bits()) == (True, True, before)
         await user.press("enter")
-        assert "dead neurons" not in user.words
+        assert "dead_neurons" not in [finding.kind for finding in user.app.pane.findings]
         run.step(30)
         await user.press("U")
-        assert ("rewinds 30 steps" in user.words, run.status().step) == (True, 100)
+        assert (user.confirming, " 30 " in user.words, run.status().step) == (True, True, 100)
         await user.press("enter")
         assert run.bits() == before
 
         await user.press("1", "b")
-        assert "branch 1" in user.words
+        assert user.charts.charts.branches == [1]
         await user.press("5", "up", "up")
         assert "▶ 100 1" in user.words
         assert user.app.pane.charts.view().end == 100
@@ -611,9 +644,39 @@ def test_trying_undoing_and_the_tree(serve, use):
 
         await user.press("3", "l")
         await user.answer(["bee", "cow", "ant"][run.sample(0).record.label])
-        assert (run.status().relabelled, "(was" in user.words) == (1, True)
+        assert (run.status().relabelled, user.data.caption.sample.original_label is not None) == (1, True)
         await user.press("5", "P", "enter")
-        await user.until("The same bits")
+        await user.until(lambda: user.notice == "applied")
+
+
+def test_while_t_is_armed_no_weight_operation_is_applied(serve, use):
+    run = serve(MLP)
+    run.freeze(1, [0])
+    run.step(2)
+    answers = {"factor": "0.5", "weights": ",".join("1" * 10), "biases": "1", "count": "1", "by": "id"}
+
+    def state():
+        return run.bits(), run.neurons(1), run.status().step
+
+    before = state()
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "down", "enter")
+        for name in WEIGHT_OPERATIONS:
+            user.app.session.arm_trial(1)
+            await user.press("o")
+            await user.choose(MENU[name].label)
+            for question in MENU[name].questions:
+                await user.answer(answers[question.argument])
+            assert user.app.session.trial_steps is None
+            assert user.confirming or user.notice == "refused", name  # a trial of an edit that changes nothing
+            if user.confirming:
+                await user.press("escape")
+            assert state() == before, name
+
+        await user.press("T", "enter", "n")  # a step is not an edit, so it is taken and T stays armed
+        assert (run.status().step, user.app.session.trial_steps) == (3, 100)
 
 
 def test_the_debug_pane(serve, use):
@@ -634,7 +697,7 @@ def test_the_debug_pane(serve, use):
         await user.press("w", "enter")
         await user.answer("nan")
         await user.press("p")
-        await user.until("It comes from sample 41")
+        await user.until(lambda: (now := run.status().suspension) and [hit.samples for hit in now.hits] == [[41]])
         await user.until(lambda: "▶ » 0 Conv2d" in user.words and "24 NaN" in user.words)
         await user.press("tab", "x")
         assert run.watchpoints() == []

@@ -1,4 +1,4 @@
-"""The dashboard: its frame, the keys that work everywhere, and the path of a request."""
+"""The dashboard: its layout, the polling of the run, and the keys that work in every pane."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -15,13 +15,11 @@ from textual.screen import Screen
 from textual.widget import Widget
 
 from wlab.client.api import Client
-from wlab.client.formatting import reply_lines
-from wlab.client.results import Event, Reply, Status
+from wlab.client.results import Event, Status
 from wlab.errors import NoServer, WlabError
+from wlab.operations import OPERATIONS
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.text import code_of
 from wlab.tui import help
-from wlab.tui.connection import Connection
 from wlab.tui.operations import one_whole_number
 from wlab.tui.panes.base import Pane
 from wlab.tui.panes.charts import ChartsPane
@@ -31,8 +29,9 @@ from wlab.tui.panes.doctor import DoctorPane
 from wlab.tui.panes.history import HistoryPane
 from wlab.tui.panes.model import ModelPane
 from wlab.tui.panes.run import RunPane
-from wlab.tui.run_log import MAX_EVENTS, RunLog
-from wlab.tui.trials import Trials
+from wlab.tui.request import Request
+from wlab.tui.run_log import MAX_EVENTS
+from wlab.tui.session import Session
 from wlab.tui.typeahead import Typeahead
 from wlab.tui.widgets.bars import KeyBar, NoticeBar, StatusBar, TabBar
 from wlab.tui.widgets.dialogs import Confirm, Dialog, Prompt
@@ -40,18 +39,7 @@ from wlab.tui.widgets.grid import Grid
 
 _SILENT_SECONDS = 5.0
 _STEERING = ("pause", "step", "steps", "evaluate", "checkpoint", "skip", "deny_fault", "undo", "try")
-# These notes of a reply name a command or a flag. The dashboard names its own key instead.
-_NOTES = {
-    "restore_exact_hint": "R restores those of the checkpoint too.",
-    "zeroed_neuron_stays_dead": "A zeroed neuron that feeds a ReLU stays dead. r revives it.",
-    "zeroed_weights_regrow": "A zeroed connection regrows unless it is frozen.",
-    "zero_lr_factor": "Some of these neurons have a learning rate factor of 0, and still do not learn.",
-}
-
-
-def _lines(reply: Reply) -> list[str]:
-    notes = [_NOTES.get(code_of(note), note) for note in reply.notes]
-    return reply_lines(reply._replace(notes=notes))
+_PANE_TITLES = ("Charts", "Model", "Data", "Run", "History", "Doctor", "Debug")
 
 
 class Dashboard(App[None]):
@@ -59,12 +47,9 @@ class Dashboard(App[None]):
     CSS_PATH = "app.tcss"
     COMMAND_PALETTE_BINDING = "colon"
     BINDINGS: ClassVar[list[BindingType]] = [
-        *(
-            Binding(str(i + 1), f"pane({i})", f"Go to {name}", show=False)
-            for i, name in enumerate(("Charts", "Model", "Data", "Run", "History", "Doctor", "Debug"))
-        ),
-        Binding("D", "deny_fault", "Deny it", tooltip="At a fault: deny the samples that caused it, and go on"),
-        Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and go on"),
+        *(Binding(str(i + 1), f"pane({i})", f"Go to {title}", show=False) for i, title in enumerate(_PANE_TITLES)),
+        Binding("D", "deny_fault", "Deny it", tooltip="At a fault: deny the samples that caused it, and resume"),
+        Binding("K", "skip", "Skip batch", tooltip="At a fault: drop the batch, and resume"),
         Binding("p", "pause", "Pause/resume", tooltip="Pause or resume"),
         Binding("n", "step", "Step", tooltip="Take one step"),
         Binding("N", "steps", "Take a number of steps", show=False),
@@ -83,49 +68,56 @@ class Dashboard(App[None]):
 
     @dataclass
     class Delivery(Message):
-        handle: Callable[[], object]
+        callback: Callable[[], object]
 
     def __init__(self, client: Client, *, readonly: bool = False, welcome: str = "", seconds: float = 1.0) -> None:
-        """The status is read every `seconds`, and while the run trains, the pane at half that rate."""
+        """The status is polled every `seconds`. While the run trains, the pane is updated at every second poll."""
         super().__init__()
-        self.readonly, self._welcome, self._seconds = readonly, welcome, seconds
-        self.connection = Connection(client, lambda handle: self.post_message(self.Delivery(handle)))
-        self.record = RunLog()
-        self.status: Status | None = None
-        self.trouble = ""  # why there is no connection
+        self.session = Session(client, self, readonly=readonly)
+        self._data_pane = DataPane(self.session, id="data")
         self.panes: list[Pane] = [
-            ChartsPane(id="charts"),
-            ModelPane(id="model"),
-            DataPane(id="data"),
-            RunPane(id="run"),
-            HistoryPane(id="history"),
-            DoctorPane(id="doctor"),
-            DebugPane(id="debug"),
+            ChartsPane(self.session, id="charts"),
+            ModelPane(self.session, id="model"),
+            self._data_pane,
+            RunPane(self.session, id="run"),
+            HistoryPane(self.session, id="history"),
+            DoctorPane(self.session, self._show_suspects, id="doctor"),
+            DebugPane(self.session, id="debug"),
         ]
         self.pane = self.panes[0]
-        self.notice, self._status_bar, self._tabs, self._keys = NoticeBar(), StatusBar(), TabBar(), KeyBar()
-        self._focused: dict[Pane, Widget | None] = {}
-        self._shown: object = None  # what the pane was last brought up to date with
-        self._answered = time.monotonic()
-        self._polls = self.pending = 0
-        self._previewing = False
-        self.trials = Trials(self)
         self.typeahead = Typeahead(self, super().on_event)
+        self._status_bar = StatusBar(self.session)
+        self._tab_bar = TabBar(self.session, [pane.TITLE for pane in self.panes])
+        self._notice_bar = NoticeBar(self.session)
+        self._key_bar = KeyBar()
+        self._welcome = welcome
+        self._seconds = seconds
+        self._focused: dict[Pane, Widget | None] = {}
+        self._shown: object = None  # the state of the run when the pane was last updated
+        self._last_answer = time.monotonic()
+        self._polls = 0
 
     def compose(self) -> ComposeResult:
-        yield from (self._status_bar, self._tabs, *self.panes, self.notice, self._keys)
+        yield self._status_bar
+        yield self._tab_bar
+        yield from self.panes
+        yield self._notice_bar
+        yield self._key_bar
 
     def on_mount(self) -> None:
         self.animation_level = "none"
-        self.screen.bindings_updated_signal.subscribe(self, lambda _: self._keys.redraw())
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self._key_bar.redraw())
         self.action_pane(0)
+        session = self.session
         if self._welcome:
-            self.notice.say("hint", self._welcome)
-        reads, record = self.connection.reads, self.record
-        self.connection.follow(
-            lambda: reads.metrics(record.history, record.sequence, self._seconds), self._points, self.read_failed
+            session.notices.show("welcome", self._welcome)
+        reads = session.connection.reads
+        session.connection.follow(
+            lambda: reads.metrics(session.run_log.history, session.run_log.sequence, self._seconds),
+            self._metrics_received,
+            session.read_failed,
         )
-        self.connection.follow(lambda: reads.events(MAX_EVENTS), self._events, self.read_failed)
+        session.connection.follow(lambda: reads.events(MAX_EVENTS), self._events_received, session.read_failed)
         self._poll()
         self.set_interval(self._seconds, self._poll)
 
@@ -136,156 +128,134 @@ class Dashboard(App[None]):
             await super().on_event(event)
 
     def on_unmount(self) -> None:
-        self.connection.close()
+        self.session.connection.close()
 
     def on_dashboard_delivery(self, delivery: Delivery) -> None:
         if self.is_running and self.screen_stack:
-            delivery.handle()
+            delivery.callback()
 
-    # Hearing from the run
+    # The session's Display
+
+    def deliver(self, callback: Callable[[], object]) -> None:
+        self.post_message(self.Delivery(callback))
+
+    def confirm(self, title: str, body: str, agreed: Callable[[], object]) -> None:
+        self.push_screen(Confirm(title, body, agreed))
+
+    def notices_changed(self) -> None:
+        self._notice_bar.redraw()
+
+    def request_finished(self) -> None:
+        self._read_status()
+        self._update_pane(routine=False)
+
+    # Following the run
 
     def _poll(self) -> None:
-        if self.status and not self.trouble and time.monotonic() - self._answered > _SILENT_SECONDS + self._seconds:
-            self._lost(
-                NoServer(
-                    f"The server at {self.connection.client.address} does not answer.", code="server_not_answering"
-                )
-            )
-        if not self.connection.busy("status"):
-            self.connection.read("status", self.connection.client.status, self._heard, self._lost)
+        session = self.session
+        overdue = time.monotonic() - self._last_answer > _SILENT_SECONDS + self._seconds
+        if overdue and session.status and not session.connection_error:
+            message = f"The server at {session.client.address} does not answer."
+            self._status_failed(NoServer(message, code="server_not_answering"))
+        if not session.connection.busy("status"):
+            self._read_status()
 
-    def _heard(self, status: Status) -> None:
-        old, returned = self.status, bool(self.trouble)
-        self.status, self.trouble, self._answered = status, "", time.monotonic()
+    def _read_status(self) -> None:
+        self.session.connection.read("status", self.session.client.status, self._status_received, self._status_failed)
+
+    def _status_received(self, status: Status) -> None:
+        session = self.session
+        old = session.status
+        newly_connected = bool(session.connection_error)
+        session.status = status
+        session.connection_error = ""
+        self._last_answer = time.monotonic()
         if old and old.run_id != status.run_id:
-            returned = True
-            while len(self.screen_stack) > 1:
-                self.pop_screen()
-            self.record.abandoned.clear()
-            for pane in self.panes:
-                pane.forget()
-            self.notice.say("hint", f"Another run is at this address now: {status.run}.")
-        if old is None and status.step is None and not self.notice.latest:
-            self.notice.say("hint", " ".join(status.notes))
-        if status.suspension and (latest := self.notice.latest) and status.suspension.message in latest.text:
-            self.notice.clear()  # the standing notice says the same
-        if old is None or returned or (old.fault, old.suspension) != (status.fault, status.suspension):
-            self.notice.redraw()
-            self._keys.redraw()
+            newly_connected = True
+            self._forget_run()
+            session.notices.show("hint", f"Another run is at this address now: {status.run}.")
+        if old is None and status.step is None and not session.notices.latest:  # it has only ExperimentService
+            session.notices.show("hint", " ".join(status.notes))
+        latest = session.notices.latest
+        if status.suspension and latest and status.suspension.message in latest.text:
+            session.notices.clear()  # the bar shows the suspension's message anyway
+        if old is None or newly_connected or (old.fault, old.suspension) != (status.fault, status.suspension):
+            self._notice_bar.redraw()
+            self._key_bar.redraw()
         self._status_bar.redraw()
         self._polls += 1
-        if old is None or returned or (old.branch, old.suspension) != (status.branch, status.suspension):
-            self._update(routine=False)
+        if old is None or newly_connected or (old.branch, old.suspension) != (status.branch, status.suspension):
+            self._update_pane(routine=False)
         elif self._polls % 2 == 0 or status.state != "training":  # drawing competes with training for the same cores
-            self._update(routine=True)
+            self._update_pane(routine=True)
 
-    def _lost(self, error: WlabError) -> None:
-        gone = isinstance(error, NoServer) and error.code != "server_not_answering"
-        self.trouble = f"The server at {self.connection.client.address} has gone." if gone else str(error)
+    def _forget_run(self) -> None:
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
+        self.session.run_log.abandoned.clear()
+        for pane in self.panes:
+            pane.forget()
+
+    def _status_failed(self, error: WlabError) -> None:
+        if isinstance(error, NoServer) and error.code != "server_not_answering":
+            self.session.connection_error = f"The server at {self.session.client.address} has gone."
+        else:
+            self.session.connection_error = str(error)
         self._status_bar.redraw()
-        self.notice.redraw()
+        self._notice_bar.redraw()
 
-    def _update(self, *, routine: bool) -> None:
-        """Nothing is read or drawn while nothing happens."""
-        now = (self.status, self.record.version, time.monotonic() if self.status and self.status.step is None else 0)
-        if (not routine or repr(now) != self._shown) and self.pane.update(routine=routine):
-            self._shown = repr(now)
+    def _update_pane(self, *, routine: bool) -> None:
+        """A routine update is skipped if the run has not changed since the last one."""
+        status = self.session.status
+        # A server with only ExperimentService reports no step, so its run must always count as changed.
+        clock = time.monotonic() if status and status.step is None else 0
+        state = repr((status, self.session.run_log.version, clock))  # as text, in which NaN equals NaN
+        if (not routine or state != self._shown) and self.pane.update(routine=routine):
+            self._shown = state
 
-    def _points(self, batch: pb.MetricBatch, first: bool) -> None:
-        self.record.add_points(batch)
-        if batch.reset and self.pane is self.panes[0]:
-            self._update(routine=True)
+    def _metrics_received(self, batch: pb.MetricBatch, first: bool) -> None:
+        self.session.run_log.add_points(batch)
+        if batch.reset and isinstance(self.pane, ChartsPane):
+            self._update_pane(routine=True)
 
-    def _events(self, batch: list[Event], first: bool) -> None:
-        self.record.add_events(batch, anew=first and batch[0].step is not None)
-
-    def read_failed(self, error: WlabError) -> None:
-        if not isinstance(error, NoServer) and not self.trouble:  # the status poll reports that
-            self.notice.say("problem", str(error))
+    def _events_received(self, batch: list[Event], first: bool) -> None:
+        self.session.run_log.add_events(batch, anew=first and batch[0].step is not None)
 
     # Steering
 
-    def steer(
-        self,
-        title: str,
-        call: Callable[..., Reply],
-        *,
-        preview: bool = False,
-        slow: bool = False,
-        applied: Callable[[Reply], object] = lambda reply: None,
-        refused: Callable[[], object] = lambda: None,
-    ) -> None:
-        """Show a request as pending, then as applied or refused. With `preview`, ask first, on its dry run."""
-        if self.readonly:
-            return self.notice.say("refused", "This dashboard is read-only.")
-        if self.trouble:  # whatever answers next may be another run
-            return self.notice.say("refused", f"{title}: there is no connection.")
-        if self.trials.takes(title, call, partial(self.steer, title, call, applied=applied, refused=refused)):
-            return
-        if preview and self._previewing:
-            return
-        self._previewing |= preview
-        self.notice.say("pending", title)
-        self.pending += 1
-
-        def failed(error: WlabError) -> None:
-            self.pending -= 1
-            self._previewing &= not preview
-            lost = isinstance(error, NoServer)
-            self.notice.say("problem" if lost else "refused", f"{title}: {error}" if lost else str(error))
-            refused()
-            self._after_request()
-
-        def done(reply: Reply) -> None:
-            self.pending -= 1
-            self._previewing &= not preview
-            if preview and reply.changed:
-                self.notice.clear()
-                body = "\n".join(["Nothing has changed yet.", "", reply.message, *_lines(reply)[1:]])
-                agreed = partial(call, entry=int(reply.values["entry"])) if "entry" in reply.values else call
-                then = partial(self.steer, title, agreed, slow=slow, applied=applied, refused=refused)
-                self.push_screen(Confirm(title, body, then))
-                return
-            self.notice.say("applied", "\n".join(_lines(reply._replace(dry_run=False))))
-            applied(reply)
-            self._after_request()
-
-        self.connection.send(partial(call, dry_run=True) if preview else call, done, failed, slow=slow)
-
-    def _after_request(self) -> None:
-        self.connection.read("status", self.connection.client.status, self._heard, self._lost)
-        self._update(routine=False)
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action == "panel":  # in a dialog, Tab is the dialog's
+        if action == "panel":  # in a dialog, Tab moves between the dialog's own controls
             return len(self.screen_stack) == 1
-        fault = self.status and self.status.fault
+        fault = self.session.status and self.session.status.fault
         if (action == "skip" and not fault) or (action == "deny_fault" and not (fault and fault.samples)):
             return False
-        return not (self.readonly and action in _STEERING)
+        return not (self.session.readonly and action in _STEERING)
 
     def action_pause(self) -> None:
-        state, client = self.status and self.status.state, self.connection.client
-        if state is None:  # this server does not say, but a run that trains sends points
-            state = "training" if time.monotonic() - self.record.heard < 2 else "paused"
-        self.steer("Resume", client.resume) if state in ("paused", "suspended", "fault") else self.steer(
-            "Pause", client.pause
-        )
+        state = self.session.status and self.session.status.state
+        if state is None:  # this server does not report its state, but a run that trains sends metrics
+            state = "training" if time.monotonic() - self.session.run_log.last_received < 2 else "paused"
+        if state in ("paused", "suspended", "fault"):
+            self._resume()
+        else:
+            self.session.steer(Request("Pause", None, self.session.client.pause))
+
+    def _resume(self) -> None:
+        self.session.steer(Request("Resume", None, self.session.client.resume))
 
     def action_skip(self) -> None:
-        self.steer("Skip the batch", partial(self.connection.client.resume, skip=True))
+        self.session.steer(Request("Skip the batch", OPERATIONS["skip"], self.session.client.resume, {"skip": True}))
 
     def action_deny_fault(self) -> None:
-        if self.status and self.status.fault:
-            deny = partial(self.connection.client.deny, self.status.fault.samples)
-            self.steer(
-                "Deny the samples at fault", deny, applied=lambda _: self.steer("Resume", self.connection.client.resume)
-            )
+        status = self.session.status
+        if status and status.fault:
+            title = "Deny the samples that caused the fault"
+            request = Request(title, OPERATIONS["deny"], self.session.client.deny, {"ids": status.fault.samples})
+            self.session.steer(request, applied=lambda _: self._resume())
 
     def action_step(self, steps: int = 1) -> None:
-        self.steer(
-            "Step" if steps == 1 else f"{steps:,} steps", partial(self.connection.client.step, steps), slow=steps > 1
-        )
+        title = "Step" if steps == 1 else f"{steps:,} steps"
+        self.session.steer(Request(title, None, self.session.client.step, {"steps": steps}), slow=steps > 1)
 
     def action_steps(self) -> None:
         self.push_screen(
@@ -293,52 +263,58 @@ class Dashboard(App[None]):
         )
 
     def action_evaluate(self) -> None:
-        self.steer("Evaluate", self.connection.client.evaluate, slow=True)
-
-    def action_undo(self) -> None:
-        self.steer("Undo", partial(self.connection.client.undo, yes=True), preview=True, slow=True)
-
-    def action_try(self) -> None:
-        self.trials.ask()
-
-    def show_suspects(self) -> None:
-        self.action_pane(2)
-        assert isinstance(self.pane, DataPane)
-        self.pane.action_suspects()
+        self.session.steer(Request("Evaluate", None, self.session.client.evaluate), slow=True)
 
     def action_checkpoint(self) -> None:
-        self.steer("Save a checkpoint", self.connection.client.checkpoint)
+        self.session.steer(Request("Save a checkpoint", None, self.session.client.checkpoint))
 
-    # Getting around
+    def action_undo(self) -> None:
+        request = Request("Undo", OPERATIONS["undo"], self.session.client.undo, {"yes": True})
+        self.session.steer(request, preview=True, slow=True)
+
+    def action_try(self) -> None:
+        if self.session.trial_steps is not None:
+            return self.session.arm_trial(None)
+        hint = "Your next edit is only tried. The run takes this many steps without it and with it, and rolls back."
+        self.push_screen(Prompt("Try an edit", hint, one_whole_number, self.session.arm_trial, "100"))
+
+    # Navigation
 
     def action_pane(self, number: int) -> None:
         self._focused[self.pane] = self.screen.focused if self.pane in self._focused else None
         self.pane = self.panes[number]
-        if (latest := self.notice.latest) and latest.kind != "pending" and latest.text != self._welcome:
-            self.notice.clear()
+        latest = self.session.notices.latest
+        if latest and latest.kind not in ("pending", "welcome"):
+            self.session.notices.clear()
         for pane in self.panes:
             pane.display = pane is self.pane
+        self._key_bar.pane_can_steer = bool(self.pane.STEERING)
         self.screen.set_focus(self._focused.setdefault(self.pane, None) or self._panels()[0])
-        self._tabs.redraw()
-        self._update(routine=False)
+        self._tab_bar.select(number)
+        self._update_pane(routine=False)
+
+    def _show_suspects(self) -> None:
+        self.action_pane(self.panes.index(self._data_pane))
+        self._data_pane.action_suspects()
 
     def _panels(self) -> list[Widget]:
         return [widget for widget in self.pane.walk_children(Widget) if widget.can_focus and widget.display]
 
     def action_panel(self, by: int) -> None:
-        """Past a pane's last panel comes the next pane."""
+        """Focus the next or the previous panel. After a pane's last panel comes the next pane."""
         panels = self._panels()
         place = panels.index(self.focused) + by if self.focused in panels else 0
         if place not in range(len(panels)):
             self.action_pane((self.panes.index(self.pane) + by) % len(self.panes))
-            panels, place = self._panels(), min(by - 1, 0) // 2
+            panels = self._panels()
+            place = 0 if by > 0 else -1
         self.screen.set_focus(panels[place])
 
     def action_light(self) -> None:
         self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
 
     def action_view_notice(self) -> None:
-        if notices := self.notice.notices():
+        if notices := self._notice_bar.notices():
             self.push_screen(Dialog("Notice", "\n\n".join(notice.text for notice in notices)))
 
     def get_key_display(self, binding: Binding) -> str:
@@ -347,7 +323,7 @@ class Dashboard(App[None]):
     def _usable(self, owner: "Pane | Dashboard") -> list[Binding]:
         steering = owner.STEERING if isinstance(owner, Pane) else _STEERING
         listed = [binding for binding in owner.BINDINGS if isinstance(binding, Binding)]
-        return [b for b in listed if not (self.readonly and b.action.partition("(")[0] in steering)]
+        return [b for b in listed if not (self.session.readonly and b.action.partition("(")[0] in steering)]
 
     def action_help(self) -> None:
         sections = [help.section(pane.TITLE, pane.ABOUT, self._usable(pane)) for pane in self.panes]
@@ -357,15 +333,13 @@ class Dashboard(App[None]):
         self.push_screen(Dialog("Keys (↑↓ scroll)", Text("\n").join([here, everywhere, tables, *sections])))
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        more = dict(self.pane.more_commands())
-        for node, binding, *_ in {b.binding.action: b for b in reversed(screen.active_bindings.values())}.values():
-            if (
-                node in (self, self.pane)
-                and help.meaning(binding)
-                and not binding.action.startswith(("operate", "command_"))
-            ):
-                key = f"Key: {help.key_name(binding.key)}"
-                yield SystemCommand(help.meaning(binding), key, partial(self.run_action, binding.action, node))
-        for title, run in more.items():
+        by_action = {active.binding.action: active for active in reversed(screen.active_bindings.values())}
+        for action, active in by_action.items():
+            meaning = help.meaning(active.binding)
+            # The operations are among the pane's own commands, and the palette does not list itself.
+            if active.node in (self, self.pane) and meaning and not action.startswith(("operate", "command_")):
+                key = f"Key: {help.key_name(active.binding.key)}"
+                yield SystemCommand(meaning, key, partial(self.run_action, action, active.node))
+        for title, run in self.pane.more_commands():
             yield SystemCommand(title, self.pane.TITLE, run)
         yield SystemCommand("Choose a theme", "", self.action_change_theme)

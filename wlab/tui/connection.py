@@ -1,8 +1,9 @@
-"""The dashboard's side of the connection: calls and streams on threads, their results on the app's own."""
+"""Runs the dashboard's calls and streams on worker threads, and hands their results to the app's thread."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,9 +14,10 @@ from wlab.errors import NoServer, WlabError
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.5
-_REST = 10  # a repeated read waits this many times as long as it took beyond _CHEAP_SECONDS, so large ones come rarely
+# After a slow read, the next routine one waits for a multiple of the time that it took beyond _CHEAP_SECONDS.
+_COOLDOWN_FACTOR = 10
 _CHEAP_SECONDS = 0.05
-_LONGEST_REST = 10.0
+_MAX_COOLDOWN_SECONDS = 10.0
 
 
 class _Job(NamedTuple):
@@ -28,23 +30,24 @@ class Connection:
     """`deliver` must run a function on the app's thread, and may be called from any."""
 
     def __init__(self, client: Client, deliver: Callable[[Callable[[], object]], object]) -> None:
-        self.client, self.reads = client, DashboardReads(client)
-        self.deliver = deliver
+        self.reads = DashboardReads(client)
+        self._client = client
+        self._deliver = deliver
         self._closed = threading.Event()
         self._running: dict[str, _Job] = {}
         self._waiting: dict[str, _Job] = {}
-        self._rested: dict[str, float] = {}
+        self._cooldown_ends: dict[str, float] = {}
         self._edits: SimpleQueue[_Job | None] = SimpleQueue()
         _thread(self._send_edits)
 
     def busy(self, key: str | None = None) -> bool:
-        """Whether this read, or with None any, is under way."""
+        """Whether the read with this key is under way. Without a key, whether any read is."""
         return bool(self._running) if key is None else key in self._running
 
     def close(self) -> None:
         self._closed.set()
         self._edits.put(None)
-        self.client.close()
+        self._client.close()
 
     def read(
         self,
@@ -55,11 +58,12 @@ class Connection:
         *,
         routine: bool = False,
     ) -> bool:
-        """One read for each key is under way at a time, and a newer one replaces it. A `routine` one gives way instead.
+        """Make a call on a thread, and pass its result to `done`. Return whether the call will be made.
 
-        Returns whether the read will be made.
+        Only one read runs for each key. A newer one waits for it and discards its result, unless the newer one is
+        `routine`, in which case it is skipped.
         """
-        if routine and (key in self._running or time.monotonic() < self._rested.get(key, 0)):
+        if routine and (key in self._running or time.monotonic() < self._cooldown_ends.get(key, 0)):
             return False
         if key in self._running:
             self._waiting[key] = _Job(call, done, failed)
@@ -68,17 +72,22 @@ class Connection:
         return True
 
     def _start(self, key: str, job: _Job) -> None:
-        self._running[key], began = job, time.monotonic()
+        self._running[key] = job
+        began = time.monotonic()
 
         def finish(handle: Callable[[], object]) -> None:
             now = time.monotonic()
-            self._rested[key] = now + min(_LONGEST_REST, _REST * (now - began - _CHEAP_SECONDS))
+            cooldown = _COOLDOWN_FACTOR * (now - began - _CHEAP_SECONDS)
+            self._cooldown_ends[key] = now + min(cooldown, _MAX_COOLDOWN_SECONDS)
             del self._running[key]
-            self._start(key, self._waiting.pop(key)) if key in self._waiting else handle()
+            if key in self._waiting:
+                self._start(key, self._waiting.pop(key))
+            else:
+                handle()
 
         def work() -> None:
             handle = self._attempt(job)
-            self.deliver(lambda: finish(handle))
+            self._deliver(lambda: finish(handle))
 
         _thread(work)
 
@@ -90,13 +99,16 @@ class Connection:
         *,
         slow: bool = False,
     ) -> None:
-        """Edits go in the order given. A `slow` one, such as many steps, lets later ones pass."""
+        """Send requests one at a time, in order. A `slow` one, such as many steps, gets a thread of its own."""
         job = _Job(call, done, failed)
-        _thread(lambda: self.deliver(self._attempt(job))) if slow else self._edits.put(job)
+        if slow:
+            _thread(lambda: self._deliver(self._attempt(job)))
+        else:
+            self._edits.put(job)
 
     def _send_edits(self) -> None:
         while job := self._edits.get():
-            self.deliver(self._attempt(job))
+            self._deliver(self._attempt(job))
 
     def follow(
         self,
@@ -104,18 +116,22 @@ class Connection:
         receive: Callable[[T, bool], object],
         failed: Callable[[WlabError], object],
     ) -> None:
-        """Keep a stream open for good. `receive` is told whether an item is the first since it was opened."""
+        """Follow a stream, and reopen it when it ends. `receive` is told whether an item is the first since then."""
+
+        def hand_over(item: T, first: bool, taken: threading.Event) -> None:
+            receive(item, first)
+            taken.set()
 
         def pump() -> None:
             for i, item in enumerate(stream()):
                 taken = threading.Event()
-                self.deliver(lambda item=item, i=i, taken=taken: (receive(item, i == 0), taken.set()))  # type: ignore[misc]
-                while not taken.wait(1) and not self._closed.is_set():  # so that a backlog waits on the server
+                self._deliver(partial(hand_over, item, i == 0, taken))
+                while not taken.wait(1) and not self._closed.is_set():  # a backlog stays on the server
                     pass
 
         def work() -> None:
             while not self._closed.is_set():
-                self.deliver(self._attempt(_Job(pump, lambda _: None, failed)))
+                self._deliver(self._attempt(_Job(pump, lambda _: None, failed)))
                 self._closed.wait(_RETRY_SECONDS)
 
         _thread(work)
@@ -126,12 +142,10 @@ class Connection:
         except WlabError as error:
             problem = error
         except Exception as error:  # on a thread it would vanish; this way it is shown like any refusal
-            closed = self._closed.is_set()
-            problem = (
-                NoServer("The dashboard is closing.", code="server_gone")
-                if closed
-                else WlabError(frames.headline(error), code="internal_error")
-            )
+            if self._closed.is_set():
+                problem = NoServer("The dashboard is closing.", code="server_gone")
+            else:
+                problem = WlabError(frames.headline(error), code="internal_error")
         else:
             return lambda: job.done(result)
         return lambda: job.failed(problem)

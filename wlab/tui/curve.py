@@ -54,7 +54,8 @@ class Curve:
         new = np.vstack([x, x, y, y, np.where(finite, y, 0), finite, ~finite])
         if self._size + len(x) > self._table.shape[1]:
             new = _compacted(np.hstack([self.table, new]))
-            self._table, self._size = np.empty((7, min(CAPACITY, 2 * new.shape[1]))), 0
+            self._table = np.empty((7, min(CAPACITY, 2 * new.shape[1])))
+            self._size = 0
         self._table[:, self._size : self._size + new.shape[1]] = new
         self._size += new.shape[1]
 

@@ -1,4 +1,4 @@
-"""What the dashboard has heard of a run: its curves and its events."""
+"""What the dashboard has received from a run: its curves and its events."""
 
 import time
 from collections import deque
@@ -16,20 +16,26 @@ class RunLog:
         self.curves: dict[str, Curve] = {}
         self.abandoned: dict[int, dict[str, Curve]] = {}  # by branch, as far as they have been asked for
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self.history, self.sequence = "", 0  # where the metric stream goes on after a break
-        self.heard = 0.0  # when the last points came
+        # Together, these two tell the server where to resume the metric stream after a lost connection.
+        self.history = ""
+        self.sequence = 0
+        self.last_received = 0.0  # when the last points arrived
         self.version = 0  # rises with every change
         self._branches: dict[int, int] = {}
         self._marks: dict[int, Event] | None = None
 
     def add_points(self, batch: pb.MetricBatch) -> None:
         if batch.reset:
-            self.curves, self._branches, self._marks = {}, dict(batch.branches), None
+            self.curves = {}
+            self._branches = dict(batch.branches)
+            self._marks = None
         for series in batch.series:
             if series.digests:
                 self.curves[series.name] = Curve(list(series.digests))
             self.curves.setdefault(series.name, Curve()).extend(list(series.steps), list(series.values))
-        self.history, self.sequence, self.heard = batch.history, batch.sequence, time.monotonic()
+        self.history = batch.history
+        self.sequence = batch.sequence
+        self.last_received = time.monotonic()
         self.version += 1
 
     def add_events(self, events: list[Event], *, anew: bool) -> None:
@@ -40,19 +46,25 @@ class RunLog:
         self.version += 1
 
     def steps(self, branches: Iterable[int] = ()) -> tuple[float, float]:
-        """The first and the last step of the current curves and those of these branches; never the same."""
-        owns = [self.curves, *(self.abandoned.get(branch, {}) for branch in branches)]
-        tables = [curve.table for own in owns for curve in own.values() if curve.table.size]
+        """The first and the last step of the current branch and these others. The two are never equal."""
+        curve_sets = [self.curves, *(self.abandoned.get(branch, {}) for branch in branches)]
+        tables = [curve.table for curves in curve_sets for curve in curves.values() if curve.table.size]
         first = min((float(table[FIRST, 0]) for table in tables), default=0.0)
         return first, max([first + 1, *(float(table[LAST, -1]) for table in tables)])
 
     def marks(self) -> dict[int, Event]:
-        """By step: the checkpoints, edits and faults on the way to the current head. An edit hides its snapshot."""
+        """The checkpoints, edits and faults that led to the current state, by step. An edit hides its snapshot."""
         if self._marks is None:
             self._marks = {}
             for kind in ("checkpoint", "fault", "edit"):
                 for event in self.events:
-                    last = self._branches.get(event.branch or 0, -2) if self._branches else -1
-                    if event.kind == kind and event.step is not None and (last == -1 or event.step <= last):
+                    if event.kind == kind and event.step is not None and self._is_shared(event.branch or 0, event.step):
                         self._marks[event.step] = event
         return self._marks
+
+    def _is_shared(self, branch: int, step: int) -> bool:
+        """Whether this step of a branch is in the past of the current branch."""
+        if not self._branches:
+            return True
+        last = self._branches.get(branch)
+        return last is not None and (last == -1 or step <= last)  # -1 marks the current branch

@@ -14,12 +14,13 @@ from textual.app import App
 from textual.screen import ModalScreen
 
 _POLL_SECONDS = 0.002
-_MOST_POLLS = 150
+_MAX_POLLS = 150
 
 
 class Typeahead:
     def __init__(self, app: App[Any], deliver: Callable[[events.Event], Awaitable[None]]) -> None:
-        self._app, self._deliver = app, deliver
+        self._app = app
+        self._deliver = deliver
         self._keys: deque[events.Key] = deque()
         self._task: asyncio.Task[None] | None = None
         self._due: events.Key | None = None
@@ -38,7 +39,7 @@ class Typeahead:
         self._task = asyncio.create_task(self._release_next())
 
     async def _release_next(self) -> None:
-        for _ in range(_MOST_POLLS):
+        for _ in range(_MAX_POLLS):
             await asyncio.sleep(_POLL_SECONDS)
             if not self._app.screen_stack or self._settled():
                 break

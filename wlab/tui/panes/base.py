@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import ClassVar
 
 from textual.containers import Container
 
 from wlab import where
+from wlab.tui.session import Session
 from wlab.tui.widgets.dialogs import Menu, Prompt
-
-if TYPE_CHECKING:
-    from wlab.tui.app import Dashboard
 
 
 class Pane(Container):
@@ -18,22 +16,22 @@ class Pane(Container):
     ABOUT: ClassVar[str]  # for the help
     STEERING: ClassVar[tuple[str, ...]] = ()  # the actions that --readonly takes away
 
-    @property
-    def board(self) -> "Dashboard":
-        return cast("Dashboard", self.app)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(id=id)
+        self.session = session
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        return not (self.board.readonly and action in self.STEERING)
+        return not (self.session.readonly and action in self.STEERING)
 
     def update(self, *, routine: bool) -> bool:
         """Bring the pane up to date. A `routine` update may put off its reads, and then returns False."""
         raise NotImplementedError
 
     def forget(self) -> None:
-        """Another run is at this address now."""
+        """Drop what the pane knows of the run, because another run is at this address now."""
 
     def more_commands(self) -> list[tuple[str, Callable[[], object]]]:
-        """For the palette, beyond those that have a key."""
+        """Commands for the palette, in addition to the pane's key bindings."""
         return []
 
 
@@ -42,10 +40,10 @@ class TablePane(Pane):
 
     EXAMPLES: ClassVar[str]
 
-    def __init__(self, *, id: str) -> None:
-        super().__init__(id=id)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(session, id=id)
         self.condition: str | None = None
-        self.order = ("id", False)  # the column, and whether it falls
+        self.order = ("id", False)  # the column, and whether the order is descending
         self.marks: set[int] = set()
 
     @property
@@ -53,19 +51,21 @@ class TablePane(Pane):
         raise NotImplementedError
 
     def relist(self) -> None:
-        """The filter or the order has changed."""
+        """List the rows again, because the filter or the order has changed."""
         raise NotImplementedError
 
     def show_marks(self) -> None:
         raise NotImplementedError
 
     def filter_by(self, condition: str | None) -> None:
-        self.condition, self.marks = condition, set()  # a mark out of sight would be edited unseen
+        self.condition = condition
+        self.marks = set()  # or a marked row that the filter hides would be edited unseen
         self.relist()
 
     def sort_by(self, key: str) -> None:
-        """Highest first, but for ids; the same column again turns the order round."""
-        self.order = key, not self.order[1] if key == self.order[0] else key != "id"
+        """Sort highest first, or lowest first for ids. Choosing the same column again reverses the order."""
+        column, descending = self.order
+        self.order = (key, not descending) if key == column else (key, key != "id")
         self.relist()
 
     def action_filter(self) -> None:
@@ -78,7 +78,7 @@ class TablePane(Pane):
         self.app.push_screen(Prompt("Filter", hint, read, self.filter_by, self.condition or ""))
 
     def action_sort(self) -> None:
-        labels = {key: key + (" (again turns it round)" if key == self.order[0] else "") for key in self.fields}
+        labels = {key: key + (" (reverse the order)" if key == self.order[0] else "") for key in self.fields}
         self.app.push_screen(Menu("Sort the table by", [(labels[key], partial(self.sort_by, key)) for key in labels]))
 
     def action_back(self) -> None:
@@ -88,9 +88,11 @@ class TablePane(Pane):
         elif self.condition:
             self.filter_by(None)
         else:
-            self.board.notice.clear()
+            self.session.notices.clear()
 
     def summary(self, matched: int, total: int) -> str:
         parts = [f"{total:,}" if self.condition is None else f"{matched:,} of {total:,}"]
-        parts += [f"{len(self.marks):,} marked"] * bool(self.marks)
-        return "".join(f"· {part} " for part in parts) + f"/{self.condition}" * bool(self.condition)
+        if self.marks:
+            parts.append(f"{len(self.marks):,} marked")
+        text = "".join(f"· {part} " for part in parts)
+        return f"{text}/{self.condition}" if self.condition else text

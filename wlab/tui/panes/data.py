@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from textual.app import ComposeResult
@@ -12,25 +13,33 @@ from wlab import where
 from wlab.client.formatting import cell, suspects_summary
 from wlab.client.results import Page, Reply, Sample, SampleRecord, Suspect, Suspects
 from wlab.errors import NoServer, WlabError
+from wlab.operations import OPERATIONS
 from wlab.text import count
 from wlab.tui.panes.base import TablePane
+from wlab.tui.request import Request
+from wlab.tui.session import Session
 from wlab.tui.widgets.dialogs import Prompt
 from wlab.tui.widgets.grid import Column, Grid, Row
 from wlab.tui.widgets.sample_views import Caption, Matrix, Picture
 
 _COLUMNS = (
-    *(Column("id", "id", 4), Column("label", "label"), Column("prediction", "pred"), Column("loss", "loss", 7)),
-    *(Column("margin", "margin", 7, spare=1), Column("encounters", "seen", spare=2), Column("denied", "denied")),
+    Column("id", "id", 4),
+    Column("label", "label"),
+    Column("prediction", "pred"),
+    Column("loss", "loss", 7),
+    Column("margin", "margin", 7, spare=1),
+    Column("encounters", "seen", spare=2),
+    Column("denied", "denied"),
 )
 PAGE = 200
 _KEPT_PAGES = 8
 MAX_MARKS = 100_000
-_ROOMY = 34  # lines, from which the matrix has a place of its own
+_ROOMY = 34  # from this height on, the confusion matrix is always shown
 
 
 class DataPane(TablePane):
     TITLE = "Data"
-    ABOUT = "Deny and allow apply to the marked samples, or with none to the one under the cursor."
+    ABOUT = "Deny and allow apply to the marked samples. If none is marked, they apply to the one under the cursor."
     EXAMPLES = "loss > 2 and label == 7, or denied"
     STEERING = ("deny", "relabel")
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -48,17 +57,19 @@ class DataPane(TablePane):
         Binding("escape", "back", "Leave the matrix; drop the marks, then the filter", show=False),
     ]
 
-    def __init__(self, *, id: str) -> None:
-        super().__init__(id=id)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(session, id=id)
         self.origin = "train"
         self._pages: dict[int, list[SampleRecord]] = {}  # rows keep their places while their values refresh
         self._total = 0
-        self.suspects: dict[int, Suspect] | None = None  # while they are what is listed
+        self.suspects: dict[int, Suspect] | None = None  # set while the table lists the suspects
         self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
         self._relisting = False
         self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
         self.grid.moved = self._moved
-        self.caption, self.picture, self.matrix = Caption(), Picture(id="picture"), Matrix()
+        self.caption = Caption()
+        self.picture = Picture(id="picture")
+        self.matrix = Matrix()
 
     def compose(self) -> ComposeResult:
         yield self.grid
@@ -73,7 +84,7 @@ class DataPane(TablePane):
 
     @property
     def fields(self) -> Sequence[str]:
-        status = self.board.status
+        status = self.session.status
         return [f for f in where.SAMPLE_FIELDS if f != "margin" or status is None or status.step is not None]
 
     @property
@@ -89,8 +100,10 @@ class DataPane(TablePane):
             return None
         cells = [f"{value:.3g}" if isinstance(value, float) else cell(value) for value in record[:-1]]
         wrong = None not in (record.label, record.prediction) and record.label != record.prediction
-        ink = "dim" if record.denied else "error" if wrong else ""
-        return Row([*cells, "yes" if record.denied else ""], ink, record.id in self.marks)
+        style = "error" if wrong else ""
+        if record.denied:
+            style = "dim"
+        return Row([*cells, "yes" if record.denied else ""], style, record.id in self.marks)
 
     # Reading
 
@@ -98,38 +111,43 @@ class DataPane(TablePane):
         if self.suspects is not None:
             return partial(self._suspect_page, list(self.suspects), **more)
         query = {"where": self.condition, "sort": self.order[0], "descending": self.order[1], **more}
-        return partial(self.board.connection.reads.samples, self.origin, **query)
+        return partial(self.session.connection.reads.samples, self.origin, **query)
 
     def _suspect_page(
         self, ids: list[int], limit: int, offset: int = 0, find: int | None = None
     ) -> tuple[Page[SampleRecord], int | None]:
-        page = Page(self.board.connection.reads.samples_by_id("train", ids[offset : offset + limit]))
+        page = Page(self.session.connection.reads.samples_by_id("train", ids[offset : offset + limit]))
         page.total = page.matched = len(ids)
         return page, ids.index(find) if find in ids else None
 
     def update(self, *, routine: bool) -> bool:
-        connection, asked = self.board.connection, self._read_matrix(routine=routine)
+        connection = self.session.connection
+        asked = self._read_matrix(routine=routine)
         if not routine or not self.grid.count:
             return self._list(self.current, routine=routine) and asked
         self._read_missing()
         ids = [record.id for place in self.grid.in_view if (record := self._record(place))]
-        call, show = partial(connection.reads.samples_by_id, self.origin, ids), partial(self._refresh, self._listing)
-        return connection.read("values", call, show, self.board.read_failed, routine=True) and asked
+        call = partial(connection.reads.samples_by_id, self.origin, ids)
+        show = partial(self._refresh, self._listing)
+        return connection.read("values", call, show, self.session.read_failed, routine=True) and asked
 
     def _list(self, anchor: SampleRecord | None, *, routine: bool = False) -> bool:
         """List the rows anew. The cursor goes to where `anchor` is now, or else stays on its line."""
-        line, query = self.grid.cursor, self._query(limit=PAGE, find=anchor and anchor.id)
+        line = self.grid.cursor
+        query = self._query(limit=PAGE, find=anchor and anchor.id)
 
         def call() -> tuple[int, Page[SampleRecord]]:
-            place, (page, found) = line, query(offset=line // PAGE * PAGE)
+            place = line
+            page, found = query(offset=line // PAGE * PAGE)
             for _ in range(3):  # while the run trains, the anchor may move on between two requests
                 wanted = max(0, min(line, page.matched - 1)) if found is None else found
                 if wanted // PAGE == place // PAGE:
                     return wanted, page
-                place, (page, found) = wanted, query(offset=wanted // PAGE * PAGE)
+                place = wanted
+                page, found = query(offset=wanted // PAGE * PAGE)
             return place, page
 
-        asked = self.board.connection.read(
+        asked = self.session.connection.read(
             "list", call, partial(self._show_list, anchor), self._list_failed, routine=routine
         )
         self._relisting |= asked
@@ -140,11 +158,14 @@ class DataPane(TablePane):
         if anchor and (now := self.current) and now.id != anchor.id:  # the cursor has moved meanwhile
             self._list(now)
             return
-        (place, page), grid = listed, self.grid
+        place, page = listed
+        grid = self.grid
         self._listing += 1
-        self._pages, self._total = {place // PAGE: list(page)}, page.total
+        self._pages = {place // PAGE: list(page)}
+        self._total = page.total
         grid.top += place - grid.cursor
-        grid.empty, grid.sorted_by = "No sample matches. Esc shows all.", self.order if self.suspects is None else None
+        grid.empty = "No sample matches. Esc shows all."
+        grid.sorted_by = self.order if self.suspects is None else None
         grid.place(place, page.matched)
         self.show_marks()
         self._moved()
@@ -152,7 +173,10 @@ class DataPane(TablePane):
     def _list_failed(self, error: WlabError) -> None:
         self._relisting = False
         if not isinstance(error, NoServer):
-            self._pages, self._total, self.grid.empty, self.grid.note = {}, 0, str(error), ""
+            self._pages = {}
+            self._total = 0
+            self.grid.empty = str(error)
+            self.grid.note = ""
             self.grid.place(0, 0)
             self._show_sample(None)
 
@@ -162,8 +186,8 @@ class DataPane(TablePane):
         ]
         if missing and self.grid.count and not self._relisting:
             show = partial(self._show_page, self._listing, missing[0])
-            self.board.connection.read(
-                "page", self._query(offset=missing[0] * PAGE, limit=PAGE), show, self.board.read_failed
+            self.session.connection.read(
+                "page", self._query(offset=missing[0] * PAGE, limit=PAGE), show, self.session.read_failed
             )
 
     def _show_page(self, listing: int, number: int, result: tuple[Page[SampleRecord], int | None]) -> None:
@@ -181,7 +205,8 @@ class DataPane(TablePane):
                 page[:] = [fresh.get(record.id, record) for record in page]
             self.grid.redraw()
             shown, now = self.caption.sample, self.current
-            if shown and now and (shown.record[1:3], shown.record.denied) != (now[1:3], now.denied):
+            captioned = attrgetter("label", "prediction", "denied")
+            if shown and now and captioned(shown.record) != captioned(now):
                 self._moved()
 
     def _read_matrix(self, *, routine: bool) -> bool:
@@ -190,10 +215,11 @@ class DataPane(TablePane):
 
         def failed(error: WlabError) -> None:
             if not isinstance(error, NoServer):
-                self.matrix.confusion, self.matrix.problem = self.matrix.confusion._replace(counts={}), str(error)
+                self.matrix.confusion = self.matrix.confusion._replace(counts={})
+                self.matrix.problem = str(error)
                 self.matrix.redraw()
 
-        connection = self.board.connection
+        connection = self.session.connection
         return connection.read(
             "matrix", partial(connection.reads.confusion, self.origin), self.matrix.show, failed, routine=routine
         )
@@ -201,32 +227,35 @@ class DataPane(TablePane):
     def _moved(self) -> None:
         self._read_missing()
         if record := self.current:
-            connection = self.board.connection
-            call = partial(connection.client.sample, record.id, self.origin)
+            connection = self.session.connection
+            call = partial(self.session.client.sample, record.id, self.origin)
             connection.read("sample", call, self._show_sample, lambda error: self._show_sample(None, str(error)))
         else:
             self._show_sample(None)
 
     def _show_sample(self, sample: Sample | None, problem: str = "") -> None:
-        self.caption.sample, self.caption.suspect = (
-            sample,
-            (self.suspects or {}).get(sample.record.id if sample else -1),
-        )
+        self.caption.sample = sample
+        self.caption.suspect = self.suspects.get(sample.record.id) if sample and self.suspects else None
         self.caption.redraw()
         self.picture.show(problem if sample is None else sample.png or sample.input)
 
     # Choosing
 
     def relist(self, suspects: dict[int, Suspect] | None = None) -> None:
-        self.suspects, self.grid.heading = suspects, self.origin.capitalize() if suspects is None else "Suspects"
-        self._pages, self.grid.empty = {}, "Loading..."
+        self.suspects = suspects
+        self.grid.heading = self.origin.capitalize() if suspects is None else "Suspects"
+        self.grid.empty = "Loading..."
+        self._pages = {}
         self._listing += 1
         self.grid.place(0, 0)
         self._list(None)
         self._leave_matrix()
 
     def forget(self) -> None:
-        self._pages, self.marks, self.condition, self.suspects = {}, set(), None, None
+        self._pages = {}
+        self.marks = set()
+        self.condition = None
+        self.suspects = None
         self._listing += 1
         self.grid.place(0, 0)
 
@@ -242,36 +271,40 @@ class DataPane(TablePane):
 
     def action_suspects(self) -> None:
         def show(found: Suspects) -> None:
-            advice = " Check the pictures: l relabels one, a and d deny them all." * (not self.board.readonly)
-            self.board.notice.say("hint", " ".join([suspects_summary(found) + advice * bool(found), *found.notes]))
+            sentences = [suspects_summary(found)]
+            if found and not self.session.readonly:
+                sentences.append("Check the pictures. l relabels one, and a followed by d denies them all.")
+            self.session.notices.show("hint", " ".join([*sentences, *found.notes]))
             if found:
-                self.origin, self.condition, self.marks = "train", None, set()
+                self.origin = "train"
+                self.condition = None
+                self.marks = set()
                 self.relist({suspect.id: suspect for suspect in found})
 
         if "margin" in self.fields:
-            self.board.connection.read("suspects", self.board.connection.client.suspects, show, self.board.read_failed)
+            self.session.connection.read("suspects", self.session.client.suspects, show, self.session.read_failed)
         else:  # a server with only ExperimentService
             self.order = ("loss", True)
             self.filter_by("label != prediction and not denied")
 
     def action_relabel(self) -> None:
         if self.origin != "train" or not (record := self.current):
-            return self.board.notice.say("refused", "Put the cursor on a training sample first.")
+            return self.session.notices.show("refused", "Put the cursor on a training sample first.")
+
+        title = f"Relabel sample {record.id}"
 
         def apply(label: str) -> None:
-            self.board.steer(
-                f"Relabel sample {record.id}", partial(self.board.connection.client.relabel, record.id, label)
-            )
+            arguments = {"id": record.id, "label": label}
+            self.session.steer(Request(title, OPERATIONS["relabel"], self.session.client.relabel, arguments))
 
         likely = (self.suspects or {}).get(record.id)
         guess = likely.likely_label if likely else record.prediction
         hint = "Its class in this run, by number or name. Your files are not touched."
-        self.app.push_screen(
-            Prompt(f"Relabel sample {record.id}", hint, str, apply, "" if guess is None else str(guess))
-        )
+        self.app.push_screen(Prompt(title, hint, str, apply, "" if guess is None else str(guess)))
 
     def action_origin(self) -> None:
-        self.origin, self.marks = "eval" if self.origin == "train" else "train", set()
+        self.origin = "eval" if self.origin == "train" else "train"
+        self.marks = set()
         self._read_matrix(routine=False)
         self.relist()
 
@@ -289,8 +322,10 @@ class DataPane(TablePane):
     def action_back(self) -> None:
         if self.matrix.has_focus:
             self._leave_matrix()
+        elif self.suspects is not None and not self.marks:
+            self.relist()
         else:
-            self.relist() if self.suspects is not None and not self.marks else super().action_back()
+            super().action_back()
 
     def show_marks(self) -> None:
         self.grid.note = self.summary(self.grid.count, self._total)
@@ -309,7 +344,7 @@ class DataPane(TablePane):
             self.show_marks()
 
         if self.grid.count > MAX_MARKS:
-            self.board.notice.say(
+            self.session.notices.show(
                 "refused", f"At most {MAX_MARKS:,} can be marked. Filter first, or use `wlab deny --where`."
             )
         elif all(number in self._pages for number in range(-(-self.grid.count // PAGE))):
@@ -321,22 +356,26 @@ class DataPane(TablePane):
                 if listing == self._listing:
                     mark(result[0])
 
-            self.board.connection.read("marks", self._query(limit=MAX_MARKS), fetched, self.board.read_failed)
+            self.session.connection.read("marks", self._query(limit=MAX_MARKS), fetched, self.session.read_failed)
 
     def action_deny(self, deny: bool) -> None:
-        if self.board.connection.busy("marks"):
-            return self.board.notice.say("refused", "The samples are still being marked. Press the key again.")
-        ids = sorted(self.marks) or ([record.id] if self.grid.has_focus and (record := self.current) else [])
-        if self.origin != "train" or not ids:
-            problem = (
-                "No sample is selected." if self.origin == "train" else "Only training samples can be denied: press o."
-            )
-            return self.board.notice.say("refused", problem)
+        if self.session.connection.busy("marks"):
+            return self.session.notices.show("refused", "The samples are still being marked. Press the key again.")
+        if self.origin != "train":
+            return self.session.notices.show("refused", "Only training samples can be denied. Press o to list them.")
+        ids = sorted(self.marks)
+        if not ids and self.grid.has_focus and self.current:
+            ids = [self.current.id]
+        if not ids:
+            return self.session.notices.show("refused", "No sample is selected.")
 
         def applied(reply: Reply) -> None:
             self.marks = set()
             self.show_marks()
 
-        client = self.board.connection.client
-        title = f"{'Deny' if deny else 'Allow'} {count(len(ids), 'sample')}"
-        self.board.steer(title, partial(client.deny if deny else client.allow, ids), applied=applied)
+        samples = count(len(ids), "sample")
+        if deny:
+            request = Request(f"Deny {samples}", OPERATIONS["deny"], self.session.client.deny, {"ids": ids})
+        else:
+            request = Request(f"Allow {samples}", OPERATIONS["allow"], self.session.client.allow, {"ids": ids})
+        self.session.steer(request, applied=applied)

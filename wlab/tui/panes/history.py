@@ -12,48 +12,55 @@ from wlab.client.formatting import cell
 from wlab.client.replay import replay
 from wlab.client.results import History, Replay
 from wlab.errors import NoServer, WlabError
+from wlab.operations import OPERATIONS
 from wlab.tui.panes.base import Pane
-from wlab.tui.panes.charts import Charts
+from wlab.tui.request import Request
+from wlab.tui.session import Session
+from wlab.tui.widgets.charts import Charts
 from wlab.tui.widgets.dialogs import Confirm, Dialog
 from wlab.tui.widgets.grid import Column, Grid, Row
 
 _COLUMNS = (
-    *(Column("step", "step"), Column("branch", "branch"), Column("loss", "train loss", spare=1)),
-    *(Column("eval", "eval acc"), Column("what", "what", left=True)),
+    Column("step", "step"),
+    Column("branch", "branch"),
+    Column("loss", "train loss", spare=1),
+    Column("eval", "eval acc"),
+    Column("what", "what", left=True),
 )
 
 
 class HistoryPane(Pane):
     TITLE = "History"
-    ABOUT = (
-        "The trunk is the way to where the run stands. The chart adds the branch under the cursor, and those marked."
-    )
+    ABOUT = "The trunk leads to the current state. The chart adds the branch under the cursor, and the marked ones."
     STEERING = ("restore",)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter,r", "restore", "Restore", tooltip="Go back to the checkpoint, or read the edit"),
         Binding("space", "mark", "Overlay", tooltip="Keep this branch in the chart, or drop it"),
         Binding("m", "metric", "Metric", tooltip="Chart the next metric"),
-        Binding("P", "replay", "Replay", tooltip="Train the run again, and check that it gives the same bits"),
+        Binding("P", "replay", "Replay", tooltip="Train the run again, and check that the result is bit-identical"),
     ]
 
-    def __init__(self, *, id: str) -> None:
-        super().__init__(id=id)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(session, id=id)
         self.lines: list[history_tree.Line] = []
         self.marks: set[int] = set()
         self._measure = "eval-acc"
-        self.grid, self.charts = Grid("History", _COLUMNS, self._row, id="tree"), Charts(id="overlay")
+        self.grid = Grid("History", _COLUMNS, self._row, id="tree")
         self.grid.moved = self._overlay
-        self.charts.can_focus, self.charts.alone = False, True
+        self.charts = Charts(session, id="overlay")
+        self.charts.can_focus = False
+        self.charts.alone = True
 
     def compose(self) -> ComposeResult:
         yield from (self.grid, self.charts)
 
     def update(self, *, routine: bool) -> bool:
-        connection = self.board.connection
-        return connection.read("history", connection.client.history, self._show, self._failed, routine=routine)
+        connection = self.session.connection
+        return connection.read("history", self.session.client.history, self._show, self._failed, routine=routine)
 
     def forget(self) -> None:
-        self.lines, self.marks = [], set()
+        self.lines = []
+        self.marks = set()
         self.grid.place(0, 0)
 
     def _failed(self, error: WlabError) -> None:
@@ -78,8 +85,10 @@ class HistoryPane(Pane):
         return Row(cells, "dim" if depth else "", node.branch in self.marks)
 
     def _overlay(self) -> None:
-        node, depth, _ = self.lines[self.grid.cursor] if self.lines else (None, 0, "")
-        self.charts.show_branches(self.marks | ({node.branch} if node and depth else set()))
+        branches = set(self.marks)
+        if self.lines and self.lines[self.grid.cursor].depth:
+            branches.add(self.lines[self.grid.cursor].node.branch)
+        self.charts.show_branches(branches)
 
     def on_grid_chosen(self) -> None:
         self.app.simulate_key("enter")
@@ -96,25 +105,26 @@ class HistoryPane(Pane):
     def action_restore(self) -> None:
         node = self.lines[self.grid.cursor].node if self.lines else None
         if node and node.kind == "checkpoint":
-            call = partial(self.board.connection.client.restore, node.id)
-            self.board.steer(f"Restore checkpoint {node.id}", call, preview=True)
+            title = f"Restore checkpoint {node.id}"
+            request = Request(title, OPERATIONS["restore"], self.session.client.restore, {"checkpoint": node.id})
+            self.session.steer(request, preview=True)
         elif node and node.kind == "edit":
             self.app.push_screen(Dialog(f"Edit {node.id}, at step {node.step:,}", node.text))
 
     def action_replay(self) -> None:
-        board = self.board
-        folder = board.status.run_dir if board.status else None
+        session = self.session
+        folder = session.status.run_dir if session.status else None
         if not folder or not os.path.isdir(folder):
-            return board.notice.say(
+            return session.notices.show(
                 "refused", "The run's folder is not on this machine. Use `wlab replay` where it is."
             )
 
         def done(result: Replay) -> None:
-            board.notice.say("applied" if result.same else "problem", " ".join([result.message, *result.warnings]))
+            session.notices.show("applied" if result.same else "problem", " ".join([result.message, *result.warnings]))
 
         def start() -> None:
-            board.notice.say("pending", "Replay")
-            board.connection.send(partial(replay, folder), done, board.read_failed, slow=True)
+            session.notices.show("pending", "Replay")
+            session.connection.send(partial(replay, folder), done, session.read_failed, slow=True)
 
         question = f"This runs the model file of {folder} on this machine, and takes as long as the training did."
         self.app.push_screen(Confirm("Replay the run", question, start))

@@ -13,39 +13,61 @@ from wlab import where
 from wlab.client.dashboard_reads import NeuronTable
 from wlab.client.results import Layer, Reply
 from wlab.errors import WlabError
-from wlab.text import count, ranges
-from wlab.tui.operations import OPERATIONS, Operation
+from wlab.operations import Operation
+from wlab.text import count, plural, ranges
+from wlab.tui.operations import MENU, MenuEntry
 from wlab.tui.panes.base import TablePane
+from wlab.tui.request import weight_request
+from wlab.tui.session import Session
 from wlab.tui.widgets.dialogs import Menu, Prompt
 from wlab.tui.widgets.grid import Column, Grid, Row
 from wlab.tui.widgets.neuron_views import HeatMap, WeightsView
 
 _LAYERS = (
-    *(Column("id", "id"), Column("name", "name", left=True), Column("type", "type", left=True, spare=1)),
-    *(Column("shape", "shape"), Column("parameters", "params"), Column("dead", "dead"), Column("frozen", "frozen")),
+    Column("id", "id"),
+    Column("name", "name", left=True),
+    Column("type", "type", left=True, spare=1),
+    Column("shape", "shape"),
+    Column("parameters", "params"),
+    Column("dead", "dead"),
+    Column("frozen", "frozen"),
 )
 _NEURONS = (
-    *(Column("id", "id", 3), Column("dead", "state", 6, left=True), Column("trigger_rate", "trigger")),
-    *(
-        Column("eval_trigger_rate", "in eval", spare=2),
-        Column("lr", "lr", 3),
-        Column("weight_norm", "norm", 6, spare=1),
-    ),
-    *(Column("weight_difference", "Δweight", 8, spare=3), Column("bias_difference", "Δbias", 8, spare=5)),
+    Column("id", "id", 3),
+    Column("dead", "state", 6, left=True),
+    Column("trigger_rate", "trigger"),
+    Column("eval_trigger_rate", "in eval", spare=2),
+    Column("lr", "lr", 3),
+    Column("weight_norm", "norm", 6, spare=1),
+    Column("weight_difference", "Δweight", 8, spare=3),
+    Column("bias_difference", "Δbias", 8, spare=5),
     Column("age", "age", 7, spare=4),
 )
 _FORMATS = {"id": ".0f", "age": ",.0f", "trigger_rate": ".1%", "eval_trigger_rate": ".1%"}
+
+_STALE = -1  # stands for the layout version of marks that cannot be followed through a change of layout
+
+
+def _cell(column: str, value: float) -> str:
+    return "-" if math.isnan(value) else format(value, _FORMATS.get(column, ".3g"))
+
+
+def _share(part: int | None, whole: int) -> str:
+    """Format a percentage, which is 0% only if the part is 0."""
+    if part is None:
+        return "-"
+    return f"{max(part / whole, 0.01):.0%}" if part else "0%"
 
 
 class Selection(NamedTuple):
     layer: int
     neurons: list[int] | None  # None is the whole layer
-    layout_version: int | None  # in which these ids were chosen
+    layout_version: int | None  # the layout in which these ids were chosen
 
     def __str__(self) -> str:
         if self.neurons is None:
             return f"all of layer {self.layer}"
-        return f"neuron{'s' * (len(self.neurons) > 1)} {ranges(self.neurons, 4)} of layer {self.layer}"
+        return f"{plural(len(self.neurons), 'neuron')} {ranges(self.neurons, 4)} of layer {self.layer}"
 
 
 class ModelPane(TablePane):
@@ -65,7 +87,7 @@ class ModelPane(TablePane):
         Binding("u", "operate('unfreeze')", "Unfreeze"),
         Binding("x", "operate('prune')", "Prune"),
         Binding("g", "operate('grow')", "Grow"),
-        Binding("l", "operate('rate')", "Set a rate factor", show=False),
+        Binding("l", "operate('rate')", "Set a learning rate factor", show=False),
         Binding("z", "operate('zero')", "Zero", show=False),
         Binding("o", "operations", "More", tooltip="Choose among all the operations"),
         Binding("slash", "filter", "Filter", tooltip="Filter the neurons"),
@@ -76,18 +98,20 @@ class ModelPane(TablePane):
         Binding("escape", "back", "Drop the marks, then the filter; then back to the layers", show=False),
     ]
 
-    def __init__(self, *, id: str) -> None:
-        super().__init__(id=id)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(session, id=id)
         self.listed: list[Layer] = []
-        self.table: NeuronTable | None = None  # of the layer under the cursor; None while it is on its way
+        self.table: NeuronTable | None = None  # of the layer under the cursor; None while it is loading
         self.neuron = self._shown_layer = 0
         self._ids = np.arange(0)  # the table's rows. They keep their order while the values refresh
         self._marks_version: int | None = None
-        self._own_layout = False  # the next change of layout is this dashboard's doing
+        self._own_layout = False  # whether this dashboard caused the next change of layout
         self.layer_grid = Grid("Layers", _LAYERS, self._layer_row, id="layers")
         self.grid = Grid("Neurons", _NEURONS, self._neuron_row, id="neurons")
-        self.heat, self.weights = HeatMap(self._picked), WeightsView()
-        self.layer_grid.moved, self.grid.moved = self._layer_moved, self._neuron_moved
+        self.heat = HeatMap(self._picked)
+        self.weights = WeightsView()
+        self.layer_grid.moved = self._layer_moved
+        self.grid.moved = self._neuron_moved
 
     def compose(self) -> ComposeResult:
         yield from (self.layer_grid, self.heat, self.grid, self.weights)
@@ -103,14 +127,15 @@ class ModelPane(TablePane):
     # Reading
 
     def update(self, *, routine: bool) -> bool:
-        connection = self.board.connection
+        connection = self.session.connection
         asked = connection.read(
-            "layers", connection.client.layers, self._show_layers, self.board.read_failed, routine=routine
+            "layers", self.session.client.layers, self._show_layers, self.session.read_failed, routine=routine
         )
         return self._read_neurons(routine=routine) and asked
 
     def _show_layers(self, layers: list[Layer]) -> None:
-        first, self.listed = not self.listed, layers
+        first = not self.listed
+        self.listed = layers
         self.layer_grid.empty = self.grid.empty = "The model has no layers that wlab knows."
         self.layer_grid.place(self.layer_grid.cursor, len(layers))
         if first and layers:
@@ -128,9 +153,10 @@ class ModelPane(TablePane):
     def _read_neurons(self, *, routine: bool) -> bool:
         if (layer := self.current) is None:
             return True
-        connection, show = self.board.connection, partial(self._show_neurons, layer.id, routine)
+        connection = self.session.connection
+        show = partial(self._show_neurons, layer.id, routine)
         return connection.read(
-            "neurons", lambda: connection.reads.neurons(layer.id), show, self.board.read_failed, routine=routine
+            "neurons", lambda: connection.reads.neurons(layer.id), show, self.session.read_failed, routine=routine
         )
 
     def _show_neurons(self, layer: int, routine: bool, table: NeuronTable) -> None:
@@ -141,25 +167,27 @@ class ModelPane(TablePane):
         moved = old is not None and (old.layout_version != table.layout_version or len(old.columns["id"]) != size)
         if old and moved:
             self._follow(old, table)
-        self._own_layout &= routine and not moved
+        if moved or not routine:
+            self._own_layout = False
         self.neuron = min(self.neuron, size - 1)
         self._lay_out(anew=old is None or moved or not routine or not len(self._ids))
 
     def _follow(self, old: NeuronTable, new: NeuronTable) -> None:
-        """The layout has changed. The cursor and marks stay on their neurons; an edit on the marks is refused."""
+        """Keep the cursor and marks on their neurons after a change of layout. An edit of old marks is refused."""
         places = {key: i for i, key in enumerate(new.keys or ())}
         now = {i: places[key] for i, key in enumerate(old.keys or ()) if key in places}
-        lost, self.neuron = self.neuron not in now, now.get(self.neuron, self.neuron)
+        lost = self.neuron not in now
+        self.neuron = now.get(self.neuron, self.neuron)
         if new.keys is None:
-            self._marks_version = -1
+            self._marks_version = _STALE
         elif self.marks:
             self.marks = {now[i] for i in self.marks if i in now} or self.marks
-        latest = self.board.notice.latest
+        latest = self.session.notices.latest
         if (lost or self.marks) and not self._own_layout and not (latest and latest.kind in ("pending", "refused")):
             problem = (
                 "Your marks are out of date: Esc drops them." if self.marks else "The cursor is on another neuron now."
             )
-            self.board.notice.say("hint", f"The model's layout was changed. {problem}")
+            self.session.notices.show("hint", f"The model's layout was changed. {problem}")
 
     def _lay_out(self, *, anew: bool, to_top: bool = False) -> None:
         if self.table is None:
@@ -168,10 +196,18 @@ class ModelPane(TablePane):
         if anew:
             self._ids = where.select(columns, self.condition, *self.order)
             places = np.flatnonzero(self._ids == self.neuron)
-            row = 0 if to_top else int(places[0]) if len(places) else min(self.grid.cursor, len(self._ids) - 1)
-            self.grid.count, self.grid.cursor = len(self._ids), max(0, row)
-            self.neuron = int(self._ids[row]) if len(self._ids) else self.neuron
-        self.grid.empty, self.grid.sorted_by = "No neuron matches. Esc shows all.", self.order
+            if to_top:
+                row = 0
+            elif len(places):
+                row = int(places[0])
+            else:
+                row = min(self.grid.cursor, len(self._ids) - 1)
+            self.grid.count = len(self._ids)
+            self.grid.cursor = max(0, row)
+            if len(self._ids):
+                self.neuron = int(self._ids[row])
+        self.grid.empty = "No neuron matches. Esc shows all."
+        self.grid.sorted_by = self.order
         self.heat.columns = columns
         self.heat.statistic = "trigger_rate" if self.order[0] in ("id", *where.FLAGS) else self.order[0]
         self._show_cursor()
@@ -186,27 +222,26 @@ class ModelPane(TablePane):
     def _show_cursor(self) -> None:
         self.show_marks()
         if layer := self.current:
-            connection, neuron = self.board.connection, self.neuron
 
             def failed(error: WlabError) -> None:
                 self.weights.show(None, str(error))
 
-            connection.read("weights", lambda: connection.client.weights(layer.id, [neuron]), self.weights.show, failed)
+            read = partial(self.session.client.weights, layer.id, [self.neuron])
+            self.session.connection.read("weights", read, self.weights.show, failed)
 
     def show_marks(self) -> None:
         if self.table and self.current:
             self.grid.heading = f"Neurons of {self.current.name or self.current.id}"
             self.grid.note = self.summary(len(self._ids), len(self.table.columns["id"]))
-        self.heat.cursor, self.heat.marks = self.neuron, self.marks
+        self.heat.cursor = self.neuron
+        self.heat.marks = self.marks
         self.grid.redraw()
         self.heat.redraw()
 
     def _layer_row(self, place: int) -> Row:
         layer = self.listed[place]
         shape = "x".join(map(str, layer.shape or (layer.neurons, layer.inputs)))
-        shares = (
-            "-" if n is None else f"{max(n / layer.neurons, 0.01 * bool(n)):.0%}" for n in (layer.dead, layer.frozen)
-        )
+        shares = (_share(layer.dead, layer.neurons), _share(layer.frozen, layer.neurons))
         size = "-" if layer.parameters is None else f"{layer.parameters:,}"
         return Row((str(layer.id), layer.name, layer.type, shape, size, *shares), "error" if layer.dead else "")
 
@@ -215,14 +250,20 @@ class ModelPane(TablePane):
             return None
         neuron = int(self._ids[place])
         values = {name: float(column[neuron]) for name, column in self.table.columns.items()}
-        partly = any(values.get(f"frozen_{part}", 0) > 0 for part in ("weights", "bias", "inputs"))
-        state = ["dead"] * (values.get("dead") == 1) + (["frozen"] if values["frozen"] else ["part frozen"] * partly)
-        cells = [
-            "-" if math.isnan(value := values.get(c.key, math.nan)) else format(value, _FORMATS.get(c.key, ".3g"))
-            for c in _NEURONS
-        ]
+        state = []
+        style = ""
+        if values["frozen"]:
+            state.append("frozen")
+            style = "good"
+        elif any(values.get(f"frozen_{part}", 0) > 0 for part in ("weights", "bias", "inputs")):
+            state.append("part frozen")
+            style = "good"
+        if values.get("dead") == 1:
+            state.insert(0, "dead")
+            style = "error"
+        cells = [_cell(column.key, values.get(column.key, math.nan)) for column in _NEURONS]
         cells[1] = ", ".join(state)
-        return Row(cells, "error" if "dead" in state else "good" if state else "", neuron in self.marks)
+        return Row(cells, style, neuron in self.marks)
 
     # Moving and marking
 
@@ -234,11 +275,16 @@ class ModelPane(TablePane):
     def _layer_moved(self) -> None:
         if self.current and self.current.id != self._shown_layer:
             self._shown_layer = self.current.id
-            self.table, self.marks, self.neuron, self.grid.cursor = None, set(), 0, 0
+            self.table = None
+            self.marks = set()
+            self.neuron = self.grid.cursor = 0
             self._read_neurons(routine=False)
 
     def forget(self) -> None:
-        self.listed, self.table, self.marks, self.condition = [], None, set(), None
+        self.listed = []
+        self.table = None
+        self.marks = set()
+        self.condition = None
         self.neuron = self._shown_layer = 0
         self.layer_grid.place(0, 0)
         self.grid.place(0, 0)
@@ -273,7 +319,8 @@ class ModelPane(TablePane):
 
     def _mark(self, marks: set[int]) -> None:
         assert self.table
-        self.marks, self._marks_version = marks, self.table.layout_version
+        self.marks = marks
+        self._marks_version = self.table.layout_version
         self.show_marks()
 
     def _current_marks(self) -> set[int]:
@@ -296,10 +343,12 @@ class ModelPane(TablePane):
         if self.table is None or self.current is None:
             return
         if "dead" not in self.table.columns:
-            return self.board.notice.say("hint", "This server does not report dead neurons. Filter by trigger_rate.")
+            return self.session.notices.show(
+                "hint", "This server does not report dead neurons. Filter by trigger_rate."
+            )
         self._mark(set(np.flatnonzero(self.table.columns["dead"]).tolist()))
-        advice = " r revives them, and x prunes them." * (bool(self.marks) and not self.board.readonly)
-        self.board.notice.say(
+        advice = " r revives them, and x prunes them." if self.marks and not self.session.readonly else ""
+        self.session.notices.show(
             "hint", f"Marked {count(len(self.marks), 'dead neuron')} in layer {self.current.id}.{advice}"
         )
 
@@ -317,58 +366,56 @@ class ModelPane(TablePane):
         return None
 
     def more_commands(self) -> list[tuple[str, Callable[[], object]]]:
+        if self.session.readonly:
+            return []
         selection = self.selection()
-        return (
-            []
-            if self.board.readonly
-            else [(op.title, partial(self._begin, op, selection)) for op in OPERATIONS.values()]
-        )
+        return [(entry.label, partial(self._begin, entry, selection)) for entry in MENU.values()]
 
     def action_operations(self) -> None:
         self.app.push_screen(Menu(f"Operations on {self.selection() or 'nothing'}", self.more_commands()))
 
     def action_operate(self, name: str) -> None:
-        self._begin(OPERATIONS[name], self.selection())
+        self._begin(MENU[name], self.selection())
 
-    def _begin(self, operation: Operation, selection: Selection | None) -> None:
-        if operation.whole_layer and self.current and self.table:
+    def _begin(self, entry: MenuEntry, selection: Selection | None) -> None:
+        notices = self.session.notices
+        if not entry.uses_selection and self.current and self.table:
             selection = Selection(self.current.id, None, self.table.layout_version)
         if selection is None:
-            self.board.notice.say("refused", "No neuron is selected." if self.table else "The layer is still loading.")
-        elif selection.layout_version == -1:  # this server cannot check it
+            notices.show("refused", "No neuron is selected." if self.table else "The layer is still loading.")
+        elif selection.layout_version == _STALE:  # this server cannot check a layout version itself
             self._drop_marks()
-            self.board.notice.say(
-                "refused", "The layer's layout has changed since these neurons were marked. Mark them again."
-            )
+            notices.show("refused", "The layer's layout has changed since these neurons were marked. Mark them again.")
         else:
-            self._ask(operation, selection, dict(operation.fixed))
+            self._ask(entry, selection, {})
 
-    def _ask(self, operation: Operation, selection: Selection, arguments: dict[str, Any]) -> None:
-        title = f"{operation.title.split(' (')[0]}: {selection}"
-        for question in operation.questions:
-            if (name := question.argument) not in arguments:
+    def _ask(self, entry: MenuEntry, selection: Selection, answers: dict[str, Any]) -> None:
+        """Ask the entry's next question. Once all are answered, send the request."""
+        title = f"{entry.title}: {selection}"
+        if len(answers) < len(entry.questions):
+            question = entry.questions[len(answers)]
 
-                def answered(value: Any, name: str = name) -> None:
-                    self._ask(operation, selection, arguments | {name: value})
+            def answered(value: Any) -> None:
+                self._ask(entry, selection, answers | {question.argument: value})
 
-                self.app.push_screen(Prompt(title, question.hint, question.read, answered))
-                return
-        if not operation.whole_layer:
-            arguments = arguments | {"neurons": selection.neurons}
-        method = getattr(self.board.connection.client, operation.method)
-        call = partial(method, selection.layer, **arguments, layout_version=selection.layout_version)
+            self.app.push_screen(Prompt(title, question.text, question.parse, answered))
+            return
 
         def refused() -> None:
             if self.table and selection.layout_version != self.table.layout_version:
                 self._drop_marks()
 
-        self.board.steer(
+        request = weight_request(
+            self.session.client,
             title,
-            call,
-            preview=operation.preview,
-            applied=partial(self._applied, operation, selection),
-            refused=refused,
+            entry.operation,
+            layer=selection.layer,
+            neurons=selection.neurons,
+            layout_version=selection.layout_version,
+            **answers,
         )
+        applied = partial(self._applied, entry.operation, selection)
+        self.session.steer(request, preview=entry.needs_preview, applied=applied, refused=refused)
 
     def _drop_marks(self) -> None:
         self.marks = set()
@@ -377,8 +424,8 @@ class ModelPane(TablePane):
     def _applied(self, operation: Operation, selection: Selection, reply: Reply) -> None:
         if not self.current or self.current.id != selection.layer:
             return
-        if operation.method in ("prune", "grow", "sort") and reply.changed:
+        if operation.changes_shapes and reply.changed:
             self._own_layout = self.table is not None and self.table.layout_version == selection.layout_version
             self._drop_marks()
-        elif selection.neurons == sorted(self.marks):  # not those made while the edit was pending
+        elif selection.neurons == sorted(self.marks):  # keep marks that were made while the edit was pending
             self._drop_marks()

@@ -1,7 +1,6 @@
 """The Run pane: settings, checkpoints and the event log."""
 
 import time
-from functools import partial
 from typing import Any, ClassVar
 
 from textual.app import ComposeResult
@@ -11,27 +10,30 @@ from wlab.client.formatting import cell
 from wlab.client.parsing import parse_settings
 from wlab.client.results import Checkpoint, Event
 from wlab.errors import NoServer, WlabError
+from wlab.operations import OPERATIONS
 from wlab.tui.panes.base import Pane
+from wlab.tui.request import Request
+from wlab.tui.session import Session
 from wlab.tui.widgets.dialogs import Dialog, Prompt
 from wlab.tui.widgets.grid import Column, Grid, Row
 
 SETTINGS = {
-    "lr": "The learning rate. A schedule goes on from it.",
-    "lr-scale": "The multiplier on the schedule's rate; 1 clears it.",
+    "lr": "The learning rate. A schedule continues from it.",
+    "lr-scale": "The multiplier on the scheduled learning rate; 1 clears it.",
     "batch-size": "Samples in each step.",
-    "steps-left": "Pause after so many more steps; none lifts the limit.",
+    "steps-left": "Pause after this many more steps; none lifts the limit.",
     "eval-every": "Steps between evaluations; 0 is off.",
     "checkpoint-every": "Steps between checkpoints; 0 is off.",
     "name": "The run's name.",
 }
 _CHECKPOINTS = (
-    *(
-        Column("id", "id"),
-        Column("step", "step"),
-        Column("branch", "branch", spare=2),
-        Column("kind", "kind", left=True),
-    ),
-    *(Column("time", "saved", spare=1), Column("loss", "train loss", spare=3), Column("eval", "eval acc")),
+    Column("id", "id"),
+    Column("step", "step"),
+    Column("branch", "branch", spare=2),
+    Column("kind", "kind", left=True),
+    Column("time", "saved", spare=1),
+    Column("loss", "train loss", spare=3),
+    Column("eval", "eval acc"),
 )
 _EVENTS = (
     Column("time", "time"),
@@ -40,7 +42,7 @@ _EVENTS = (
     Column("message", "what", left=True),
 )
 _KINDS = {"snapshot": "before edit", "head": "left head"}
-_INKS = {"fault": "error", "warning": "warning", "hit": "warning", "edit": "cursor", "checkpoint": "dim"}
+_STYLES = {"fault": "error", "warning": "warning", "hit": "warning", "edit": "cursor", "checkpoint": "dim"}
 
 
 def _clock(when: float) -> str:
@@ -62,11 +64,12 @@ class RunPane(Pane):
         Binding("escape", "back", "Drop the filter", show=False),
     ]
 
-    def __init__(self, *, id: str) -> None:
-        super().__init__(id=id)
+    def __init__(self, session: Session, *, id: str) -> None:
+        super().__init__(session, id=id)
         self.saved: list[Checkpoint] = []
         self.events: list[Event] = []
-        self.only = ""
+        self.only = ""  # a filter on the events
+        self._measure = "eval-acc"  # the metric in the checkpoints' last column
         columns = (Column("name", "setting", left=True), Column("value", "value", 8, left=True))
         self.settings = Grid("Settings", columns, self._setting_row, id="settings")
         self.checkpoints = Grid("Checkpoints", _CHECKPOINTS, self._checkpoint_row, id="checkpoints")
@@ -83,17 +86,20 @@ class RunPane(Pane):
         return (grid is None or self.screen.focused is grid) and super().check_action(action, parameters)
 
     def update(self, *, routine: bool) -> bool:
-        self.settings.place(self.settings.cursor, len(SETTINGS) if self.board.status else 0)
+        self.settings.place(self.settings.cursor, len(SETTINGS) if self.session.status else 0)
         self._show_events()
-        connection = self.board.connection
+        connection = self.session.connection
         return connection.read(
-            "checkpoints", connection.client.checkpoints, self._show_checkpoints, self._unlisted, routine=routine
+            "checkpoints", self.session.client.checkpoints, self._show_checkpoints, self._unlisted, routine=routine
         )
 
     def _show_checkpoints(self, listed: list[Checkpoint]) -> None:
-        grid, old, self.saved = self.checkpoints, self.saved, listed[::-1]
+        grid = self.checkpoints
+        old = self.saved
+        self.saved = listed[::-1]
         by_loss = not any("eval-acc" in c.metrics for c in listed) and any("eval-loss" in c.metrics for c in listed)
-        grid.columns = (*_CHECKPOINTS[:-1], Column("eval", "eval loss")) if by_loss else _CHECKPOINTS
+        self._measure = "eval-loss" if by_loss else "eval-acc"
+        grid.columns = (*_CHECKPOINTS[:-1], Column("eval", self._measure.replace("-", " ")))
         ids = [checkpoint.id for checkpoint in self.saved]
         held = old[grid.cursor].id if old and grid.has_focus else None
         grid.place(ids.index(held) if held in ids else grid.cursor, len(ids))
@@ -102,31 +108,27 @@ class RunPane(Pane):
         """A server with only ExperimentService cannot list them, but announces each new one."""
         if not isinstance(error, NoServer):
             self.checkpoints.empty = "This server does not list checkpoints. New ones appear here."
-            announced = [event for event in self.board.record.events if event.checkpoint is not None]
+            announced = [event for event in self.session.run_log.events if event.checkpoint is not None]
             self._show_checkpoints([Checkpoint(e.checkpoint or 0, -1, 0, "", e.time, 0, {}, 0) for e in announced])
 
     def _show_events(self) -> None:
-        grid, old, only = self.event_log, self.events, self.only.lower()
+        grid = self.event_log
+        old = self.events
+        only = self.only.lower()
         self.events = [
-            e for e in reversed(self.board.record.events) if not only or only in f"{e.kind} {e.message}".lower()
+            e for e in reversed(self.session.run_log.events) if not only or only in f"{e.kind} {e.message}".lower()
         ]
         held = old[grid.cursor] if old and grid.cursor else None  # on the top line, it follows the newest
-        grid.note, grid.empty = (
-            f"/ {self.only}" * bool(only),
-            "No event matches." if only else "Nothing has happened yet.",
-        )
+        grid.note = f"/ {self.only}" if only else ""
+        grid.empty = "No event matches." if only else "Nothing has happened yet."
         grid.place(self.events.index(held) if held and held in self.events else 0, len(self.events))
 
     def _value(self, name: str) -> str:
-        status = self.board.status
+        status = self.session.status
         value = getattr(status, "run" if name == "name" else name.replace("-", "_"))
-        return (
-            "none"
-            if value is None and name == "steps-left"
-            else f"{value:.6g}"
-            if isinstance(value, float)
-            else cell(value)
-        )
+        if value is None and name == "steps-left":
+            return "none"
+        return f"{value:.6g}" if isinstance(value, float) else cell(value)
 
     def _setting_row(self, place: int) -> Row:
         name = list(SETTINGS)[place]
@@ -134,15 +136,14 @@ class RunPane(Pane):
 
     def _checkpoint_row(self, place: int) -> Row:
         saved = self.saved[place]
-        measure = self.checkpoints.columns[-1].title.replace(" ", "-")
         where = (f"{saved.step:,}", str(saved.branch)) if saved.step >= 0 else ("-", "-")
-        values = (cell(saved.metrics.get(name)) for name in ("train-loss", measure))
+        values = (cell(saved.metrics.get(name)) for name in ("train-loss", self._measure))
         return Row((str(saved.id), *where, _KINDS.get(saved.kind, saved.kind), _clock(saved.time), *values))
 
     def _event_row(self, place: int) -> Row:
         event = self.events[place]
         step = "-" if event.step is None else f"{event.step:,}"
-        return Row((_clock(event.time), step, event.kind, event.message.split("\n")[0]), _INKS.get(event.kind, ""))
+        return Row((_clock(event.time), step, event.kind, event.message.split("\n")[0]), _STYLES.get(event.kind, ""))
 
     def on_grid_chosen(self) -> None:
         self.app.simulate_key("enter")
@@ -153,7 +154,7 @@ class RunPane(Pane):
         name = list(SETTINGS)[self.settings.cursor]
 
         def apply(settings: dict[str, Any]) -> None:
-            self.board.steer(f"Set {name}", partial(self.board.connection.client.set, **settings))
+            self.session.steer(Request(f"Set {name}", OPERATIONS["set"], self.session.client.set, settings))
 
         self.app.push_screen(
             Prompt(name, SETTINGS[name], lambda text: parse_settings([f"{name}={text}"]), apply, self._value(name))
@@ -162,8 +163,11 @@ class RunPane(Pane):
     def action_restore(self, exact: bool) -> None:
         if self.saved:
             number = self.saved[self.checkpoints.cursor].id
-            call = partial(self.board.connection.client.restore, number, exact=exact)
-            self.board.steer(f"Restore checkpoint {number}", call, preview=True)
+            arguments = {"checkpoint": number, "exact": exact}
+            request = Request(
+                f"Restore checkpoint {number}", OPERATIONS["restore"], self.session.client.restore, arguments
+            )
+            self.session.steer(request, preview=True)
 
     def action_read(self) -> None:
         if self.events:
@@ -180,4 +184,7 @@ class RunPane(Pane):
         self._show_events()
 
     def action_back(self) -> None:
-        self._filter("") if self.only else self.board.notice.clear()
+        if self.only:
+            self._filter("")
+        else:
+            self.session.notices.clear()

@@ -1,11 +1,13 @@
 """What is always in view: the run's state, the tabs, the latest notice, and the keys."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from textual import events
 
-from wlab.client.results import Status
+from wlab.client.results import Fault, Status
 from wlab.text import printable
+from wlab.tui.notices import Notice
+from wlab.tui.session import Session
 from wlab.tui.widgets.canvas import Canvas, Line, fit, width_of, wrap
 
 _STATES = {
@@ -24,39 +26,55 @@ _NOTICES = {
     "refused": ("✗ refused: ", "error"),
     "problem": ("✗ ", "error"),
     "hint": ("» ", "train"),
+    "welcome": ("» ", "train"),
 }
 _NOTICE_LINES = 3
-_LESSER = ("step", "evaluate", "checkpoint", "try")  # left off a narrow screen where a pane has many keys of its own
+# The key bar leaves these out on a narrow screen, if the pane has many keys of its own.
+_OPTIONAL_ACTIONS = ("step", "evaluate", "checkpoint", "try")
 
 
 def _bar(share: float, width: int = 8) -> str:
-    return "▰" * round(share * width) + "▱" * (width - round(share * width))
+    filled = round(share * width)
+    return "▰" * filled + "▱" * (width - filled)
 
 
 class StatusBar(Canvas):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
     def draw(self, width: int, height: int) -> list[Line]:
-        board, now = self.board, self.board.status
-        state = _STATES.get(now.state or "", ("● connected", "good")) if now else ("… connecting", "dim")
-        if board.trouble:
-            state = "✗ disconnected", "error reverse"
+        now = self.session.status
+        if self.session.connection_error:
+            state, style = "✗ disconnected", "error reverse"
+        elif now is None:
+            state, style = "… connecting", "dim"
+        else:
+            state, style = _STATES.get(now.state or "", ("● connected", "good"))
         facts = self._facts(now, wide=width >= 110) if now else []
-        line: Line = [(" ", ""), (state[0], f"{state[1]} bold"), *((f"  {fact}", "") for fact in facts)]
-        name = printable(now.run if now else board.connection.client.address)
-        return [[(fit(name, min(width_of([(name, "")]), max(6, width - width_of(line) - 1))) + " ", "bold"), *line]]
+        line: Line = [(" ", ""), (state, f"{style} bold"), *((f"  {fact}", "") for fact in facts)]
+        name = printable(now.run if now else self.session.client.address)
+        name_width = min(width_of([(name, "")]), max(6, width - width_of(line) - 1))
+        return [[(fit(name, name_width) + " ", "bold"), *line]]
 
     def _facts(self, now: Status, *, wide: bool) -> list[str]:
         if now.step is None:  # a server with only ExperimentService
-            facts = [f"{self.board.record.steps()[1]:,.0f} samples seen"] * bool(self.board.record.curves)
-            facts += [] if now.steps_left is None else [f"{now.steps_left:,} steps left"]
+            facts = []
+            if self.session.run_log.curves:
+                facts.append(f"{self.session.run_log.steps()[1]:,.0f} samples seen")
+            if now.steps_left is not None:
+                facts.append(f"{now.steps_left:,} steps left")
         elif now.steps_left is None:
             facts = [f"step {now.step:,}", f"epoch {now.epoch:,}"]
         else:
             total = now.step + now.steps_left
             share = now.step / total if total else 1.0
             facts = [f"step {now.step:,}/{total:,}", f"{_bar(share, 16 if wide else 5)} {int(100 * share)}%"]
-        if now.samples_per_second is not None and not self.board.trouble and not now.fault:
-            facts.append(f"{now.samples_per_second:,.0f}{' samples' * (wide or now.steps_left is None)}/s")
-        facts += [] if now.lr is None else [f"lr {now.lr:.3g}"]
+        if now.samples_per_second is not None and not self.session.connection_error and not now.fault:
+            unit = " samples/s" if wide or now.steps_left is None else "/s"
+            facts.append(f"{now.samples_per_second:,.0f}{unit}")
+        if now.lr is not None:
+            facts.append(f"lr {now.lr:.3g}")
         if wide and now.parameters is not None:
             facts += [f"batch {now.batch_size}", f"{now.parameters:,} parameters", f"branch {now.branch}"]
         return facts
@@ -68,36 +86,57 @@ class _Clickable(Canvas):
     spans: list[list[tuple[int, str]]]
 
     def on_click(self, event: events.Click) -> None:
-        for end, key in self.spans[event.y] if event.y < len(self.spans) else ():
+        if event.y >= len(self.spans):
+            return
+        for end, key in self.spans[event.y]:
             if event.x < end:
                 return self.app.simulate_key(key)
 
 
 class TabBar(_Clickable):
+    def __init__(self, session: Session, titles: Sequence[str]) -> None:
+        super().__init__()
+        self.session = session
+        self._titles = titles
+        self._selected = 0
+
+    def select(self, index: int) -> None:
+        self._selected = index
+        self.redraw()
+
     def draw(self, width: int, height: int) -> list[Line]:
         line: Line = []
         self.spans = [[]]
-        for number, pane in enumerate(self.board.panes, 1):
-            here = pane is self.board.pane
-            line.append(
-                (f"[{number} {pane.TITLE}]", "train bold reverse") if here else (f" {number} {pane.TITLE} ", "")
-            )
-            line.append((" " * (width >= 96), ""))
-            self.spans[0].append((width_of(line), str(number)))
-        right = "read-only  " * self.board.readonly + self.board.connection.client.address
-        right = right if len(right) <= width - width_of(line) or not self.board.readonly else "read-only"
+        for index, title in enumerate(self._titles):
+            key = str(index + 1)
+            if index == self._selected:
+                line.append((f"[{key} {title}]", "train bold reverse"))
+            else:
+                line.append((f" {key} {title} ", ""))
+            if width >= 96:
+                line.append((" ", ""))
+            self.spans[0].append((width_of(line), key))
+        right = self.session.client.address
+        if self.session.readonly:
+            right = f"read-only  {right}"
+            if len(right) > width - width_of(line):
+                right = "read-only"
         return [[*line, (fit(right, width - width_of(line), right=True), "dim")]]
 
 
 class KeyBar(_Clickable):
     """The keys that apply where the focus is, on as many lines as they need."""
 
+    pane_can_steer = False
+
     def draw(self, width: int, height: int) -> list[Line]:
         lines: list[Line] = [[]]
         self.spans = [[]]
         shown = {b.binding.action: b.binding for b in reversed(self.screen.active_bindings.values()) if b.binding.show}
-        cramped = width < 110 and len(shown) > 16 and self.board.pane.STEERING
-        for binding in (b for b in reversed(shown.values()) if not (cramped and b.action in _LESSER)):
+        cramped = width < 110 and len(shown) > 16 and self.pane_can_steer
+        for binding in reversed(shown.values()):
+            if cramped and binding.action in _OPTIONAL_ACTIONS:
+                continue
             key = self.app.get_key_display(binding)
             piece = [(key, "eval bold"), (f" {binding.description}", ""), ("  ", "")]
             if width_of(lines[-1]) + width_of(piece[:2]) > width:
@@ -109,54 +148,48 @@ class KeyBar(_Clickable):
         return [line[:-1] for line in lines]
 
 
-class Notice(NamedTuple):
-    kind: str
-    text: str
-
-
 class NoticeBar(Canvas):
-    """A lost connection or a fault, for as long as it lasts; under it, what became of the last request."""
+    """Shows a lost connection, a fault or an armed trial for as long as it lasts, and under it the latest notice."""
 
-    latest: Notice | None = None
-
-    def say(self, kind: str, text: str) -> None:
-        self.latest = Notice(kind, text)
-        self.redraw()
-
-    def clear(self) -> None:
-        self.latest = None
-        self.redraw()
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
 
     def notices(self) -> list[Notice]:
-        board, standing = self.board, []
-        if board.trouble:
-            standing = [Notice("problem", f"{board.trouble} Reconnecting...")]
-        elif board.status and (fault := board.status.fault):
-            remedy = (
-                ""
-                if board.readonly
-                else " p tries again, K skips the batch" + (", D denies it for good." if fault.samples else ".")
+        session = self.session
+        notices = []
+        if session.connection_error:
+            notices.append(Notice("problem", f"{session.connection_error} Reconnecting..."))
+        elif session.status and (fault := session.status.fault):
+            notices.append(Notice("problem", f"{fault.message}{self._keys_for(fault)}\n{fault.frames}".rstrip()))
+        elif session.status and (suspension := session.status.suspension):
+            notices.append(Notice("problem" if suspension.hits else "hint", suspension.message))
+        if session.trial_steps is not None:
+            notices.append(
+                Notice("hint", f"Your next edit is tried for {session.trial_steps:,} steps. T cancels that.")
             )
-            standing = [Notice("problem", f"{fault.message}{remedy}\n{fault.frames}".rstrip())]
-        elif board.status and (suspension := board.status.suspension):
-            standing = [Notice("problem" if suspension.hits else "hint", suspension.message)]
-        if board.trials.steps is not None:
-            standing.append(
-                Notice("hint", f"Your next edit is tried for {board.trials.steps:,} steps. T calls that off.")
-            )
-        return standing + ([self.latest] if self.latest else [])
+        if session.notices.latest:
+            notices.append(session.notices.latest)
+        return notices
+
+    def _keys_for(self, fault: Fault) -> str:
+        if self.session.readonly:
+            return ""
+        if fault.samples:
+            return " p tries again, K skips the batch, D denies the samples."
+        return " p tries again, K skips the batch."
 
     def draw(self, width: int, height: int) -> list[Line]:
         lines: list[Line] = []
         for kind, text in self.notices():
-            sign, ink = _NOTICES[kind]
+            sign, style = _NOTICES[kind]
             parts = wrap(sign + " ".join(text.split("\n")), width)
             if len(parts) > _NOTICE_LINES:
                 more = " (v shows all)"
                 parts[_NOTICE_LINES - 1 :] = [fit(" ".join(parts[_NOTICE_LINES - 1 :]), width - len(more)) + more]
-            lines += [[(part, ink)] for part in parts]
+            lines += [[(part, style)] for part in parts]
         self.styles.height = max(1, len(lines))
         return lines
 
-    def on_click(self) -> None:
-        self.board.action_view_notice()
+    async def on_click(self) -> None:
+        await self.run_action("app.view_notice")

@@ -1,8 +1,8 @@
-"""The base of every panel: lines of plain text in named inks. Nothing drawn here is ever read as markup."""
+"""The base of every panel: lines of plain text in named styles. Nothing drawn here is ever read as markup."""
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,7 @@ from textual.widget import Widget
 
 from wlab.text import printable
 
-if TYPE_CHECKING:
-    from wlab.tui.app import Dashboard
-
-Line = list[tuple[str, str]]  # pieces of text, each with the names of its inks
+Line = list[tuple[str, str]]  # pieces of text, each with the names of its styles
 
 # For a dark and for a light background.
 _COLOURS = {
@@ -35,13 +32,16 @@ _COLOURS = {
 }
 
 
-def inks(theme: Theme) -> dict[str, Style]:
-    colours = {name: Style(color=Color.parse(pair[not theme.dark]).rich_color) for name, pair in _COLOURS.items()}
+def named_styles(theme: Theme) -> dict[str, Style]:
+    colours = {
+        name: Style(color=Color.parse(dark if theme.dark else light).rich_color)
+        for name, (dark, light) in _COLOURS.items()
+    }
     return colours | {name: Style.parse(name) for name in ("bold", "reverse", "underline", "strike")}
 
 
 def fit(text: str, width: int, *, right: bool = False) -> str:
-    """Exactly `width` cells. What is cut short ends in an ellipsis."""
+    """Pad or cut a text to exactly `width` cells. A text that is cut ends in an ellipsis."""
     size = cell_len(text)
     if size > width:
         return set_cell_size(text, width - 1) + "…" if width > 0 else ""
@@ -58,16 +58,16 @@ def width_of(line: Line) -> int:
 
 def clip(line: Line, width: int) -> Line:
     clipped: Line = []
-    for i, (text, ink) in enumerate(line):
+    for i, (text, style) in enumerate(line):
         if cell_len(text) >= width and width_of(line[i:]) > width:
-            return [*clipped, (fit(text + " ", width), ink)]
-        clipped.append((text, ink))
+            return [*clipped, (fit(text + " ", width), style)]
+        clipped.append((text, style))
         width -= cell_len(text)
     return clipped
 
 
 def runs(text: str, codes: NDArray[Any], names: Sequence[str]) -> Line:
-    """A line from a character and an ink's number for each cell."""
+    """Build a line from one character for each cell and, in `codes`, the index of each cell's style."""
     edges = [0, *(np.flatnonzero(np.diff(codes)) + 1).tolist(), len(text)]
     return [(text[a:b], names[codes[a]]) for a, b in zip(edges, edges[1:]) if a < b]  # noqa: RUF007
 
@@ -78,19 +78,16 @@ def scrolled(top: int, cursor: int, visible: int, total: int) -> int:
 
 
 class Canvas(Widget):
-    """Subclasses give `draw`, and call `redraw` when it would give something else. Only changed lines are sent."""
+    """Subclasses implement `draw`, and call `redraw` when their content changes. Only changed lines are repainted."""
 
     ALLOW_SELECT = False
 
     def __init__(self, title: str | None = None, *, id: str | None = None) -> None:
         super().__init__(id=id)
-        self.heading, self.note = title, ""
+        self.heading = title
+        self.note = ""  # follows the heading
         self.lines: list[Line] = []
         self._styles: dict[str, Style] = {}
-
-    @property
-    def board(self) -> "Dashboard":
-        return cast("Dashboard", self.app)
 
     @property
     def text(self) -> str:
@@ -99,7 +96,8 @@ class Canvas(Widget):
     @property
     def rows(self) -> int:
         """The height below the heading."""
-        return max(1, self.size.height - (self.heading is not None))
+        heading_rows = 0 if self.heading is None else 1
+        return max(1, self.size.height - heading_rows)
 
     def draw(self, width: int, height: int) -> list[Line]:
         raise NotImplementedError
@@ -110,28 +108,29 @@ class Canvas(Widget):
             return
         body = self.draw(width, self.rows)
         lines = ([] if self.heading is None else [self._heading(width)]) + body
-        lines = [clip([(printable(text), ink) for text, ink in line], width) for line in lines[: self.size.height]]
+        lines = [clip([(printable(text), style) for text, style in line], width) for line in lines[: self.size.height]]
         old, self.lines = self.lines, lines
         changed = [y for y in range(max(len(old), len(lines))) if old[y : y + 1] != lines[y : y + 1]]
         if changed:
             self.refresh(*(Region(0, y, width, 1) for y in changed))
 
     def _heading(self, width: int) -> Line:
-        rule, ink = ("━", "train bold") if self.has_focus else ("─", "dim")
-        line = [(f"{rule} ", ink), (f"{printable(self.heading or '')} ", ink if self.has_focus else "bold")]
-        line += [(f"{printable(self.note).rstrip()} ", "dim")] if self.note else []
-        return [*line, (rule * (width - width_of(line)), ink)]
+        rule, style = ("━", "train bold") if self.has_focus else ("─", "dim")
+        line = [(f"{rule} ", style), (f"{printable(self.heading or '')} ", style if self.has_focus else "bold")]
+        if self.note:
+            line.append((f"{printable(self.note).rstrip()} ", "dim"))
+        return [*line, (rule * (width - width_of(line)), style)]
 
     def render_line(self, y: int) -> Strip:
         line = self.lines[y] if y < len(self.lines) else []
-        strip = Strip([Segment(text, self._style(ink)) for text, ink in line])
+        strip = Strip([Segment(text, self._style(style)) for text, style in line])
         return strip.adjust_cell_length(self.size.width, self._style(""))
 
-    def _style(self, ink: str) -> Style:
-        if ink not in self._styles:
-            known = inks(self.app.current_theme)
-            self._styles[ink] = sum((known[name] for name in ink.split()), self.rich_style)
-        return self._styles[ink]
+    def _style(self, style: str) -> Style:
+        if style not in self._styles:
+            known = named_styles(self.app.current_theme)
+            self._styles[style] = sum((known[name] for name in style.split()), self.rich_style)
+        return self._styles[style]
 
     def notify_style_update(self) -> None:
         super().notify_style_update()

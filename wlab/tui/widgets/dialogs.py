@@ -25,11 +25,13 @@ class Dialog(ModalScreen[None]):
 
     def __init__(self, title: str, body: str | Text = "") -> None:
         super().__init__()
-        self.heading, self.body = title, plain(body) if isinstance(body, str) else body
+        self.heading = title
+        self.body = plain(body) if isinstance(body, str) else body
 
     def compose(self) -> ComposeResult:
         with Vertical() as box:
-            box.border_title, box.border_subtitle = plain(self.heading), plain(self.KEYS)
+            box.border_title = plain(self.heading)
+            box.border_subtitle = plain(self.KEYS)
             if self.body:
                 yield VerticalScroll(Static(self.body))
             yield from self.controls()
@@ -51,7 +53,10 @@ class Confirm(Dialog):
         return [Horizontal(Button("Apply", "primary", id="apply", compact=True), Button("Cancel", compact=True))]
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.action_agree() if event.button.id == "apply" else self.dismiss()
+        if event.button.id == "apply":
+            self.action_agree()
+        else:
+            self.dismiss()
 
     def action_agree(self) -> None:
         if self.is_active:  # a second key may already be on its way
@@ -60,7 +65,7 @@ class Confirm(Dialog):
 
 
 class Prompt(Dialog):
-    """`read` turns the text into a value or raises a WlabError, which is shown with the text still there to mend."""
+    """`read` turns the text into a value for `then`. If it raises a WlabError, the prompt shows it and stays open."""
 
     KEYS = "Enter accepts, Esc goes back"
     AUTO_FOCUS = "Input"
@@ -69,7 +74,9 @@ class Prompt(Dialog):
         self, title: str, hint: str, read: Callable[[str], Any], then: Callable[[Any], object], text: str = ""
     ) -> None:
         super().__init__(title, hint)
-        self._read, self._then, self._text = read, then, text
+        self._read = read
+        self._then = then
+        self._text = text
 
     def controls(self) -> list[Widget]:
         field = Input(printable(self._text), compact=True)

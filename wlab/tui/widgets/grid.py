@@ -16,14 +16,14 @@ from wlab.tui.widgets.canvas import Canvas, Line, fit, scrolled, wrap
 class Column(NamedTuple):
     key: str
     title: str
-    width: int = 0  # at least
+    width: int = 0  # the minimum
     left: bool = False
-    spare: int = 0  # when space runs out, the highest goes first; 0 stays
+    spare: int = 0  # when space runs out, the column with the highest is dropped first; 0 is never dropped
 
 
 class Row(NamedTuple):
     cells: Sequence[str]
-    ink: str = ""
+    style: str = ""
     marked: bool = False
 
 
@@ -34,7 +34,7 @@ def _cell(text: str, width: int, column: Column) -> str:
 
 
 class Grid(Canvas, can_focus=True):
-    """`row` gives the row at a place, or None while it is on its way."""
+    """`row` returns the row at an index, or None while that row is still loading."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "Up", show=False),
@@ -56,11 +56,12 @@ class Grid(Canvas, can_focus=True):
 
     def __init__(self, title: str, columns: Sequence[Column], row: Callable[[int], Row | None], *, id: str) -> None:
         super().__init__(title, id=id)
-        self.columns, self.row = columns, row
+        self.columns = columns
+        self.row = row
         self.moved: Callable[[], object] = lambda: None  # called at once: a message could arrive after the next key
         self.count = self.cursor = self.top = 0
         self.empty = "Loading..."
-        self.sorted_by: tuple[str, bool] | None = None  # the key, and whether it falls
+        self.sorted_by: tuple[str, bool] | None = None  # the key, and whether the order is descending
         self._spans: list[tuple[int, str]] = []
 
     @property
@@ -68,7 +69,7 @@ class Grid(Canvas, can_focus=True):
         return range(self.top, min(self.count, self.top + self.rows - 1))
 
     def place(self, cursor: int, count: int | None = None) -> None:
-        """Set the cursor, and the number of rows, without telling anyone."""
+        """Set the cursor and the number of rows, without calling `moved`."""
         self.count = self.count if count is None else count
         self.cursor = max(0, min(cursor, self.count - 1))
         self.redraw()
@@ -105,7 +106,8 @@ class Grid(Canvas, can_focus=True):
             for i, column in enumerate(self.columns)
         }
         self._squeeze(widths, width - 2)
-        self._spans, end = [], 1
+        self._spans = []
+        end = 1
         for i, size in widths.items():
             end += size + 1
             self._spans.append((end, self.columns[i].key))
@@ -117,12 +119,18 @@ class Grid(Canvas, can_focus=True):
         for i, row in zip(self.in_view, rows):
             here = i == self.cursor
             text = f"{'▶' if here else ' '}{'●' if row and row.marked else ' '}{joined(row.cells) if row else '…'}"
-            ink = "" if row is None else "warning" if row.marked else row.ink
-            lines.append([(fit(text, width), f"{ink} bold{' reverse' * self.has_focus}" if here else ink)])
+            style = row.style if row else ""
+            if row and row.marked:
+                style = "warning"
+            if here:
+                style += " bold reverse" if self.has_focus else " bold"
+            lines.append([(fit(text, width), style)])
         return lines
 
     def _arrow(self, key: str) -> str:
-        return "" if not self.sorted_by or self.sorted_by[0] != key else "▼" if self.sorted_by[1] else "▲"
+        if not self.sorted_by or self.sorted_by[0] != key:
+            return ""
+        return "▼" if self.sorted_by[1] else "▲"
 
     def _squeeze(self, widths: dict[int, int], room: int) -> None:
         """Drop spare columns and shorten text until the table fits; spread it a little if there is room."""

@@ -16,7 +16,8 @@ from wlab.tui.widgets.plot import number
 
 _SHADES = "·░▒▓█"
 _NEGATIVE = "·-=≡≣"
-_LEAST_LINES = 6  # left over, for the other view to be shown as well
+_HEAT_STYLES = ("train", "error bold", "good bold", "warning", "cursor bold reverse")
+_SECOND_VIEW_LINES = 6  # if this many lines are left over, the picture and the histogram are both shown
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
@@ -37,7 +38,9 @@ class HeatMap(Canvas, can_focus=True):
         self.statistic = "trigger_rate"
         self.cursor = 0
         self.marks: set[int] = set()
-        self._top, self._across, self._cell = 0, 1, 1
+        self._top = 0  # the first row in view
+        self._across = 1  # neurons in a row
+        self._cell = 1  # characters for a neuron
 
     def action_move(self, across: int, down: int) -> None:
         self._pick(self.cursor + across + down * self._across)
@@ -60,7 +63,8 @@ class HeatMap(Canvas, can_focus=True):
     def draw(self, width: int, height: int) -> list[Line]:
         if self.statistic not in self.columns:
             return []
-        values, rows = self.columns[self.statistic], max(1, height - 1)
+        values = self.columns[self.statistic]
+        rows = max(1, height - 1)
         self._cell = next((cell for cell in (4, 3, 2) if len(values) <= width // cell * rows), 1)
         self._across = across = max(1, width // self._cell)
         self._top = scrolled(self._top, self.cursor // across, rows, -(-len(values) // across))
@@ -71,25 +75,29 @@ class HeatMap(Canvas, can_focus=True):
         finite = values[np.isfinite(values)]
         high = 1.0 if "trigger" in self.statistic or not len(finite) else float(finite.max()) or 1.0
         levels = np.ceil(np.nan_to_num(values[shown] / high).clip(0, 1) * (len(_SHADES) - 1)).astype(int)
-        chars, codes = np.array(list(_SHADES))[levels], np.zeros(len(levels), dtype=int)
+        chars = np.array(list(_SHADES))[levels]
         chars[np.isnan(values[shown])] = "?"
-        for code, (name, sign) in enumerate((("dead", "x"), ("frozen", "*")), 1):
-            if name in self.columns:
-                chars[self.columns[name][shown] == 1], codes[self.columns[name][shown] == 1] = sign, code
-        for place in (i - shown.start for i in range(shown.start, shown.stop) if i in self.marks):
-            chars[place], codes[place] = "●", 3
-        chars[self.cursor - shown.start], codes[self.cursor - shown.start] = (
-            "◉" if self.cursor in self.marks else "○",
-            4,
-        )
+        codes = np.zeros(len(levels), dtype=int)
 
-        inks, gap = ("train", "error bold", "good bold", "warning", "cursor bold reverse"), " " * (self._cell > 1)
+        def put(where: Any, sign: str, style: str) -> None:
+            chars[where] = sign
+            codes[where] = _HEAT_STYLES.index(style)
+
+        if "dead" in self.columns:
+            put(self.columns["dead"][shown] == 1, "x", "error bold")
+        if "frozen" in self.columns:
+            put(self.columns["frozen"][shown] == 1, "*", "good bold")
+        put([i - shown.start for i in range(shown.start, shown.stop) if i in self.marks], "●", "warning")
+        put(self.cursor - shown.start, "◉" if self.cursor in self.marks else "○", "cursor bold reverse")
+
+        gap = " " if self._cell > 1 else ""
         lines: list[Line] = []
         for start in range(0, len(chars), across):
             text = "".join(c * (self._cell - len(gap)) + gap for c in chars[start : start + across].tolist())
             cells = np.repeat(codes[start : start + across], self._cell)
-            cells[self._cell - 1 :: self._cell] *= not gap
-            lines.append(runs(text, cells, inks))
+            if gap:
+                cells[self._cell - 1 :: self._cell] = 0
+            lines.append(runs(text, cells, _HEAT_STYLES))
         legend = [
             (f"0 {_SHADES} {high:.2g} ", "dim"),
             ("x", "error bold"),
@@ -97,8 +105,10 @@ class HeatMap(Canvas, can_focus=True):
             ("*", "good bold"),
             (" frozen", "dim"),
         ]
-        more = "  ○ cursor" + "  ? unmeasured" * bool(np.isnan(values[shown]).any())
-        return [*lines, legend + [(more, "dim")] * (width_of(legend) + len(more) <= width)]
+        more = "  ○ cursor  ? unmeasured" if np.isnan(values[shown]).any() else "  ○ cursor"
+        if width_of(legend) + len(more) <= width:
+            legend.append((more, "dim"))
+        return [*lines, legend]
 
 
 class WeightsView(Canvas):
@@ -110,7 +120,8 @@ class WeightsView(Canvas):
 
     def show(self, weights: Weights | None, problem: str = "") -> None:
         self._values = None if weights is None else np.array(weights.weights[0]).reshape(weights.shape)
-        self._problem, self.note = problem, ""
+        self._problem = problem
+        self.note = ""
         if weights is not None:
             bias = f", bias {weights.biases[0]:.3g}" if len(weights.biases) == 1 else ""
             flaw = "" if np.isfinite(weights.weights[0]).all() else ", some not finite"
@@ -127,14 +138,15 @@ class WeightsView(Canvas):
         if self.histogram:
             first, second = second, first
         lines = first(height)
-        return [*lines, [], *second(rest)] if (rest := height - len(lines) - 1) >= _LEAST_LINES else lines
+        return [*lines, [], *second(rest)] if (rest := height - len(lines) - 1) >= _SECOND_VIEW_LINES else lines
 
 
 def _histogram(values: NDArray[np.float64], width: int, height: int) -> list[Line]:
     bins = max(1, min(width, 2 * round(math.sqrt(len(values))) + 1))
     spread = float(np.ptp(values)) or max(1.0, abs(values[0]))
     counts = np.bincount(((values - values.min()) / spread * bins).astype(int).clip(max=bins - 1), minlength=bins)
-    rows, thick = min(height - 1, 12), width // bins
+    rows = min(height - 1, 12)
+    thick = width // bins
     eighths = np.ceil(counts / counts.max() * rows * 8).astype(int)
     lines: list[Line] = [
         [("".join(_BARS[level] * thick for level in (eighths - 8 * row).clip(0, 8)), "train")]
@@ -145,8 +157,9 @@ def _histogram(values: NDArray[np.float64], width: int, height: int) -> list[Lin
 
 
 def _picture(values: NDArray[np.float64], width: int, height: int) -> list[Line]:
-    """Kernels side by side; a flat row as a square if it is one, and else wrapped."""
-    values, rows = np.nan_to_num(values, posinf=0, neginf=0), height - 1
+    """Draw kernels side by side. A flat row is drawn as a square if its length is a square, and is wrapped if not."""
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    rows = height - 1
     side = math.isqrt(values.size)
     if values.ndim < 3:
         across = side if side * side == values.size and side > 4 else min(width // 2, values.size) or 1
@@ -174,6 +187,6 @@ def _picture(values: NDArray[np.float64], width: int, height: int) -> list[Line]
     legend = [
         (f"{-peak:.2g} {_NEGATIVE[:0:-1]}", "train"),
         (f"{_SHADES} {peak:.2g}", "eval"),
-        (" (shrunk)" * (shrunk and width > 34), "dim"),
+        (" (shrunk)" if shrunk and width > 34 else "", "dim"),
     ]
     return [*lines, legend]

@@ -1,7 +1,7 @@
 """Draws curves in braille dots. Each column of dots spans its lowest and highest value, so no spike is lost."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,11 @@ from wlab.tui.curve import BAD, COUNT, FIRST, HIGH, LAST, LOW, SUM, Curve, Table
 from wlab.tui.widgets.canvas import Line, runs
 
 GUTTER = 9  # columns for the values' labels
-POINT, NOT_FINITE = "●", "!"
+POINT = "●"
+NOT_FINITE = "!"
 _DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
-_INKS = ("", "faint", "train", "eval", "error", "cursor", "warning", "good", "dim")
-BRANCH_INKS = ("warning", "good", "dim")
+_STYLES = ("", "faint", "train", "eval", "error", "cursor", "warning", "good", "dim")
+BRANCH_STYLES = ("warning", "good", "dim")
 
 
 class View(NamedTuple):
@@ -29,13 +30,13 @@ class View(NamedTuple):
 
 class Trace(NamedTuple):
     curve: Curve
-    ink: str
+    style: str
     points: bool  # drawn as marks on a line, as evaluations are
-    branch: int | None = None  # if it is not of the current one
+    branch: int | None = None  # None for the current branch
 
 
 def number(value: float) -> str:
-    """In at most eight characters."""
+    """Format a number in at most eight characters."""
     if 1e4 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return next(text for digits in (4, 3, 2, 1) if len(text := f"{value:.{digits}g}") <= 8)
@@ -43,7 +44,8 @@ def number(value: float) -> str:
 
 def _binned(curve: Curve, view: View, dots: int) -> tuple[Table, Table]:
     """The visible entries merged by column of dots, with one neighbour on each side, and their places in dots."""
-    table, visible = curve.table, curve.span(view.start, view.end)
+    table = curve.table
+    visible = curve.span(view.start, view.end)
     edges = np.searchsorted(table[FIRST], np.linspace(view.start, view.end, dots, endpoint=False)[1:])
     first, last = max(0, visible.start - 1), min(table.shape[1], visible.stop + 1)
     starts = np.unique(np.concatenate([[first, visible.start, visible.stop], edges]))
@@ -55,9 +57,11 @@ def _binned(curve: Curve, view: View, dots: int) -> tuple[Table, Table]:
 
 class _Plot:
     def __init__(self, view: View, width: int, height: int, low: float, high: float) -> None:
-        self.view, self.width, self.height, self.low, self.high = view, width, height, low, high
+        self.view = view
+        self.width, self.height = width, height
+        self.low, self.high = low, high
         self.chars = np.full((height, width), ord(" "))
-        self.inks = np.zeros((height, width), dtype=np.int64)
+        self.styles = np.zeros((height, width), dtype=np.int64)
 
     def rows(self, values: Table) -> Table:
         """In dots from the top."""
@@ -66,7 +70,7 @@ class _Plot:
         span = self.high - self.low
         return np.asarray((self.high - values).clip(-1e6 * span, 1e6 * span) / span * (4 * self.height - 1))
 
-    def line(self, places: Table, middle: Table, top: Table, bottom: Table, ink: str) -> None:
+    def line(self, places: Table, middle: Table, top: Table, bottom: Table, style: str) -> None:
         """A line through `middle`, widened at each place to reach from `top` to `bottom`."""
         known = ~np.isnan(middle)
         if not known.any():
@@ -81,10 +85,11 @@ class _Plot:
         y = np.arange(4 * self.height)[:, None]
         lit = ((y >= np.rint(upper)) & (y <= np.rint(lower))).reshape(self.height, 4, self.width, 2)
         cells = (lit * _DOTS[None, :, None, :]).sum(axis=(1, 3))
-        self.put(cells > 0, 0x2800 + cells[cells > 0], ink)
+        self.put(cells > 0, 0x2800 + cells[cells > 0], style)
 
-    def put(self, where: object, chars: int | NDArray[np.int64], ink: str) -> None:
-        self.chars[where], self.inks[where] = chars, _INKS.index(ink)  # type: ignore[call-overload]
+    def put(self, where: Any, chars: int | NDArray[np.int64], style: str) -> None:
+        self.chars[where] = chars
+        self.styles[where] = _STYLES.index(style)
 
 
 def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[Line]:
@@ -105,22 +110,22 @@ def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[L
     for trace, merged, places in binned:
         middle = plot.rows(merged[SUM] / np.where(merged[COUNT] > 0, merged[COUNT], np.nan))
         smooth = view.smoothing > 0 and not trace.points
-        plot.line(places, middle, plot.rows(merged[HIGH]), plot.rows(merged[LOW]), "faint" if smooth else trace.ink)
+        plot.line(places, middle, plot.rows(merged[HIGH]), plot.rows(merged[LOW]), "faint" if smooth else trace.style)
         if smooth:
             near = np.abs(places[:, None] - places) <= max(1, view.smoothing * width)
             total, count = (np.where(near, merged[row], 0).sum(axis=1) for row in (SUM, COUNT))
             middle = plot.rows(total / np.where(count > 0, count, np.nan))
-            plot.line(places, middle, middle, middle, trace.ink)
-        if trace.branch is not None and not trace.points and 0 <= places[-1] < 2 * width and middle[-1] == middle[-1]:
+            plot.line(places, middle, middle, middle, trace.style)
+        if trace.branch is not None and not trace.points and 0 <= places[-1] < 2 * width and not np.isnan(middle[-1]):
             end = int(np.clip(round(middle[-1]), 0, 4 * height - 1)) // 4, int(places[-1]) // 2
-            plot.put(end, ord(str(trace.branch)[-1]), trace.ink)
+            plot.put(end, ord(str(trace.branch)[-1]), trace.style)
         if trace.points:
             shown = ~np.isnan(middle) & (places >= 0) & (places < 2 * width)
             rows = np.rint(middle[shown]).clip(0, 4 * height - 1).astype(int) // 4
             plot.put(
                 (rows, places[shown].astype(int) // 2),
                 ord(POINT) if trace.branch is None else ord(str(trace.branch)[-1]),
-                trace.ink,
+                trace.style,
             )
     for _, merged, places in binned:
         bad = places[(merged[BAD] > 0) & (places >= 0) & (places < 2 * width)]
@@ -133,5 +138,5 @@ def draw(traces: Sequence[Trace], view: View, width: int, height: int) -> list[L
             value = high - (high - low) * row / max(1, height - 1)
             label = f"{number(10**value if view.log else value):>{GUTTER - 1}}┤"
         text = plot.chars[row].astype("<u4").tobytes().decode("utf-32-le")
-        lines.append([(label, "dim"), *runs(text, plot.inks[row], _INKS)])
+        lines.append([(label, "dim"), *runs(text, plot.styles[row], _STYLES)])
     return lines

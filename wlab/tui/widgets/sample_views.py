@@ -26,23 +26,25 @@ class Caption(Canvas):
         self.suspect: Suspect | None = None
 
     def draw(self, width: int, height: int) -> list[Line]:
-        self.note = (
-            "" if self.sample is None else f"{self.sample.record.id}{', denied' * bool(self.sample.record.denied)}"
-        )
         if (sample := self.sample) is None:
+            self.note = ""
             return []
         record = sample.record
+        self.note = f"{record.id}, denied" if record.denied else str(record.id)
         label, guess = (
             cell(value) + (f" {name}" if name else "")
             for value, name in ((record.label, sample.label_name), (record.prediction, sample.prediction_name))
         )
         if record.label is None:
             return [[("target ", "dim"), (sample.target, "bold")], [("loss   ", "dim"), (cell(record.loss), "bold")]]
-        verdict = ("", "") if record.prediction is None else ("✓ ", "good") if label == guess else ("✗ ", "error")
+        verdict = ("", "")
+        if record.prediction is not None:
+            verdict = ("✓ ", "good") if label == guess else ("✗ ", "error")
         if self.suspect and self.suspect.label == record.label:
             likely = class_name(self.suspect.likely_label, self.suspect.likely_name)
             return [[("label  ", "dim"), (label, "bold")], [("likely ", "dim"), (likely, "error bold")]]
-        label += "" if sample.original_label is None else f" (was {sample.original_label})"
+        if sample.original_label is not None:
+            label += f" (was {sample.original_label})"
         return [
             [("label       ", "dim"), (label, "bold")],
             [("predicted ", "dim"), verdict, (guess, "bold")],
@@ -53,7 +55,7 @@ class Picture(Static):
     _content: bytes | str = ""
 
     def show(self, content: bytes | str) -> None:
-        """A PNG, or words."""
+        """Show a PNG, or a text in its place."""
         if content != self._content:
             self._content = content
             self.on_resize()
@@ -89,7 +91,8 @@ class Matrix(Canvas, can_focus=True):
         self._cell = self._margin = 1
 
     def show(self, confusion: Confusion) -> None:
-        self.confusion, self.problem = confusion, "No sample has both a class and a prediction yet."
+        self.confusion = confusion
+        self.problem = "No sample has both a class and a prediction yet."
         self._count = 1 + max(map(max, confusion.counts), default=-1)
         self._cell = 1 + max(len(str(self._count)), len(str(max(confusion.counts.values(), default=0))))
         self.action_move(0, 0)
@@ -104,7 +107,8 @@ class Matrix(Canvas, can_focus=True):
 
     def on_click(self, event: events.Click) -> None:
         if event.y >= 2 and event.x >= self._margin:
-            self.label, self.prediction = self._top + event.y - 2, self._left + (event.x - self._margin) // self._cell
+            self.label = self._top + event.y - 2
+            self.prediction = self._left + (event.x - self._margin) // self._cell
             self.action_move(0, 0)
             if event.chain == 2:
                 self.action_choose()
@@ -113,7 +117,9 @@ class Matrix(Canvas, can_focus=True):
         return " ".join([str(number), *self.confusion.class_names[number : number + 1]])
 
     def draw(self, width: int, height: int) -> list[Line]:
-        counts, classes, size = self.confusion.counts, self._count, self._cell
+        counts = self.confusion.counts
+        classes = self._count
+        size = self._cell
         if not counts:
             return [[], *([(f"  {line}", "dim")] for line in wrap(self.problem, width - 2))]
         rows = min(classes, max(1, height - 2))
@@ -128,9 +134,13 @@ class Matrix(Canvas, can_focus=True):
         for label in labels:
             line = [(fit(self._class_name(label), self._margin), "dim")]
             for guess in guesses:
-                number, here = counts.get((label, guess), 0), (label, guess) == (self.label, self.prediction)
-                ink = "dim" if not number else "good" if label == guess else "error bold"
-                line.append((f"{number or '·':>{size}}", f"{ink} reverse" if here and self.has_focus else ink))
+                number = counts.get((label, guess), 0)
+                style = "dim"
+                if number:
+                    style = "good" if label == guess else "error bold"
+                if self.has_focus and (label, guess) == (self.label, self.prediction):
+                    style += " reverse"
+                line.append((f"{number or '·':>{size}}", style))
             lines.append(line)
         pair = f"labelled {self._class_name(self.label)}, predicted {self._class_name(self.prediction)}"
         return [*lines, [(f"{counts.get((self.label, self.prediction), 0):,} {pair}", "dim")]]
