@@ -1,4 +1,4 @@
-"""Some of the samples of a collated batch."""
+"""Selects samples from a collated batch."""
 
 import copy
 from collections.abc import Mapping
@@ -10,13 +10,17 @@ from wlab.errors import Refused
 
 
 def rows_of(data: Any, rows: slice | list[int], size: int, *, lists: bool, strict: bool = False) -> Any:
-    """Some samples of a batch of this size. With `lists`, an inner list of that length has an item for each."""
+    """Select these rows from a batch of `size` samples.
+
+    With `lists`, an inner list of that length is taken to have an item for each sample. With `strict`, a value that
+    cannot be cut is refused, and otherwise it is passed on whole.
+    """
 
     def cut(value: Any, outermost: bool = False) -> Any:
         if isinstance(value, Tensor):
             if value.shape[:1] == (size,):
                 return value[rows].clone()  # a model may write into its input
-            if value.shape[1:2] == (size,):  # a sequence
+            if value.shape[1:2] == (size,):  # a sequence, with time as its first axis
                 return value[:, rows].clone()
             if strict and value.ndim:
                 raise Refused(

@@ -17,17 +17,17 @@ from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.rng import derive_seed, seed_rngs
 from wlab.surgery.transaction import Transaction
 
-_EMPTY_EPOCHS = 100  # a random sampler may draw only denied samples now and then, but not so often
+_MAX_EMPTY_EPOCHS = 100  # in a row. A random sampler may draw only denied samples now and then, but not this often
 
 
 class Batch(NamedTuple):
     data: Any
-    ids: Ints | None  # None from a stream
+    ids: Ints | None  # None if the data has no sample ids, as with an IterableDataset
     size: int
     epoch: int = 0
-    end: int = 0
-    last: bool = False
-    parts: Sequence["Batch"] = ()  # the micro-batches that a user's own loop made it of
+    end: int = 0  # the position in the epoch's order after this batch
+    last: bool = False  # of its epoch
+    parts: Sequence["Batch"] = ()  # its micro-batches, if a user's own loop accumulated gradients
 
 
 def size_of(data: Any) -> int:
@@ -37,7 +37,7 @@ def size_of(data: Any) -> int:
 def cut(
     order: Order, denied: Mask | None, start: int, size: int, drop_last: bool, smallest: int
 ) -> Iterator[tuple[Ints, int, bool]]:
-    """From position `start` on: each batch's ids, the position after it, and whether it is the last."""
+    """Cut an epoch into batches from `start` on. Yields the ids, the position after them, and whether they are last."""
     positions = np.arange(len(order.ids)) if denied is None else np.flatnonzero(~denied[order.ids])
     positions = positions[np.searchsorted(positions, start) :]
     if order.ends is not None:
@@ -61,8 +61,8 @@ class BatchIterator:
         self._seed = seed
         self.smallest = smallest_batch
         self.rank, self.ranks = 0, 1  # the batch size is global, and each rank loads its slice
-        self._loader = Prefetcher(source)
-        self._planned: tuple[int, Mask] | None = None
+        self._prefetcher = Prefetcher(source)
+        self._planned: tuple[int, Mask] | None = None  # the batch size and denied set that the prefetcher works with
         self._order = lru_cache(maxsize=2)(lambda epoch: source.order(epoch, derive_seed(seed, "order", epoch)))
 
     def next(self, batch_size: int, denied: Mask) -> Batch:
@@ -70,10 +70,10 @@ class BatchIterator:
         planned = self._planned
         if planned is None or planned[0] != batch_size or planned[1] is not denied:
             plan = self._plan(self.epoch, self.position, batch_size, denied)
-            self._loader.follow(plan if self.ranks == 1 else map(self._own_part, plan))
+            self._prefetcher.follow(plan if self.ranks == 1 else map(self._own_part, plan))
         self._planned = None  # until the batch is consumed, asking again gives it again
         self._pending = batch_size, denied
-        loaded = self._loader.next()
+        loaded = self._prefetcher.next()
         if loaded is None:
             raise Refused(
                 "The sampler yields no batch. Allow more samples, or lower the batch size.", code="no_batches"
@@ -82,7 +82,7 @@ class BatchIterator:
         return Batch(data, spec.ids, len(spec.ids), spec.epoch, spec.end, spec.last)
 
     def own_rows(self, size: int) -> slice:
-        """Of a batch of this size. The last ranks get none if the slices would be too small to train on."""
+        """This rank's rows of a batch. Some ranks get none if the slices would be too small to train on."""
         busy = max(1, min(self.ranks, size // self.smallest))
         return slice(min(size, self.rank * size // busy), min(size, (self.rank + 1) * size // busy))
 
@@ -91,11 +91,15 @@ class BatchIterator:
         return spec._replace(ids=spec.ids[self.own_rows(len(spec.ids))], seed=seed)
 
     def consume(self, batch: Batch) -> None:
-        self.move_to(batch.epoch + batch.last, 0 if batch.last else batch.end)
+        if batch.last:
+            self.move_to(batch.epoch + 1, 0)
+        else:
+            self.move_to(batch.epoch, batch.end)
         self._planned = self._pending
 
     def move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self.position, self._planned = epoch, position, None
+        self.epoch, self.position = epoch, position
+        self._planned = None
 
     def state_dict(self) -> tuple[int, int]:
         return self.epoch, self.position
@@ -105,7 +109,7 @@ class BatchIterator:
         self.move_to(*saved)
 
     def replan(self) -> None:
-        """Drop what was loaded ahead."""
+        """Drop the batches that were prefetched."""
         self._planned = None
 
     def upcoming(self, batch_size: int, denied: Mask) -> BatchSpec | None:
@@ -115,60 +119,68 @@ class BatchIterator:
         return next(self._cut(self.epoch, 0, batch_size, denied), None) is not None
 
     def close(self) -> None:
-        self._loader.close()
+        self._prefetcher.close()
 
     def _cut(self, epoch: int, start: int, batch_size: int, denied: Mask) -> Iterator[tuple[Ints, int, bool]]:
         return cut(self._order(epoch), denied, start, batch_size, self.source.drop_last, self.smallest)
 
     def _plan(self, first_epoch: int, position: int, batch_size: int, denied: Mask) -> Iterator[BatchSpec]:
-        fruitful = first_epoch
+        last_nonempty_epoch = first_epoch
         for epoch in count(first_epoch):
-            if epoch - fruitful > _EMPTY_EPOCHS:
+            if epoch - last_nonempty_epoch > _MAX_EMPTY_EPOCHS:
                 return
             for ids, end, last in self._cut(epoch, position, batch_size, denied):
                 yield BatchSpec(ids, derive_seed(self._seed, epoch, position), epoch, end, last)
-                position, fruitful = end, epoch
+                position = end
+                last_nonempty_epoch = epoch
             position = 0
 
 
 class IterableBatchIterator(BatchIterator):
-    """Batches without ids. A stream cannot seek, so after a restart or a restore it begins its epoch again."""
+    """Batches without ids, as from an IterableDataset. It cannot seek, so a resumed run begins its epoch again."""
 
     _batches: Iterator[Any] | None = None
-    _held: Batch | None = None
+    _current: Batch | None = None  # loaded, and not yet consumed
     _batch_size = 0
 
     def next(self, batch_size: int, denied: Mask) -> Batch:
         if batch_size != self._batch_size:
-            self._batch_size, self._batches, self._held = batch_size, None, None
+            self._batch_size = batch_size
+            self._batches = self._current = None
         epoch, position = self.epoch, self.position
-        while self._held is None:
+        while self._current is None:
             seed = derive_seed(self._seed, epoch, position)
             seed_rngs(seed)
             batches, self._batches = self._batches, None  # an iterator that raised is finished
+            starting = batches is None
             try:
-                data = next(running := self.source.batches(batch_size, seed) if batches is None else batches)
-            except StopIteration:
                 if batches is None:
+                    batches = self.source.batches(batch_size, seed)
+                data = next(batches)
+            except StopIteration:
+                if starting:
                     raise Refused("The training data yields no batch.", code="no_batches") from None
                 epoch, position = epoch + 1, 0
             else:
                 size = size_of(data)
                 rows = self.own_rows(size)
-                if self.ranks > 1:  # a stream cannot seek, so every rank reads all of it
+                if self.ranks > 1:  # the data cannot seek, so every rank reads all of it
                     data = rows_of(data, rows, size, lists=self.source.has_lists, strict=True)
-                self._batches, self._held = running, Batch(data, None, rows.stop - rows.start, epoch, position + size)
-        return self._held
+                self._batches = batches
+                self._current = Batch(data, None, rows.stop - rows.start, epoch, position + size)
+        return self._current
 
     def consume(self, batch: Batch) -> None:
         self.move_to(batch.epoch, batch.end)
 
     def move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self.position, self._held = epoch, position, None
+        self.epoch, self.position = epoch, position
+        self._current = None
 
     def upcoming(self, batch_size: int, denied: Mask) -> BatchSpec | None:
-        held = self._held
-        return BatchSpec(np.arange(0), 0, held.epoch if held else self.epoch, held.end if held else self.position)
+        if batch := self._current:
+            return BatchSpec(np.arange(0), seed=0, epoch=batch.epoch, end=batch.end)
+        return BatchSpec(np.arange(0), seed=0, epoch=self.epoch, end=self.position)
 
     def has_batches(self, batch_size: int, denied: Mask) -> bool:
         return True

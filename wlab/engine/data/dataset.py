@@ -21,7 +21,7 @@ from wlab.surgery.rng import fork_rng, seed_rngs
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.transaction import Transaction
 
-MAX_EPOCH = 2**24  # draws from a sampler without a length, which may never end
+MAX_EPOCH = 2**24  # the most samples to draw from a sampler that has no length, and so may never end
 
 
 class Order(NamedTuple):
@@ -30,7 +30,7 @@ class Order(NamedTuple):
 
 
 class LoadFailure(Exception):
-    """An error in the user's dataset, in a form that can cross from a worker."""
+    """An error in the user's dataset, in a form that a DataLoader worker can send back."""
 
     def __init__(self, message: str, user_frames: str, samples: list[int]) -> None:
         super().__init__(message, user_frames, samples)
@@ -42,7 +42,7 @@ class LoadFailure(Exception):
 
 class DataSource:
     def __init__(self, data: Any, name: str, *, shuffle: bool, borrowed: bool = False, has_ids: bool = True) -> None:
-        """An own loop is reading a `borrowed` dataset. Without `has_ids`, wlab cannot tell which samples it reads."""
+        """`borrowed` means that an own loop reads the dataset too. Without `has_ids`, its samples cannot be told."""
         self._borrowed = borrowed
         self.loader: DataLoader[Any] | None = data if isinstance(data, DataLoader) else None
         loader = self.loader
@@ -64,7 +64,7 @@ class DataSource:
             self.own_batches = False
         elif batches is not None:
             self._sampler = batches
-        # A stream has no sample ids.
+        # If the samples have no ids, this says what kind of data it is.
         self.stream: str | None = None
         if data is None:
             self.stream = "not from a DataLoader"
@@ -115,11 +115,10 @@ class DataSource:
         """One epoch's ids, from the user's sampler under a private seed."""
         generator = torch.Generator().manual_seed(seed)
         sampler = self._sampler
-        if isinstance(sampler, torch_data.DistributedSampler):  # wlab shares out each batch itself
-            sampler = (
-                torch_data.DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-                if sampler.num_replicas > 1
-                else sampler
+        if isinstance(sampler, torch_data.DistributedSampler) and sampler.num_replicas > 1:
+            # wlab splits each batch among the ranks itself.
+            sampler = torch_data.DistributedSampler(
+                sampler.dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed
             )
         if sampler is None or type(sampler) is torch_data.SequentialSampler:
             shuffled = sampler is None and self._shuffle
@@ -144,13 +143,13 @@ class DataSource:
         return Order(ids, ends)
 
     def load(self, ids: Ints, seed: int, *, augment: bool = False) -> Any:
-        """The collated batch. Unless the source is `plain`, this reseeds the process's random streams."""
+        """Load and collate a batch. Unless the source is `plain`, this reseeds the global RNGs."""
         if not len(ids):
             return None
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
         seed_rngs(seed)
-        with user_generators.kept(self._generators) if self._borrowed else nullcontext():
+        with user_generators.preserved(self._generators) if self._borrowed else nullcontext():
             user_generators.seed(self._generators, seed)
             return self._fetch(ids, augment)
 
@@ -166,22 +165,23 @@ class DataSource:
                 items.extend(map(dataset.__getitem__, indices))
             else:
                 items = dataset.__getitems__(indices)
-            indices = []
+            indices = []  # a failure from here on is not a single sample's
             return self._collated(items)
         except Exception as error:  # the user's dataset or collate_fn
-            guilty = indices[len(items) : len(items) + 1] if one_by_one or transform else []
+            failed_samples = indices[len(items) : len(items) + 1] if one_by_one or transform else []
             headline = f"an error. {error}" if isinstance(error, Refused) else frames.headline(error)
-            raise LoadFailure(headline, frames.user_frames(error), guilty) from None
+            raise LoadFailure(headline, frames.user_frames(error), failed_samples) from None
 
     def _collated(self, items: list[Any]) -> Any:
-        boxed = self.transform and self.transform.survey.holder is not None and not self.own_collate
-        return self.transform.collate(items) if self.transform and boxed else self._collate(items)
+        if self.transform and self.transform.survey.holder is not None and not self.own_collate:  # it has boxes
+            return self.transform.collate(items)
+        return self._collate(items)
 
     def _prepared(self, items: list[Any]) -> Any:
         return self._collated([self.transform(item, True) for item in items] if self.transform else items)
 
     def batches(self, batch_size: int, seed: int) -> Iterator[Any]:
-        """One pass over a stream."""
+        """One pass over data that has no sample ids."""
         generator = torch.Generator().manual_seed(seed)
         options = self.worker_options()
         size = None if self.own_batches else batch_size

@@ -12,7 +12,7 @@ from wlab.errors import Refused
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
-    """Images from 0 to 1, channels first, all brought to one mode and size."""
+    """Gives each image as values from 0 to 1, channels first, converted to one mode and size."""
 
     def __init__(self, files: list[tuple[Path, int]], mode: str, size: tuple[int, int]) -> None:
         self.paths = [str(path) for path, _ in files]

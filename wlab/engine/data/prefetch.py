@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class BatchSpec(NamedTuple):
-    """All that decides a batch."""
+    """Everything that determines a batch."""
 
     ids: Ints
     seed: int
@@ -33,10 +33,10 @@ class Prefetcher:
         self._plan: Iterator[BatchSpec] = iter(())
         self._generation = 0
         self._workers: Any = None
-        self._recipe: object = None  # what the workers' copies of the source have of one
+        self._recipe: object = None  # the recipe's transform and loader options, as the workers have them
 
     def follow(self, plan: Iterator[BatchSpec]) -> None:
-        """Drop whatever was prefetched. The workers live on, unless the recipe has changed."""
+        """Switch to this plan, and drop what was prefetched. The workers live on, unless the recipe has changed."""
         if self._recipe != (recipe := (self._source.transform, self._source.loading)):
             self._recipe = recipe
             self.close()
@@ -44,10 +44,12 @@ class Prefetcher:
         self._generation += 1
 
     def next(self) -> tuple[BatchSpec, Any] | None:
-        """The plan's next batch, or None at its end. This may reseed the process's random streams."""
+        """The plan's next batch, or None at its end. This may reseed the global RNGs."""
         if not self._source.workers:
             spec = next(self._plan, None)
-            return spec and (spec, self._source.load(spec.ids, spec.seed, augment=True))
+            if spec is None:
+                return None
+            return spec, self._source.load(spec.ids, spec.seed, augment=True)
         try:
             generation = None
             while generation != self._generation:
@@ -59,7 +61,7 @@ class Prefetcher:
             raise
         if isinstance(data, LoadFailure):
             raise data
-        return fields and (BatchSpec(*fields), data)
+        return None if fields is None else (BatchSpec(*fields), data)
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
@@ -100,9 +102,9 @@ def _as_is(value: Any) -> Any:
     return value
 
 
-def _prepare_worker(users: Callable[[int], None] | None, worker: int) -> None:
+def _prepare_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the trainer ends its workers
     if sys.platform == "linux":  # an orphan would hold the port for seconds after the server was killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if users:
-        users(worker)
+    if user_init_fn:
+        user_init_fn(worker)

@@ -17,11 +17,11 @@ from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 
-_SURVEYED = 16  # samples
+_SURVEY_SIZE = 16  # samples that are loaded to learn their layout
 
 
 class Preprocessing:
-    """Prepares the samples of each split as a recipe says, or with None as is done without one."""
+    """Sets up each split's sample transform and DataLoader options, from a recipe or for a run without one."""
 
     def __init__(self, sources: dict[str, DataSource], box_format: str, class_names: list[str] | None) -> None:
         self._sources, self._box_format, self._class_names = sources, box_format, class_names
@@ -30,28 +30,30 @@ class Preprocessing:
 
     def arrange(self, tx: Transaction, recipe: Recipe | None, batch_size: int) -> None:
         for origin, source in self._sources.items():
-            loading = self._loading(source, recipe, batch_size) if recipe and origin == "train" else {}
+            loading = self._loader_options(source, recipe, batch_size) if recipe and origin == "train" else {}
             source.prepare(tx, self._transform(origin, recipe), loading)
 
     def idle(self, recipe: Recipe) -> dict[str, str]:
-        """The fields that the file gives and that do nothing with this data."""
-        source, reasons = self._sources["train"], dict[str, str]()
+        """The recipe's fields that have no effect with this data, each with the reason."""
+        source = self._sources["train"]
+        reasons: dict[str, str] = {}
         if source.transform is None or source.transform.survey.holder is None:
             reasons |= dict.fromkeys((*explain.BOX_FIELDS, *NEED_BOXES), "the samples have no 'boxes'")
         elif source.own_collate:
             reasons |= dict.fromkeys(explain.BOX_FIELDS[1:], "the DataLoader's own collate_fn makes the batches")
         if source.stream:
-            reasons |= dict.fromkeys(explain.QUEUE_FIELDS, "a stream keeps the workers of its DataLoader")
+            reasons |= dict.fromkeys(explain.QUEUE_FIELDS, "data without sample ids keeps its DataLoader's workers")
         elif not source.workers:
             reasons |= dict.fromkeys(explain.QUEUE_FIELDS[1:], "there are no loader workers to fill a queue")
         given = [*recipe.fields, *(name for name, _ in recipe.steps)]
         return {name: reasons[name] for name in given if name in reasons}
 
     def _transform(self, origin: str, recipe: Recipe | None) -> SampleTransform | None:
-        source, steps = self._sources[origin], recipe.steps if recipe and origin == "train" else []
+        source = self._sources[origin]
+        steps = recipe.steps if recipe and origin == "train" else []
         if steps and source.batched:
             raise Refused(
-                f"The recipe augments single samples, and the training data is {source.stream} of batches.",
+                f"The recipe augments single samples, but the training data is {source.stream} that yields batches.",
                 code="invalid_recipe",
             )
         unwanted = source.batched or (recipe is None and (source.stream or source.own_collate))
@@ -78,18 +80,19 @@ class Preprocessing:
 
     def _has_boxes(self, origin: str) -> bool:
         if origin not in self._boxed:
-            self._boxed[origin] = any(find_boxes(sample) is not None for sample in _some(self._sources[origin], 1))
+            samples = _load_some(self._sources[origin], 1)
+            self._boxed[origin] = any(find_boxes(sample) is not None for sample in samples)
         return self._boxed[origin]
 
     def _survey(self, origin: str) -> SampleLayout | None:
         if origin not in self._surveys:
-            samples = _some(self._sources[origin], _SURVEYED)
+            samples = _load_some(self._sources[origin], _SURVEY_SIZE)
             self._surveys[origin] = survey(samples) if samples else None
         return self._surveys[origin]
 
     @staticmethod
-    def _loading(source: DataSource, recipe: Recipe, batch_size: int) -> dict[str, Any]:
-        """Only what the file gives counts: its default of 8 threads is no reason to start 8 processes."""
+    def _loader_options(source: DataSource, recipe: Recipe, batch_size: int) -> dict[str, Any]:
+        """Only fields that the recipe sets count, since its default of 8 threads is no reason to start 8 processes."""
         threads, samples, batches = (recipe.fields.get(name) for name in explain.QUEUE_FIELDS)
         if source.stream or (threads, samples, batches) == (None, None, None):
             return {}
@@ -103,15 +106,17 @@ class Preprocessing:
         return {"num_workers": workers, "prefetch_factor": max(1, ahead // workers)}
 
 
-def _some(source: DataSource, number: int) -> list[Any]:
-    """As the dataset gives them. Those that fail are left out: training reports them."""
+def _load_some(source: DataSource, number: int) -> list[Any]:
+    """A few samples, as the dataset gives them. Any that fail to load are left for training to report."""
     samples: list[Any] = []
     with fork_rng(0):
         if source.stream:
             return list(islice(source.dataset, number))
-        for i in np.unique(np.linspace(0, source.size - 1, _SURVEYED).astype(np.int64)).tolist():
+        for i in np.unique(np.linspace(0, source.size - 1, _SURVEY_SIZE).astype(np.int64)).tolist():
+            if len(samples) >= number:
+                break
             try:
-                samples += [source.dataset[i]] if len(samples) < number else []
+                samples.append(source.dataset[i])
             except Exception:  # the user's dataset
                 continue
     return samples

@@ -1,4 +1,4 @@
-"""What is known of each sample of one split: 39 bytes a sample, in arrays."""
+"""The records of one split's samples, kept in arrays at 39 bytes a sample."""
 
 import time
 from collections.abc import Collection
@@ -14,13 +14,14 @@ from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
-MARGIN_MEMORY = 10  # encounters. One margin is too noisy, under dropout or augmentation, to tell a wrong label by
-_UNREAD = -2  # a label; -1 is a target that is not a class
+# The margin is averaged over about this many encounters. Dropout and augmentation make a single one too noisy.
+MARGIN_MEMORY = 10
+_UNREAD = -2  # the label of a sample that has not been loaded yet; -1 is a target that is not a class
 _ARRAYS = ("label", "prediction", "loss", "margin", "encounters", "denied")
 # For `suspects`: the early encounters, their summed margins and decoy margins, and the class that a vote favours.
 _EVIDENCE = ("judged", "margin_sum", "decoy_sum", "rival", "votes")
-# A model learns wrong labels by heart in the end, and the sooner the surer it is. So evidence is gathered only until a
-# sample's decoy margins add up to minus this, on average: about ten epochs for a small model, and more for a slow one.
+# A model memorises wrong labels in the end, and a confident model does so sooner. So evidence is gathered only until
+# the average sample's decoy margins add up to minus this: about ten epochs for a small model, and more for a slow one.
 EVIDENCE_BUDGET = 45.0
 
 
@@ -32,7 +33,7 @@ class SampleResults(NamedTuple):
     losses: NDArray[np.float32] | None
     margins: NDArray[np.float32] | None
     decoys: NDArray[np.float32] | None = None  # the margin of a wrong label that is fixed for each sample
-    rivals: NDArray[np.int32] | None = None  # the best class but for the label
+    rivals: NDArray[np.int32] | None = None  # the highest-scoring class other than the label
 
 
 class Labeller(Protocol):
@@ -52,18 +53,20 @@ class Samples:
     def __init__(self, origin: str, source: DataSource, task: Labeller, labelled: bool) -> None:
         self.origin, self.source, self._task = origin, source, task
         size = source.size
-        self.in_order = source.keeps_order()  # otherwise a verdict cannot be matched to its sample
+        self.in_order = source.keeps_order()  # otherwise a result cannot be matched to its sample
         self.label = np.full(size, _UNREAD if labelled else -1, dtype=np.int32)
         self.prediction = np.full(size, -1, dtype=np.int32)
         self.loss = np.full(size, np.nan, dtype=np.float32)
         self.margin = np.full(size, np.nan, dtype=np.float32)
         self.encounters = np.zeros(size, dtype=np.int32)
-        self.denied: Mask = np.zeros(size, dtype=bool)  # replaced, never written to: the feed plans ahead with it
+        self.denied: Mask = np.zeros(size, dtype=bool)  # replaced, never written to, since prefetching reads it
         self.judged = np.zeros(size, dtype=np.int32)
         self.margin_sum, self.decoy_sum = np.zeros(size, dtype=np.float32), np.zeros(size, dtype=np.float32)
-        self._gathered = 0.0  # minus the sum of all decoy margins
-        self.rival, self.votes = self.prediction.copy(), np.zeros(size, dtype=np.int16)
-        self.relabels: dict[int, tuple[int, int]] = {}  # the label in this run, and the dataset's; never written to
+        self._budget_used = 0.0  # minus the sum of all decoy margins
+        self.rival = np.full(size, -1, dtype=np.int32)
+        self.votes = np.zeros(size, dtype=np.int16)
+        # By sample: its label in this run, and in the dataset. Replaced, never written to.
+        self.relabels: dict[int, tuple[int, int]] = {}
         self._new_labels: NDArray[np.int32] | None = None
         if labelled and (labels := task.labels(source.known_targets())) is not None:
             self.label[:] = labels
@@ -87,7 +90,7 @@ class Samples:
         return array
 
     def record(self, ids: Ints, results: SampleResults) -> None:
-        """Take in verdicts in the order in which they were made. An id may come more than once."""
+        """Record results, given in the order in which they were computed. An id may come more than once."""
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
         losses = None if results.losses is None else np.where(np.isnan(results.losses), np.inf, results.losses)
         labels, predictions, losses, margins, decoys, rivals = (
@@ -108,13 +111,13 @@ class Samples:
                 blended = np.nan_to_num(old) * (1 - share) + margins[new] * share
                 self.margin[once] = np.where(np.isfinite(old), blended, margins[new])
             if margins is not None and decoys is not None and rivals is not None:
-                self._gather(once, margins[new], decoys[new], rivals[new])
+                self._add_evidence(once, margins[new], decoys[new], rivals[new])
             rows = np.delete(rows, first)
 
-    def _gather(self, ids: Ints, margins: NDArray[Any], decoys: NDArray[Any], rivals: NDArray[Any]) -> None:
-        """Each id comes once. A sample that has not been judged yet always is."""
+    def _add_evidence(self, ids: Ints, margins: NDArray[Any], decoys: NDArray[Any], rivals: NDArray[Any]) -> None:
+        """Add to the evidence about wrong labels. The ids are distinct. A sample's first result always counts."""
         wanted = np.isfinite(margins + decoys)
-        if self._gathered >= EVIDENCE_BUDGET * self.source.size:
+        if self._budget_used >= EVIDENCE_BUDGET * self.source.size:
             wanted &= self.judged[ids] == 0
         if not wanted.any():
             return
@@ -123,7 +126,7 @@ class Samples:
         self.margin_sum[ids] += margins[wanted]
         self.decoy_sum[ids] += decoys[wanted]
         # Capped, so that a few wild steps do not use up the budget.
-        self._gathered -= float(decoys[wanted].clip(-EVIDENCE_BUDGET / 4, EVIDENCE_BUDGET / 4).sum())
+        self._budget_used -= float(decoys[wanted].clip(-EVIDENCE_BUDGET / 4, EVIDENCE_BUDGET / 4).sum())
         votes = self.votes[ids]  # a majority vote in constant space
         self.rival[ids] = np.where(votes == 0, rivals, self.rival[ids])
         self.votes[ids] = np.minimum(votes + np.where(self.rival[ids] == rivals, 1, -1), 3)
@@ -133,9 +136,12 @@ class Samples:
         label, margin = self.label.copy(), self.margin.copy()
         for sample, (_, original) in (self.relabels | relabels).items():
             if self.relabels.get(sample) != relabels.get(sample):
-                label[sample], margin[sample] = relabels.get(sample, (original, 0))[0], np.nan
-        for name, value in (("label", label), ("margin", margin), ("relabels", relabels), ("_new_labels", None)):
-            tx.set_attribute(self, name, value)
+                label[sample] = relabels[sample][0] if sample in relabels else original
+                margin[sample] = np.nan
+        tx.set_attribute(self, "label", label)
+        tx.set_attribute(self, "margin", margin)
+        tx.set_attribute(self, "relabels", relabels)
+        tx.set_attribute(self, "_new_labels", None)
 
     def relabelled(self, ids: Ints, data: Any) -> Any:
         """A batch with this run's labels. The user's own tensors are not written to."""
@@ -148,11 +154,14 @@ class Samples:
     def read_labels(self, ids: Ints | None, seconds: float) -> int:
         """Load samples not yet seen, to learn their labels, for about this long. Returns how many are left."""
         unread = np.flatnonzero(self.label == _UNREAD) if ids is None else ids[self.label[ids] == _UNREAD]
-        deadline, done, size = time.monotonic() + seconds, 0, 4
+        deadline = time.monotonic() + seconds
+        done = 0
+        size = 4
         with fork_rng():
             while done < len(unread) and time.monotonic() < deadline:
                 self._read(unread[done : done + size])
-                done, size = done + size, min(2 * size, 256)
+                done += size
+                size = min(2 * size, 256)
         return max(0, len(unread) - done)
 
     def _read(self, ids: Ints) -> None:
@@ -169,10 +178,11 @@ class Samples:
                 self._read(half)
 
     def copy_columns(self, rows: Ints | slice = slice(None), *, evidence: bool = False) -> dict[str, NDArray[Any]]:
-        return {name: getattr(self, name)[rows].copy() for name in _ARRAYS + _EVIDENCE * evidence}
+        names = _ARRAYS + _EVIDENCE if evidence else _ARRAYS
+        return {name: getattr(self, name)[rows].copy() for name in names}
 
     def lent(self, copied: Collection[str]) -> dict[str, NDArray[Any]]:
-        """As `copy_columns`, but training goes on writing to the arrays that are not `copied`."""
+        """Like `copy_columns`, but copies only the columns in `copied`. Training goes on writing to the others."""
         self.require_ids()
         return {name: getattr(self, name).copy() if name in copied else getattr(self, name) for name in _ARRAYS}
 
@@ -190,18 +200,25 @@ class Samples:
             "rival": self.rival,
             "votes": self.votes,
             "relabels": self.relabels,
-            "_gathered": self._gathered,
+            "_gathered": self._budget_used,
         }
 
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         tx.preserve_attributes(self)
-        self.label, self.prediction = state["label"].copy(), state["prediction"].copy()
-        self.loss, self.margin = state["loss"].copy(), state["margin"].copy()
-        self.encounters, self.denied = state["encounters"].copy(), state["denied"].copy()
-        self.judged, self.votes, self.rival = state["judged"].copy(), state["votes"].copy(), state["rival"].copy()
-        self.margin_sum, self.decoy_sum = state["margin_sum"].copy(), state["decoy_sum"].copy()
-        self.relabels, self._new_labels = state["relabels"], None
-        self._gathered = state["_gathered"]
+        self.label = state["label"].copy()
+        self.prediction = state["prediction"].copy()
+        self.loss = state["loss"].copy()
+        self.margin = state["margin"].copy()
+        self.encounters = state["encounters"].copy()
+        self.denied = state["denied"].copy()
+        self.judged = state["judged"].copy()
+        self.margin_sum = state["margin_sum"].copy()
+        self.decoy_sum = state["decoy_sum"].copy()
+        self.rival = state["rival"].copy()
+        self.votes = state["votes"].copy()
+        self.relabels = state["relabels"]
+        self._budget_used = state["_gathered"]
+        self._new_labels = None
 
 
 def columns_of(state: dict[str, NDArray[Any]], needed: Collection[str] = _ARRAYS) -> dict[str, NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""Random generators that the user's objects carry, which seeding the process does not reach."""
+"""Random number generators that the user's objects hold, which seeding the global RNGs does not reach."""
 
 import random
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ import torch
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _DEPTH = 6
-_MOST_ITEMS = 64  # a longer list is data, not transforms
+_MAX_ITEMS = 64  # a longer list is data, not transforms
 
 
 def find(*roots: object) -> list[Any]:
-    """Among the roots' attributes, their attributes in turn, and the globals that their code names."""
-    found, seen, level = [], {id(np.random.mtrand._rand), id(torch.default_generator)}, list(roots)
+    """Find generators among the roots' attributes, recursively, and among the globals that their code names."""
+    found = []
+    seen = {id(np.random.mtrand._rand), id(torch.default_generator)}
+    level = list(roots)
     for _ in range(_DEPTH):
         level, current = [], level
         for value in current:
@@ -30,7 +32,9 @@ def find(*roots: object) -> list[Any]:
 
 def _inside(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
+        if len(value) > _MAX_ITEMS:
+            return []
+        return list(value.values() if isinstance(value, dict) else value)
     if hasattr(value, "__code__") and hasattr(value, "__globals__"):
         named = (value.__globals__.get(name) for name in value.__code__.co_names)
         return [item for item in named if isinstance(item, _KINDS)]
@@ -47,8 +51,8 @@ def _state(generator: Any) -> Any:
 
 
 @contextmanager
-def kept(generators: list[Any]) -> Iterator[None]:
-    """Whatever is drawn from these inside is not missed outside."""
+def preserved(generators: list[Any]) -> Iterator[None]:
+    """Restore the state of these generators on leaving the block."""
     states = [_state(generator) for generator in generators]
     try:
         yield
@@ -56,8 +60,10 @@ def kept(generators: list[Any]) -> Iterator[None]:
         for generator, state in zip(generators, states):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
             else:
-                generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
+                generator.set_state(state)
 
 
 def seed(generators: list[Any], number: int) -> None:

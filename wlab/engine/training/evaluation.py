@@ -1,4 +1,4 @@
-"""One pass over the evaluation data, a batch at a time, leaving no trace on training."""
+"""One pass over the evaluation data, a batch at a time, without any effect on training."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,36 +22,40 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints
 from wlab.surgery.rng import derive_seed, seed_rngs
 
-_MOST_KEPT = 2**26  # elements of output. Up to here a user's metric sees the whole pass, as F1 must; then batch means
+# Up to this many elements of output, a user's metric is computed over the whole pass, as F1 must be. Beyond that, it
+# is averaged over the batches.
+_MAX_KEPT_ELEMENTS = 2**26
 
 
 class Evaluation:
-    def __init__(self, state: State, loader: Prefetcher) -> None:
-        self._state, self._loader = state, loader
+    def __init__(self, state: State, prefetcher: Prefetcher) -> None:
+        self._state, self._prefetcher = state, prefetcher
         self._samples = state.split("eval")
         self._batches = self._load()
         self._counter = ActivationCounter(state.network)
         self._counts: Counts = {}
-        self._verdicts: list[tuple[Ints | None, SampleResults]] = []
+        self._sample_results: list[tuple[Ints | None, SampleResults]] = []
         self._sums: dict[str, float] = defaultdict(float)
         self._size = 0
-        self._kept: list[tuple[Any, Any, int]] = []
-        self._whole = True
+        self._kept: list[tuple[Any, Any, int]] = []  # each batch's output, target and size, for the user's metrics
+        self._can_concatenate = True
         self.metrics: dict[str, float] | None = None  # set when the pass is over
 
     def _load(self) -> Iterator[Batch]:
-        source, seed = self._samples.source, derive_seed(self._state.seed, "eval")
+        source = self._samples.source
+        seed = derive_seed(self._state.seed, "eval")
         size = source.batch_size or self._state.settings.batch_size
         if source.stream:
             yield from (Batch(data, None, size_of(data)) for data in source.batches(size, seed))
             return
-        batches = cut(source.order(0, seed), None, 0, size, source.drop_last, 1)
-        self._loader.follow(BatchSpec(ids, derive_seed(seed, end)) for ids, end, _ in batches)
-        while loaded := self._loader.next():
-            yield Batch(loaded[1], loaded[0].ids, len(loaded[0].ids))
+        batches = cut(source.order(0, seed), denied=None, start=0, size=size, drop_last=source.drop_last, smallest=1)
+        self._prefetcher.follow(BatchSpec(ids, derive_seed(seed, end)) for ids, end, _ in batches)
+        while loaded := self._prefetcher.next():
+            spec, data = loaded
+            yield Batch(data, spec.ids, len(spec.ids))
 
     def advance(self) -> None:
-        """Do one batch, or finish."""
+        """Evaluate one batch, or finish the pass if there are no more."""
         task = self._state.task
         with ExitStack() as stack:
             for module in (task.model, task.loss):
@@ -73,18 +77,18 @@ class Evaluation:
         task = self._state.task
         self._size += batch.size
         self._sums["loss"] += float(result.loss) * batch.size
-        self._verdicts.append((batch.ids, task.judge(result)))
+        self._sample_results.append((batch.ids, task.judge(result)))
         for layer, count in self._counter.take(batch.size).items():
             self._counts[layer] = self._counts.get(layer, 0) + count
         if task.metrics:
             pair = (result.output, result.target)
             first: Any = self._kept[0] if self._kept else pair
-            self._whole &= (
+            self._can_concatenate &= (
                 all(isinstance(t, Tensor) and t.ndim > 0 and t.shape[1:] == f.shape[1:] for t, f in zip(pair, first))
-                and result.output.numel() * (len(self._kept) + 1) <= _MOST_KEPT
+                and result.output.numel() * (len(self._kept) + 1) <= _MAX_KEPT_ELEMENTS
             )
             self._kept.append((*pair, batch.size))
-            if not self._whole:
+            if not self._can_concatenate:
                 self._measure_kept()
 
     def _measure_kept(self) -> None:
@@ -100,50 +104,51 @@ class Evaluation:
             outputs, targets, _ = zip(*self._kept)
             self._kept = [(torch.cat(outputs), torch.cat(targets), self._size)]
             self._measure_kept()
-        right, known = np.sum([accuracy(results) for _, results in self._verdicts], axis=0).tolist()
-        metrics = {"eval-loss": self._sums.pop("loss") / self._size} | (
-            {"eval-acc": 100 * right / known} if known else {}
-        )
+        correct, labelled = np.sum([accuracy(results) for _, results in self._sample_results], axis=0).tolist()
+        metrics = {"eval-loss": self._sums.pop("loss") / self._size}
+        if labelled:
+            metrics["eval-acc"] = 100 * correct / labelled
         self.metrics = metrics | {f"eval-{name[1:]}": total / self._size for name, total in self._sums.items()}
         self._state.neurons.set_evaluation(self._counts)
-        for ids, results in self._verdicts:
+        for ids, results in self._sample_results:
             if ids is not None:
                 self._samples.record(ids, results)
 
 
 class Evaluator:
-    """Holds the pass that is under way, if there is one, and those who wait for it."""
+    """Holds the evaluation pass that is under way, if there is one, and the requests that wait for it."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._loader: Prefetcher | None = None
+        self._prefetcher: Prefetcher | None = None
         self._pass: Evaluation | None = None
         self.waiters: list[Future[Any]] = []
-        self.current = False  # whether the last pass was of the present weights
+        self.current = False  # whether the last pass used the current weights
 
     @property
     def busy(self) -> bool:
         return self._pass is not None
 
     def start(self) -> None:
-        self._loader = self._loader or Prefetcher(self._state.split("eval").source)
-        self._pass = Evaluation(self._state, self._loader)
+        self._prefetcher = self._prefetcher or Prefetcher(self._state.split("eval").source)
+        self._pass = Evaluation(self._state, self._prefetcher)
 
     def cancel(self) -> None:
         self._pass = None
 
     def forget(self) -> None:
-        """The run has gone to another point, so neither the last pass nor one that is under way counts."""
-        self._pass, self.current = None, False
+        """Discard the last pass and any that is under way, because the run has gone to another point."""
+        self._pass = None
+        self.current = False
 
     def outdate(self) -> None:
-        """The weights were edited. A pass begins again, or half of it would be of another model."""
+        """Call this after an edit of the weights. A pass under way restarts, so that it does not mix two models."""
         self.current = False
         if self.busy:
             self.start()
 
     def advance(self) -> dict[str, float] | None:
-        """Do one batch. Returns the metrics at the end of the pass; an error ends it too."""
+        """Evaluate one batch. Returns the metrics at the end of the pass. An exception also ends the pass."""
         under_way, self._pass = self._pass, None
         assert under_way
         under_way.advance()
@@ -152,5 +157,5 @@ class Evaluator:
         return under_way.metrics
 
     def close(self) -> None:
-        if self._loader:
-            self._loader.close()
+        if self._prefetcher:
+            self._prefetcher.close()

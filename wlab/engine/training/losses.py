@@ -13,7 +13,7 @@ from wlab.errors import Refused
 
 
 def threshold_of(loss: Any) -> float | None:
-    """For a loss of two classes on one output: where the second begins."""
+    """For a binary loss, the output above which class 1 is predicted. None for any other loss."""
     kind = getattr(loss, "func", loss)
     kind = type(kind) if isinstance(kind, nn.Module) else kind
     if kind in (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits, _binary_loss):
@@ -27,17 +27,19 @@ def name_of(loss: Any) -> str:
 
 
 def is_torchs(loss: Any) -> bool:
+    """Whether the loss is one of torch's, or a default from this module, and so runs no user code."""
     module = getattr(getattr(loss, "func", loss), "__module__", None) or ""
     return module.startswith("torch.nn.") or module == __name__
 
 
 def unreduced(loss: Any) -> Callable[..., Tensor] | None:
+    """The same loss with reduction="none", if it has that option."""
     if isinstance(loss, nn.Module):
         if not isinstance(getattr(loss, "reduction", None), str):
             return None
-        twin = copy.copy(loss)
-        twin.reduction = "none"  # type: ignore[assignment]
-        return twin
+        per_sample = copy.copy(loss)
+        per_sample.reduction = "none"  # type: ignore[assignment]
+        return per_sample
     try:
         return partial(loss, reduction="none") if "reduction" in inspect.signature(loss).parameters else None
     except ValueError:  # a built-in without a signature

@@ -1,7 +1,7 @@
-"""The learning rate: the user's scheduler or a recipe's curves, and a multiplier that stands outside it.
+"""The learning rate: the user's scheduler or a recipe's schedule, times the run's lr-scale.
 
-Between updates the optimizer's groups hold the scheduler's own values, so a schedule that builds on its last value
-never sees the multiplier.
+lr-scale is applied only for the duration of an optimizer update. Between updates the parameter groups hold the
+scheduler's own values, so a scheduler that builds on its last value never sees it.
 """
 
 import copy
@@ -21,16 +21,16 @@ class Schedule:
     def __init__(
         self, optimizer: Callable[[], Optimizer], scheduler: Any, interval: str, *, external: bool = False
     ) -> None:
-        """`optimizer` gives the one in use, which an edit may replace. With `external`, an own loop steps it."""
+        """`optimizer` returns the current one, which an edit may replace. With `external`, the user's loop sets lr."""
         self._get_optimizer, self._own, self._external = optimizer, optimizer(), external
         self.scheduler = scheduler
         self.interval = "evaluation" if isinstance(scheduler, ReduceLROnPlateau) else interval
-        self.peak = self._peak()  # the rate that the file gives
-        # The multiplier as a fraction, so that the rate in use is the very number that was asked for.
+        self.peak = self._peak()  # the learning rate that the model file gives
+        # lr-scale as a numerator and a denominator, so that the learning rate is exactly the number that was asked for.
         self.ratio = (1.0, 1.0)
         self.ended = False  # the scheduler raised, as OneCycleLR does past its last step
         self.rising = scheduler is not None and self.scheduled < self.peak
-        self._held: list[Any] | None = None
+        self._unscaled: list[Any] | None = None  # the groups' learning rates, during an update
 
     @property
     def optimizer(self) -> Optimizer:
@@ -42,17 +42,19 @@ class Schedule:
 
     @property
     def lead(self) -> dict[str, Any]:
-        """The group whose rate is the run's: the first that trains anything."""
+        """The first parameter group that trains anything. Its learning rate is reported as the run's."""
         groups = self.optimizer.param_groups
         return next((group for group in groups if group["params"]), groups[0])
 
     def _peak(self) -> float:
-        curve, group = schedule_of(self.lead), self.lead
-        return curve.peak if curve else float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+        group = self.lead
+        if curve := schedule_of(group):
+            return curve.peak
+        return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
 
     @property
     def scheduled(self) -> float:
-        """The lead group's rate, before the multiplier."""
+        """The lead group's learning rate, before lr-scale."""
         return float(self.lead["lr"])
 
     @property
@@ -68,19 +70,20 @@ class Schedule:
         return self.ratio[0] * (float(group["lr"]) / self.ratio[1])
 
     def regroup(self, tx: Transaction, step: int, *, whole: bool) -> None:
-        """After a change of optimizer. A new one for the `whole` model starts without a multiplier."""
+        """Call this after a change of optimizer. A new optimizer for the `whole` model resets lr-scale to 1."""
         curve = schedule_of(self.lead)
         tx.set_attribute(self, "peak", self._peak())
         tx.set_attribute(self, "ratio", (1.0, 1.0) if whole else self.ratio)
         tx.set_attribute(self, "rising", curve(step + 1) > curve(step) if curve else self.rising and not self.constant)
 
     def follow(self, step: int) -> None:
-        """Set the groups that have a curve to their rate after this many updates."""
+        """Set the learning rate of each group that has a recipe's schedule to its value at this step."""
         if self.optimizer is not self._own:
             for group in self.optimizer.param_groups:
                 if curve := schedule_of(group):
                     group["lr"] = curve(step)
-                    self.rising = curve(step + 1) > group["lr"] if group is self.lead else self.rising
+                    if group is self.lead:
+                        self.rising = curve(step + 1) > group["lr"]
 
     @property
     def scale(self) -> float:
@@ -93,28 +96,30 @@ class Schedule:
     def scale_groups(self) -> None:
         wanted, reference = self.ratio
         if wanted != reference:
-            self._held = [group["lr"] for group in self.optimizer.param_groups]
+            self._unscaled = [group["lr"] for group in self.optimizer.param_groups]
             for group in self.optimizer.param_groups:
                 group["lr"] = wanted * (group["lr"] / reference)
 
     def unscale_groups(self) -> None:
-        held, self._held = self._held, None
-        for group, rate in zip(self.optimizer.param_groups, held or ()):
-            group["lr"] = rate
+        unscaled, self._unscaled = self._unscaled, None
+        for group, lr in zip(self.optimizer.param_groups, unscaled or ()):
+            group["lr"] = lr
 
     def advance(self, interval: str, *measure: float) -> None:
         """Step the scheduler, if this is its interval."""
         if self.scheduler is not None and interval == self.interval and not self.ended and self.own_trains:
-            before, self.ended = self.scheduled, True
+            before = self.scheduled
+            self.ended = True  # and stays so if the scheduler raises
             self.scheduler.step(*measure)
-            self.ended, self.rising = False, self.scheduled > before
+            self.ended = False
+            self.rising = self.scheduled > before
 
     def plateau_measure(self, metrics: dict[str, float]) -> float:
-        """The evaluation's loss; for a scheduler with mode="max", its accuracy or else the user's first metric."""
-        better_high = [value for name, value in metrics.items() if name != "eval-loss"]
+        """What ReduceLROnPlateau watches: the loss, or with mode="max" the accuracy or else the user's first metric."""
         if self.scheduler.mode == "min":
             return metrics["eval-loss"]
-        return better_high[0] if better_high else -metrics["eval-loss"]
+        others = [value for name, value in metrics.items() if name != "eval-loss"]
+        return others[0] if others else -metrics["eval-loss"]
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()

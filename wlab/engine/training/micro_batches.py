@@ -1,6 +1,7 @@
 """Cuts a collated batch into micro-batches, and joins their results."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ from wlab.engine.training.task import Forward
 
 
 def of(state: State, batch: Batch) -> list[Batch]:
-    """As many as the recipe asks for, shared out among the ranks, if the batch has enough samples for that."""
+    """Cut a batch into this rank's share of the recipe's micro-batches, or into fewer if it has too few samples."""
     if batch.parts:
         return list(batch.parts)
     size = batch.size
-    if (number := min(-(-state.recipe.micro_batches // state.batches.ranks), size // state.batches.smallest)) < 2:
+    per_rank = math.ceil(state.recipe.micro_batches / state.batches.ranks)
+    number = min(per_rank, size // state.batches.smallest)
+    if number < 2:
         return [batch]
     parts = []
     for i in range(number):
@@ -29,12 +32,11 @@ def of(state: State, batch: Batch) -> list[Batch]:
 
 
 def join_results(results: list[Forward], parts: list[Batch]) -> Forward:
-    """As if from one pass over the whole batch."""
+    """Combine the results of the micro-batches as if they came from one pass over the whole batch."""
     if len(results) == 1:
         return results[0]
     sizes = [part.size for part in parts]
-    losses, outputs, targets, by_sample = zip(*results)
-    return Forward(*(_join(values, sizes) for values in (losses, outputs, targets, by_sample)))
+    return Forward._make(_join(values, sizes) for values in zip(*results))
 
 
 def _join(values: Sequence[Any], sizes: list[int]) -> Any:
@@ -59,4 +61,5 @@ def _join(values: Sequence[Any], sizes: list[int]) -> Any:
 
 
 def _alike(tensors: Sequence[Tensor], axis: int) -> bool:
+    """Whether the shapes are the same apart from this axis."""
     return len({(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) for tensor in tensors}) == 1

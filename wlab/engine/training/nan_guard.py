@@ -45,7 +45,7 @@ class Fault:
 
 
 class Faulted(WlabError):
-    """A fault that is traced already."""
+    """Carries a fault whose cause has already been traced."""
 
     code = "fault"
 
@@ -55,16 +55,17 @@ class Faulted(WlabError):
 
 
 def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
-    """The loss as a number, if it and every gradient are finite. One device sync for all of them."""
+    """Return the loss as a float, or raise NonFinite if it or any gradient is not finite. Costs one device sync."""
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
     sizes: Iterable[float]
-    if loss.is_cpu:  # nothing to wait for, and sums cost less than norms
-        value, sizes = loss.item(), map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
+    if loss.is_cpu:  # there is no sync to save, and sums cost less than norms
+        value = loss.item()
+        sizes = map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
     else:
         value, *sizes = torch.stack([loss.detach(), *torch._foreach_norm(gradients or [loss.detach()])]).tolist()
     if not math.isfinite(value):
         raise NonFinite(f"the loss is {value}")
-    # A sum of finite values can overflow, so it only raises the suspicion.
+    # A sum of finite values can overflow, so confirm on the gradients themselves.
     if not math.isfinite(sum(sizes)) and not all(g.isfinite().all() for g in gradients):
         raise NonFinite("a gradient is not finite")
     return float(value)

@@ -1,5 +1,6 @@
 """Statistics for each neuron: its age, how often it triggers, and how fast its weights move."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,17 +30,19 @@ POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
 Counts = dict[int, Floats]  # by layer id: (neurons, 4)
 
 
-class _Functional(TorchFunctionMode):
+class _FunctionalCalls(TorchFunctionMode):
     """Sees the outputs of layers whose weight is used without their module, as in `F.linear(x, self.qkv.weight)`."""
 
     def __init__(self, layers: list[Layer], count: Callable[[Layer, Any, object, Any], None]) -> None:
-        self._layers, self._count = {id(layer.weight): layer for layer in layers}, count
+        self._layers = {id(layer.weight): layer for layer in layers}
+        self._count = count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if len(args) > 1 and (layer := self._layers.get(id(args[1]))):
-            usual = "linear" if layer.kind == "linear" else "conv_transpose" if layer.axis else "conv"
-            if getattr(func, "__name__", "").rstrip("123d") == usual:
+            convolution = "conv_transpose" if layer.axis else "conv"
+            expected = "linear" if layer.kind == "linear" else convolution
+            if getattr(func, "__name__", "").rstrip("123d") == expected:
                 self._count(layer, layer.module, args, output)
         return output
 
@@ -48,7 +51,8 @@ class ActivationCounter:
     """Counts outputs above zero while it is attached. Nothing leaves the device until `take`."""
 
     def __init__(self, network: Network) -> None:
-        self._layers, graph = network.layers, network.graph
+        graph = network.graph
+        self._layers = network.layers
         self._uncalled = [
             layer
             for layer in self._layers
@@ -63,7 +67,7 @@ class ActivationCounter:
                 module = layer.module if layer.norm is None else layer.norm
                 hooks.enter_context(module.register_forward_hook(partial(self._count, layer)))
             if self._uncalled:
-                hooks.enter_context(_Functional(self._uncalled, self._count))
+                hooks.enter_context(_FunctionalCalls(self._uncalled, self._count))
             yield
 
     @contextmanager
@@ -98,11 +102,12 @@ class ActivationCounter:
         seen, self._seen = self._seen, []
         counts: Counts = {}
         if seen:
-            table, start = torch.cat([sums for *_, sums in seen], dim=1).cpu().numpy(), 0
+            table = torch.cat([sums for *_, sums in seen], dim=1).cpu().numpy()
+            start = 0
             for layer, outputs, samples, sums in seen:
                 count = counts.setdefault(layer.id, np.zeros((sums.shape[1], 4)))
-                count[:, POSITIVE::TRIGGERED] += table[:, start : start + len(count)].T
-                count[:, OUTPUTS::TRIGGERED] += outputs, samples
+                count[:, POSITIVE::2] += table[:, start : start + len(count)].T  # POSITIVE and TRIGGERED
+                count[:, OUTPUTS::2] += outputs, samples  # OUTPUTS and SAMPLES
                 start += len(count)
         for count in counts.values():
             if count[0, SAMPLES] > batch_size:  # it was called several times, or on the positions of a sequence
@@ -121,11 +126,11 @@ class NeuronStats:
         self._arrays = {layer.id: _unmeasured(layer.neurons, 0) for layer in network.layers}
         self._references = {layer.id: _sampled(layer) for layer in network.layers}
         self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
-        self._warming = True
-        self._before_step = dict(self._references)  # the weights one step ahead of a window's end
+        self._warming = True  # some neuron has been measured on fewer than DEAD_AFTER samples
+        self._before_step = dict(self._references)  # the weights before a step whose update is being measured
         self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
-        self.updates_lr = 0.0  # the rate that they were measured at
-        self.peak_update = (0.0, 0.0, 0)  # the largest median of those so far, with its learning rate and step
+        self.updates_lr = 0.0  # the learning rate at which they were measured
+        self.peak_update = (0.0, 0.0, 0)  # the largest median of `updates` so far, with its learning rate and step
 
     def keys(self, layer: Layer) -> Ints:
         """For each neuron, a number that stays with it when its id changes."""
@@ -136,6 +141,7 @@ class NeuronStats:
         tx.set_item(self._keys, layer.id, np.where(origins == NEW, old.max() + np.cumsum(origins == NEW), old[origins]))
 
     def wants(self, step: int) -> bool:
+        """Whether this step should count activations."""
         return self._warming or step % MEASURE_EVERY == 0
 
     def add_training(self, counts: Counts) -> None:
@@ -152,24 +158,27 @@ class NeuronStats:
             self._arrays[layer]["eval_trigger_rate"] = count[:, POSITIVE] / count[:, OUTPUTS]
 
     def after_step(self, step: int, lr: float) -> None:
-        closing, looking = _ends_window(step), _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0)
-        looking |= not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
-        if not (closing or looking or self._before_step):
+        window_ends = _ends_window(step)
+        # The size of an update is measured at the end of some windows, and when the learning rate has moved far.
+        measure_next = _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0)
+        measure_next |= not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
+        if not (window_ends or measure_next or self._before_step):
             return
         now = {layer.id: _sampled(layer) for layer in self._network.layers}
-        if closing:
+        if window_ends:
             self._close_window(now)
         if self._before_step:
             self._measure_updates(now, step, lr)
-        if looking:
+        if measure_next:
             self._before_step = dict(now)
 
     def _measure_updates(self, now: dict[int, dict[str, Tensor]], step: int, lr: float) -> None:
-        before, self._before_step, self.updates_lr = self._before_step, {}, lr
+        before, self._before_step = self._before_step, {}
+        self.updates_lr = lr
         for layer, sampled in before.items():
             if (old := sampled.get("weight_difference")) is not None:
                 change = (now[layer]["weight_difference"] - old).abs()
-                moved = change.any(dim=1) | ~change.any()  # a frozen or dead neuron says nothing about the rate
+                moved = change.any(dim=1) | ~change.any()  # frozen and dead neurons would dilute the mean
                 self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
         if moving := [ratio for ratio in self.updates.values() if ratio]:
             self.peak_update = max(self.peak_update, (median_low(moving), lr, step))
@@ -184,7 +193,7 @@ class NeuronStats:
             self._references[layer.id] = now
 
     def follow(self, tx: Transaction, layer: Layer, origins: Ints | None, age: int) -> None:
-        """After an edit to a layer's weights. `origins` gives each neuron's old position, or NEW."""
+        """Update the statistics after an edit of a layer. `origins` gives each neuron's old position, or NEW."""
         if layer.kind == "heads":
             return
         if origins is not None:
@@ -199,7 +208,8 @@ class NeuronStats:
         if layer.kind == "heads":
             return
         arrays = {name: array.copy() for name, array in self._arrays[layer.id].items()}
-        arrays["recent"][neurons], arrays["eval_trigger_rate"][neurons] = 0, np.nan
+        arrays["recent"][neurons] = 0
+        arrays["eval_trigger_rate"][neurons] = np.nan
         tx.set_item(self._arrays, layer.id, arrays)
         tx.set_attribute(self, "_warming", True)
 
@@ -210,7 +220,8 @@ class NeuronStats:
 
     def columns(self, layer: Layer, age: int) -> dict[str, NDArray[Any]]:
         """The layer's table for `wlab.where`. The arrays are the caller's own."""
-        arrays, rates, ids = self._arrays[layer.id], self._network.rates[layer.id], np.arange(layer.neurons)
+        arrays, rates = self._arrays[layer.id], self._network.rates[layer.id]
+        ids = np.arange(layer.neurons)
         count = arrays["recent"].sum(axis=1)
         norms = np.full(len(ids), np.nan)
         if not layer.unsupported:
@@ -232,27 +243,41 @@ class NeuronStats:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"arrays": self._arrays, "references": self._references, "warming": self._warming, "keys": self._keys}
-        return state | {"updates": self.updates, "updates_lr": self.updates_lr, "peak_update": self.peak_update}
+        return {
+            "arrays": self._arrays,
+            "references": self._references,
+            "warming": self._warming,
+            "keys": self._keys,
+            "updates": self.updates,
+            "updates_lr": self.updates_lr,
+            "peak_update": self.peak_update,
+        }
 
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         tx.preserve_attributes(self)
-        self._keys, self._before_step, self.updates_lr = state["keys"], {}, state.get("updates_lr", 0.0)
-        self.updates, self.peak_update = state.get("updates", {}), state.get("peak_update", (0.0, 0.0, 0))
-        self._arrays, self._references, self._warming = state["arrays"], state["references"], state["warming"]
+        self._arrays = state["arrays"]
+        self._references = state["references"]
+        self._warming = state["warming"]
+        self._keys = state["keys"]
+        self.updates = state.get("updates", {})
+        self.updates_lr = state.get("updates_lr", 0.0)
+        self.peak_update = state.get("peak_update", (0.0, 0.0, 0))
+        self._before_step = {}
 
 
 def _ends_window(step: int) -> bool:
-    """The first windows of weight changes are short, so that there is soon something to show."""
+    """The first windows end at powers of two, so that there is soon a weight difference to show."""
     return step % DIFFERENCE_WINDOW == 0 or (step < DIFFERENCE_WINDOW and not step & (step - 1))
 
 
 def _sampled(layer: Layer) -> dict[str, Tensor]:
-    """A copy of the layer's weights and biases, a row for each neuron."""
+    """A copy of the layer's weights and biases, with a row for each neuron and at most DIFFERENCE_COLUMNS a tensor."""
+    if layer.unsupported:
+        return {}
     found: dict[str, list[Tensor]] = {}
-    for part in [] if layer.unsupported else layer.parts():
+    for part in layer.parts():
         if part.role in ("weight", "bias"):
             rows = part.rows().reshape(layer.neurons, -1)
-            rows = rows[:, :: -(-rows.shape[1] // DIFFERENCE_COLUMNS)]
+            rows = rows[:, :: math.ceil(rows.shape[1] / DIFFERENCE_COLUMNS)]
             found.setdefault(f"{part.role}_difference", []).append((rows.abs() if rows.is_complex() else rows).float())
     return {name: torch.cat(blocks, dim=1) for name, blocks in found.items()}

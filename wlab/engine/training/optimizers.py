@@ -14,9 +14,9 @@ from wlab.surgery.combined_optimizer import CombinedOptimizer
 from wlab.surgery.network import Network
 from wlab.surgery.transaction import ABSENT, Transaction
 
-Group = dict[str, Any]  # wlab's own have `names` beside `params`
-# State that means the same in one of torch's optimizers and in one of wlab's rules.
-_SAME_SLOTS = {
+Group = dict[str, Any]  # a parameter group. Those of wlab's optimizer have `names` beside `params`
+# Optimizer state that means the same in one of torch's optimizers and in one of wlab's rules.
+_EQUIVALENT_STATE = {
     (torch.optim.Adam, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
     (torch.optim.AdamW, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
     (torch.optim.SparseAdam, "adam"): {"exp_avg": "momenta", "exp_avg_sq": "velocities"},
@@ -33,7 +33,7 @@ class Optimizers:
 
     @property
     def groups(self) -> list[Group]:
-        """wlab's own, oldest first."""
+        """The parameter groups of wlab's optimizer, oldest first."""
         return self._ours.param_groups if self._ours else []
 
     def quantized(self) -> AbstractContextManager[None]:
@@ -42,48 +42,59 @@ class Optimizers:
         return quantized(self._network.model, groups) if wanted else nullcontext()
 
     def assign(self, tx: Transaction, settings: Group | None, names: list[str]) -> int:
-        """Give these parameters to a rule, or with None back to the file's. Returns how many kept their state."""
+        """Give these parameters to the rule in `settings`, or with None back to the model file's optimizer.
+
+        Returns how many of them kept their optimizer state.
+        """
         chosen = set(names)
         rest = [group | {"names": [name for name in group["names"] if name not in chosen]} for group in self.groups]
-        groups = [group for group in rest if group["names"]] + ([settings | {"names": names}] if settings else [])
+        groups = [group for group in rest if group["names"]]
+        if settings:
+            groups.append(settings | {"names": names})
         if isinstance(self.own, torch.optim.LBFGS) and 0 < sum(len(g["names"]) for g in groups) < len(self.named):
             raise Refused(
-                "LBFGS treats all the parameters as one, and cannot share them. Leave out --match.",
+                "LBFGS cannot share the parameters with another optimizer. Leave out --match.",
                 code="invalid_optimizer",
             )
         states = {p: dict(self._ours.state.get(p, {})) for g in self.groups for p in g["params"]} if self._ours else {}
-        carried = {self.named[name]: self._carried(self.named[name], settings) for name in names}
+        carried = {self.named[name]: self._carried_state(self.named[name], settings) for name in names}
         self._arrange(tx, groups)
-        for parameter, state in (states | carried).items() if self._ours else ():
-            if state:
-                self._ours.state[parameter] = state  # type: ignore[union-attr]
+        if self._ours:
+            for parameter, state in (states | carried).items():
+                if state:
+                    self._ours.state[parameter] = state
         self._network.use(tx, self._combined())
-        return sum(map(bool, carried.values())) if settings else 0
+        return sum(1 for state in carried.values() if state)
 
-    def _carried(self, parameter: Tensor, settings: Group | None) -> dict[str, Any]:
+    def _carried_state(self, parameter: Tensor, settings: Group | None) -> dict[str, Any]:
+        """The part of the parameter's optimizer state that the new rule can go on with."""
         old = self._network.optimizer.state.get(parameter)
         if not old or settings is None:
             return {}
         group = next(g for g in self._network.optimizer.param_groups if any(p is parameter for p in g["params"]))
-        same = {slot: slot for slot in settings["initial_slots"]} if group.get("rule") == settings["rule"] else {}
-        state = {new: old.get(key) for key, new in _SAME_SLOTS.get((type(self.own), settings["rule"]), {}).items()}
-        state = {slot: old.get(slot) for slot in same} or ({} if "rule" in group else state)
-        if not all(isinstance(slot, Tensor) and not slot.is_sparse for slot in state.values()):
+        if "rule" not in group:
+            equivalents = _EQUIVALENT_STATE.get((type(self.own), settings["rule"]), {})
+            state = {new_key: old.get(key) for key, new_key in equivalents.items()}
+        elif group["rule"] == settings["rule"]:
+            state = {key: old.get(key) for key in settings["initial_slots"]}
+        else:
             return {}
-        if state and settings.get("bias_correction"):  # moments that were kept without a count are taken for mature
+        if not all(isinstance(value, Tensor) and not value.is_sparse for value in state.values()):
+            return {}
+        if state and settings.get("bias_correction"):  # moments without a step count need no more correction
             return state | {"step": int(old.get("step", 2**30))}
         return state
 
     def _arrange(self, tx: Transaction, groups: Sequence[Group]) -> None:
-        listed = [group | {"params": [self.named[name] for name in group["names"]]} for group in groups]
+        with_params = [group | {"params": [self.named[name] for name in group["names"]]} for group in groups]
         try:
-            tx.set_attribute(self, "_ours", RuleOptimizer(listed) if listed else None)
+            tx.set_attribute(self, "_ours", RuleOptimizer(with_params) if with_params else None)
         except ValueError as error:
-            raise Refused(f"{error} Choose others with --match.", code="invalid_optimizer") from None
-        taken = {parameter for group in listed for parameter in group["params"]}
-        for group, first in zip(self.own.param_groups, self._own_groups):
-            for key, items in first.items():
-                tx.set_item(group, key, [item for item, p in zip(items, first["params"]) if p not in taken])
+            raise Refused(f"{error} Choose other parameters with --match.", code="invalid_optimizer") from None
+        taken = {parameter for group in with_params for parameter in group["params"]}
+        for group, original in zip(self.own.param_groups, self._own_groups):
+            for key, items in original.items():
+                tx.set_item(group, key, [item for item, p in zip(items, original["params"]) if p not in taken])
         for parameter in taken:
             tx.set_item(self.own.state, parameter, ABSENT)
 
@@ -94,7 +105,7 @@ class Optimizers:
         return [{"rule": group["rule"], "names": group["names"]} for group in self.groups]
 
     def load_state_dict(self, layout: list[Group], tx: Transaction) -> None:
-        """The settings and the state come with the optimizer's own state dict."""
+        """Restore which rule trains which parameter. Their settings and state come with the optimizer's state dict."""
         if layout != self.state_dict():
             self._arrange(tx, layout)
             self._network.use(tx, self._combined())
@@ -107,4 +118,6 @@ def keep_ftrl_weights(optimizer: torch.optim.Optimizer, tx: Transaction) -> list
         tx.set_item(group, "keep_weights", True)
     if not groups:
         return []
-    return [f"{groups[0]['rule']} has keep_weights=True from here on, or its optimizer state would undo this edit."]
+    return [
+        f"{groups[0]['rule']} now has keep_weights=True, because its optimizer state would otherwise undo this edit."
+    ]

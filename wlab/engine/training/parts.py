@@ -1,4 +1,4 @@
-"""Adapters that make parts of a run's state out of objects that know nothing of runs."""
+"""Adapters that give other objects the `state_dict` and `load_state_dict` of a part of a run's state."""
 
 from functools import partial
 from typing import Any

@@ -83,7 +83,7 @@ class StepHooks:
         return StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, forward)
 
     def after_update(self, batch: Batch) -> StepResult | None:
-        """Returns what to put on record. Only rank 0 keeps records."""
+        """Returns the step's result for the metrics log, or None on a rank other than 0."""
         state, result = self._state, self._result
         if self._model:
             state.network.after_update()
@@ -101,7 +101,7 @@ class StepHooks:
         return result
 
     def as_at_start(self) -> AbstractContextManager[None]:
-        """In the middle of a step, lets other code run the model as the step found it, without being measured."""
+        """In the middle of a step, lets other code run the model as it was at the step's start, without counting."""
         return self._model.as_at_start() if self._model else nullcontext()
 
     def abandon(self, error: BaseException) -> Fault:

@@ -1,6 +1,6 @@
 """Turns finished steps into metrics and sample records.
 
-Small outputs are kept for a moment and judged many steps at once, which costs a fraction of doing so at each step.
+Small outputs are buffered for a moment and processed many steps at once, which costs far less than at each step.
 """
 
 import math
@@ -18,8 +18,9 @@ from wlab.engine.training.state import State
 from wlab.engine.training.task import Forward, scores_of
 from wlab.surgery.layers import Ints
 
-_MOST_ELEMENTS = 2**18
-_MOST_SECONDS = 0.7
+# The buffered steps are processed when either limit is passed.
+_MAX_ELEMENTS = 2**18
+_MAX_SECONDS = 0.7
 
 
 class StepResult(NamedTuple):
@@ -41,20 +42,20 @@ class StepResult(NamedTuple):
         return cls(step, age, ids, size, metrics, None if scores is None else scores.detach(), target, result.losses)
 
     @property
-    def form(self) -> list[Any]:
-        """Steps of one form can be judged together."""
+    def signature(self) -> list[Any]:
+        """Steps with the same signature can be concatenated."""
         shapes = [t if t is None else t.shape for t in (self.scores, self.target, self.losses)]
         return [self.ids is None, self.size, *shapes]
 
 
 def accuracy(results: SampleResults) -> tuple[int, int]:
-    """How many samples were right, and how many had a class."""
-    (right,), (known,) = _accuracies(results, np.array([sys.maxsize]))
-    return right, known
+    """The number of correct predictions, and the number of samples that have a class label."""
+    (correct,), (labelled,) = _accuracies(results, np.array([sys.maxsize]))
+    return correct, labelled
 
 
 def _accuracies(results: SampleResults, ends: Ints) -> list[list[int]]:
-    """The same for each stretch of rows."""
+    """The two counts of `accuracy` for consecutive ranges of rows, which end at `ends`."""
     if results.labels is None or results.predictions is None:
         return [[0] * len(ends)] * 2
     masks = (results.labels == results.predictions, results.labels >= 0)
@@ -64,26 +65,29 @@ def _accuracies(results: SampleResults, ends: Ints) -> list[list[int]]:
 class StepMetrics:
     def __init__(self, state: State, record: Callable[[int, int, dict[str, float]], None]) -> None:
         """`record` gets the step, the number of samples seen, and the metrics."""
-        self._state, self._task, self._samples, self._record = state, state.task, state.train, record
+        self._state, self._record = state, record
+        self._task, self._samples = state.task, state.train
         self._steps: list[StepResult] = []
-        self._form: list[Any] = []
-        self._each = 0  # elements that a step of that form keeps alive
+        self._signature: list[Any] = []
+        self._elements_per_step = 0  # that a buffered step keeps in memory
         self._due = 0.0
 
     def add(self, step: StepResult) -> None:
-        form = step.form
-        if () in form[2:4]:  # no row for each sample
-            form = (step := step._replace(scores=None, target=None)).form
-        if form != self._form:
+        signature = step.signature
+        if () in signature[2:4]:  # the scores or the target are a scalar, with no row for each sample
+            step = step._replace(scores=None, target=None)
+            signature = step.signature
+        if signature != self._signature:
             self.flush()
-            self._form, self._each = form, sum(math.prod(shape or ()) for shape in form[2:4])
+            self._signature = signature
+            self._elements_per_step = sum(math.prod(shape or ()) for shape in signature[2:4])
         self._steps.append(step)
-        if len(self._steps) * self._each > _MOST_ELEMENTS or time.monotonic() > self._due:
+        if len(self._steps) * self._elements_per_step > _MAX_ELEMENTS or time.monotonic() > self._due:
             self.flush()
 
     def flush(self) -> None:
         steps, self._steps = self._steps, []
-        self._due = time.monotonic() + _MOST_SECONDS
+        self._due = time.monotonic() + _MAX_SECONDS
         if not steps:
             return
         scores, target, losses = (
@@ -95,10 +99,11 @@ class StepMetrics:
         if ids is not None:
             self._samples.record(ids, results)
         ends = np.cumsum([step.size if step.target is None else step.target.shape[0] for step in steps])
-        for step, right, known in zip(steps, *_accuracies(results, ends)):
-            self._publish(
-                step.step, step.age, {"train-acc": 100 * right / known} | step.metrics if known else step.metrics
-            )
+        for step, correct, labelled in zip(steps, *_accuracies(results, ends)):
+            metrics = step.metrics
+            if labelled:
+                metrics = {"train-acc": 100 * correct / labelled} | metrics
+            self._publish(step.step, step.age, metrics)
 
     def record_now(self, metrics: dict[str, float]) -> None:
         """Record metrics that are not a step's own, such as an evaluation's, at the present step."""

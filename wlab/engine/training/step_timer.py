@@ -4,7 +4,7 @@ import time
 
 
 class StepTimer:
-    """Samples a second, over about the last second spent in steps."""
+    """Keeps decaying sums, which cover about the last second that was spent in steps."""
 
     def __init__(self) -> None:
         self._samples = self._seconds = self._began = 0.0
@@ -18,9 +18,11 @@ class StepTimer:
 
     def end(self, samples: int) -> None:
         self.last = seconds = time.perf_counter() - self._began
-        kept = 1 / (1 + seconds)
-        self._samples, self._seconds = self._samples * kept + samples, self._seconds * kept + seconds
-        self._steps, self._waited = self._steps * kept + 1, self._waited * kept + self._loaded
+        decay = 1 / (1 + seconds)
+        self._samples = self._samples * decay + samples
+        self._seconds = self._seconds * decay + seconds
+        self._steps = self._steps * decay + 1
+        self._waited = self._waited * decay + self._loaded
 
     @property
     def waiting(self) -> tuple[float, float]:
@@ -29,4 +31,5 @@ class StepTimer:
 
     @property
     def speed(self) -> float:
+        """Samples per second."""
         return self._samples / self._seconds if self._seconds else 0.0

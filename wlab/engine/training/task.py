@@ -1,4 +1,4 @@
-"""From a batch to a loss, and from outputs to a verdict on each sample."""
+"""Computes a batch's loss, and each sample's loss, prediction and margin."""
 
 import copy
 import inspect
@@ -47,7 +47,7 @@ def target_of(data: Any) -> Any:
 
 class Task:
     repeatable = True  # whether `forward` gives the loss that the step had
-    observed = False  # the step is a script's own, so wlab learns the task by watching and can run only the model
+    observed = False  # a script runs the step, so wlab learns the task by watching and can run only the model
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Task:
         self.has_sample_losses = False
         self.classes: int | None = None
         self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
-        self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # a forward pass
+        self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # wraps each forward pass
         self._step = step
         self._signature = inspect.signature(unwrap(model).forward)
         self._unpack: bool | None = None
@@ -73,16 +73,18 @@ class Task:
         self._sample_loss: Callable[..., Tensor] | None = None
 
     def split(self, data: Any) -> tuple[Any, Any]:
-        """A batch's input and target. The target is None if there is none to tell apart."""
+        """A batch's input and target. The target is None if the batch has no recognisable one."""
         if isinstance(data, tuple | list) and len(data) > 1:
-            return data[0] if len(data) == 2 else tuple(data[:-1]), data[-1]
+            inputs = data[0] if len(data) == 2 else tuple(data[:-1])
+            return inputs, data[-1]
         if isinstance(data, Mapping) and (key := next((k for k in _TARGET_KEYS if k in data), None)):
             # What `forward` cannot take, such as a file's path, is left out.
             others = {k: v for k, v in data.items() if k != key}
-            inputs = {
-                k: v for k, v in others.items() if isinstance(v, Tensor) or k in self._signature.parameters
-            } or others
-            return next(iter(inputs.values())) if len(inputs) == 1 else inputs, data[key]
+            usable = {k: v for k, v in others.items() if isinstance(v, Tensor) or k in self._signature.parameters}
+            inputs = usable or others
+            if len(inputs) == 1:
+                (inputs,) = inputs.values()
+            return inputs, data[key]
         return data, None
 
     def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
@@ -124,7 +126,7 @@ class Task:
         return True
 
     def example(self, data: Any) -> Any:
-        """What the tracer runs. A loss of the user's own is part of it, since that may read hidden neurons."""
+        """The forward pass that the tracer runs. It includes a custom loss, since that may read hidden neurons."""
         data = tree_map_only(Tensor, Tensor.clone, self.place(data))  # a model may write into its input
         if self._step:
             return self._step(self.model, data)
@@ -162,7 +164,7 @@ class Task:
         return Forward(loss.mean(), output, target, _per_sample(loss.detach()))
 
     def adapt(self, data: Any, size: int) -> None:
-        """Learn from one batch what kind of task this is. Run it with the model undisturbed."""
+        """Learn from one batch what kind of task this is. The caller must preserve the model's state."""
         if not self._step:
             inputs, target = self.split(self.place(data))
             if target is None:
@@ -204,7 +206,7 @@ class Task:
 
     @torch.no_grad()
     def sample_losses(self, result: Forward) -> Tensor | None:
-        """Apart from the loss itself: under class weights, that is not the mean of these."""
+        """Each sample's loss. With class weights, the batch's loss is not the mean of these."""
         if result.losses is not None or self._sample_loss is None:
             return result.losses
         losses = self._sample_loss(scores_of(result.output) if is_torchs(self.loss) else result.output, result.target)
@@ -220,7 +222,7 @@ class Task:
 
     @torch.no_grad()
     def judge(self, result: Forward, ids: Ints | None = None) -> SampleResults:
-        """With the samples' ids, it also finds their decoy margins."""
+        """Each sample's label, prediction, loss and margin. Given `ids`, also its decoy margin and rival class."""
         losses = self.sample_losses(result) if self.has_sample_losses else None
         results = SampleResults(self.labels(result.target), None, None if losses is None else _floats(losses), None)
         scores = scores_of(result.output)
@@ -232,21 +234,22 @@ class Task:
         labels = results.labels.clip(0, self.classes - 1).astype(np.int64)
         columns = [labels]
         if ids is not None and len(ids) == len(labels):
-            columns.append(
-                (labels + 1 + (scrambled(ids) % np.uint64(self.classes - 1)).astype(np.int64)) % self.classes
-            )
-        chosen = np.stack(columns, 1)
-        best, predictions = scores.max(1, keepdim=True)
-        second, seconds = scores.scatter(1, predictions, -torch.inf).max(1, keepdim=True)
-        own = _floats(scores.gather(1, torch.from_numpy(chosen).to(scores.device)))
-        first, runner_up = (t.to("cpu", torch.int32).numpy() for t in (predictions, seconds))
+            # A decoy is a wrong label, which the sample's id fixes.
+            offsets = (scrambled(ids) % np.uint64(self.classes - 1)).astype(np.int64)
+            columns.append((labels + 1 + offsets) % self.classes)
+        chosen = np.stack(columns, 1)  # (samples, 1 or 2): the label, and perhaps the decoy
+        best_score, best_class = scores.max(1, keepdim=True)
+        second_score, second_class = scores.scatter(1, best_class, -torch.inf).max(1, keepdim=True)
+        chosen_scores = _floats(scores.gather(1, torch.from_numpy(chosen).to(scores.device)))
+        predicted, runner_up = (t.to("cpu", torch.int32).numpy() for t in (best_class, second_class))
         with np.errstate(invalid="ignore"):
-            margins = own - np.where(chosen == first, _floats(second), _floats(best))
+            margins = chosen_scores - np.where(chosen == predicted, _floats(second_score), _floats(best_score))
         margins[results.labels < 0] = np.nan
-        results = results._replace(predictions=first[:, 0], margins=margins[:, 0])
+        results = results._replace(predictions=predicted[:, 0], margins=margins[:, 0])
         if len(columns) == 1:
             return results
-        return results._replace(decoys=margins[:, 1], rivals=np.where(chosen[:, :1] == first, runner_up, first)[:, 0])
+        rivals = np.where(chosen[:, :1] == predicted, runner_up, predicted)
+        return results._replace(decoys=margins[:, 1], rivals=rivals[:, 0])
 
     @torch.no_grad()
     def user_metrics(self, output: Any, target: Any) -> dict[str, float]:
