@@ -7,6 +7,7 @@ import torch
 from harness import CNN, MLP, UNEXPECTED, refused
 
 from wlab import Refused, UsageError
+from wlab.text import code_of
 
 OPTIMIZERS = [
     "SGD(P, 0.05, momentum=0.9, weight_decay=0.01)",
@@ -48,7 +49,7 @@ def test_a_freeze_does_not_leak(serve, optimizer):
     assert [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups] == settings
 
 
-def test_a_freeze_before_the_first_step_leaves_slots_as_new(serve):
+def test_a_freeze_before_the_first_step_leaves_the_optimizer_state_zero(serve):
     run = serve(MLP)
     run.freeze(0, [2])
     run.step(3)
@@ -69,7 +70,7 @@ def test_the_norm_does_not_escape(serve):
         assert (old == new).tolist() == [False, False, False, False, True, False]
 
 
-def test_a_rate_scales_the_update(serve):
+def test_a_learning_rate_factor_scales_the_update(serve):
     run = serve(MLP)
     run.step(10)
     saved, start = run.checkpoint().checkpoint, run.model[5].weight.detach().clone()
@@ -84,7 +85,7 @@ def test_a_rate_scales_the_update(serve):
     assert torch.equal(slowed[[0, 2]], normal[[0, 2]])
 
 
-def test_repeats_change_nothing_and_the_rate_returns(serve):
+def test_repeats_change_nothing_and_unfreezing_restores_the_factor(serve):
     run = serve(MLP)
     run.lr(0, [3], factor=0.25)
     assert [run.freeze(0, [3]).changed for _ in range(2)] == [True, False]
@@ -240,15 +241,14 @@ def test_zero(serve):
     run.step(5)
     run.freeze(1, [2])
     reply = run.zero(1, [2])
-    assert "stays dead" in reply.notes[0]
-    assert "frozen" in reply.notes[1]
+    assert [code_of(note) for note in reply.notes] == ["zeroed_neuron_stays_dead", "frozen_values_changed"]
     weight, bias, scale, shift, mean, variance, *slots = map(torch.tensor, rows(run, 1, [2]))
     assert not any(t.any() for t in (weight, bias, scale, shift, *slots))
     assert mean.all()
     assert variance.all()
     assert run.neurons(1)[2].frozen
 
-    assert "regrows" in run.zero(2, [0, 1], incoming=1).notes[0]
+    assert code_of(run.zero(2, [0, 1], incoming=1).notes[0]) == "zeroed_weights_regrow"
     assert (run.model[8].weight == 0).nonzero().tolist() == [[row, column] for row in (0, 1) for column in range(4, 8)]
 
 

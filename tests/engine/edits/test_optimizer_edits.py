@@ -9,6 +9,7 @@ from harness import CNN, MLP, OnlyExperimentService, bits, command, refused
 
 import wlab
 from wlab.optim.rule_settings import RULES
+from wlab.text import code_of
 
 LEARNING = [rule for rule in RULES if rule not in ("frequency_estimator", "assign", "user_defined_program")]
 EXAMPLES = Path(wlab.__file__).parent / "examples"
@@ -24,8 +25,10 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
 
 def chosen(rule):
-    penalties = " l1=0.001 l2=0.01" * ("proximal" in rule or rule in ("ftrl", "online_yogi"))
-    return f"{rule} lr=0.02 weight_decay=0.001{penalties}"
+    spec = f"{rule} lr=0.02 weight_decay=0.001"
+    if "proximal" in rule or rule in ("ftrl", "online_yogi"):
+        spec += " l1=0.001 l2=0.01"
+    return spec
 
 
 def now(run):
@@ -99,7 +102,8 @@ def test_a_sparse_embedding_under_each(serve, rule):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_ftrl_undoes_no_edit(serve, own):
-    run = serve(MLP, "import wlab.optim\noptimizer = wlab.optim.Ftrl(model.parameters(), 1e-3, l1=1e-4)" * own)
+    ftrl = "import wlab.optim\noptimizer = wlab.optim.Ftrl(model.parameters(), 1e-3, l1=1e-4)"
+    run = serve(MLP, ftrl if own else "")
     weight = run.model[1].weight
     if not own:
         first = weight.detach().clone()
@@ -124,7 +128,7 @@ def test_a_part_changes_and_the_rest_goes_on_as_it_was(serve):
     before, rest = now(run), rows(run, run.model[3], slice(None))
     assert run.set_optimizer("ftrl", match="1", dry_run=True).changed and now(run) == before
     reply = run.set_optimizer("ftrl", {"lr": 0.1}, match=r"1\.w")
-    assert "1.weight" in reply.message and "starts anew" in reply.notes[0]
+    assert "1.weight" in reply.message and code_of(reply.notes[0]) == "optimizer_state_reset"
     assert rows(run, run.model[3], slice(None)) == rest
     assert not run.set_optimizer("ftrl", {"lr": 0.1}, match=r"1\.w").changed
     run.step(1)
@@ -133,8 +137,8 @@ def test_a_part_changes_and_the_rest_goes_on_as_it_was(serve):
         ("AdamW", 0.005, 4),
         ("ftrl", 0.1, 1),
     ]
-    assert "carries over" in run.set_optimizer("adam", match="3|5").notes[0]
-    assert "carries over" in run.set_optimizer("ftrl", {"l1": 0.01}, match=r"1\.w").notes[0]
+    assert code_of(run.set_optimizer("adam", match="3|5").notes[0]) == "optimizer_state_kept"
+    assert code_of(run.set_optimizer("ftrl", {"l1": 0.01}, match=r"1\.w").notes[0]) == "optimizer_state_kept"
     mixed = run.checkpoint().checkpoint
     run.step(2)
     later = now(run)
@@ -172,7 +176,8 @@ def test_dynamic_rates_are_steered_by_their_tags(serve, tmp_path):
     (path := tmp_path / "o").write_text(
         "adagrad {} learning_rate { dynamic { tag: 1 } } low_dimensional_packing_status: ENABLED"
     )
-    assert "No effect: low_dimensional_packing_status" in run.set_optimizer(path, {"lr": 0.2}, match="1").notes[0]
+    note = run.set_optimizer(path, {"lr": 0.2}, match="1").notes[0]
+    assert code_of(note) == "no_effect" and "low_dimensional_packing_status" in note
     run.set_optimizer("sgd", {"tag": 1}, match="3")
     assert [g.lr for g in run.optimizers()] == [0.001, 0.2, 0.2]
     assert command("set", "lr.1=0", "--server", run.address).returncode == 0

@@ -1,11 +1,14 @@
 """Attention and recurrent layers in a served run."""
 
+import re
+
 import pytest
 import torch
 from harness import ATTENTION, MLP, OnlyExperimentService, command, refused
 
 import wlab
 from wlab import UsageError
+from wlab.text import code_of
 
 ADAMW = "optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)"
 
@@ -20,7 +23,7 @@ def unchanged_rows(run, name, steps=3):
 def test_a_frozen_head_is_its_queries_keys_and_values(serve):
     run = serve(ATTENTION, ADAMW)
     run.step(2)
-    assert "head 2 of layer 1" in run.freeze("attention", heads=[2]).message
+    assert re.search(r"\b2\b.*\b1 \(attention\)", run.freeze("attention", heads=[2]).message)
     assert unchanged_rows(run, "attention.in_proj_weight") == [*range(8, 12), *range(20, 24), *range(32, 36)]
     assert unchanged_rows(run, "attention.out_proj.weight") == []
     run.prune("attention", heads="0")
@@ -53,9 +56,9 @@ def test_zeroing_and_reinitialising_a_head(serve):
 
 def test_bad_heads_are_refused(serve):
     run = serve(ATTENTION)
-    with refused("no_such_head", "head 3.*layer 1"):
+    with refused("no_such_head", r"\b3\b", r"1 \(attention\)"):
         run.prune(1, heads=[0, 3])
-    with refused("no_such_head", r"layer 2.*layer 1 \(attention\)"):
+    with refused("no_such_head", r"2 \(lstm\)", r"1 \(attention\)"):
         run.freeze(2, heads=[0])
     with refused("cannot_reshape"):
         run.prune(1, heads="0-2")
@@ -137,16 +140,17 @@ def test_a_dry_run_lists_everything_and_changes_nothing(serve):
     changed = [(n, shapes[n], list(p.shape)) for n, p in run.model.named_parameters() if shapes[n] != list(p.shape)]
     assert reply.tensors == changed
     assert all(name in shown for name, *_ in changed)
-    assert "attention.num_heads 3 -> 2" in shown
-    assert "layer 0 (embed): neurons 12 -> 8 (gone: 4-7)" in shown
+    assert re.search(r"attention\.num_heads\D+3\D+2\b", shown)
+    assert re.search(r"\(embed\)\D+12\D+8\D+4-7", shown)
 
     def flops(width):  # 6 positions: the embedding, four projections, two products, the LSTM's gates; then the output
         return 2 * (6 * (6 * width + 4 * width**2 + 2 * 6 * width + 20 * (width + 5)) + 15)
 
     assert (reply.values["flops_before"], reply.values["flops"]) == (flops(12), flops(8))
-    assert f"FLOPs for a sample {flops(12):,} -> {flops(8):,}" in shown
+    assert re.search(rf"{flops(12):,}\D+{flops(8):,}", shown)
 
 
 def test_tied_weights_are_named(serve):
     run = serve(MLP, "model[3], model[5] = nn.Linear(10, 10), nn.Linear(10, 10)\nmodel[5].weight = model[3].weight")
-    assert "layer 2 (5) are tied" in run.zero(1, [0]).notes[-1]
+    note = run.zero(1, [0]).notes[-1]
+    assert code_of(note) == "tied_weights_changed" and "2 (5)" in note

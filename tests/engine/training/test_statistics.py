@@ -42,7 +42,7 @@ def test_every_way_to_write_relu_gives_the_same_statistics(serve):
     assert (output[1].dead, output[1].trigger_rate) == (False, 0)  # it feeds no ReLU
 
 
-def test_the_rate_is_taken_after_the_norm(serve):
+def test_the_trigger_rate_is_taken_after_the_norm(serve):
     run = serve(CNN)
     run.step(30)
     run.evaluate()

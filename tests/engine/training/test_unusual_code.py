@@ -6,6 +6,7 @@ import pytest
 from harness import MLP, NOISY, refused, wait_for
 
 from wlab import Refused
+from wlab.text import code_of
 
 MERGING = """
 class Merging(nn.Linear):
@@ -80,13 +81,15 @@ def test_watching_and_restarting_change_nothing(serve, code):
 
 
 def test_a_model_with_its_own_generator_is_not_called_exact(serve):
-    now = serve(MLP, STATEFUL, "model[-1].chance = torch.Generator()").status()
-    assert (now.exact, "generator" in now.notes[0]) == (False, True)
+    run = serve(MLP, STATEFUL, "model[-1].chance = torch.Generator()")
+    now = run.status()
+    assert (now.exact, len(now.notes)) == (False, 1)
+    assert code_of(run.run.notes[0]) == "not_exact"
 
 
 def test_a_nan_does_not_linger_in_an_attribute(serve):
     run = serve(MLP, STATEFUL, "X[40] = float('nan')\ntrain_data = DataLoader(train_data, 16)")
-    with refused("fault", "sample 40"):
+    with refused("fault", r"\b40\b"):
         run.step(5)
     run.deny([40])
     assert run.step(5).step == 7
@@ -124,10 +127,10 @@ def test_edits_ahead_of_a_frozen_reader_say_so(serve):
     before = run.weights(2)
     run.reinit(1, [0])
     assert run.weights(2) == before
-    assert "requires_grad=False" in run.unfreeze(2).notes[0]
+    assert code_of(run.unfreeze(2).notes[0]) == "requires_no_grad"
     run.freeze(1)
-    assert "cannot learn" in run.grow(0, 1).notes[0]
-    assert "until they are unfrozen" in run.reinit(0, [0]).notes[0]
+    assert code_of(run.grow(0, 1).notes[0]) == "new_neurons_cannot_learn"
+    assert code_of(run.reinit(0, [0]).notes[0]) == "readers_frozen"
 
 
 def test_resume_takes_a_changed_rate_and_batch_size_from_the_file(serve):

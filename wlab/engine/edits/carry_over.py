@@ -18,7 +18,7 @@ class RestoreChange:
     checkpoint: int
     settings: dict[str, Any]
     denied: list[int]
-    relabels: list[list[int]] = field(default_factory=list)  # each sample's id, its label, and the dataset's
+    relabels: list[list[int]] = field(default_factory=list)  # [sample id, new label, the dataset's label]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -62,7 +62,7 @@ def kept_settings(state: State) -> dict[str, Any]:
 
 
 def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply:
-    """The second half of a restore: the checkpoint's state is in place."""
+    """Finish a restore. The checkpoint's state has already been loaded."""
     denied = np.zeros_like(state.train.denied)
     denied[change.denied] = True
     tx.set_attribute(state.train, "denied", denied)
@@ -72,6 +72,6 @@ def apply_restore(state: State, tx: Transaction, change: RestoreChange) -> Reply
 
 
 def apply_undo(state: State, tx: Transaction, change: UndoChange) -> Reply:
-    """The end of an undo: the run is back before the edit."""
+    """Finish an undo. The run is already back at the point before the edit."""
     tx.set_attribute(state, "settings", state.settings.updated(change.settings))
     return Reply(f"Undid edit {change.entry}.")

@@ -1,7 +1,7 @@
 """The two halves of every edit.
 
-`resolve` turns a request into a change: the ids, values and seed that it comes to at this moment. `apply` makes a
-change. The journal stores changes, so applying one again, after a crash or in a replay, gives the same bits.
+`resolve` turns a request into a change, which holds the concrete ids, values and seed. `apply` carries out a change.
+The journal stores changes, so applying one again, after a crash or in a replay, gives bit-identical results.
 """
 
 from collections.abc import Callable
@@ -70,7 +70,7 @@ def resolve(state: State, request: Request) -> Change:
 
 
 def apply(state: State, tx: Transaction, change: Change) -> Reply:
-    """The one way in which a change reaches a run, whether it is new or replayed."""
+    """Carry out a change. Every change reaches a run through here, whether it is new or replayed."""
     row = change.row
     writes_weights = row.kind == "weights" and (row.destroys_values or row.changes_shapes)
     tx.on_commit(lambda: state.record_change(None if writes_weights else change))

@@ -34,19 +34,20 @@ class Reply:
     step: int = 0
     layout_version: int = 0
     tensors: list[TensorChange] = field(default_factory=list)
-    dry_run_message: str = ""  # `message` as what the edit would do
+    dry_run_message: str = ""  # replaces `message` in a dry run
 
     def describe(self, done: str, verb: str, what: str) -> "Reply":
-        """Word the reply both ways, as in "Froze neuron 3." and "Would freeze neuron 3."."""
+        """Set the message and its dry-run form, as in "Froze neuron 3." and "Would freeze neuron 3."."""
         self.message, self.dry_run_message = f"{done} {what}", f"Would {verb} {what}"
         return self
 
     def as_dry_run(self) -> "Reply":
-        self.dry_run, self.message = True, self.dry_run_message or self.message
+        self.dry_run = True
+        self.message = self.dry_run_message or self.message
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        """As the journal stores it."""
+        """The form that the journal stores."""
         layers = [
             [c.layer, c.name, c.neurons, c.neurons_before, c.neurons_after, c.inputs_before, c.inputs_after]
             for c in self.layers

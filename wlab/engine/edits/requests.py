@@ -46,13 +46,13 @@ class SettingsEdit:
     name: str | None = None
     lr: float | None = None
     lr_scale: float | None = None
-    peak_lr: float | None = None  # --lr: in place of the file's rate, wherever the schedule stands
+    peak_lr: float | None = None  # --lr: replaces the model file's learning rate, and the schedule scales with it
     batch_size: int | None = None
     eval_every: int | None = None
     checkpoint_every: int | None = None
     steps_left: int | None = None  # -1 lifts the limit
     total_steps: int | None = None  # --steps
-    tags: Mapping[int, float] = field(default_factory=dict)  # dynamic rates
+    tags: Mapping[int, float] = field(default_factory=dict)  # dynamic learning rates, by tag
 
     @property
     def row(self) -> Operation:
@@ -62,7 +62,7 @@ class SettingsEdit:
 @dataclass(frozen=True)
 class OptimizerEdit:
     name: str | None = None
-    text: str | None = None  # a file's, in place of a name
+    text: str | None = None  # the contents of an optimizer file, in place of a name
     settings: Mapping[str, str] = field(default_factory=dict)
     match: str | None = None
 
@@ -74,7 +74,7 @@ class OptimizerEdit:
 @dataclass(frozen=True)
 class RecipeEdit:
     text: str
-    global_clip: bool | None = None  # None: as it is
+    global_clip: bool | None = None  # None leaves it as it is
 
     @property
     def row(self) -> Operation:

@@ -66,7 +66,8 @@ def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
 
 
 def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
-    ids, denied = np.array(change.ids, dtype=np.int64), state.train.denied.copy()
+    ids = np.array(change.ids, dtype=np.int64)
+    denied = state.train.denied.copy()
     new = ids[denied[ids] != change.deny].tolist()
     if not new:
         already = f"Already {'denied' if change.deny else 'allowed'}: {count(len(ids), 'sample')}. Nothing changed."
@@ -83,7 +84,8 @@ def apply_samples(state: State, tx: Transaction, change: SampleChange) -> Reply:
 
 
 def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
-    samples, classes, text = state.train, state.task.classes, edit.label.strip()
+    samples, classes = state.train, state.task.classes
+    text = edit.label.strip()
     ids = samples.checked([edit.sample])
     samples.read_labels(ids, math.inf)
     if classes is None and state.task.observed and not state.age:
@@ -97,7 +99,7 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
         )
     if not samples.in_order:
         raise Refused(
-            "Samples cannot be relabelled: the collate_fn or the loop reorders or mixes those of a batch.",
+            "Samples cannot be relabelled, because the collate_fn or the loop reorders or mixes them within a batch.",
             code="samples_reordered",
         )
     names = {name.strip().lower(): i for i, name in enumerate((state.class_names or [])[:classes])}
@@ -108,18 +110,24 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
     elif (label := names.get(text.lower().removeprefix("name:"), -1)) < 0:
         hint = suggest(text, names) if names else f"The classes have no names; their labels are 0 to {classes - 1}."
         raise Refused(f"There is no class named {text[:80]!r}. {hint}", code="no_such_class")
-    return RelabelChange(edit.sample, label, samples.relabels.get(edit.sample, (0, int(samples.label[edit.sample])))[1])
+    if edit.sample in samples.relabels:
+        _, original = samples.relabels[edit.sample]
+    else:
+        original = int(samples.label[edit.sample])
+    return RelabelChange(edit.sample, label, original)
 
 
 def apply_relabel(state: State, tx: Transaction, change: RelabelChange) -> Reply:
-    samples, names = state.train, dict(enumerate(state.class_names or ()))
+    samples = state.train
+    names = dict(enumerate(state.class_names or ()))
     before = samples.relabels.get(change.sample, (change.original, 0))[0]
     old, new = (f"{label} ({names[label]})" if label in names else str(label) for label in (before, change.label))
     if before == change.label:
-        return Reply(f"Sample {change.sample} has the label {new} already. Nothing changed.", changed=False)
+        return Reply(f"Sample {change.sample} already has the label {new}. Nothing changed.", changed=False)
     samples.set_relabels(tx, samples.relabels | {change.sample: (change.label, change.original)})
-    notes = [f"It is denied. `wlab allow {change.sample}` trains on it again."] * bool(samples.denied[change.sample])
-    reply = Reply(notes=notes, samples=[change.sample], values={"label": change.label})
+    reply = Reply(samples=[change.sample], values={"label": change.label})
+    if samples.denied[change.sample]:
+        reply.notes.append(f"It is denied. Run `wlab allow {change.sample}` to train on it again.")
     return reply.describe("Relabelled", "relabel", f"sample {change.sample} from {old} to {new}, for this run.")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import SettingsEdit
 from wlab.engine.edits.samples import require_batches
+from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
@@ -16,15 +17,15 @@ from wlab.text import ranges
 MAX_BATCH_SIZE = 2**20
 MAX_STEPS = 2**53
 MAX_NAME = 200
-MAX_RATE = 1e30
+MAX_LR = 1e30
 
 
 @dataclass
 class SettingsChange:
     settings: dict[str, Any]  # keys of Settings.to_dict
     ratio: list[float] | None = None  # Schedule.ratio
-    base_lr: float | None = None  # for an optimizer that was given a rate of 0, which no multiplier can lift
-    tags: list[tuple[int, float]] = field(default_factory=list)  # dynamic rates, ahead of the multiplier
+    base_lr: float | None = None  # for an optimizer whose learning rate is 0, which no lr-scale can raise
+    tags: list[tuple[int, float]] = field(default_factory=list)  # dynamic learning rates, before lr-scale
 
     def to_dict(self) -> dict[str, Any]:
         return {"settings": self.settings, "ratio": self.ratio, "base_lr": self.base_lr, "tags": self.tags}
@@ -52,54 +53,69 @@ def resolve_settings(state: State, edit: SettingsEdit) -> SettingsChange:
         ("checkpoint_every", 0, MAX_STEPS),
     ):
         if (value := getattr(edit, name)) is not None:
-            change.settings[name] = _whole(name, value, low, high)
+            change.settings[name] = _in_range(name, value, low, high)
     if edit.batch_size is not None and state.train.source.own_batches:
         raise Refused(
             "The batch size cannot be set: the DataLoader's batch_sampler or dataset makes the batches.",
             code="batch_size_fixed",
         )
     if edit.eval_every:
-        state.split("eval")
+        state.split("eval")  # refuses a run without evaluation data
     if edit.steps_left is not None:
-        left = _whole("steps_left", edit.steps_left, -1, MAX_STEPS)
+        left = _in_range("steps_left", edit.steps_left, -1, MAX_STEPS)
         change.settings["limit"] = None if left == -1 else state.step + left
     if edit.total_steps is not None:
-        change.settings["limit"] = _whole("steps", edit.total_steps, 0, MAX_STEPS)
+        change.settings["limit"] = _in_range("steps", edit.total_steps, 0, MAX_STEPS)
+    change.ratio, change.base_lr = _resolve_lr(state.schedule, edit)
+    change.tags = _resolve_tags(state, edit, change.ratio)
+    return change
 
-    schedule = state.schedule
-    rates = [
-        (edit.lr, schedule.scheduled, "learning rate"),
-        (edit.peak_lr, schedule.peak, "learning rate"),
-        (edit.lr_scale, 1.0, "rate multiplier"),
-    ]
-    for wanted, reference, what in rates:
+
+def _resolve_lr(schedule: Schedule, edit: SettingsEdit) -> tuple[list[float] | None, float | None]:
+    """Returns the `ratio` and the `base_lr` of the change."""
+    ratio = base_lr = None
+    for wanted, reference, what in (
+        (edit.lr, schedule.scheduled, "The learning rate"),
+        (edit.peak_lr, schedule.peak, "The learning rate"),
+        (edit.lr_scale, 1.0, "lr-scale"),
+    ):
         if wanted is None:
             continue
-        if not 0 <= wanted <= MAX_RATE:
-            raise Refused(f"The {what} must be a finite number, 0 or more, not {wanted:g}.", code="invalid_value")
-        if change.ratio is not None:
+        if not 0 <= wanted <= MAX_LR:
+            raise Refused(f"{what} must be a finite number, 0 or more, not {wanted:g}.", code="invalid_value")
+        if ratio is not None:
             raise Refused("Set either lr or lr-scale, not both.", code="conflicting_options")
         if reference == 0 and schedule.constant:
-            change.base_lr, wanted, reference = wanted, 1.0, 1.0
+            base_lr = wanted
+            ratio = [1.0, 1.0]
         elif reference == 0 and wanted > 0:
             raise Refused(
-                f"The schedule's own rate is 0 at this step, so no multiplier gives {wanted:g}. "
+                f"The scheduled learning rate is 0 at this step, so it cannot be scaled to {wanted:g}. "
                 "Take a step first, or use `wlab set lr-scale=X`.",
                 code="zero_learning_rate",
             )
-        change.ratio = [wanted, reference or 1.0]
-    known, (wanted, reference) = sorted(tagged(state)), change.ratio or schedule.ratio
-    for tag, rate in sorted(edit.tags.items()):
+        else:
+            ratio = [wanted, reference or 1.0]
+    return ratio, base_lr
+
+
+def _resolve_tags(state: State, edit: SettingsEdit, new_ratio: list[float] | None) -> list[tuple[int, float]]:
+    """Divide each dynamic learning rate by lr-scale, so that the optimizer uses the value that was asked for."""
+    known = sorted(tagged(state))
+    wanted, reference = new_ratio or state.schedule.ratio
+    tags = []
+    for tag, lr in sorted(edit.tags.items()):
         if tag not in known:
-            hint = f"The tags are {ranges(known)}." if known else "This run has none: `wlab set lr=X` sets its rate."
+            hint = f"The tags are {ranges(known)}." if known else "This run has no tags, so use `wlab set lr=X`."
             raise Refused(f"No optimizer has a dynamic learning rate with the tag {tag}. {hint}", code="no_such_tag")
-        if not 0 <= rate <= MAX_RATE or (rate and not wanted):
+        if not 0 <= lr <= MAX_LR or (lr and not wanted):
             raise Refused(
-                f"lr.{tag} must be a finite number, 0 or more, under an lr-scale above 0, not {rate:g}.",
+                f"Cannot set lr.{tag} to {lr:g}. It must be a finite number, 0 or more, and lr-scale must be above 0.",
                 code="invalid_value",
             )
-        change.tags.append((tag, min(MAX_RATE, rate and rate * (reference / wanted))))
-    return change
+        unscaled = lr * (reference / wanted) if lr else lr
+        tags.append((tag, min(MAX_LR, unscaled)))
+    return tags
 
 
 def tagged(state: State) -> dict[int, list[dict[str, Any]]]:
@@ -108,53 +124,58 @@ def tagged(state: State) -> dict[int, list[dict[str, Any]]]:
     return {group["tag"]: [g for g in groups if g["tag"] == group["tag"]] for group in groups}
 
 
-def _whole(name: str, value: int, low: int, high: int) -> int:
+def _in_range(name: str, value: int, low: int, high: int) -> int:
     if not low <= value <= high:
         raise Refused(f"{name.replace('_', '-')} must be from {low} to {high:,}, not {value}.", code="invalid_value")
     return value
 
 
 def apply_settings(state: State, tx: Transaction, change: SettingsChange) -> Reply:
-    old, new, schedule = state.settings, state.settings.updated(change.settings), state.schedule
+    old, new = state.settings, state.settings.updated(change.settings)
+    schedule = state.schedule
     groups = schedule.groups
     before = (old, [schedule.effective(group) for group in groups], schedule.scale)
     if new.batch_size != old.batch_size:
         require_batches(state, new.batch_size, state.train.denied)
     tx.set_attribute(state, "settings", new)
     tx.set_attribute(state, "eval_due", state.eval_due and new.eval_every > 0)
-    reply, parts = Reply(""), []
+    reply = Reply()
+    parts = []  # of the message, such as "batch-size=32"
     if new.batch_size != old.batch_size and state.train.source.stream:
-        reply.notes.append("The training data is a stream, and starts again from its beginning.")
-    for tag, rate in change.tags:
+        reply.notes.append(f"The training data is {state.train.source.stream}, so it starts again from its beginning.")
+    for tag, lr in change.tags:
         for group in tagged(state)[tag]:
-            tx.set_item(group, "lr", rate)
+            tx.set_item(group, "lr", lr)
     if change.ratio is not None:
         tx.set_attribute(schedule, "ratio", tuple(change.ratio))
-        for group in groups if change.base_lr is not None else ():
-            tx.set_item(group, "lr", group["lr"] or change.base_lr)
+        if change.base_lr is not None:
+            for group in groups:
+                tx.set_item(group, "lr", group["lr"] or change.base_lr)
         parts.append(f"lr={schedule.rate:.6g} (lr-scale={schedule.scale:.6g})")
         reply.values |= {"lr": schedule.rate, "lr_scale": schedule.scale}
         if schedule.rising and schedule.scale != 1:
+            peak = f" to about {schedule.peak * schedule.scale:.3g}" if schedule.peak > schedule.scheduled else ""
             reply.notes.append(
-                "The schedule is still warming up, so the rate will rise from here"
-                + (f" to about {schedule.peak * schedule.scale:.3g}" if schedule.peak > schedule.scheduled else "")
-                + ". `wlab set lr-scale=1` clears the multiplier."
+                f"The schedule is still warming up, so the learning rate will rise from here{peak}. "
+                "`wlab set lr-scale=1` returns to the schedule's own values."
             )
     for tag, _ in change.tags:
         reply.values[f"lr.{tag}"] = schedule.effective(tagged(state)[tag][0])
         parts.append(f"lr.{tag}={reply.values[f'lr.{tag}']:.6g}")
     for name, value in change.settings.items():
         if name == "limit":
-            name, value = "steps_left", "none" if value is None else max(0, value - state.step)
+            name = "steps_left"
+            value = "none" if value is None else max(0, value - state.step)
         parts.append(f"{name.replace('_', '-')}={value}")
         if isinstance(value, int):
             reply.values[name] = value
     reply.changed = before != (new, [schedule.effective(group) for group in groups], schedule.scale)
     if reply.changed:
-        reply.notes += keep_ftrl_weights(state.optimizer, tx) if change.ratio or change.tags else []
+        if change.ratio or change.tags:
+            reply.notes += keep_ftrl_weights(state.optimizer, tx)
         reply.describe("Set", "set", f"{', '.join(parts)}.")
+    elif parts:
+        reply.message = f"Already {', '.join(parts)}. Nothing changed."
     else:
-        reply.message = (
-            f"Already {', '.join(parts)}. Nothing changed." if parts else "No setting was given, so nothing changed."
-        )
+        reply.message = "No setting was given, so nothing changed."
     return reply

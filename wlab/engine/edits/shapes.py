@@ -1,4 +1,4 @@
-"""Removing, adding and sorting neurons in a run, and the account of it that the user gets."""
+"""Edits that remove, add or sort neurons, and the replies that describe what changed."""
 
 import numpy as np
 
@@ -11,18 +11,18 @@ from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
 from wlab.surgery.reshape import LayerMove, Reshaped, reshape
 from wlab.surgery.transaction import Transaction
-from wlab.text import count, ranges
+from wlab.text import Note, count, ranges
 
 
 def prune(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
     targets = [(part.layer, part.neurons) for part in selection.layers]
     reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
     reply = _reshape(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
-    reply.describe("Removed", "remove", f"{selection.description}{_along(reply, len(targets))}.")
-    gone = {listed.layer: listed.neurons for listed in reply.layers}
+    reply.describe("Removed", "remove", f"{selection.description}{_and_coupled(reply, len(targets))}.")
+    removed = {changed.layer: changed.neurons for changed in reply.layers}
     for layer, ids in targets:
-        if len(ids) < len(gone.get(layer.id, ())):
-            reply.notes.insert(0, _in_groups(layer, gone[layer.id], reasons[layer]))
+        if len(ids) < len(removed.get(layer.id, ())):
+            reply.notes.insert(0, _grouped_note(layer, removed[layer.id], reasons[layer]))
     return reply
 
 
@@ -32,31 +32,35 @@ def grow(state: State, tx: Transaction, change: WeightChange, selection: Selecti
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
     reply = _reshape(state, tx, "grow", plans, [layer], change.seed)
     added = reply.layers[0].neurons
-    reply.describe("Added", "add", f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_along(reply, 1)}.")
+    what = f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_and_coupled(reply, 1)}."
+    reply.describe("Added", "add", what)
     if len(added) > change.count:
-        reply.notes.insert(0, _in_groups(layer, added, reason))
+        reply.notes.insert(0, _grouped_note(layer, added, reason))
     return reply
 
 
 def sort(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
     layer, order, _ = selection.layers[0]
-    network, slot = state.network, state.network.graph.neuron_slot(layer)
-    kinds = len(np.unique(plan.swap_groups(network, layer)))
+    network = state.network
+    slot = network.graph.neuron_slot(layer)
+    sets = len(np.unique(plan.swap_groups(network, layer)))
     assert slot
     notes = []
     if len(np.unique(network.graph.units(slot))) < layer.neurons:
         notes.append("These neurons move in groups, so the groups were sorted by their mean.")
-    if kinds > 1:
-        notes.append(f"These neurons fall into {kinds:,} sets that cannot swap places. Each set was sorted on its own.")
+    if sets > 1:
+        notes.append(f"These neurons fall into {sets:,} sets that cannot swap places. Each set was sorted on its own.")
+    what = f"{layer} by {change.statistic}, highest first."
     if (order == np.arange(len(order))).all():
-        return Reply(f"Already in order of falling {change.statistic}: {layer}. Nothing changed.", False, notes)
+        return Reply(f"Already sorted: {what} Nothing changed.", changed=False, notes=notes)
     reply = _reshape(state, tx, "sort", plan.permutation(network, layer, order), [layer])
-    reply.describe("Sorted", "sort", f"{layer} by falling {change.statistic}.")
+    reply.describe("Sorted", "sort", what)
     reply.notes[:0] = notes
     return reply
 
 
-def _along(reply: Reply, asked: int) -> str:
+def _and_coupled(reply: Reply, asked: int) -> str:
+    """The clause about other layers that changed. The first `asked` of the reply's layers are those of the request."""
     others = sum(change.neurons_before != change.neurons_after for change in reply.layers[asked:])
     return f", and the coupled neurons of {count(others, 'other layer')}" if others else ""
 
@@ -66,7 +70,7 @@ def _why_grouped(network: Network, layer: Layer, neurons: Ints) -> str | None:
     return network.graph.why_grouped(slot.labels[neurons]) if slot else None
 
 
-def _in_groups(layer: Layer, changed: list[int], reason: str | None) -> str:
+def _grouped_note(layer: Layer, changed: list[int], reason: str | None) -> str:
     why = f", because of {reason}" if reason else ""
     return f"The neurons of {layer} come in groups{why}. So {len(changed):,} changed: {ranges(changed)}."
 
@@ -79,51 +83,68 @@ def _reshape(
     result = reshape(network, tx, plans, seed)
     reply.values |= {"parameters": network.count_parameters(), "flops": network.count_flops()}
     reply.tensors = [TensorChange(name, *shapes) for name, shapes in result.tensors.items()]
-    listed = {move.layer.id: move for move in result.layers if move.layer.id >= 0}
-    for move in (move for move in result.layers if move.layer.id < 0):  # heads alone: the outputs stand still
-        listed.setdefault(~move.layer.id, move._replace(layer=network.layers[~move.layer.id], neurons=None))
-    for move in sorted(listed.values(), key=lambda move: (move.layer not in asked, move.layer.id)):
-        reply.layers.append(_follow(state, tx, operation, move))
+    moves = {move.layer.id: move for move in result.layers if move.layer.id >= 0}
+    for move in result.layers:
+        if move.layer.id < 0:  # attention heads. List their module, even if its own neurons have not changed
+            moves.setdefault(~move.layer.id, move._replace(layer=network.layers[~move.layer.id], neurons=None))
+    for move in sorted(moves.values(), key=lambda move: (move.layer not in asked, move.layer.id)):
+        reply.layers.append(_record_move(state, tx, operation, move))
     reply.notes = _notes(network, operation, result, asked)
     return reply
 
 
-def _follow(state: State, tx: Transaction, operation: str, move: LayerMove) -> LayerChange:
-    layer, origins = move.layer, np.arange(move.neurons_before) if move.neurons is None else move.neurons
+def _record_move(state: State, tx: Transaction, operation: str, move: LayerMove) -> LayerChange:
+    """Move the layer's statistics along with its neurons, and return its entry for the reply."""
+    layer = move.layer
+    origins = np.arange(move.neurons_before) if move.neurons is None else move.neurons
     state.neurons.follow(tx, layer, move.neurons, state.age)
     state.neurons.move_keys(tx, layer, origins)
-    changed = {
-        "prune": np.setdiff1d(np.arange(move.neurons_before), origins),
-        "grow": np.flatnonzero(origins == NEW),
-        "sort": origins[: 0 if move.neurons is None else None],
-    }[operation]
-    sizes = (move.neurons_before, layer.neurons, move.inputs_before, layer.inputs)
-    return LayerChange(layer.id, layer.name, changed.tolist(), *sizes)
+    if operation == "prune":
+        changed = np.setdiff1d(np.arange(move.neurons_before), origins).tolist()
+    elif operation == "grow":
+        changed = np.flatnonzero(origins == NEW).tolist()
+    else:
+        changed = [] if move.neurons is None else origins.tolist()
+    return LayerChange(
+        layer=layer.id,
+        name=layer.name,
+        neurons=changed,
+        neurons_before=move.neurons_before,
+        neurons_after=layer.neurons,
+        inputs_before=move.inputs_before,
+        inputs_after=layer.inputs,
+    )
 
 
 def _notes(network: Network, operation: str, result: Reshaped, asked: list[Layer]) -> list[str]:
     notes = []
     if result.obstacle:
         notes.append(
-            f"Attention must stay as wide as its input, because of {result.obstacle}. So a head goes with as many "
-            "features of that input, and so with a head of every other block that reads it."
+            f"Attention must stay as wide as its input, because of {result.obstacle}. So removing a head also removes "
+            "as many features from that input, and a head from every other block that reads it."
         )
     coupled = [m.layer for m in result.layers if m.neurons is not None and m.layer.id >= 0 and m.layer not in asked]
     if coupled:
         who = coupled[0] if len(coupled) == 1 else f"layers {ranges((layer.id for layer in coupled), 40)}"
         notes.append(f"The neurons of {who} are coupled to these, and changed with them.")
-    for layer in (move.layer for move in result.layers if operation == "grow" and move.columns is not None):
-        if not layer.weight.requires_grad or network.rates[layer.id].frozen.all():
-            notes.append(f"The new neurons cannot learn while {layer}, which reads them, is frozen.")
+    if operation == "grow":
+        readers = [move.layer for move in result.layers if move.columns is not None]
+        for layer in readers:
+            if not layer.weight.requires_grad or network.rates[layer.id].frozen.all():
+                text = f"The new neurons cannot learn while {layer}, which reads them, is frozen."
+                notes.append(Note(text, "new_neurons_cannot_learn"))
     settings = [f"{path}.{name} {old} -> {new}".lstrip(".") for (path, name), (old, new) in result.attributes.items()]
     if settings:
-        notes.append(f"Attributes follow: {'; '.join(settings)}.")
+        notes.append(f"These attributes were updated: {'; '.join(settings)}.")
     if result.left:
         names = ", ".join(list(dict.fromkeys(result.left))[:8])
-        notes.append(f"Left as they were, since the forward pass does not need them to change: {names}.")
+        notes.append(f"These were left unchanged, because the forward pass works without changing them: {names}.")
     if result.drift is not None:
-        moved = "the others' outputs changed" if operation == "prune" else "the outputs changed"
-        notes.append(f"A norm spans these neurons, so {moved}: by up to {result.drift:.3g} on an example batch.")
+        outputs = "the remaining neurons' outputs" if operation == "prune" else "the outputs"
+        notes.append(
+            f"A normalisation layer spans these neurons, so {outputs} changed, "
+            f"by up to {result.drift:.3g} on an example batch."
+        )
     return list(dict.fromkeys(notes))
 
 

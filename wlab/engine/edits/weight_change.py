@@ -17,7 +17,7 @@ from wlab.text import count, plural, ranges
 
 @dataclass
 class WeightChange:
-    """A weight edit as the journal keeps it: it depends on no statistic and draws on no shared random stream."""
+    """A weight edit as the journal stores it. Applying it depends on no statistic and no global RNG state."""
 
     operation: str
     layers: list[int]  # `~id` is the query, key and value rows of an attention module
@@ -29,7 +29,7 @@ class WeightChange:
     statistic: str = ""
     count: int = 0
     seed: int = 0
-    heads: list[int] | None = None  # as they were asked for; `neurons` has their neurons
+    heads: list[int] | None = None  # the attention heads of the request; `neurons` holds their neurons
 
     @property
     def row(self) -> Operation:

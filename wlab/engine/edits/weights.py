@@ -34,11 +34,11 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
     network, operation = state.network, edit.operation
     _check_arguments(edit)
     change = WeightChange(operation, [], [], incoming=edit.incoming, values=list(edit.values), count=edit.count)
-    listed: dict[Layer, list[int]] = {}
-    mentions: list[tuple[Layer, int]] = []
+    selected: dict[Layer, list[int]] = {}
+    mentions: list[tuple[Layer, int]] = []  # in the order of the request, with any repeats
     for target in edit.targets:
         layer = network.layer(target.layer)
-        layer.parts()
+        layer.parts()  # refuses a layer that wlab cannot edit
         if edit.heads is not None:
             ids = network.head_neurons(layer, edit.heads).tolist()
             change.heads = sorted(set(edit.heads))
@@ -52,27 +52,27 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
             )
         else:
             ids = network.neuron_ids(layer, target.neurons).tolist()
-        listed.setdefault(layer, []).extend(ids)
+        selected.setdefault(layer, []).extend(ids)
         mentions += [(layer, i) for i in (ids if target.neurons is None else target.neurons)]
     if operation in _OVERRIDDEN:
         change.values = _grouped_by_layer(edit, mentions)
     elif not edit.row.changes_shapes and edit.incoming is None:
-        for layer, ids in list(listed.items()):
+        for layer, ids in list(selected.items()):
             if layer.kind == "attention" and len(set(ids)) == layer.neurons:  # the whole module, so its heads too
-                listed[network.by_id[~layer.id]] = ids
-    for layer, ids in listed.items():
+                selected[network.by_id[~layer.id]] = ids
+    for layer, ids in selected.items():
         change.layers.append(layer.id)
         change.neurons.append(list(dict.fromkeys(ids)))
     if edit.incoming is not None:
-        change.features = [_features(state, layer, edit.incoming, edit.incoming_layer).tolist() for layer in listed]
+        change.features = [_features(state, layer, edit.incoming, edit.incoming_layer).tolist() for layer in selected]
     if edit.factor is not None:
         change.factor = edit.factor
     if not edit.row.selectors:
-        if len(listed) > 1:
-            raise Refused(f"Can {operation} only one layer at a time.", code="conflicting_options")
+        if len(selected) > 1:
+            raise Refused(f"Cannot {operation} several layers at once. Name one layer.", code="conflicting_options")
         change.statistic = edit.statistic
     if operation == "sort":
-        change.neurons = [_sorted(state, next(iter(listed)), edit.statistic)]
+        change.neurons = [_sorted(state, next(iter(selected)), edit.statistic)]
     if operation == "grow":
         change.neurons = [[]]
     if operation in ("grow", "reinit"):
@@ -86,27 +86,30 @@ def _check_arguments(edit: WeightEdit) -> None:
         raise Refused("The request names no layer and no neurons.", code="missing_argument")
     if edit.incoming is not None and not edit.row.accepts("incoming"):
         raise Refused(
-            f"An incoming neuron goes only with freezing inputs, unfreezing, zeroing and rates, not {operation}.",
+            f"The operation {operation} does not take an incoming neuron. One can be given only to freeze incoming "
+            "weights, to unfreeze, to zero, or to set a learning rate factor.",
             code="conflicting_options",
         )
     if not edit.row.selectors and (edit.where is not None or any(t.neurons is not None for t in edit.targets)):
         raise Refused(f"To {operation}, name a layer and no neurons.", code="conflicting_options")
     if edit.heads is not None and not edit.row.accepts("heads"):
         raise Refused(
-            f"Heads can be frozen, unfrozen, zeroed, reinitialised, pruned or given a rate, not {operation}.",
+            f"The operation {operation} does not take attention heads. They can be frozen, unfrozen, zeroed, "
+            "reinitialised, pruned or given a learning rate factor.",
             code="conflicting_options",
         )
     if operation == "grow" and not 1 <= edit.count <= MAX_GROWTH:
         raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.", code="invalid_value")
     if operation == "rate" and (edit.factor is None or not 0 <= edit.factor <= MAX_FACTOR):
-        given = "none was given" if edit.factor is None else f"not {edit.factor:g}"
+        given = "none" if edit.factor is None else f"{edit.factor:g}"
         raise Refused(
-            f"A rate factor is a number from 0 to {MAX_FACTOR:,.0f} (1 is normal), {given}.", code="invalid_value"
+            f"A learning rate factor must be from 0 to {MAX_FACTOR:,.0f} (1 is normal), but got {given}.",
+            code="invalid_value",
         )
 
 
 def _grouped_by_layer(edit: WeightEdit, mentions: list[tuple[Layer, int]]) -> list[float]:
-    """The values, which come in the order that the neurons were listed in, brought into the order of the layers."""
+    """Reorder the request's values, which follow the order of its neurons, so that each layer's are together."""
     if len(set(mentions)) < len(mentions):
         raise Refused(
             "A neuron is listed twice, so it is unclear which values it gets. List each once.", code="invalid_value"
