@@ -1,4 +1,4 @@
-"""Messages between rank 0 and the other ranks, on a gloo group of their own that waits for as long as a pause lasts."""
+"""Messages between rank 0 and the other ranks. They use a separate gloo group, whose timeout outlasts any pause."""
 
 import os
 import pickle
@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from wlab.errors import Refused
 
-_FRAME = 2**13  # bytes. Most messages fit in one, with their length, and so cost one send
-_PIECE = 2**28
+_FRAME_BYTES = 2**13  # most messages fit in one frame, together with their length, and so cost one send
+_CHUNK_BYTES = 2**28  # the rest of a longer message is sent in chunks
 _LONGEST_PAUSE = timedelta(days=3650)
 _JOIN_SECONDS = 120
 
@@ -25,7 +25,7 @@ class RankLost(Refused):
 
 
 def launched_ranks() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as torchrun or an initialised process group has them."""
+    """This process's rank and the world size, from the process group or else from torchrun's environment."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
@@ -33,14 +33,15 @@ def launched_ranks() -> tuple[int, int]:
 
 
 class ControlGroup:
-    """Every rank must make one, at the same point of its program."""
+    """Every rank must create one, at the same point in its program."""
 
     _made = 0
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         ControlGroup._made += 1
-        store, keys = dist.distributed_c10d._get_default_store(), [f"wlab/{self._made}/{r}" for r in range(self.size)]
+        store = dist.distributed_c10d._get_default_store()
+        keys = [f"wlab/{self._made}/{rank}" for rank in range(self.size)]
         try:
             store.set(keys[self.rank], "")
             store.wait(keys, timedelta(seconds=_JOIN_SECONDS))
@@ -49,26 +50,28 @@ class ControlGroup:
                 f"Not all {self.size} ranks joined wlab within {_JOIN_SECONDS} seconds. Every rank must run it."
             ) from None
         self._group = dist.new_group(backend="gloo", timeout=_LONGEST_PAUSE)
-        self._frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
+        self._frame = torch.zeros(_FRAME_BYTES, dtype=torch.uint8, device="cpu")
         self._bytes = self._frame.numpy().data
 
     @classmethod
     def launched(cls, device: torch.device) -> "ControlGroup":
-        """For a process that torchrun started."""
+        """Initialise the process group too, for a process that torchrun started."""
         try:
             dist.init_process_group(dist.get_default_backend_for_device(device))
         except (ValueError, RuntimeError) as error:
             raise Refused(
-                f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start them with torchrun.", code="rank_lost"
+                f"WORLD_SIZE is set, but the ranks cannot connect: {error}. Start them with torchrun.", code="rank_lost"
             ) from None
         return cls()
 
     def send(self, message: object, *ranks: int) -> None:
-        """To these ranks; without any, to all the others. It returns once they have it."""
+        """Send to these ranks, or by default to every rank but 0. Blocks until they have received it."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        head, rest = data[: _FRAME - 8], bytearray(memoryview(data)[_FRAME - 8 :])
+        head, rest = data[: _FRAME_BYTES - 8], bytearray(memoryview(data)[_FRAME_BYTES - 8 :])
         self._bytes[: 8 + len(head)] = len(rest).to_bytes(8, "little") + head
-        pieces = [self._frame, *(torch.frombuffer(rest, dtype=torch.uint8).split(_PIECE) if rest else ())]
+        pieces = [self._frame]
+        if rest:
+            pieces += torch.frombuffer(rest, dtype=torch.uint8).split(_CHUNK_BYTES)
         for rank in ranks or range(1, self.size):
             with self.reaching(rank):
                 for piece in pieces:
@@ -78,14 +81,18 @@ class ControlGroup:
         with self.reaching(rank):
             self._group.recv([self._frame], rank, 0).wait()
             rest = bytearray(int.from_bytes(self._bytes[:8], "little"))
-            for piece in torch.frombuffer(rest, dtype=torch.uint8).split(_PIECE) if rest else ():
-                self._group.recv([piece], rank, 0).wait()
+            if rest:
+                for piece in torch.frombuffer(rest, dtype=torch.uint8).split(_CHUNK_BYTES):
+                    self._group.recv([piece], rank, 0).wait()
         return pickle.loads(bytes(self._bytes[8:]) + rest)
 
     @contextmanager
     def reaching(self, rank: int | None = None) -> Iterator[None]:
+        """Turn a failure to communicate with this rank, or with None any rank, into RankLost."""
         try:
             yield
         except RuntimeError as error:
-            who = "A rank" if rank is None and self.size > 2 else f"Rank {1 - self.rank if rank is None else rank}"
+            if rank is None and self.size <= 2:
+                rank = 1 - self.rank
+            who = "A rank" if rank is None else f"Rank {rank}"
             raise RankLost(f"{who} has gone, or does not answer.") from error

@@ -1,7 +1,7 @@
-"""Several processes, one run. Rank 0 has the run; the others hold a copy of its state, and take the steps it orders.
+"""Keeps the ranks of a run in step. Rank 0 owns the run; the others hold a copy of its state and do as it says.
 
-Whatever changes the state between two steps goes to the others as the resolved edit, or as the whole state. Ahead of
-each update they report to rank 0, so that a fault on one rank stops them all.
+A change between two steps is sent to the other ranks as the resolved edit, or else as the whole state. Before each
+optimizer update they report to rank 0, so that a fault on one rank stops them all.
 """
 
 from collections import defaultdict
@@ -26,32 +26,36 @@ from wlab.storage import codec
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.transaction import Transaction
 
-_NONE, _DENSE, _SPARSE = range(3)  # a parameter's gradient
+_NONE, _DENSE, _SPARSE = range(3)  # the kinds of gradient that a parameter can have
 
 
 class Update(NamedTuple):
-    """An order: what has changed between two steps."""
+    """From rank 0: what has changed between two steps."""
 
     changes: list[Change]
-    whole: tuple[Any, bytes] | None
-    resized: bool  # a parameter was given new storage, if only by an edit that was taken back
+    whole: tuple[Any, bytes] | None  # the encoded state, if `changes` cannot express what happened
+    resized: bool  # a parameter was given new storage, even if the edit was then rolled back
 
 
 class Step(NamedTuple):
-    """An order. None in its place ends the run."""
+    """From rank 0: take a step. None in its place ends the run."""
 
     measuring: bool
 
 
 class Report(NamedTuple):
-    result: StepResult | None  # with arrays for tensors; None from a rank that had no sample
+    """To rank 0, after the backward pass."""
+
+    result: StepResult | None  # with arrays in place of tensors; None from a rank that had no sample
     counts: Counts
-    gradients: bytes
+    gradients: bytes  # the kind of each parameter's gradient
 
 
 class Agreement(NamedTuple):
+    """From rank 0: no rank has a fault, so the update goes ahead."""
+
     size: int  # of the whole batch
-    gradients: bytes
+    gradients: bytes  # the kind of gradient to all-reduce for each parameter
 
 
 class RankSync:
@@ -61,24 +65,28 @@ class RankSync:
         self.control_group, self._state = control_group, state
         self.after_resize: Callable[[], object] = lambda: None
         self._agreement = Agreement(0, b"")
-        self._reported = True  # for the step at hand
+        self._reported = True  # whether the reports of the current step have been exchanged
 
     def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
-        """What to put on record for this step. It raises Faulted if a rank cannot go on."""
+        """Exchange reports, and return what to record for this step. Raises Faulted if any rank cannot go on."""
         raise NotImplementedError
 
     def cancel(self, fault: Fault) -> Fault:
-        """This rank has taken the step back. Returns the fault that tells most."""
+        """Tell the other ranks that this one has abandoned the step. Returns the most informative fault."""
         raise NotImplementedError
 
     def _report(self, result: StepResult | None, counts: Counts) -> Report:
-        gradients = (p.grad for p in trained_by(self._state.optimizer))
-        kinds = bytes(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients)
-        return Report(result and _portable(self._state.task, result), counts, kinds)
+        kinds = bytearray()
+        for parameter in trained_by(self._state.optimizer):
+            if (gradient := parameter.grad) is None:
+                kinds.append(_NONE)
+            else:
+                kinds.append(_SPARSE if gradient.is_sparse else _DENSE)
+        return Report(result and _for_sending(self._state.task, result), counts, bytes(kinds))
 
     @torch.no_grad()
     def average(self, size: int) -> None:
-        """Gradients become their mean over the whole batch, of which this rank has `size` samples; buffers rank 0's."""
+        """Average the gradients over all ranks, and copy rank 0's buffers. This rank had `size` samples."""
         state, kinds = self._state, self._agreement.gradients
         share = 1.0 if state.task.sums else size / self._agreement.size
         by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
@@ -109,42 +117,45 @@ class RankSync:
 class MainRankSync(RankSync):
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         super().__init__(control_group, state)
-        # The edits that the other ranks lack. None stands for a change that only the whole state can convey.
+        # The edits that the other ranks have not had yet. None means that they need the whole state.
         self._unsent: list[Any] = [None]
         state.change_listeners.append(lambda change: self._unsent.append(change))
         self._resizes = Transaction.resizes
         self.lost: RankLost | None = None
 
     def update(self) -> None:
-        """Call between two steps."""
+        """Send the other ranks whatever has changed. Call this between two steps."""
         unsent, resized = self._unsent, self._resizes != Transaction.resizes
         if not unsent and not resized:
             return
         self._unsent, self._resizes = [], Transaction.resizes
         if None in unsent:
             tree, tensors = codec.encode(self._state.state_dict())
-            self._order(Update([], (tree, safetensors.torch.save(tensors)), resized))
+            self._broadcast(Update([], (tree, safetensors.torch.save(tensors)), resized))
         else:
-            self._order(Update(unsent, None, resized))
-        try:
-            for rank in range(1, self.control_group.size * (not self.lost)):
-                self.control_group.receive(rank)  # so that an edit's reply speaks for all the ranks
-        except RankLost as error:
-            self.lost = error
+            self._broadcast(Update(unsent, None, resized))
+        if not self.lost:
+            try:
+                for rank in range(1, self.control_group.size):
+                    self.control_group.receive(rank)  # so that an edit is answered only once every rank has it
+            except RankLost as error:
+                self.lost = error
         if resized:
             self.after_resize()
 
     def order_step(self) -> None:
         state = self._state
-        self._order(Step(measuring=state.has("neurons") and state.neurons.wants(state.step)))
+        self._broadcast(Step(measuring=state.has("neurons") and state.neurons.wants(state.step)))
         self._reported = bool(self.lost)
 
     def dismiss(self) -> None:
-        self._order(None)
+        self._broadcast(None)
 
-    def _order(self, order: object) -> None:
+    def _broadcast(self, message: Update | Step | None) -> None:
+        if self.lost:
+            return
         try:
-            self.control_group.send(order) if not self.lost else None
+            self.control_group.send(message)
         except RankLost as error:
             self.lost = error
 
@@ -156,8 +167,8 @@ class MainRankSync(RankSync):
         reports = [self._report(result, counts), *self._collect()]
         if faults := [report for report in reports if isinstance(report, Fault)]:
             self.control_group.send(None)
-            raise Faulted(_most_telling(faults))
-        joined = _joined([report.result for report in reports if report.result], self._state.age)
+            raise Faulted(_most_informative(faults))
+        joined = _join_results([report.result for report in reports if report.result], self._state.age)
         self._agreement = Agreement(joined.size, bytes(map(max, zip(*(report.gradients for report in reports)))))
         self.control_group.send(self._agreement)
         for report in reports[1:]:
@@ -171,8 +182,9 @@ class MainRankSync(RankSync):
             faults = [report for report in self._collect() if isinstance(report, Fault)]
             self.control_group.send(None)
         except RankLost as error:
-            self.lost, faults = error, []
-        return _most_telling([fault, *faults])
+            self.lost = error
+            faults = []
+        return _most_informative([fault, *faults])
 
 
 class WorkerRankSync(RankSync):
@@ -199,22 +211,32 @@ class WorkerRankSync(RankSync):
         return agreement
 
 
-def _most_telling(faults: list[Fault]) -> Fault:
+def _most_informative(faults: list[Fault]) -> Fault:
     best = max(faults, key=lambda fault: (bool(fault.samples), bool(fault.module)))
     return replace(best, samples=sorted({sample for fault in faults for sample in fault.samples}))
 
 
-def _portable(task: Task, step: StepResult) -> StepResult:
-    """Only what the sample records need: scores are left out unless they are of classes."""
+def _for_sending(task: Task, step: StepResult) -> StepResult:
+    """Keep only what the sample records need, as arrays. Scores are left out unless they are class scores."""
     losses = step.losses
     if task.classes is None and task.has_sample_losses:
         losses = task.sample_losses(Forward(torch.empty(()), step.scores, step.target, losses))
-    kept = (step.scores if task.classes else None, None if task.labels(step.target) is None else step.target, losses)
-    arrays = [t if t is None else (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy() for t in kept]
-    return step._replace(**dict(zip(("scores", "target", "losses"), arrays)))  # type: ignore[arg-type]
+    return step._replace(
+        scores=_to_array(step.scores if task.classes else None),
+        target=_to_array(None if task.labels(step.target) is None else step.target),
+        losses=_to_array(losses),
+    )
 
 
-def _joined(steps: list[StepResult], age: int) -> StepResult:
+def _to_array(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    if tensor.dtype == torch.bfloat16:  # which NumPy does not have
+        tensor = tensor.float()
+    return tensor.cpu().numpy()
+
+
+def _join_results(steps: list[StepResult], age: int) -> StepResult:
     size = sum(step.size for step in steps)
     metrics = {name: sum(s.metrics.get(name, v) * s.size for s in steps) / size for name, v in steps[0].metrics.items()}
 
@@ -223,5 +245,17 @@ def _joined(steps: list[StepResult], age: int) -> StepResult:
         alike = all(part is not None and part.shape[1:] == parts[0].shape[1:] for part in parts)
         return np.concatenate(parts) if alike else None
 
-    tensors = (None if (a := column(name)) is None else torch.from_numpy(a) for name in ("scores", "target", "losses"))
-    return StepResult(steps[0].step, age + size, column("ids"), size, metrics, *tensors)
+    def tensor(name: str) -> Tensor | None:
+        array = column(name)
+        return None if array is None else torch.from_numpy(array)
+
+    return StepResult(
+        step=steps[0].step,
+        age=age + size,
+        ids=column("ids"),
+        size=size,
+        metrics=metrics,
+        scores=tensor("scores"),
+        target=tensor("target"),
+        losses=tensor("losses"),
+    )

@@ -1,4 +1,4 @@
-"""The step boundary on a rank other than 0. It has the calls of a run, and does as rank 0 says."""
+"""The step boundary on a rank other than 0. The training loop calls it as it calls a Run, and it follows rank 0."""
 
 from contextlib import suppress
 
@@ -24,15 +24,15 @@ class WorkerRun:
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         self.state, self.rank_sync = state, WorkerRankSync(control_group, state)
         self.step_hooks = StepHooks(state, nan_tracing.diagnose, self.rank_sync)
-        self._order = Step(measuring=False)
+        self._next_step = Step(measuring=False)
 
     def between_steps(self) -> bool:
-        while isinstance(order := self.rank_sync.control_group.receive(0), Update):
-            self._update(order)
+        while isinstance(message := self.rank_sync.control_group.receive(0), Update):
+            self._update(message)
             self.rank_sync.control_group.send(None, 0)
-        self._order = order
+        self._next_step = message
         self.rank_sync.expect_step()
-        return order is not None
+        return message is not None
 
     def _update(self, update: Update) -> None:
         state, resizes = self.state, Transaction.resizes
@@ -44,7 +44,7 @@ class WorkerRun:
                 changes.apply(state, tx, change)
         if resizes != Transaction.resizes and not update.resized and not state.can_repeat_steps:
             raise Refused(
-                f"Rank {self.rank_sync.control_group.rank} has a model of other shapes than rank 0's.",
+                f"The model on rank {self.rank_sync.control_group.rank} has different shapes from the one on rank 0.",
                 code="ranks_differ",
             )
         if update.resized:
@@ -57,7 +57,7 @@ class WorkerRun:
             seed_rngs(seed)
             if (device := state.device).type != "cpu":
                 torch.get_device_module(device).manual_seed(seed)
-        self.step_hooks.begin(self._order.measuring)
+        self.step_hooks.begin(self._next_step.measuring)
 
     def before_step(self) -> bool:
         if stepping := self.between_steps():
@@ -77,14 +77,13 @@ class WorkerRun:
         self.step_hooks.after_update(batch)
         with suppress(Exception):  # the user's scheduler. It raises on rank 0 too, which reports that
             self.state.schedule.advance("step")
-            self.state.schedule.advance("epoch") if batch.last else None
+            if batch.last:
+                self.state.schedule.advance("epoch")
 
     def abandon_step(self, error: BaseException) -> None:
         if isinstance(error, RankLost):
             raise error
         if self.step_hooks.updating and not isinstance(error, Faulted):  # rank 0 may have made the update
-            raise Refused(
-                Fault.of(self.state.step + 1, f"Rank {self.rank_sync.control_group.rank}, updating", error).in_full,
-                code="fault",
-            )
+            doing = f"Rank {self.rank_sync.control_group.rank}, during the optimizer update"
+            raise Refused(Fault.of(self.state.step + 1, doing, error).in_full, code="fault")
         self.step_hooks.abandon(error)
