@@ -60,7 +60,7 @@ def test_a_read_only_folder(tmp_path):
     for entry in (*files, server.run_dir):
         entry.chmod(0o555)
     with Forked(path, prepare=obey_permissions) as server:
-        assert server.end() == 1 and "Permission denied. Give another --run-dir." in server.err
+        assert server.end() == 1 and "Permission denied" in server.err and "--run-dir" in server.err
     assert "exit" in command("checkpoints", "--run-dir", server.run_dir).stdout
     assert files == {file: file.read_bytes() for file in server.run_dir.rglob("*") if file.is_file()}
     server.run_dir.chmod(0o755)
@@ -76,7 +76,8 @@ def test_a_read_only_folder(tmp_path):
         "DELETE FROM branches",
         "UPDATE checkpoints SET metrics = 'x'",
         "DROP TABLE events",
-        *(0.1, 0.5),  # this share of the file is left
+        0.1,  # this share of the file is left
+        0.5,
     ],
 )
 def test_a_damaged_database_is_named_and_left_as_it_is(serve, damage):

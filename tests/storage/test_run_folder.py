@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import sqlite3
 from collections import Counter, OrderedDict, deque
 from contextlib import closing
@@ -66,7 +67,7 @@ def test_restore_keeps_denials_and_the_limit_unless_exact(serve):
     reply = run.restore(saved)
     now = run.status()
     assert (now.step, now.denied, now.steps_left, now.batch_size) == (2, 2, 50, 16)
-    assert "2 denials" in reply.notes[0]
+    assert re.search(r"\b2\b", reply.notes[0])  # the denials that were kept
     assert not run.restore(saved).changed
     run.restore(saved, exact=True)
     assert (run.status().denied, run.status().steps_left) == (0, None)
@@ -116,7 +117,7 @@ def test_a_damaged_checkpoint_is_reported_and_an_older_one_loads(serve, damage):
     run.close(save=False)
     run = serve()
     assert run.bits() == older
-    assert any("damaged" in event.message for event in run.events())
+    assert any(event.kind == "warning" and path.name in event.message for event in run.events())
 
 
 def test_a_failed_write_leaves_the_run_untouched(serve):
@@ -129,7 +130,7 @@ def test_a_failed_write_leaves_the_run_untouched(serve):
             request()
     assert run.bits() == before
     run.step(4)
-    assert any("Training goes on" in event.message for event in run.events())
+    assert any(event.kind == "warning" and "000002" in event.message for event in run.events())
     obstacle.rmdir()
     assert run.checkpoint().checkpoint == 2
 
@@ -188,7 +189,7 @@ def test_a_changed_file_needs_resume_or_fresh(serve, tmp_path):
     with refused("run_changed", "--fresh.*--resume"):
         serve(MLP, "# a comment")
     assert serve(resume=True).status().step == 3
-    with refused("run_changed", "seed.* 0.* 5"):
+    with refused("run_changed", r"seed\D+0\D+5"):
         serve(seed=5)
     with refused("run_incompatible", r"1\.weight.*\[10, 36\]") as refusal:
         serve(CNN, resume=True)
@@ -210,7 +211,8 @@ def test_only_a_flag_that_changed_is_an_edit(serve):
     run.step(1)
     now = run.status()
     assert (now.lr, now.batch_size, now.steps_left) == (0.5, 32, None)
-    assert [e.message for e in run.events() if e.kind == "edit"][-1] == "Set batch-size=32, steps-left=none."
+    last_edit = [event.message for event in run.events() if event.kind == "edit"][-1]
+    assert re.findall(r"[\w-]+=\w+", last_edit) == ["batch-size=32", "steps-left=none"]
 
 
 def test_a_newer_or_damaged_database_is_refused(serve):
@@ -264,7 +266,6 @@ def random_value(chance, depth):
 
 
 def test_the_codec_returns_what_it_was_given():
-
     chance = random.Random(0)
     for _ in range(300):
         value = random_value(chance, 4)

@@ -51,8 +51,16 @@ def test_digests_keep_every_extreme_and_follow_the_branch(serve, monkeypatch):
 def test_steps_and_light_edits_go_on_while_a_checkpoint_is_written(serve, monkeypatch):
     run = serve(MLP)
     run.step(2)
-    then, began, allowed, write = run.bits(), threading.Event(), threading.Event(), checkpoint_files.save_file
-    monkeypatch.setattr(checkpoint_files, "save_file", lambda *given: (began.set(), allowed.wait(60), write(*given)))
+    then = run.bits()
+    began, allowed = threading.Event(), threading.Event()
+    save_file = checkpoint_files.save_file
+
+    def save_when_allowed(*arguments):
+        began.set()
+        allowed.wait(60)
+        save_file(*arguments)
+
+    monkeypatch.setattr(checkpoint_files, "save_file", save_when_allowed)
     with ThreadPoolExecutor() as pool:
         saving = pool.submit(run.checkpoint)
         assert began.wait(60)

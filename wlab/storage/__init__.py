@@ -1,1 +1,1 @@
-"""The run folder. All but the tensors of checkpoints can be read without torch."""
+"""The run folder. Everything but the tensors of checkpoints can be read without torch."""

@@ -58,7 +58,7 @@ class Damaged(Refused):
     code = "checkpoint_damaged"
 
     def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem} Use another.")
+        super().__init__(f"{problem} Use another checkpoint.")
         self.problem = problem
 
 
@@ -76,7 +76,7 @@ class CheckpointFiles:
         return found[0]
 
     def begin(self, copy: StateCopy, kind: str, entry: int, *, in_background: bool) -> PendingCheckpoint:
-        """Write the file. Only one may be under way, and `finish` adds it to the index."""
+        """Start writing the file. Only one may be under way at a time, and `finish` adds it to the index."""
         number = self._database.last_id("checkpoints") + 1
         file = Future[tuple[int, int]]()
 
@@ -98,7 +98,8 @@ class CheckpointFiles:
         try:
             self._folder.mkdir(exist_ok=True)
             save_file(copy.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(copy.tree)})
-            size, crc = partial.stat().st_size, _crc32(partial)
+            size = partial.stat().st_size
+            crc = _crc32(partial)
             _sync(partial)
             partial.replace(path)
             _sync(self._folder)
@@ -110,8 +111,10 @@ class CheckpointFiles:
         return size, crc
 
     def finish(self, pending: PendingCheckpoint) -> int:
-        """The file is whole and on disk before the index names it."""
-        number, (_, step, _, kind), (size, crc) = pending.number, pending.place, pending.file.result()
+        """Wait until the file is complete and on disk, and only then add it to the index."""
+        number = pending.number
+        _, step, _, kind = pending.place
+        size, crc = pending.file.result()
         row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
         with self._metrics_log.write() as db:
             db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
@@ -119,49 +122,64 @@ class CheckpointFiles:
         return number
 
     def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
-        """Take them off the list, and leave their files for whoever wants to look."""
+        """Take them off the list of checkpoints, but leave their files for inspection."""
         with self._database.write() as db:
             db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
 
     def trim(self, every: float = 0) -> None:
-        """Keep step 0, the user's own, the newest automatic ones, the one before each recent edit, and one in
-        `every` seconds."""
+        """Delete the checkpoints that are no longer needed.
+
+        It keeps the one at step 0, the user's own, the newest automatic ones, one automatic one per `every` seconds,
+        the recent heads of branches, and the one before each recent edit.
+        """
         database = self._database
-        listed, current = queries.checkpoints(database), self._metrics_log.lineage.path
-        keep = {c.id for c in listed if c.kind in ("start", "manual")}
-        keep |= {c.id for c in [c for c in listed if c.kind in ("periodic", "exit")][-KEEP_AUTOMATIC:]}
-        due = listed[0].time + every if every and listed else math.inf
-        for checkpoint in (c for c in listed if c.kind in ("periodic", "exit")):
+        stored = queries.checkpoints(database)
+        current = self._metrics_log.lineage.path
+        automatic = [c for c in stored if c.kind in ("periodic", "exit")]
+        keep = {c.id for c in stored if c.kind in ("start", "manual")}
+        keep |= {c.id for c in automatic[-KEEP_AUTOMATIC:]}
+        due = stored[0].time + every if every and stored else math.inf
+        for checkpoint in automatic:
             if checkpoint.time >= due:
                 keep.add(checkpoint.id)
                 due = checkpoint.time + every
-        # A head may be all that is left of hours of training. It is of another kind if it was saved already.
+        # A head may be all that is left of hours of training. Heads are found through the journal, since a head that
+        # had already been saved has another kind.
         leaving = queries.journal(database, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
         heads = dict.fromkeys(entry.checkpoint or 0 for entry in leaving)
         keep |= set(list(heads)[:KEEP_AUTOMATIC])
-        keep |= {c.id for c in queries.on(listed, current)[-1:]}
+        keep |= {c.id for c in queries.on(stored, current)[-1:]}
         edits = queries.last_edits(database, KEEP_EDITS) + queries.last_edits(database, KEEP_EDITS, current)
         recent = {(entry.id, entry.branch) for entry in edits}
-        paths = {branch: queries.on(listed, database.path_to(branch)) for branch in {b for _, b in recent}}
+        paths = {branch: queries.on(stored, database.path_to(branch)) for branch in {b for _, b in recent}}
         for entry, branch in recent:
-            keep |= {c.id for c in [c for c in paths[branch] if c.entry < entry][-1:]}
-            keep |= {c.id for c in [c for c in listed if c.entry < entry][-1:]}  # the head that a restore left
-        if dropped := [c.id for c in listed if c.id not in keep]:
+            keep |= _last_before(entry, paths[branch])
+            keep |= _last_before(entry, stored)  # the head that a restore left
+        if dropped := [c.id for c in stored if c.id not in keep]:
             with self._database.write() as db:
-                db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", zip(dropped))
+                rows = [(number,) for number in dropped]
+                db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", rows)
             for number in dropped:
                 self._path(number).unlink(missing_ok=True)
 
     def remove_leftovers(self) -> None:
-        """Delete what a crash left of a save: files that the index never came to name."""
+        """Delete what a crash during a save has left behind: files that were never added to the index."""
         last = self._database.last_id("checkpoints")
-        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+        if not self._folder.is_dir():
+            return
+        for path in self._folder.iterdir():
             name = re.fullmatch(r"(\d+)\.(partial|safetensors)|\.tmp\w{6}", path.name)
             if name and (name[2] != "safetensors" or int(name[1]) == last + 1):
                 path.unlink()
 
     def _path(self, number: int) -> Path:
         return _path(self._database.path, number)
+
+
+def _last_before(entry: int, checkpoints: list[Checkpoint]) -> set[int]:
+    """The id of the newest checkpoint that does not include this journal entry, if there is one."""
+    earlier = [c.id for c in checkpoints if c.entry < entry]
+    return set(earlier[-1:])
 
 
 def _path(folder: Path, number: int) -> Path:

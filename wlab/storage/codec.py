@@ -21,7 +21,7 @@ class Opaque:
 
 
 def encode(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The tensors are copies, on the CPU."""
+    """Returns the JSON tree and the tensors that it names. The tensors are copies, on the CPU."""
     tensors: dict[str, Tensor] = {}
 
     def store(tensor: Tensor, path: str) -> str:

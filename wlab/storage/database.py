@@ -56,7 +56,7 @@ class WriteFailed(Refused):
 
 
 class BranchSegment(NamedTuple):
-    """The part of one branch that lies on the way to another. The bounds are inclusive."""
+    """The part of a branch that a descendant shares. The bounds are inclusive."""
 
     branch: int
     checkpoint: float = float("inf")
@@ -64,14 +64,16 @@ class BranchSegment(NamedTuple):
     entry: float = float("inf")
 
 
-BranchPath = dict[int, BranchSegment]  # by branch: the way from step 0 to some point of a run
+BranchPath = dict[int, BranchSegment]  # by branch: the history from step 0 to some point of a run
 
 
 class DatabaseReader:
-    """Any thread may read, through a connection that never holds up a write."""
+    """Any thread may read, through a connection that never blocks a write."""
 
     def __init__(self, folder: pathlib.Path, connection: sqlite3.Connection) -> None:
-        self.path, self._reader, self._read_lock = folder, connection, threading.Lock()
+        self.path = folder
+        self._reader = connection
+        self._read_lock = threading.Lock()
         self.version: int = self.read("PRAGMA user_version")[0][0]
         if self.version > FORMAT:
             raise Refused(
@@ -87,9 +89,9 @@ class DatabaseReader:
         path = folder / DATABASE
         try:
             with path.open("rb") as file:
-                logged_ahead = file.read(19)[18:] == b"\2"
-            # A finished run has no log. Opening it as usual would make one, which a read-only folder does not allow.
-            mode = "immutable=1" if logged_ahead and not path.with_name(f"{DATABASE}-wal").exists() else "mode=ro"
+                wal_mode = file.read(19)[18:] == b"\2"
+            # A finished run has no WAL file. Opening it as usual would create one, which fails in a read-only folder.
+            mode = "immutable=1" if wal_mode and not path.with_name(f"{DATABASE}-wal").exists() else "mode=ro"
             reader = cls(folder, sqlite3.connect(f"{path.as_uri()}?{mode}", 30, uri=True, check_same_thread=False))
         except (FileNotFoundError, NotADirectoryError):
             inside = sorted(found.parent.name for found in folder.glob(f"*/{DATABASE}"))
@@ -126,7 +128,7 @@ class DatabaseReader:
             raise self.damaged(f"its table {table} is damaged") from None
 
     def verify(self) -> None:
-        """Ahead of going on with a run, since SQLite notices damage only where it reads."""
+        """Check the whole database before resuming a run, since SQLite notices damage only where it reads."""
         if (found := self.read("PRAGMA quick_check(1)")[0][0]) != "ok":
             raise self.damaged(found.splitlines()[-1])
         with self.decoding("meta"):
@@ -140,12 +142,13 @@ class DatabaseReader:
             return {key: json.loads(value) for key, value in self.read("SELECT key, value FROM meta")}
 
     def path_to(self, branch: int) -> BranchPath:
-        """The branch, and each ancestor up to the point at which the way leaves it."""
+        """The branch, and each of its ancestors up to the point where it forks off."""
         rows = {row[0]: row[1:] for row in self.read("SELECT id, parent, checkpoint, step, entry FROM branches")}
         path = {branch: BranchSegment(branch)}
         with self.decoding("branches"):
             while (parent := rows.pop(branch))[0] is not None:
-                path[parent[0]], branch = BranchSegment(*parent), parent[0]
+                branch = parent[0]
+                path[branch] = BranchSegment(*parent)
         return path
 
     def close(self) -> None:
@@ -174,7 +177,7 @@ class Database(DatabaseReader):
 
     @contextmanager
     def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """One transaction. A durable one survives a power cut; any survives the end of the process."""
+        """One transaction. Every commit survives a crash of the process, and a durable one also a power cut."""
         try:
             self._writer.execute(f"PRAGMA synchronous = {'NORMAL' if self._wal and not durable else 'FULL'}")
             with self._writer:

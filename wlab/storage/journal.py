@@ -62,7 +62,7 @@ class Journal:
 
 
 def since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[StoredEdit]:
-    """The entries on a path after this one."""
+    """The journal entries on `path` that come after `entry`."""
     sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
     with reader.decoding("journal"):
         return [

@@ -65,11 +65,13 @@ class _Log:
 
     def committed(self) -> None:
         with self._lock:
-            self.unsaved, self._saved = [], self.last
+            self.unsaved = []
+            self._saved = self.last
 
     def after(self, cursor: int, **only: int | str) -> list[Any]:
         with self._lock:
-            saved, unsaved = self._saved, self.unsaved[max(0, cursor - self._saved) :]
+            saved = self._saved
+            unsaved = self.unsaved[max(0, cursor - saved) :]
         fields = "".join(f" AND {name} = ?" for name in only)
         sql = f"SELECT * FROM {self._table} WHERE id > ? AND id <= ?{fields} ORDER BY id LIMIT {PAGE}"
         rows = self._database.read(sql, (cursor, saved, *only.values())) if cursor < saved else []
@@ -79,7 +81,7 @@ class _Log:
 
 
 class MetricsReader:
-    """The reading side, which a finished run's folder has too."""
+    """Reads metrics and events, from a live run or from the folder of a finished one."""
 
     def __init__(self, reader: DatabaseReader) -> None:
         self.reader = reader
@@ -100,17 +102,22 @@ class MetricsReader:
         return self._events.last
 
     def points_after(self, cursor: int, **only: int | str) -> list[Point]:
-        """The next page of points, of all branches, or those with these fields. SQLite stores NaN as NULL."""
-        key, (last_key, points) = (cursor, self._points.last, only), self._page  # many streams ask for the same
-        if key != last_key:
+        """The next page of points, from all branches. Keywords such as `name=` keep only the points that match."""
+        key = (cursor, self._points.last, only)
+        cached_key, points = self._page  # many clients ask for the same page
+        if key != cached_key:
             rows = self._points.after(cursor, **only)
+            # SQLite stores NaN as NULL.
             points = [Point._make(row if row[5] is not None else (*row[:5], math.nan)) for row in rows]
-            self._page = (key, points) if len(points) < 1000 else self._page
+            if len(points) < 1000:
+                self._page = (key, points)
         return points
 
     def curve(self, name: str) -> dict[int, float]:
         """A metric by step, along the current branch."""
-        lineage, cursor, curve = self.lineage, 0, dict[int, float]()
+        lineage = self.lineage
+        cursor = 0
+        curve: dict[int, float] = {}
         while points := self.points_after(cursor, name=name):
             cursor = points[-1].id
             curve.update((point.step, point.value) for point in points if lineage.holds(point))
@@ -129,18 +136,19 @@ class MetricsLog(MetricsReader):
         self._due = 0.0
         self._failing = False
         self._digested = metric_digests.end(database)
-        self.muted = False  # while retraining steps that are on record already
-        self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # takes the points in place of the record
+        self.muted = False  # while retraining steps that are already recorded
+        self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # if set, points go here and not to disk
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
         with self._database.write() as db:
-            gone = ("FROM metrics WHERE branch = ? AND step > ?", (self.branch, step))
-            (first,) = db.execute(f"SELECT min(id) {gone[0]}", gone[1]).fetchone()
+            undone = "FROM metrics WHERE branch = ? AND step > ?"
+            (first,) = db.execute(f"SELECT min(id) {undone}", (self.branch, step)).fetchone()
             if first is not None:
-                db.execute(f"DELETE {gone[0]} AND id >= ?", (*gone[1], first))
+                db.execute(f"DELETE {undone} AND id >= ?", (self.branch, step, first))
                 db.execute("DELETE FROM digests WHERE since >= ?", (first - first % metric_digests.BLOCK,))
-        self._digested, self._page = metric_digests.end(self._database), (None, [])
+        self._digested = metric_digests.end(self._database)
+        self._page = (None, [])
 
     def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
         if self.aside is not None:
@@ -172,7 +180,7 @@ class MetricsLog(MetricsReader):
 
     @contextmanager
     def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """A transaction that also holds all that came before it, so that no curve has a hole ahead of an edit."""
+        """A transaction that first writes the unsaved points and events, so that no curve has a gap before an edit."""
         with self._database.write(durable=durable) as db:
             self._points.insert(db)
             self._events.insert(db)

@@ -1,7 +1,7 @@
-"""What a run's database says of its past. It needs no torch, and any thread or process may ask."""
+"""Queries on a run's history. They need no torch, and any thread or process may run them."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wlab.storage.database import BranchPath, DatabaseReader
 
@@ -20,7 +20,7 @@ class Checkpoint(NamedTuple):
 
 
 class JournalRow(NamedTuple):
-    """A journal entry, as its reply told of it."""
+    """A journal entry, with the details that its reply gave."""
 
     id: int
     branch: int
@@ -29,8 +29,8 @@ class JournalRow(NamedTuple):
     kind: str
     time: float
     message: str
-    metrics: dict[str, float]  # the latest when it landed
-    checkpoint: int | None  # the one that it saved first
+    metrics: dict[str, float]  # the latest values when it was applied
+    checkpoint: int | None  # the checkpoint that was saved just before it
     undoable: bool
 
 
@@ -44,7 +44,7 @@ class Branch(NamedTuple):
 
 
 def checkpoints(reader: DatabaseReader, where: str = "gone IS NULL", *values: int) -> list[Checkpoint]:
-    """Oldest first; by default those that can be restored."""
+    """The checkpoints, oldest first. By default, only those that can be restored."""
     rows = reader.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
     with reader.decoding("checkpoints"):
         return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
@@ -54,25 +54,36 @@ def checkpoints_on(reader: DatabaseReader, path: BranchPath) -> list[Checkpoint]
     return on(checkpoints(reader), path)
 
 
-def on(listed: list[Checkpoint], path: BranchPath) -> list[Checkpoint]:
-    return [c for c in listed if c.branch in path and c.id <= path[c.branch].checkpoint]
+def on(checkpoints: list[Checkpoint], path: BranchPath) -> list[Checkpoint]:
+    return [c for c in checkpoints if c.branch in path and c.id <= path[c.branch].checkpoint]
 
 
 def journal(reader: DatabaseReader, which: str = "ORDER BY id", *values: int) -> list[JournalRow]:
     # A change may list a million ids, and only a change of settings needs a look inside.
     sql = "SELECT id, branch, step, eval_due, kind, time, reply, CASE kind WHEN 'settings' THEN change ELSE '{}' END"
     with reader.decoding("journal"):
-        return [
-            JournalRow._make(
-                (*row[:6], reply["message"], reply.get("metrics", {}), reply["checkpoint"], _undoable(row[4], row[7]))
-            )
-            for row in reader.read(f"{sql} FROM journal {which}", values)
-            for reply in [json.loads(row[6])]
-        ]
+        return [_journal_row(row) for row in reader.read(f"{sql} FROM journal {which}", values)]
+
+
+def _journal_row(row: tuple[Any, ...]) -> JournalRow:
+    number, branch, step, eval_due, kind, time, reply_json, change_json = row
+    reply = json.loads(reply_json)
+    return JournalRow(
+        id=number,
+        branch=branch,
+        step=step,
+        eval_due=eval_due,
+        kind=kind,
+        time=time,
+        message=reply["message"],
+        metrics=reply.get("metrics", {}),
+        checkpoint=reply["checkpoint"],
+        undoable=_undoable(kind, change_json),
+    )
 
 
 def _undoable(kind: str, text: str) -> bool:
-    """A new name, frequency or step limit is on record, but is no edit."""
+    """A change of the run's name, step limit or intervals is in the journal, but does not count as an edit."""
     if kind == "settings":
         change = json.loads(text)
         return change["ratio"] is not None or bool(change.get("tags")) or "batch_size" in change["settings"]
@@ -84,8 +95,9 @@ def edits_on(entries: list[JournalRow], path: BranchPath) -> list[JournalRow]:
 
 
 def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = None) -> list[JournalRow]:
-    """Newest first. It reads no more of the journal than it must."""
-    found, before = list[JournalRow](), reader.last_id("journal") + 1
+    """The last `number` edits, newest first. It reads no more of the journal than it must."""
+    found: list[JournalRow] = []
+    before = reader.last_id("journal") + 1
     while len(found) < number and (page := journal(reader, "WHERE id < ? ORDER BY id DESC LIMIT 50", before)):
         found += [entry for entry in page if entry.undoable] if path is None else edits_on(page, path)
         before = page[-1].id
@@ -93,7 +105,7 @@ def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = No
 
 
 def branches(reader: DatabaseReader, entries: list[JournalRow]) -> list[Branch]:
-    """A branch that was left ends in a checkpoint. For the current one, the newest points tell more."""
+    """Every branch with its head. An earlier branch ends in a checkpoint, and the current one in its newest points."""
     known: list[JournalRow | Checkpoint] = [*entries, *checkpoints(reader, "1")]
     heads = {item.branch: (item.step, item.metrics) for item in sorted(known, key=lambda item: item.step)}
     rows = reader.read("SELECT id, parent, step, entry FROM branches ORDER BY id")
@@ -102,5 +114,6 @@ def branches(reader: DatabaseReader, entries: list[JournalRow]) -> list[Branch]:
     sql = "SELECT branch, step, name, value FROM metrics ORDER BY id DESC LIMIT 20000"
     for branch, at, name, value in reversed(reader.read(sql)):
         if branch == found[-1].id and at >= found[-1].step and value is not None:
-            step, metrics[name] = max(step, at), value
+            step = max(step, at)
+            metrics[name] = value
     return [*found[:-1], found[-1]._replace(step=step, metrics=metrics)]

@@ -55,7 +55,7 @@ class Folder:
 
     @property
     def on_network(self) -> bool:
-        """SQLite's WAL mode needs shared memory, which such file systems lack."""
+        """Whether it is on a network file system. Those lack the shared memory that SQLite's WAL mode needs."""
         try:
             mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
         except OSError:
