@@ -13,6 +13,7 @@ import wlab
 from wlab import UsageError
 from wlab.cli.start import PLANTED
 from wlab.launch import data_option
+from wlab.text import code_of
 
 EXAMPLES = Path(wlab.__file__).parent / "examples"
 TWO_INPUTS = """
@@ -89,8 +90,9 @@ FORMS = CLASSES | {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_trains_and_can_be_edited(serve, form):
-    text, classes, losses = FORMS[form], form in CLASSES, form not in ("scalar function", "autocast")
-    run = serve(text, lr=0.01)
+    classes = form in CLASSES
+    losses = form not in ("scalar function", "autocast")
+    run = serve(FORMS[form], lr=0.01)
     before = run.evaluate().values["eval-loss"]
     run.prune(0, [1])
     run.grow(0, 2)
@@ -100,7 +102,7 @@ def test_each_form_trains_and_can_be_edited(serve, form):
     assert sum(curve[-20:]) < sum(curve[:20])
     record = run.sample(0).record
     assert (record.prediction is not None, record.loss is not None, record.encounters > 5) == (classes, losses, True)
-    assert any("per-sample" in note for note in run.status().notes) != losses
+    assert any(code_of(note) == "no_sample_losses" for note in run.run.notes) != losses
 
 
 def test_which_name_wins(serve):
@@ -190,12 +192,9 @@ def test_a_loaders_sampler_and_collate_are_honoured(serve):
     run = serve(MLP, NOISY, loader, SPY)
     run.step(8)
     first, second = ([i for batch in run.seen_ids()[start : start + 4] for i in batch] for start in (0, 4))
-    assert (len(set(first)), set(first) < set(range(10, 32)), first != second, run.status().epoch) == (
-        20,
-        True,
-        True,
-        2,
-    )
+    assert len(set(first)) == 20 and set(first) < set(range(10, 32))
+    assert first != second
+    assert run.status().epoch == 2
     assert all((batch[..., 5] == 7).all() for batch in run.module.seen)
     for request in (lambda: run.deny("10-27"), lambda: run.set(batch_size=23)):
         with refused("no_batches", "drop_last"):
@@ -276,12 +275,12 @@ def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
     check(tmp_path, "invalid_data", "cats/1.png")
     images, labels = tmp_path / "train-images-idx3-ubyte", tmp_path / "train-labels-idx1-ubyte"
     images.write_bytes(idx(pictures[0]))
-    check(tmp_path, "invalid_data", "train labels")
+    check(tmp_path, "invalid_data", "train.*labels")
     for data, code, mention in [
-        (idx(pictures[1][:5]), "invalid_data", "shape"),
-        (idx(pictures[1])[:-1], "invalid_data", "bytes"),
-        (gzip.compress(idx(pictures[1]))[:-12], "invalid_data", ""),
-        (b"<html>", "invalid_data", "IDX"),
+        (idx(pictures[1][:5]), "invalid_data", r"\(12, 6, 6\).*\(5,\)"),
+        (idx(pictures[1])[:-1], "invalid_data", r"\b12\b.*\b11\b"),
+        (gzip.compress(idx(pictures[1]))[:-12], "invalid_data", labels.name),
+        (b"<html>", "invalid_data", "b'<htm'"),
         (b"\0\0\x08\x02" + b"\xff" * 8, "limit_exceeded", "16"),
     ]:
         labels.write_bytes(data)
@@ -290,14 +289,14 @@ def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
     np.savez(tmp_path / "a.npz", a=pictures[0])
     check(tmp_path / "a.npz", "invalid_data", "x_train")
     np.savez(tmp_path / "a.npz", x=np.array([{}]), y=[1])
-    check(tmp_path / "a.npz", "invalid_data", "Python objects")
+    check(tmp_path / "a.npz", "invalid_data", r"a\.npz.*allow_pickle")
 
 
 def test_the_demo_learns_and_its_faults_can_be_found(tmp_path):
     planted = runpy.run_path(str(EXAMPLES / "demo.py"))
     truth = data_option.load("digits").train.tensors[1]
     wrong = set((planted["train_labels"] != truth).nonzero().flatten().tolist())
-    assert f"{len(wrong)} training labels" in PLANTED[0]
+    assert str(len(wrong)) in PLANTED[0].split()
     run = Served(EXAMPLES / "demo.py", run_dir=tmp_path / "run")
     run.step(600)
     assert run.evaluate().values["eval-acc"] >= 95

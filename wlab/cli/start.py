@@ -10,29 +10,40 @@ from wlab.cli.session import Json, reporting
 from wlab.errors import UsageError
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 
-Host = Annotated[str, typer.Option(metavar="H", help="Beyond loopback, needs WLAB_TOKEN, and TLS or --insecure.")]
-TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="The server's certificate, as PEM.")]
-TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")]
-TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Mirror metrics and edits to event files.")]
-Variable = Annotated[str | None, typer.Option(metavar="NAME", help="Its variable in the script, if wlab cannot tell.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")]
-RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: wlab-runs/<file name>.")]
+Host = Annotated[
+    str,
+    typer.Option(
+        metavar="H", help="The address to listen on. Any but loopback needs WLAB_TOKEN, and TLS or --insecure."
+    ),
+]
+TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="The server's TLS certificate, as PEM.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's private key, as PEM.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow a --host other than loopback without TLS.")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write metrics and edits for TensorBoard.")]
+Variable = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The name of its variable in the script, if wlab cannot find it.")
+]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 takes any free port.")]
+RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: wlab-runs/<file name>.")]
 Seed = Annotated[
-    int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the model file, the batches and edits.")
+    int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="The seed for the model file, the batches and edits.")
 ]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
 Steps = Annotated[
     int | None, typer.Option(min=0, max=2**53, metavar="N", help="Pause when the run has taken N steps in all.")
 ]
 Paused = Annotated[bool, typer.Option("--paused", help="Wait for `wlab resume` or `wlab step`.")]
-Exit = Annotated[bool, typer.Option("--exit", help="Save and end at the step limit; save and fail at a fault.")]
-Rate = Annotated[float | None, typer.Option(metavar="X", help="In place of the file's learning rate.")]
+Exit = Annotated[bool, typer.Option("--exit", help="Save and exit at the step limit, or with an error at a fault.")]
+LearningRate = Annotated[float | None, typer.Option(metavar="X", help="Override the model file's learning rate.")]
 BatchSize = Annotated[
-    int | None, typer.Option(min=1, max=2**20, metavar="N", help="In place of the file's batch size.")
+    int | None, typer.Option(min=1, max=2**20, metavar="N", help="Override the model file's batch size.")
 ]
-EvalEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="In steps; 0 is off. Default: once an epoch.")]
-CheckpointEvery = Annotated[int | None, typer.Option(min=0, metavar="N", help="In steps; 0 is off. Default: 1000.")]
+EvalEvery = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="Evaluate every N steps; 0 is never. Default: once an epoch.")
+]
+CheckpointEvery = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="Save a checkpoint every N steps; 0 is never. Default: 1000.")
+]
 
 PLANTED = (
     "This demo has faults on purpose: 40 training labels are wrong, and layers 1 and 3 have dead neurons.",
@@ -51,35 +62,38 @@ def serve(
     seed: Seed = 0,
     device: Device = "auto",
     data: Annotated[
-        str | None, typer.Option(metavar="D", help="digits, a folder of class folders or IDX files, or an .npz.")
+        str | None,
+        typer.Option(metavar="D", help="Train on `digits`, a folder of class folders or IDX files, or an .npz file."),
     ] = None,
     steps: Steps = None,
     paused: Paused = False,
     exit: Exit = False,
-    lr: Rate = None,
+    lr: LearningRate = None,
     batch_size: BatchSize = None,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside, and start again.")] = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the earlier run though the file has changed.")
+        bool, typer.Option("--resume", help="Continue the earlier run even though the model file has changed.")
     ] = False,
     deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="Deterministic kernels: exact on a GPU too.")
+        bool, typer.Option("--deterministic", help="Use deterministic kernels, so that a run on a GPU is exact too.")
     ] = False,
     config: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="A recipe: a TrainConfig, bare or in a pipeline, as text or JSON."),
+        typer.Option(metavar="FILE", help="A recipe: a TrainConfig, alone or in a pipeline config, as text or JSON."),
     ] = None,
     optimizer: Annotated[
         str | None,
-        typer.Option(metavar="FILE|NAME", help='As for `wlab optimizer set`: ftrl, or "ftrl lr=0.1 l1=0.01".'),
+        typer.Option(
+            metavar="FILE|NAME", help='An optimizer, as for `wlab optimizer set`: ftrl, or "ftrl lr=0.1 l1=0.01".'
+        ),
     ] = None,
     fine_tune: Annotated[
-        str | None, typer.Option(metavar="FILE|none", help="In place of the recipe's fine_tune_checkpoint.")
+        str | None, typer.Option(metavar="FILE|none", help="Override the recipe's fine_tune_checkpoint.")
     ] = None,
     global_clip: Annotated[
-        bool, typer.Option("--global-clip", help="The recipe clips all gradients as one, and not each.")
+        bool, typer.Option("--global-clip", help="Clip by the norm of all gradients together, not of each tensor.")
     ] = False,
     tensorboard: TensorBoard = False,
     tls_cert: TlsCert = None,
@@ -87,17 +101,21 @@ def serve(
     insecure: Insecure = False,
     debugger: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="DebuggerOptions an EventListener, such as `wlab debug`, and obey it."),
+        typer.Option(
+            metavar="HOST:PORT", help="Connect to an EventListener, such as `wlab debug`, and let it drive the run."
+        ),
     ] = None,
-    debugger_chunks: Annotated[bool, typer.Option("--debugger-chunks", help="Send it the graph in chunks.")] = False,
+    debugger_chunks: Annotated[
+        bool, typer.Option("--debugger-chunks", help="Send the graph to the debugger in chunks.")
+    ] = False,
     debugger_ca: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="DebuggerOptions it by TLS, and trust this.")
+        Path | None, typer.Option(metavar="FILE", help="Connect to the debugger over TLS, and trust this certificate.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Train the model in a plain PyTorch file, and serve it.
 
-    The same command again resumes the run. Ctrl-C saves and exits.
+    Running the same command again resumes the run. Ctrl-C saves and exits.
 
     \b
     Example:
@@ -108,7 +126,7 @@ def serve(
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that trains a model.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")] = None,
     host: Host = DEFAULT_HOST,
     port: Port = DEFAULT_PORT,
     run_dir: RunDir = None,
@@ -127,7 +145,8 @@ def run(
 ) -> None:
     """Run an unchanged training script, and serve it.
 
-    wlab's own options come ahead of the script's name. Left alone, the script ends with the same bits as under python.
+    wlab's own options go before the script's name. If you make no edits, the script's results are bit-identical to
+    those under plain python.
 
     \b
     Example:
@@ -150,7 +169,7 @@ def demo(
     steps: Steps = None,
     paused: Paused = False,
     exit: Exit = False,
-    lr: Rate = None,
+    lr: LearningRate = None,
     batch_size: BatchSize = None,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
@@ -167,9 +186,9 @@ def demo(
       wlab demo
     """
     flags = dict(locals())
-    if not (flags.pop("no_tui") or exit or as_json) and all(
-        stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)
-    ):
+    no_tui = flags.pop("no_tui")
+    on_terminal = not (no_tui or exit or as_json) and all(file.isatty() for file in (sys.stdin, sys.stdout, sys.stderr))
+    if on_terminal:
         from wlab.cli.dashboard import demo_with_dashboard
 
         with reporting(as_json):
@@ -192,7 +211,7 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError(
                 "--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.", code="conflicting_options"
             )
-        dial = None if address is None else DebuggerOptions(address, chunks, ca, flags["insecure"])
+        debugger = None if address is None else DebuggerOptions(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
-        mirrored = flags.pop("tensorboard", False)
-        serve.serve(Options(**flags), access, dial, as_json=as_json, tensorboard=mirrored, remarks=remarks)
+        tensorboard = flags.pop("tensorboard", False)
+        serve.serve(Options(**flags), access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)

@@ -90,7 +90,8 @@ class Display:
                 self._follow(None)
 
     def _follow(self, live: Live | None) -> None:
-        due, ended, warned = time.monotonic() + _PLAIN_SECONDS, False, False
+        due = time.monotonic() + _PLAIN_SECONDS
+        ended = warned = False
         while not ended:
             ended = self._done.wait(_REFRESH_SECONDS)
             while events := self._run.metrics_log.events_after(self._cursor):

@@ -54,7 +54,8 @@ def digits() -> Splits:
     """The UCI handwritten digits as 1x8x8 images from 0 to 1. Every fifth is held out."""
     data = (resources.files("wlab.examples") / "digits.csv.gz").read_bytes()
     table = np.loadtxt(gzip.decompress(data).splitlines(), delimiter=",", dtype=np.float32)
-    images, labels = torch.from_numpy(table[:, :64] / 16).reshape(-1, 1, 8, 8), torch.from_numpy(table[:, 64]).long()
+    images = torch.from_numpy(table[:, :64] / 16).reshape(-1, 1, 8, 8)
+    labels = torch.from_numpy(table[:, 64]).long()
     held_out = torch.arange(len(labels)) % 5 == 4
     train, test = (TensorDataset(images[rows], labels[rows]) for rows in (~held_out, held_out))
     return Splits(train, test)
@@ -93,7 +94,7 @@ def idx_folder(folder: Path) -> Splits:
                 f"{folder} has no IDX file of {split} {missing[0]}, such as train-images-idx3-ubyte.gz.",
                 code="invalid_data",
             )
-        splits.append(_pairs(read_idx(files[split, "images"]), read_idx(files[split, "labels"]), folder))
+        splits.append(_to_dataset(read_idx(files[split, "images"]), read_idx(files[split, "labels"]), folder))
     return Splits(splits[0], splits[1] if len(splits) > 1 else None)
 
 
@@ -124,7 +125,7 @@ def read_idx(path: Path) -> NDArray[Any]:
 def _require_size(size: int, path: Path) -> None:
     if size > MAX_ARRAY_BYTES:
         raise Refused(
-            f"{path} holds {size / 2**30:,.0f} GiB; --data reads at most 16. Define `train_data` instead.",
+            f"{path} holds {size / 2**30:,.0f} GiB, and --data reads at most 16 GiB. Define `train_data` instead.",
             code="limit_exceeded",
         )
 
@@ -159,16 +160,16 @@ def npz(path: Path) -> Splits:
             "wlab needs x and y, or x_train and y_train (with x_test and y_test to evaluate on).",
             code="invalid_data",
         )
-    pairs = [train] + ([held_out] if held_out else [])
+    pairs = [train, held_out] if held_out else [train]
     names = None
     if train[1].dtype.kind in "US":  # class names in place of numbers
         names = sorted({name for _, y in pairs for name in y.astype(str).ravel().tolist()})
         pairs = [(x, np.searchsorted(names, y.astype(str))) for x, y in pairs]
-    made = [_pairs(x, y, path) for x, y in pairs]
-    return Splits(made[0], made[1] if held_out else None, names)
+    datasets = [_to_dataset(x, y, path) for x, y in pairs]
+    return Splits(datasets[0], datasets[1] if held_out else None, names)
 
 
-def _pairs(x: NDArray[Any], y: NDArray[Any], origin: Path) -> TensorDataset:
+def _to_dataset(x: NDArray[Any], y: NDArray[Any], origin: Path) -> TensorDataset:
     """Bytes become images from 0 to 1, channels first. Whole-number targets become classes."""
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
         raise Refused(
@@ -208,12 +209,13 @@ def image_folders(root: Path) -> Splits:
             f"The class {unknown[0]!r} is in {folders[1]} but not in {folders[0]}. Use the same names.",
             code="invalid_data",
         )
-    listed = [[(file, names.index(name)) for name, files in classes.items() for file in files] for classes in found]
-    spread = [ImageFiles.open(file) for file, _ in listed[0][:: max(1, len(listed[0]) // 32)]]
-    mode = "L" if all(image.mode in ("1", "L", "LA") or image.mode.startswith("I") for image in spread) else "RGB"
-    sizes = [image.size for image in spread]
-    made = [ImageFiles(files, mode, max(sizes, key=sizes.count)) for files in listed if files]
-    return Splits(made[0], made[1] if len(made) > 1 else None, names)
+    labelled = [[(file, names.index(name)) for name, files in classes.items() for file in files] for classes in found]
+    # A few images from across the training set decide the mode and the size of all.
+    examples = [ImageFiles.open(file) for file, _ in labelled[0][:: max(1, len(labelled[0]) // 32)]]
+    mode = "L" if all(image.mode in ("1", "L", "LA") or image.mode.startswith("I") for image in examples) else "RGB"
+    sizes = [image.size for image in examples]
+    datasets = [ImageFiles(files, mode, max(sizes, key=sizes.count)) for files in labelled if files]
+    return Splits(datasets[0], datasets[1] if len(datasets) > 1 else None, names)
 
 
 def _images(folder: Path) -> list[Path]:

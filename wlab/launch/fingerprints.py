@@ -11,8 +11,9 @@ from wlab.errors import Refused
 from wlab.storage.run_folder import Folder
 from wlab.surgery.layers import unwrap
 
-_SOFT = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
-_HARD = {
+# How to word a difference in each key of the fingerprint. --resume overrides the first kind, but not the second.
+_RESUMABLE = {"file": "the model file has changed", "seed": "the seed was {old}, and is now {new}"}
+_INCOMPATIBLE = {
     "shapes": "the model's shapes differ ({detail})",
     "train_samples": "the training data had {old} samples, and now has {new}",
     "eval_samples": "the evaluation data had {old} samples, and now has {new}",
@@ -42,21 +43,25 @@ def require_match(old: dict[str, Any], new: dict[str, Any], folder: Folder, stat
     old = {"loop": SERVED} | old
     name = next((n for n in old["shapes"] | new["shapes"] if old["shapes"].get(n) != new["shapes"].get(n)), "")
     detail = f"{name} was {old['shapes'].get(name, 'absent')}, and is now {new['shapes'].get(name, 'absent')}"
-    hard, soft = (
-        [text.format(old=old[key], new=new[key], detail=detail) for key, text in kind.items() if old[key] != new[key]]
-        for kind in (_HARD, _SOFT)
-    )
-    if stream := state.train.source.stream:
-        soft.append(f"the training data is {stream}, which cannot be resumed exactly")
-    if hard and new["loop"] == OWN_LOOP:
+
+    def differences(wordings: dict[str, str]) -> list[str]:
+        changed = [key for key in wordings if old[key] != new[key]]
+        return [wordings[key].format(old=old[key], new=new[key], detail=detail) for key in changed]
+
+    incompatible, resumable = differences(_INCOMPATIBLE), differences(_RESUMABLE)
+    if kind := state.train.source.stream:
+        resumable.append(f"the training data is {kind}, which cannot be resumed exactly")
+    if incompatible and new["loop"] == OWN_LOOP:
         raise Refused(
-            f"The run in {folder.path} cannot be resumed: {'; '.join(hard)}. Start without resuming.",
+            f"The run in {folder.path} cannot be resumed: {'; '.join(incompatible)}. Start without resuming.",
             code="run_incompatible",
         )
-    if hard or (soft and not resume):
-        ways = "--fresh to move it aside and start again" + ", or --resume to go on with it regardless" * (not hard)
-        code = "run_incompatible" if hard else "run_changed"
-        raise Refused(f"{folder.path} holds an earlier run, but {'; '.join(hard + soft)}. Use {ways}.", code=code)
+    problem = f"{folder.path} holds an earlier run, but {'; '.join(incompatible + resumable)}."
+    use_fresh = "Use --fresh to move it aside and start again"
+    if incompatible:
+        raise Refused(f"{problem} {use_fresh}.", code="run_incompatible")
+    if resumable and not resume:
+        raise Refused(f"{problem} {use_fresh}, or --resume to continue it anyway.", code="run_changed")
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:
@@ -71,11 +76,13 @@ def environment(device: torch.device, ranks: int) -> dict[str, Any]:
 
 
 def environment_changes(old: dict[str, Any], device: torch.device, ranks: int = 1) -> list[str]:
+    """Go back to the run's thread count, and return a warning for each other difference from its first start."""
     if torch.get_num_threads() != old["threads"]:
-        torch.set_num_threads(old["threads"])  # sums are split by thread, so the count decides the bits
-    old, new = {"ranks": 1} | old, environment(device, ranks)
+        torch.set_num_threads(old["threads"])  # sums are split by thread, so the count affects their rounding
+    old = {"ranks": 1} | old
+    new = environment(device, ranks)
     return [
-        f"The run began with {key} {old[key]} and now has {new[key]}, so its bits may differ from an unbroken run's."
+        f"The run began with {key} {old[key]} and now has {new[key]}, so results may not be bit-identical."
         for key in ("torch", "device", "machine", "ranks")
         if old[key] != new[key]
     ]

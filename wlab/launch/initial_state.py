@@ -1,5 +1,6 @@
 """Builds a run's state at step 0 from a model file, trying one batch to learn what kind of task it is."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -44,7 +45,10 @@ def build_state(
     recipe: Recipe | None = None,
     initialise: Callable[[Network], object] | None = None,
 ) -> State:
-    """Only the data follows the `recipe` yet, since the model may need that. `initialise` may write to the weights."""
+    """Build the state. `initialise` may write to the weights.
+
+    Only the data part of `recipe` is applied here, since the model may need it to run. The rest is applied as an edit.
+    """
     if file.train_data is None:
         raise Refused(
             "The model file has no training data. Define `train_data` in it, or give --data.", code="invalid_model_file"
@@ -76,14 +80,17 @@ def build_state(
     optimizers = Optimizers(network)
     task.around = optimizers.quantized
     labelled = task.labels(task.split(example)[1]) is not None
-    batches = (IterableBatchIterator if train.stream else BatchIterator)(train, seed, smallest)
-    eval_every = (
-        max(100, -(-train.size // (recipe.fields.get("batch_size", batch_size) if recipe else batch_size)))
-        if train.size
-        else 1000
-    )  # once an epoch
+    iterator_class = IterableBatchIterator if train.stream else BatchIterator
+    batches = iterator_class(train, seed, smallest)
+    eval_every = _default_eval_every(train, recipe.fields.get("batch_size", batch_size) if recipe else batch_size)
     samples = {origin: Samples(origin, source, task, labelled) for origin, source in sources.items()}
-    settings = Settings(name, batch_size, eval_every if "eval" in sources else 0, DEFAULT_CHECKPOINT_EVERY, None)
+    settings = Settings(
+        name=name,
+        batch_size=batch_size,
+        eval_every=eval_every if "eval" in sources else 0,
+        checkpoint_every=DEFAULT_CHECKPOINT_EVERY,
+        limit=None,
+    )
     schedule = Schedule(lambda: network.optimizer, file.scheduler, file.scheduler_interval)
     state = State(task, schedule, samples, settings, seed, class_names)
     state.parts |= {
@@ -95,6 +102,11 @@ def build_state(
         "recipe": ActiveRecipe(task, network, preprocessing, lambda: state.settings.batch_size),
     }
     return state
+
+
+def _default_eval_every(train: DataSource, batch_size: int) -> int:
+    """Once an epoch, if its length is known, but at least 100 steps apart."""
+    return max(100, math.ceil(train.size / batch_size)) if train.size else 1000
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
@@ -113,18 +125,16 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
 
 
-def _candidates(source: DataSource, batch_size: int) -> Iterator[tuple[Any, int]]:
-    """A few batches, in case one holds a bad sample; the last has full size, in case the model insists on that."""
+def _trial_batches(source: DataSource, batch_size: int) -> Iterator[tuple[Any, int]]:
+    """Several batches and their sizes, in case one holds a bad sample or the model insists on a full batch."""
     if source.stream:
         with fork_rng(0):
             data = next(source.batches(batch_size, 0), None)
         if data is None:
             raise Refused("`train_data` yields no batch.", code="no_batches")
         size = size_of(data)
-        yield (
-            tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data),
-            min(size, _PROBE_SIZE),
-        )
+        first_rows = tree_map_only(Tensor, lambda t: t[:_PROBE_SIZE] if t.shape[:1] == (size,) else t, data)
+        yield first_rows, min(size, _PROBE_SIZE)
         yield data, size
         return
     order = source.order(0, 0)
@@ -145,18 +155,19 @@ def _candidates(source: DataSource, batch_size: int) -> Iterator[tuple[Any, int]
 
 
 def _probe(task: Task, source: DataSource, batch_size: int, may_flatten: bool) -> tuple[Any, int, int]:
-    """A batch that the model runs on, its size, and the smallest batch size that it can train with."""
+    """Find a batch that the model runs on. Returns it, its size, and the smallest batch size that can be trained on."""
     failures: list[Refused] = []
     with user_code("Loading a first batch"):
-        for data, size in _candidates(source, batch_size):
+        for data, size in _trial_batches(source, batch_size):
             if isinstance(data, LoadFailure):
                 failures.append(Refused(f"Loading a first batch failed:\n{data}", code="user_code_failed"))
                 continue
-            for flatten in (False, True) if may_flatten and _takes_vectors(task, data) else (False,):
+            flatten_options = (False, True) if may_flatten and _takes_vectors(task, data) else (False,)
+            for flatten in flatten_options:
                 task.flatten = flatten
                 try:
                     with user_code("Running the model on a first batch"):
-                        return data, size, _try(task, data, size)
+                        return data, size, _try_batch(task, data, size)
                 except Refused as failure:
                     failures.append(failure)
     if isinstance(data, LoadFailure) or not isinstance(task.split(data)[0], tuple | dict):
@@ -169,17 +180,19 @@ def _probe(task: Task, source: DataSource, batch_size: int, may_flatten: bool) -
 
 
 def _takes_vectors(task: Task, data: Any) -> bool:
-    layers, images = find_layers(task.model), task.split(data)[0]
+    layers = find_layers(task.model)
+    images = task.split(data)[0]
     return bool(layers) and layers[0].kind == "linear" and layers[0].inputs == images[0].numel()
 
 
-def _try(task: Task, data: Any, size: int) -> int:
+def _try_batch(task: Task, data: Any, size: int) -> int:
+    """Let the task adapt itself to this batch. Returns the smallest batch size that can be trained on."""
     model = task.model
     if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
         modes = [(module, module.training) for module in model.modules()]
         try:
             model.eval()
-            task.example(data)  # lazy layers draw their weights from the model's own stream, as in a plain loop
+            task.example(data)  # lazy layers draw their weights from the global RNG, as in a plain loop
         finally:
             for module, training in modes:
                 module.training = training
@@ -195,13 +208,13 @@ def _smallest_batch(model: nn.Module, device: torch.device, forward: Callable[[]
     """2 if a BatchNorm could not train on one sample, and otherwise 1. `forward` runs a batch of this size."""
     values_per_channel = [2]
 
-    def note(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def record(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
         if norm.training and args:
             values_per_channel.append(args[0][0, 0].numel() * len(args[0]) // size)
 
     with ExitStack() as stack:
         for norm in (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
-            stack.enter_context(norm.register_forward_pre_hook(note))
+            stack.enter_context(norm.register_forward_pre_hook(record))
         stack.enter_context(preserve_state(model, device))
         forward()
     return 2 if min(values_per_channel) == 1 else 1

@@ -69,7 +69,8 @@ class Target:
     def parse(cls, text: str) -> "Target":
         name, _, function = text.rpartition(":")
         if Path(text).exists() or not name or not function.isidentifier():
-            name, function = text, ""
+            name = text
+            function = ""
         path = Path(name).expanduser()
         if not path.is_file():
             problem = "is a folder" if path.is_dir() else "does not exist"
@@ -218,7 +219,7 @@ class _Finder:
         return _is_scheduler(value) and not any(value is part for part in inner)
 
     def _named(self, name: str, others: tuple[str, ...] | None, fits: Callable[[Any], bool], kind: str) -> Any:
-        """The value of `name`, or else of the one fitting name among `others` (None: among all the file's)."""
+        """The value of `name` if it `fits`, or else the one value among `others` that does. None means all names."""
         value = self._names.get(name)
         if value is not None and fits(value):
             return self._only(name, {name: value})
@@ -286,7 +287,10 @@ class _Finder:
         present = {n: v for n, v in present.items() if not isinstance(v, Tensor | np.ndarray)} or present
         for rank in ranks:
             candidates: dict[str, Any] = {}
-            for n in (n for n in rank if n in present):
+            for n in rank:
+                if n not in present:
+                    continue
+                # Prefer a DataLoader that wraps the dataset, and among those one of the same rank.
                 loaders: dict[str, Any] = {
                     m: v for m, v in present.items() if isinstance(v, DataLoader) and _wraps(v, present[n])
                 }

@@ -48,7 +48,7 @@ class Options:
     optimizer: str | None = None
     fine_tune: str | None = None
     global_clip: bool = False
-    recipe: dict[str, Any] | None = None  # in place of those four: what a run folder has kept of them
+    recipe: dict[str, Any] | None = None  # replaces the four above with what a run folder has stored for them
 
 
 class Launched(NamedTuple):
@@ -64,7 +64,7 @@ def launch(
     tensorboard: bool = False,
     token: str | None = None,
 ) -> Launched:
-    """Nothing in the run folder changes until the model file has proved to work."""
+    """Start or resume the run. Nothing in the run folder changes until the model file has proved to work."""
     if options.fresh and options.resume:
         raise UsageError("Give --fresh or --resume, not both.", code="conflicting_options")
     target, device = Target.parse(options.file), pick_device(options.device)
@@ -89,7 +89,8 @@ def _open(
     recipe: StartingRecipe,
     control_group: ControlGroup | None,
 ) -> ModelFile:
-    earlier, directory = host.earlier, os.getcwd()  # the model file may change the directory
+    earlier = host.earlier
+    directory = os.getcwd()  # the model file may change it
     seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
     earlier_flags = earlier.get("flags", {})
     recipe = recipe.after(recipe_flags.stored(earlier_flags))
@@ -135,7 +136,8 @@ def _open(
         else:
             host.remarks += notes
     why_inexact = _why_inexact(state, options)
-    origin.exact, origin.notes = not why_inexact, why_inexact + _limits(state)
+    origin.exact = not why_inexact
+    origin.notes = why_inexact + _limits(state)
     run = host.open(state, origin, control_group, paused=options.paused, unattended=options.exit)
     if earlier:
         start_flags.submit_changed_flags(run, edits, flags)
@@ -148,20 +150,21 @@ def _resume_remarks(earlier: dict[str, Any], options: Options, origin: Origin, s
         remarks.append(f"--seed {options.seed} is ignored: a run keeps its seed, {state.seed}.")
     if earlier["fingerprint"]["file"] != origin.fingerprint["file"]:
         remarks.append(
-            "The run takes over the file's learning rate and batch size, and keeps its other optimizer and "
-            "scheduler settings."
+            "The run takes its learning rate and batch size from the changed model file, and keeps its other "
+            "optimizer and scheduler settings."
         )
     return remarks
 
 
 def join(options: Options, control_group: ControlGroup) -> WorkerRun | None:
-    """On a rank other than 0. None if rank 0 could not start, which it tells."""
+    """Build the run on a rank other than 0. Returns None if rank 0 could not start; that rank reports why."""
     if (message := control_group.receive(0)) is None:
         return None
-    seed, start, threads = message
+    seed, recipe, threads = message
     torch.set_num_threads(threads or torch.get_num_threads())
     target, device = Target.parse(options.file), pick_device(options.device)
-    return WorkerRun(control_group, _build(options, target, seed, device, start, None, control_group)[1])
+    _, state = _build(options, target, seed, device, recipe, None, control_group)
+    return WorkerRun(control_group, state)
 
 
 def pick_device(name: str) -> torch.device:
@@ -193,7 +196,7 @@ def _build(
     target: Target,
     seed: int,
     device: torch.device,
-    start: StartingRecipe,
+    starting: StartingRecipe,
     initialise: Callable[[Network], object] | None,
     control_group: ControlGroup | None,
 ) -> tuple[ModelFile, State]:
@@ -207,32 +210,30 @@ def _build(
     if options.deterministic:
         torch.backends.cudnn.benchmark = False
     if splits:
-        file.train_data, file.eval_data, file.class_names = (
-            splits.train,
-            splits.eval,
-            splits.class_names or file.class_names,
-        )
+        file.train_data, file.eval_data = splits.train, splits.eval
+        file.class_names = splits.class_names or file.class_names
         file.names |= {"train_data": f"--data {options.data}", "eval_data": f"--data {options.data}"}
     name = name_from(options.run_dir.resolve().name if options.run_dir else target.path.stem)
-    if (recipe := start.recipe) and not (recipe.optimizer or start.optimizer or file.optimizer):
+    recipe = starting.recipe
+    if recipe and not (recipe.optimizer or starting.optimizer or file.optimizer):
         raise Refused(
             "The recipe has no optimizer. Give one there, in the model file, or with --optimizer NAME.",
             code="invalid_recipe",
         )
     if control_group:
-        _require_shareable(file)
+        _require_distributable(file)
     state = build_state(file, name, seed, device, may_flatten=splits is not None, recipe=recipe, initialise=initialise)
     if control_group:
         state.batches.rank, state.batches.ranks = control_group.rank, control_group.size
     return file, state
 
 
-def _require_shareable(file: ModelFile) -> None:
+def _require_distributable(file: ModelFile) -> None:
     wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP", "SyncBatchNorm")
     names = [type(module).__name__ for module in file.model.modules()]
     if found := next((name for name in names if name.startswith(wrappers)), None):
         raise Refused(
-            f"The model has a {found}, and `wlab serve` shares out the work itself. Serve the plain model, or keep "
+            f"The model has a {found}, but `wlab serve` distributes training itself. Serve the plain model, or keep "
             "your own loop with `wlab run`.",
             code="unsupported_on_ranks",
         )
@@ -248,12 +249,10 @@ def _why_inexact(state: State, options: Options) -> list[str]:
         reasons.append(
             "The run is not exact: it is on an accelerator without --deterministic. Every edit takes a snapshot."
         )
-    if stream := state.train.source.stream:
-        reasons.append(f"The run is not exact, and its samples have no ids: the training data is {stream}.")
+    if kind := state.train.source.stream:
+        reasons.append(f"The run is not exact, and its samples have no ids: the training data is {kind}.")
     if user_generators.find(state.network.model):
-        reasons.append(
-            "The run is not exact: the model draws on a random generator of its own, which wlab cannot rewind."
-        )
+        reasons.append("The run is not exact: the model has its own random number generator, which wlab cannot rewind.")
     return [Note(reason, "not_exact") for reason in reasons]
 
 

@@ -1,4 +1,4 @@
-"""What --config, --optimizer, --fine-tune and --global-clip come to, for a new run and for one that is resumed."""
+"""The flags --config, --optimizer, --fine-tune and --global-clip, for a new run and for one that is resumed."""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from wlab.surgery.tracing.tracer import OUTPUT
 
 @dataclass(frozen=True)
 class StartingRecipe:
-    """The files' contents, as the run folder keeps them. None is a flag that was not given."""
+    """The flags with their files' contents, as the run folder stores them. None is a flag that was not given."""
 
     config: str | None = None
     global_clip: bool = False
@@ -40,12 +40,13 @@ class StartingRecipe:
     def read(
         cls, config: str | None, optimizer: str | None, fine_tune: str | None, global_clip: bool
     ) -> "StartingRecipe":
-        """It refuses a bad file before anything else is done."""
+        """Read the files that the flags name, so that a bad one is refused before anything else is done."""
         if config is None and (global_clip or fine_tune is not None):
             raise UsageError("--fine-tune and --global-clip go with --config FILE.", code="conflicting_options")
         text = path = chosen = None
         if config is not None:
-            path = recipe_of(text := files.read(config), config)["fine_tune_checkpoint"]
+            text = files.read(config)
+            path = recipe_of(text, config)["fine_tune_checkpoint"]
             path = explain.checkpoint_path(path, config) if path else None
         if fine_tune is not None:
             path = None if fine_tune.strip().lower() in ("", "none") else os.path.abspath(os.path.expanduser(fine_tune))
@@ -55,15 +56,19 @@ class StartingRecipe:
         return cls(text, global_clip, chosen, path)
 
     def after(self, earlier: "StartingRecipe") -> "StartingRecipe":
-        """A flag that is left out stays as it was."""
-        new = replace(earlier, optimizer=self.optimizer) if self.config is None else self
-        return replace(new, optimizer=self.optimizer or (earlier.optimizer if new.config == earlier.config else None))
+        """Fill in the flags that were left out from the run's last start."""
+        new = earlier if self.config is None else self
+        optimizer = self.optimizer
+        if not optimizer:  # an earlier --optimizer does not override a new recipe
+            optimizer = earlier.optimizer if new.config == earlier.config else None
+        return replace(new, optimizer=optimizer)
 
     @property
     def recipe(self) -> Recipe | None:
         return None if self.config is None else recipe_of(self.config)
 
     def edits(self, earlier: "StartingRecipe") -> list[RecipeEdit | OptimizerEdit]:
+        """The edits that turn the `earlier` flags into these."""
         edits: list[RecipeEdit | OptimizerEdit] = []
         if self.config is not None and (self.config, self.global_clip) != (earlier.config, earlier.global_clip):
             edits.append(RecipeEdit(self.config, self.global_clip))
@@ -73,10 +78,11 @@ class StartingRecipe:
         return edits
 
     def fine_tuned(self, network: Network) -> list[str]:
+        """Load the fine-tuning checkpoint into the model, if there is one. Returns remarks for the console."""
         if self.fine_tune is None or self.recipe is None:
             return []
-        heads = [plain_name(layer.name) for layer in network.layers if why_fixed(network.graph, layer) == OUTPUT]
-        return fine_tuning.load(network.model, self.fine_tune, self.recipe.checkpoint_scope, heads)
+        outputs = [plain_name(layer.name) for layer in network.layers if why_fixed(network.graph, layer) == OUTPUT]
+        return fine_tuning.load(network.model, self.fine_tune, self.recipe.checkpoint_scope, outputs)
 
 
 def stored(flags: Mapping[str, Any]) -> StartingRecipe:

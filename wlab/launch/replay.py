@@ -60,11 +60,13 @@ def replay(
     warn: Callable[[str], object] = lambda text: None,
     progress: Callable[[int, int], object] = lambda step, steps: None,
 ) -> Replayed:
-    """It changes the process's directory, thread count and random streams, as the run's own start did."""
+    """Replay a run. This sets the process's directory, thread count and RNG state, as the run's own start did."""
     with closing(DatabaseReader.of(run_dir)) as reader:
-        past, meta = MetricsReader(reader), reader.meta()
-        saved = queries.checkpoints_on(reader, past.lineage.path)
-        entries, losses = edits_since(reader, 0, past.lineage.path), past.curve("train-loss")
+        metrics = MetricsReader(reader)
+        meta = reader.meta()
+        saved = queries.checkpoints_on(reader, metrics.lineage.path)
+        entries = edits_since(reader, 0, metrics.lineage.path)
+        losses = metrics.curve("train-loss")
     if reason := meta.get("no_replay"):
         capabilities.require({"replay": reason}, "replay")
     if not saved:
@@ -76,9 +78,10 @@ def replay(
         host = launch(options).host
         stack.callback(host.close)
         stack.callback(host.run.close, save=False)
-        run, result = host.run, Replayed()
-        first = meta.get("launch", {}).get("digest", meta["fingerprint"]["file"])
-        if run.history.database.meta()["fingerprint"]["file"] != first:
+        run = host.run
+        result = Replayed()
+        first_digest = meta.get("launch", {}).get("digest", meta["fingerprint"]["file"])
+        if run.history.database.meta()["fingerprint"]["file"] != first_digest:
             result.warnings.append(f"The model file has changed since the run began: {options.file}.")
         result.warnings += environment_changes(meta["environment"], run.state.device)
         result.warnings += [note for note in run.notes if code_of(note) == "not_exact"]
@@ -89,17 +92,21 @@ def replay(
 
 
 def _options(meta: dict[str, Any], run_dir: Path, file: str | None, device: str | None) -> Options:
-    start = meta.get("launch", {"file": meta["file"], "flags": meta["flags"]})
-    target = start["file"] if file is None else os.path.abspath(file)
+    launched = meta.get("launch", {"file": meta["file"], "flags": meta["flags"]})
+    target = launched["file"] if file is None else os.path.abspath(file)
     if not os.path.isfile(target) and not os.path.isfile(target.rpartition(":")[0]):
         raise Refused(f"The run's model file is not at {target}. Say where it is with --file.", code="no_such_file")
-    if os.path.isdir(start.get("directory", "")):
-        os.chdir(start["directory"])
+    if os.path.isdir(launched.get("directory", "")):
+        os.chdir(launched["directory"])
     torch.set_num_threads(meta["environment"]["threads"])
-    flags = start["flags"]
+    flags = launched["flags"]
     return Options(
-        *(target, run_dir, meta["fingerprint"]["seed"], device or meta["environment"]["device"], start.get("data")),
-        deterministic=start.get("deterministic", False),
+        file=target,
+        run_dir=run_dir,
+        seed=meta["fingerprint"]["seed"],
+        device=device or meta["environment"]["device"],
+        data=launched.get("data"),
+        deterministic=launched.get("deterministic", False),
         exit=True,
         lr=flags["lr"],
         batch_size=flags["batch_size"],
@@ -116,7 +123,7 @@ class _Replay:
     ) -> None:
         self._run, self._folder, self._losses, self._result, self._warn = run, folder, losses, result, warn
         self._points = run.metrics_log.aside = []
-        self._compared = self._edits_compared = 0  # as of the last checkpoint
+        self._step_compared = self._edits_compared = 0  # as of the last checkpoint
 
     def follow(
         self,
@@ -145,21 +152,27 @@ class _Replay:
                     "No checkpoint of this run can be read, so its weights cannot be compared.",
                     code="checkpoint_damaged",
                 )
-            later = result.edits - self._edits_compared
-            result.message = (
-                f"The same bits: after {count(self._compared, 'step')} and {count(self._edits_compared, 'edit')} the "
-                "weights and optimizer state are identical."
-                + f" From there to step {end:,} only the losses are on record, and they agree." * (self._compared < end)
-                + f" No checkpoint follows the last {count(later, 'edit')}." * bool(later)
-            )
+            result.message = self._success_message(end)
         elif not run.history.exact and result.distance is not None:
-            result.message += f" At step {self._compared:,} the weights are up to {result.distance:.3g} apart."
+            result.message += f" At step {self._step_compared:,} the weights differ by up to {result.distance:.3g}."
+
+    def _success_message(self, end: int) -> str:
+        message = (
+            f"The replay matches: after {count(self._step_compared, 'step')} and "
+            f"{count(self._edits_compared, 'edit')}, the weights and optimizer state are bit-identical."
+        )
+        if self._step_compared < end:
+            message += f" From there to step {end:,} only the losses were recorded, and they match too."
+        if later := self._result.edits - self._edits_compared:
+            message += f" No checkpoint follows the last {count(later, 'edit')}."
+        return message
 
     def _differs(self, step: int, how: str) -> None:
         result = self._result
         if result.same:
-            result.same, result.first_difference = False, step
-            result.message = f"Not the same bits, first at step {step:,}: {how.rstrip('.')}."
+            result.same = False
+            result.first_difference = step
+            result.message = f"The replay does not match the run, first at step {step:,}: {how.rstrip('.')}."
         if self._run.history.exact:  # otherwise a difference is expected, and its size at the end is what counts
             self._run.request_stop()
 
@@ -190,26 +203,29 @@ class _Replay:
         ]
         weights = [name for name in saved["tensors"] if name in now and now[name].shape == then[name].shape]
         gaps = [float((then[name] * 1.0 - now[name] * 1.0).abs().max()) for name in weights if then[name].numel()]
-        result.checkpoints, result.distance, self._compared = (
-            result.checkpoints + 1,
-            max(gaps, default=0.0),
-            checkpoint.step,
-        )
+        result.checkpoints += 1
+        result.distance = max(gaps, default=0.0)
+        self._step_compared = checkpoint.step
         self._edits_compared = result.edits
         if different:
             self._differs(checkpoint.step, f"{different[0]} differs from checkpoint {checkpoint.id}")
 
 
 def _tensors(network: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    slots = [
-        (f"the optimizer's {key}[{i}]", v) for i, own in network["optimizer"]["state"].items() for key, v in own.items()
-    ]
-    slots += [(f"the average of {name}", average) for name, average in network.get("averages", {}).items()]
-    for name, value in (*network["tensors"].items(), *slots):
+    """The weights, optimizer state and EMA in a network's state dict, each with a name for messages."""
+    named = list(network["tensors"].items())
+    for i, optimizer_state in network["optimizer"]["state"].items():
+        named += [(f"the optimizer's {key}[{i}]", value) for key, value in optimizer_state.items()]
+    named += [(f"the EMA of {name}", average) for name, average in network.get("averages", {}).items()]
+    for name, value in named:
         if isinstance(value, Tensor):
             yield name, value.detach().to_dense().cpu()
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    alike = a.shape == b.shape and a.dtype == b.dtype
-    return alike and torch.equal(*(t.reshape(-1).contiguous().view(torch.uint8) for t in (a, b)))
+    """Compares bytes, so that NaN equals itself and 0.0 differs from -0.0."""
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(_bytes(a), _bytes(b))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).contiguous().view(torch.uint8)

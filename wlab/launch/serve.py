@@ -29,8 +29,9 @@ def serve(
     tensorboard: bool = False,
     remarks: Sequence[str] = (),
 ) -> None:
-    Target.parse(options.file)
-    json_out, control_group = sys.stdout if as_json else None, None
+    Target.parse(options.file)  # refuses a missing file before the ranks connect
+    json_out = sys.stdout if as_json else None
+    control_group = None
     with ExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))  # the model file's own prints
@@ -42,13 +43,14 @@ def serve(
             control_group = ControlGroup.launched(pick_device(options.device))
             stack.callback(dist.destroy_process_group)
             if control_group.rank:
-                return _follow(options, control_group)
+                return _run_worker(options, control_group)
         if listener_client := debugger_options and EventListenerClient(debugger_options):
             stack.callback(listener_client.stop)
             options = replace(options, paused=True)
             remarks = [*remarks, f"The run waits for the commands of the debugger at {listener_client.address}."]
         with ExitStack() as on_failure:
-            on_failure.callback(_dismiss, control_group)
+            if control_group:
+                on_failure.callback(_stop_workers, control_group)
             host, file = launch(options, access, control_group, tensorboard=tensorboard)
             on_failure.pop_all()
         stack.callback(host.close)
@@ -60,7 +62,7 @@ def serve(
             listener_client.start(run)
         try:
             training_loop.train(run)
-        except BaseException:  # perhaps in the middle of an update, so the last checkpoint and the journal must do
+        except BaseException:  # perhaps in the middle of an update, so the state is not safe to save
             run.close(save=False)
             raise
         run.close()
@@ -78,8 +80,8 @@ def serve(
     return None
 
 
-def _follow(options: Options, control_group: ControlGroup) -> None:
-    """A signal reaches every rank. Rank 0 saves, and then ends the others."""
+def _run_worker(options: Options, control_group: ControlGroup) -> None:
+    """Train on a rank other than 0. It ignores signals, since rank 0 gets them too, saves, and then stops it."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if worker := join(options, control_group):
@@ -89,9 +91,9 @@ def _follow(options: Options, control_group: ControlGroup) -> None:
             worker.state.batches.close()
 
 
-def _dismiss(control_group: ControlGroup | None) -> None:
-    with suppress(RankLost):  # the error that is on its way says more
-        control_group.send(None) if control_group else None
+def _stop_workers(control_group: ControlGroup) -> None:
+    with suppress(RankLost):  # the exception that is being raised says more
+        control_group.send(None)
 
 
 def _stop_on_signals(run: Run) -> None:

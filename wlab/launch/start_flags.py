@@ -1,4 +1,4 @@
-"""The flags of a start, as edits of the run."""
+"""Turns the flags of `wlab serve` into edits of the run."""
 
 from concurrent.futures import Future
 from typing import Any
@@ -23,7 +23,7 @@ FlagEdit = RecipeEdit | OptimizerEdit | SettingsEdit
 
 
 def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[str]:
-    """Returns what is worth telling about the recipe and the optimizer."""
+    """Apply the flags' edits. Returns notes about the recipe and the optimizer."""
     notes: list[str] = []
     for edit in edits:
         change = changes.resolve(state, edit)
@@ -36,7 +36,7 @@ def apply_flags(state: State, tx: Transaction, edits: list[FlagEdit]) -> list[st
 
 
 def submit_changed_flags(run: Run, edits: list[FlagEdit], flags: dict[str, Any]) -> None:
-    """For a run that is resumed. They are applied as edits, once it has recovered."""
+    """Queue the flags' edits for a resumed run, which applies them once it has recovered."""
     history = run.history
 
     def remember(done: Future[Any]) -> None:  # only once the edit is on disk, so that a crash before then repeats it
@@ -51,11 +51,13 @@ def submit_changed_flags(run: Run, edits: list[FlagEdit], flags: dict[str, Any])
 
 
 def flag_edits(flags: dict[str, Any], before: dict[str, Any]) -> list[FlagEdit]:
-    """The flags that differ from the last start's. One that was left out changes nothing, but for --steps."""
-    start = recipe_flags.stored(flags)
-    edits, recipe, changed = start.edits(recipe_flags.stored(before)), start.recipe, dict[str, Any]()
+    """The edits for the flags that differ from the last start's. Leaving out a flag changes nothing, except --steps."""
+    starting = recipe_flags.stored(flags)
+    edits = starting.edits(recipe_flags.stored(before))
+    recipe = starting.recipe
+    changed: dict[str, Any] = {}
     overridden = {
-        "lr": start.optimizer or (recipe and recipe.optimizer),
+        "lr": starting.optimizer or (recipe and recipe.optimizer),
         "batch_size": recipe and "batch_size" in recipe.fields,
     }
     for flag, setting in FLAGS.items():
