@@ -106,7 +106,9 @@ def test_a_script_keeps_its_own_start_and_its_own_errors(tmp_path):
     )
     result = command("run", "--port", 0, script, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (1, "2\n")
-    assert "20 samples" in result.stderr and "Checkpoint 2 holds it" in result.stderr
+    assert "20 samples" in result.stderr
+    saved = command("checkpoints", "--run-dir", tmp_path / "wlab-runs" / "fails", "--json")
+    assert [checkpoint["step"] for checkpoint in json.loads(saved.stdout)] == [0, 5]
     assert "model(torch.rand(3))" in result.stderr and "integrations" not in result.stderr
     script.write_text("print('nothing')")
     assert "saw no training" in command("run", script, cwd=tmp_path).stderr

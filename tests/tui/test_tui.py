@@ -15,7 +15,7 @@ from textual.screen import ModalScreen
 
 import wlab
 from wlab.operations import WEIGHT_OPERATIONS
-from wlab.server.grpc_server import Access
+from wlab.server.port import Access
 from wlab.tui.app import Dashboard
 from wlab.tui.operations import MENU
 from wlab.tui.widgets.dialogs import Confirm

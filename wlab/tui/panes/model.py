@@ -43,6 +43,7 @@ _NEURONS = (
     Column("bias_difference", "Δbias", 8, spare=5),
     Column("age", "age", 7, spare=4),
 )
+_TRIAL_LAYOUT = -1  # the layout version of the model while an edit is being tried
 _FORMATS = {"id": ".0f", "age": ",.0f", "trigger_rate": ".1%", "eval_trigger_rate": ".1%"}
 
 _STALE = -1  # stands for the layout version of marks that cannot be followed through a change of layout
@@ -162,6 +163,8 @@ class ModelPane(TablePane):
     def _show_neurons(self, layer: int, routine: bool, table: NeuronTable) -> None:
         if self.current is None or layer != self.current.id:
             return
+        if table.layout_version == _TRIAL_LAYOUT and self.table is not None:
+            return  # the marks and the cursor stay with the run's own model
         old, self.table = self.table, table
         size = len(table.columns["id"])
         moved = old is not None and (old.layout_version != table.layout_version or len(old.columns["id"]) != size)
