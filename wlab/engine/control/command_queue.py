@@ -24,7 +24,7 @@ class CommandQueue:
         self._answers: list[tuple[Future[Any], Any]] = []
 
     def post(self, command: Command) -> Future[Any]:
-        """The future may be cancelled until the training thread takes the command up."""
+        """Queue a command. Its future can be cancelled until the training thread starts on it."""
         future: Future[Any] = Future()
         with self._lock:
             if self._closed:
@@ -33,12 +33,15 @@ class CommandQueue:
         return future
 
     def wake(self) -> None:
-        """Safe in a signal handler."""
+        """End a wait in `take`. This is safe in a signal handler."""
         self._queue.put(None)
 
     def take(self, *, wait: bool) -> Iterator[QueuedCommand]:
-        """What is there now, and no more: a busy client cannot keep the run from training."""
-        for _ in range(self._queue.qsize() or wait):
+        """Yield only the commands that are queued now, so that a busy client cannot keep the run from training."""
+        available = self._queue.qsize()
+        if wait and not available:
+            available = 1
+        for _ in range(available):
             try:
                 queued = self._queue.get(timeout=0.25)  # a signal that another thread took is handled on waking
             except Empty:
@@ -54,7 +57,10 @@ class CommandQueue:
         while self._answers:
             future, outcome = self._answers.pop(0)
             if future.running() or future.set_running_or_notify_cancel():
-                future.set_exception(outcome) if isinstance(outcome, WlabError) else future.set_result(outcome)
+                if isinstance(outcome, WlabError):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome)
 
     def close(self) -> list[QueuedCommand]:
         with self._lock:

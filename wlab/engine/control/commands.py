@@ -13,13 +13,13 @@ from wlab.engine.training.state import State
 class Control:
     action: Literal["pause", "resume", "skip", "step", "evaluate", "checkpoint", "stop", "node"]
     steps: int = 0
-    node: str = ""  # for "node": the module to stop after; empty is the next
-    strict: bool = True  # refuse a node that there is not, rather than run on
+    node: str = ""  # for "node": the module to stop after. If empty, the next one that runs
+    strict: bool = True  # refuse an unknown node, rather than keep training
 
 
 @dataclass(frozen=True)
 class Watch:
-    """Add a watchpoint, if there is a condition. Otherwise remove some, or with None all."""
+    """Add a watchpoint if `condition` is given. Otherwise remove those in `remove`, or all if that is None."""
 
     condition: str | None = None
     target: str = ""
@@ -41,7 +41,7 @@ class Read:
     """Looks at the state between two steps. The result must share nothing that training writes to."""
 
     function: Callable[[State], Any]
-    runs_model: bool = False  # inside a suspended step it is then shown the model as the step found it
+    runs_model: bool = False  # if so, inside a suspended step it sees the model as it was at the step's start
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Try:
     edit: Edit
     steps: int
     keep: bool = False
-    # Shared with the asking thread: its wish to go back, and the steps done so far in both arms.
+    # Shared with the requesting thread, which may set `cancelled`, and reads `steps_done` (summed over both arms).
     cancelled: threading.Event = field(default_factory=threading.Event)
     steps_done: int = 0
 

@@ -49,7 +49,7 @@ class Dispatcher:
 
     def close(self, outcome: Reply | WlabError) -> None:
         """Tell whoever asked for the stop how it went, and refuse all other commands."""
-        self._debugger.give_up("the run was stopped.")
+        self._debugger.cancel_run_to_node("the run was stopped.")
         for future in self._stop_waiters:
             self._queue.answer(future, outcome)
         unanswered = [future for _, future in self._deferred + self._queue.close()]
@@ -144,14 +144,15 @@ class Dispatcher:
 
     def _edit(self, edit: Edit) -> Reply:
         request, row = edit.request, edit.request.row
-        entries, tuning = self._history.journal.last, self._tuning()
+        last_entry = self._history.journal.last
+        tuning = self._tuning()
         reply = self._apply(edit)
         if isinstance(request, Restore) and request.pause and not edit.dry_run:
             self._control.pause()
-        if self._history.journal.last == entries:  # nothing has changed
+        if self._history.journal.last == last_entry:  # nothing has changed
             return reply
 
-        reply.notes += self._debugger.taken_back()
+        reply.notes += self._debugger.drop_interrupted_step()
         sets_tags = isinstance(request, SettingsEdit) and bool(request.tags)
         if isinstance(request, Restore):
             self._control.leave_head("the run was restored.")
@@ -183,7 +184,7 @@ class Dispatcher:
                 reply.notes.append(Note(text, "undo_unfinished"))
             self._queue.answer(future, reply)
 
-        reply.notes += self._debugger.taken_back()
+        reply.notes += self._debugger.drop_interrupted_step()
         self._control.leave_head("an edit was undone.")
         self._evaluator.forget()
         RecoveryJob(self._components, plan, answer)
@@ -214,20 +215,20 @@ class Dispatcher:
                 return self._pause()
             case "resume":
                 reply = self._control.resume()
-                self._debugger.give_up("the run was resumed.")
-                self._debugger.go_on()
+                self._debugger.cancel_run_to_node("the run was resumed.")
+                self._debugger.continue_step()
                 return reply
             case "skip":
                 return self._skip()
             case "node":
-                self._debugger.seek(command.node, future, strict=command.strict)
+                self._debugger.run_to_node(command.node, future, strict=command.strict)
             case "checkpoint":
                 self._checkpoint(future)
             case "step":
-                if self._debugger.seeking:
+                if self._debugger.running_to_node:
                     raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
                 self._control.start_steps(command.steps, future)
-                self._debugger.go_on()
+                self._debugger.continue_step()
             case "evaluate":
                 if not self._evaluator.busy:
                     self._evaluator.start()
@@ -241,14 +242,15 @@ class Dispatcher:
         if isinstance(job := self._control.job, Trial):
             job.cancel()
             return replace(self._control.pause(), message="Ended the trial, and paused.", changed=True)
-        was_seeking, notes = self._debugger.seeking, self._debugger.taken_back()
-        self._debugger.give_up("the run was paused.")
+        was_running_to_node = self._debugger.running_to_node
+        notes = self._debugger.drop_interrupted_step()
+        self._debugger.cancel_run_to_node("the run was paused.")
         reply = self._control.pause()
-        return Reply("Paused.", notes=notes) if notes or was_seeking else reply
+        return Reply("Paused.", notes=notes) if notes or was_running_to_node else reply
 
     def _skip(self) -> Reply:
         fault = self._control.fault
-        if fault is None and not self._debugger.returning and not self._debugger.released:
+        if fault is None and not self._debugger.reentering and not self._debugger.released:
             raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.", code="no_fault")
         if not self._state.has("position"):  # an own loop has gone past the batch already
             return replace(self._control.resume(), message="Skipped the batch. Resumed.")

@@ -16,9 +16,11 @@ class RecoveryJob(Job):
     phase = "recovering"
 
     def __init__(self, components: Components, plan: RecoveryPlan, then: Callable[[bool], object]) -> None:
-        """`then` is called once: with True on arriving, or with False when something gets in the way."""
-        self._components, self._history, self._state = components, components.history, components.history.state
-        self._actions, self._goal = deque(plan.actions), plan.step
+        """`then` is called once: with True when the plan is complete, or with False if it is interrupted."""
+        self._components = components
+        self._history, self._state = components.history, components.history.state
+        self._actions = deque(plan.actions)
+        self._goal = plan.step
         self._then: Callable[[bool], object] | None = then
         self._retrains = plan.step > self._state.step
         components.control.job = self

@@ -58,7 +58,8 @@ class Run:
         self.notes = notes + capabilities.notes(unsupported)
         self.rank_sync = MainRankSync(control_group, self.state) if control_group else None
         self.step_hooks = StepHooks(self.state, nan_tracing.diagnose, self.rank_sync)
-        self._unattended, self._closed = unattended, False
+        self._unattended = unattended
+        self._closed = False
         self._between_steps = False  # only then do the other ranks listen
         self._command_queue = CommandQueue()
         self._control = RunControl(history, self._command_queue, paused=paused)
@@ -104,8 +105,8 @@ class Run:
         """Whoever asked for these steps has gone: pause after the current one."""
         if (stepping := self._control.stepping) and stepping.future is future:
             stepping.end = stepping.start
-        elif self.debugger.seeking:
-            self._call_soon(partial(self.debugger.give_up, "the request was cancelled.", future))
+        elif self.debugger.running_to_node:
+            self._call_soon(partial(self.debugger.cancel_run_to_node, "the request was cancelled.", future))
 
     def _call_soon(self, function: Callable[[], object]) -> None:
         """Have the training thread call this, unless the run has ended."""
@@ -296,7 +297,7 @@ class Run:
             return self._evaluator.start
         if control.checkpoint_due:
             return self._save_periodic_checkpoint
-        if self.debugger.seeking or self.debugger.returning:
+        if self.debugger.running_to_node or self.debugger.reentering:
             return None
         if control.stepping:
             return None if state.step < control.stepping.end else self._finish_stepping
@@ -380,8 +381,8 @@ class Run:
     def _fail(self, fault: Fault) -> None:
         if not (self._control.job and self._control.job.handle_fault(fault)):
             self._control.fail(fault)
-            self.debugger.go_on()
-            self.debugger.give_up(f"the run stopped at a fault. {fault.in_full}", code="fault")
+            self.debugger.continue_step()
+            self.debugger.cancel_run_to_node(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def _wait_in_step(self) -> bool:
         """Answer commands for a moment, inside a suspended step. Returns False if one of them needs the boundary."""
@@ -427,4 +428,4 @@ class Run:
             return "suspended"
         if self._evaluator.busy:
             return "evaluating"
-        return "paused" if control.paused and not (control.stepping or self.debugger.seeking) else "training"
+        return "paused" if control.paused and not (control.stepping or self.debugger.running_to_node) else "training"

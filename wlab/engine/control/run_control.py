@@ -30,7 +30,7 @@ class RunControl:
         self.paused = paused
         self.stepping: Stepping | None = None
         self.fault: Fault | None = None
-        self.pauses = 0  # how often one was asked for
+        self.pauses = 0  # how many times a pause was requested
         self.job: Job | None = None
         self.stopping = self.checkpoint_due = False
 
@@ -68,10 +68,12 @@ class RunControl:
         self.interrupt_steps(f"the run stopped at a fault. {fault.in_full}", code="fault")
 
     def leave_head(self, why: str) -> None:
-        """The run has gone to another point. A run that stood at a fault stays put there."""
+        """Call this after an undo or a restore. It clears a fault, and leaves a run that had one paused."""
         self.interrupt_steps(why)
-        self.paused |= self.fault is not None
-        self.fault, self.checkpoint_due = None, False
+        if self.fault is not None:
+            self.paused = True
+        self.fault = None
+        self.checkpoint_due = False
 
     def start_steps(self, steps: int, future: Future[Any]) -> None:
         if steps < 1:
@@ -89,7 +91,7 @@ class RunControl:
         self._command_queue.answer(stepping.future, self._history.stamp(reply))
 
     def end_steps(self, reply: Reply) -> None:
-        """The debugger has stopped the run, which is an answer and no refusal."""
+        """End a `step N` early with this reply, because the debugger has suspended a step. That is not an error."""
         stepping, self.stepping = self.stepping, None
         if stepping:
             self._command_queue.answer(stepping.future, reply)

@@ -9,7 +9,7 @@ from wlab.surgery.layers import Mask
 
 
 class Suspension(NamedTuple):
-    """Where a step stands still."""
+    """Where the debugger has suspended a step."""
 
     step: int
     node: str | None  # the module that has just run; None ahead of the first, and before the update

@@ -53,17 +53,19 @@ def _gradients(run: Boundary, batch: Batch) -> Forward:
         result = task.forward(batch.data)
         result.loss.backward()
         return result
-    mean, components, results = MicroBatchMean(recipe.gradient_transform), micro_batches.of(run.state, batch), []
-    for part in components:
+    mean = MicroBatchMean(recipe.gradient_transform)
+    parts = micro_batches.of(run.state, batch)
+    results = []
+    for part in parts:
         run.next_micro_batch(part)
         results.append(task.forward(part.data))
         mean.backward(results[-1].loss, part.size / batch.size)
     mean.finish()
-    return micro_batches.join_results(results, components)
+    return micro_batches.join_results(results, parts)
 
 
 def _closure(run: Boundary, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
-    """LBFGS asks for the loss again and again. Its first answer is the one that the guard has seen."""
+    """The closure for LBFGS. Its first call returns the loss that the NaN guard has already checked."""
     known = [first]
 
     def closure() -> Tensor:

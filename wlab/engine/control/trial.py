@@ -47,7 +47,8 @@ class Trial(Job):
     phase = "trying"
 
     def __init__(self, components: Components, request: Try, future: Future[Any]) -> None:
-        self._components, self._history, self._state = components, components.history, components.history.state
+        self._components = components
+        self._history, self._state = components.history, components.history.state
         self._request, self._future = request, future
         self._check()
         history, control = self._history, components.control
@@ -60,7 +61,7 @@ class Trial(Job):
         self._training = False  # an arm is under way
         self._fault: Fault | None = None  # of that arm
         self._step_seconds: list[float] = []
-        # No edit can name this version, so none that was chosen on the trial's model can reach the run's.
+        # No edit can name this version, so an edit that was chosen on the trial's model is refused afterwards.
         history.journal.layout_version = -1
         control.job, control.fault = self, None
         components.evaluator.cancel()
@@ -73,7 +74,7 @@ class Trial(Job):
             raise Refused(
                 f"`wlab {row.command}` cannot be tried. Try an edit of weights, samples or settings.", code="cannot_try"
             )
-        if components.control.stepping or components.debugger.seeking:
+        if components.control.stepping or components.debugger.running_to_node:
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         if request.steps and (stream := self._state.train.source.stream):
             raise Refused(
@@ -171,34 +172,38 @@ class Trial(Job):
         kept = request.keep and edited.fault is None
         if kept:
             notes += self._keep(reply, eval_due)
-            fate = f"The edit is kept, and the run is at step {state.step:,}."
+            ending = f"The edit is kept, and the run is at step {state.step:,}."
         else:
-            fate = f"The run is back at step {self._start.step:,}, without the edit."
-        message = f"Tried for {count(request.steps, 'step')}: {reply.message} {fate}"
+            ending = f"The run is back at step {self._start.step:,}, without the edit."
+        message = f"Tried for {count(request.steps, 'step')}: {reply.message} {ending}"
         return Outcome(reply, baseline, edited, kept, message, notes)
 
     def _keep(self, reply: Reply, eval_due: bool) -> list[str]:
-        """Put the edit on record at the step where it was made, and then the metrics since. Returns notes."""
+        """Journal the edit at the step where it was made, and record the metrics since then. Returns notes."""
         state, history, control = self._state, self._history, self._components.control
-        notes = self._components.debugger.taken_back()
+        notes = self._components.debugger.drop_interrupted_step()
         if state.settings.limit is not None and state.step > state.settings.limit:
             notes.append(f"That is past the limit of {count(state.settings.limit, 'step')}.")
         history.journal.layout_version = self._layout_version
-        points, history.metrics_log.aside = history.metrics_log.aside or [], None
+        points = history.metrics_log.aside or []
+        history.metrics_log.aside = None
         request_id = self._request.edit.request_id
         editor.record_edit(history, self._change, reply, request_id, before=self._start, eval_due=eval_due)
         for point in points:
             history.metrics_log.record(*point)
         control.checkpoint_due = bool(state.settings.checkpoint_every and self._request.steps)
-        control.paused |= self._fault_before is not None
+        if self._fault_before is not None:
+            control.paused = True
         return notes
 
     def _train_arm(self) -> Generator[None, None, Arm]:
-        """It yields while the run takes steps or evaluates, and ends with an evaluation or at a fault."""
+        """Train one arm, yielding while the run steps or evaluates. It ends with an evaluation, or at a fault."""
         state, evaluator = self._state, self._components.evaluator
         points = self._history.metrics_log.aside = []
         self._components.step_metrics.record_size()
-        self._fault, self._step_seconds, self._training = None, [], True
+        self._fault = None
+        self._step_seconds = []
+        self._training = True
         while self._fault is None:
             finished = self._steps_done >= self._request.steps
             if state.eval_due or (finished and "eval" in state.samples and not evaluator.current):

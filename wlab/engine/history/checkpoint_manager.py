@@ -65,7 +65,7 @@ class CheckpointManager:
     def copy_state(self) -> StateCopy:
         state = self._state
         try:
-            tree, tensors = codec.encode(state.state_dict() | {"watchpoints": self._watchpoints.lasting()})
+            tree, tensors = codec.encode(state.state_dict() | {"watchpoints": self._watchpoints.persistent()})
         except (MemoryError, RuntimeError) as error:
             raise Refused(
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
@@ -108,7 +108,8 @@ class CheckpointManager:
         """Wait for the checkpoint that is being written, and add it to the index."""
         if self._pending is None:
             return
-        (pending, then), self._pending = self._pending, None
+        pending, then = self._pending
+        self._pending = None
         try:
             number = self._files.finish(pending)
         except Refused as error:

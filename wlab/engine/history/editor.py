@@ -11,8 +11,9 @@ from wlab.text import Note
 
 
 def apply_edit(history: RunHistory, edit: Edit) -> Reply:
-    """A dry run goes the same way, and is rolled back at the end."""
-    state, change = history.state, changes.resolve(history.state, edit.request)
+    """Apply an edit and journal it. A dry run applies it too, and then rolls it back."""
+    state = history.state
+    change = changes.resolve(state, edit.request)
     before = None if edit.dry_run else _copy_for_going_back(history, change)
     with Transaction() as tx:
         reply = history.stamp(changes.apply(state, tx, change))
@@ -32,7 +33,8 @@ def record_edit(
 
     `before` is the state that the edit found. It is None if a checkpoint holds that, or if it is too large to keep.
     """
-    checkpoints, snapshot = history.checkpoints, _needs_snapshot(history, change)
+    checkpoints = history.checkpoints
+    snapshot = _needs_snapshot(history, change)
     if snapshot:
         reply.checkpoint = checkpoints.save_copy(before, "snapshot") if before else checkpoints.holding()[-1]
         if not history.state.can_repeat_steps:

@@ -71,7 +71,8 @@ def _carry_over(state: State, saved: dict[str, Any], request: Restore) -> tuple[
 
 
 def _notes(history: RunHistory, change: RestoreChange, request: Restore) -> list[str]:
-    state, notes = history.state, list[str]()
+    state = history.state
+    notes: list[str] = []
     if not request.exact:
         kept = [count(len(change.denied), "denial")]
         if change.relabels:
@@ -91,7 +92,7 @@ def _notes(history: RunHistory, change: RestoreChange, request: Restore) -> list
 
 
 def _load_watchpoints(watchpoints: Watchpoints, saved: list[dict[str, Any]], tx: Transaction) -> None:
-    """Those of a connected debugger stay, since they belong to its connection."""
+    """Replace the watchpoints with the saved ones. Those of a connected debugger stay: they belong to it."""
     of_debugger = [point for point in watchpoints.all if point.listener is not None]
     tx.on_rollback(partial(watchpoints.replace, watchpoints.all))
     watchpoints.replace([Watchpoint.from_dict(stored) for stored in saved] + of_debugger)

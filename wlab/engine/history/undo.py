@@ -15,14 +15,15 @@ from wlab.storage.queries import JournalRow
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note, count
 
-UNASKED_REWIND = 100  # steps that an undo may rewind without a confirmation
+MAX_UNCONFIRMED_REWIND = 100  # steps that an undo may rewind without a confirmation
 
 
 def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, RecoveryPlan | None]:
-    """Loads the latest state before the edit that is at hand. The plan has what is left to train from there."""
+    """Load the latest saved state from before the last edit. The plan has what is left to retrain from there."""
     state, checkpoints = history.state, history.checkpoints
     last, fork = _last_edit(history, request.entry)
-    path, step = history.database.path_to(fork.branch) | {fork.branch: fork}, int(fork.step)
+    path = history.database.path_to(fork.branch) | {fork.branch: fork}
+    step = int(fork.step)
     in_memory = history.recent_states.get(last.id)
     start = step if in_memory else max((c.step for c in checkpoints.on_path(path)), default=0)
     if start < step and not history.exact:
@@ -42,7 +43,7 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
         reply.notes.append(Note(f"The training data is {stream}, which is not rewound.", "not_rewound"))
     if edit.dry_run:
         return history.stamp(reply.as_dry_run()), None
-    if rewound > UNASKED_REWIND and not request.confirmed:
+    if rewound > MAX_UNCONFIRMED_REWIND and not request.confirmed:
         raise Refused(
             f"Undoing edit {last.id} ({last.message.rstrip('.')}) {way}. Confirm that with --yes.",
             code="confirmation_needed",
@@ -82,5 +83,6 @@ def _last_edit(history: RunHistory, expected: int | None) -> tuple[JournalRow, B
     if last.kind == "restore":  # its entry is on the branch that it started, and it left that of the entry before
         branch = queries.journal(database, "WHERE id = ?", last.id - 1)[0].branch if last.id > 1 else 1
         (head,) = queries.checkpoints(database, "id = ?", last.checkpoint or 0)
-        step, last = head.step, last._replace(metrics=head.metrics)
+        step = head.step
+        last = last._replace(metrics=head.metrics)
     return last, BranchSegment(branch, checkpoint.id, step, last.id - 1)

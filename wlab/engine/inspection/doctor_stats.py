@@ -20,7 +20,7 @@ from wlab.surgery.plan import why_fixed
 from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import OUTPUT
 
-_DEEP = 3  # times the root mean square of the live neurons' outputs
+_FAR_BELOW_ZERO = 3  # in multiples of the root mean square of the live neurons' outputs
 _FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 5.0}  # where the slope is a few hundredths of its largest
 
 
@@ -29,9 +29,9 @@ class LayerStats(NamedTuple):
     title: str
     neurons: int
     dead: int
-    buried: int  # the dead ones that lie so far below zero that no change in their inputs is likely to bring them back
+    far_below_zero: int  # dead neurons whose pre-activations are so negative that they are unlikely to recover
     saturating_activation: str | None
-    saturation: NDArray[Any] | None  # for each neuron, the share of its outputs on the flat part
+    saturation: NDArray[Any] | None  # for each neuron, the share of its outputs where the activation is flat
     # These are None for a layer that does not train, and until they are measured.
     gradient: float | None  # the mean magnitude
     update: float | None  # one step's mean change, over the weights' mean magnitude
@@ -43,11 +43,11 @@ class DoctorStats(NamedTuple):
     lr: float
     accuracy: float  # on the latest training batch
     layers: list[LayerStats]
-    peak_update: tuple[float, float, int]  # the largest median over the layers, with its rate and step
+    peak_update: tuple[float, float, int]  # the largest median over the layers, with its learning rate and step
     class_names: dict[int, str]
     records: dict[str, NDArray[Any]] | None  # of the training samples, if they have classes
     weighted: bool  # the loss has class weights
-    ruined: list[str]  # running statistics that are not finite
+    non_finite_buffers: list[str]  # running statistics that are not finite
 
 
 def measure(state: State) -> DoctorStats:
@@ -55,10 +55,15 @@ def measure(state: State) -> DoctorStats:
         records = suspects.evidence(state)
     except Refused:
         records = None
-    layers, peak_update, ruined = list[LayerStats](), (0.0, 0.0, 0), list[str]()
+    layers: list[LayerStats] = []
+    peak_update = (0.0, 0.0, 0)
+    non_finite_buffers: list[str] = []
     if state.has("network"):
-        layers, peak_update = _measure_layers(state), state.neurons.peak_update
-        ruined = [name for name, buffer in statistics_of(state.network).items() if not buffer.isfinite().all()]
+        layers = _measure_layers(state)
+        peak_update = state.neurons.peak_update
+        non_finite_buffers = [
+            name for name, buffer in statistics_of(state.network).items() if not buffer.isfinite().all()
+        ]
     return DoctorStats(
         step=state.step,
         age=state.age,
@@ -69,59 +74,68 @@ def measure(state: State) -> DoctorStats:
         class_names=dict(enumerate(state.class_names or ())),
         records=records,
         weighted=any(getattr(state.task.loss, name, None) is not None for name in ("weight", "pos_weight")),
-        ruined=ruined,
+        non_finite_buffers=non_finite_buffers,
     )
 
 
 def _measure_layers(state: State) -> list[LayerStats]:
     network = state.network
-    saturation, deep = _activations(state)
+    saturation, far_below_zero = _activations(state)
     trained = {id(p) for group in network.optimizer.param_groups for p in group["params"]}
-    layers, now, then = [], state.schedule.rate, state.neurons.updates_lr
+    lr, lr_when_measured = state.schedule.rate, state.neurons.updates_lr
+    layers = []
     for layer in network.layers:
         rates = network.rates[layer.id]
         learns = not layer.unsupported and layer.weight.requires_grad and id(layer.weight) in trained
         learns &= bool((rates.reported() * ~rates.frozen_weights).any()) and network.graph.ran(layer)
-        gradient, dead = None, state.neurons.dead(layer)
+        dead = state.neurons.dead(layer)
+        gradient = None
         if learns and (grad := layer.weight.grad) is not None:
             sizes = (grad.coalesce().values() if grad.is_sparse else grad).abs()
             gradient = float(sizes.sum(dtype=torch.float64) / (sizes != 0).sum().clamp(min=1))
-        update = state.neurons.updates.get(layer.id) if learns and (then or not now) else None
+        # An update that was measured at a learning rate of 0 says nothing about another learning rate.
+        update = state.neurons.updates.get(layer.id) if learns and (lr_when_measured or not lr) else None
+        if update and lr_when_measured:
+            update = update * (lr / lr_when_measured)
         layers.append(
             LayerStats(
-                *(
-                    layer.id,
-                    str(layer),
-                    layer.neurons,
-                    int(dead.sum()),
-                    int((dead & deep.get(layer, False)).sum()),
-                    layer.saturating_activation,
-                ),
-                *(saturation.get(layer), gradient, update and update * (now / then if then else 1)),
+                id=layer.id,
+                title=str(layer),
+                neurons=layer.neurons,
+                dead=int(dead.sum()),
+                far_below_zero=int((dead & far_below_zero.get(layer, False)).sum()),
+                saturating_activation=layer.saturating_activation,
+                saturation=saturation.get(layer),
+                gradient=gradient,
+                update=update,
             )
         )
     return layers
 
 
 def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, NDArray[Any]]]:
-    """On a batch of training samples: each neuron's saturation, and whether it lies deep below a ReLU's zero."""
+    """Measure, on one training batch, each neuron's saturation and whether it stays far below a ReLU's zero."""
     network, source = state.network, state.train.source
-    saturation, deep = dict[Layer, NDArray[Any]](), dict[Layer, NDArray[Any]]()
+    saturation: dict[Layer, NDArray[Any]] = {}
+    far_below_zero: dict[Layer, NDArray[Any]] = {}
     layers = [
         layer for layer in network.layers if layer.saturating_activation and why_fixed(network.graph, layer) != OUTPUT
     ]
     layers += [layer for layer in network.layers if state.neurons.dead(layer).any()]
+    if not layers:
+        return saturation, far_below_zero
 
-    def note(layer: Layer, module: object, args: object, output: Tensor) -> None:
+    def measure_output(layer: Layer, module: object, args: object, output: Tensor) -> None:
         axis = layer.output_axis(output) if layer.norm is None else layer.norm_axis
         values = output.movedim(axis, 0).reshape(layer.neurons, -1).float()
         if layer.saturating_activation:
             saturation[layer] = (values.abs() > _FLAT_BEYOND[layer.saturating_activation]).float().mean(1).cpu().numpy()
         elif (live := values[values.amax(1) > 0]).numel():
-            deep[layer] = (values.amax(1) < -_DEEP * live.square().mean().sqrt()).cpu().numpy()
+            far_below_zero[layer] = (values.amax(1) < -_FAR_BELOW_ZERO * live.square().mean().sqrt()).cpu().numpy()
 
-    data, allowed = None, np.flatnonzero(~state.train.denied)
-    if layers and not source.stream and not source.own_batches:
+    data = None
+    if not source.stream and not source.own_batches:
+        allowed = np.flatnonzero(~state.train.denied)
         ids = allowed[np.linspace(0, len(allowed) - 1, state.settings.batch_size).astype(np.int64)]
         try:
             with fork_rng():
@@ -130,10 +144,11 @@ def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, N
             data = None
     with ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(
-                (layer.module if layer.norm is None else layer.norm).register_forward_hook(partial(note, layer))
-            )
-        if layers:
-            with preserve_state(network.model, network.device), torch.no_grad():
-                network.forward() if data is None else state.task.example(data)
-    return saturation, deep
+            module = layer.module if layer.norm is None else layer.norm
+            stack.enter_context(module.register_forward_hook(partial(measure_output, layer)))
+        with preserve_state(network.model, network.device), torch.no_grad():
+            if data is None:
+                network.forward()
+            else:
+                state.task.example(data)
+    return saturation, far_below_zero

@@ -58,7 +58,7 @@ def export(state: State, kind: str) -> Exported:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """torch.export reports each failed try at length, on the server's terminal."""
+    """Silence torch.export, which reports each failed attempt at length on the server's terminal."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -70,24 +70,26 @@ def _quiet() -> Iterator[None]:
 
 
 def _portable(value: Any) -> Any:
-    """Tensors in plain containers. A library's own classes, and its caches, would need it in order to load."""
+    """Keep only the tensors, in plain containers, so that the file loads without the model's library."""
     if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
         value = vars(value)
     if isinstance(value, Mapping):
         return {key: kept for key, item in value.items() if (kept := _portable(item)) is not None}
     if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(map(_portable, value))
+        items = [_portable(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return value if isinstance(value, Tensor) else None
 
 
 class _Inference(nn.Module):
-    """The model under its own names, as a function of the tensors that it was seen to take."""
+    """Wraps the model as a function of its input tensors, without the labels. Parameter names stay the same."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        model, calls = network.model, []
-        spy = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
-        with spy, preserve_state(model, network.device):
+        model = network.model
+        calls = []
+        hook = model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
+        with hook, preserve_state(model, network.device):
             network.forward()
         if not calls:
             raise Refused(
@@ -98,11 +100,12 @@ class _Inference(nn.Module):
         try:
             parameters = list(signature(model.forward).parameters.values())
             last = parameters[len(args) - 1] if 1 < len(args) <= len(parameters) else None
-            args = args[:-1] if last and last.name in _LABELS and last.default is not last.empty else args
-            bare = {name: value for name, value in kwargs.items() if name not in _LABELS}
+            if last and last.name in _LABELS and last.default is not last.empty:
+                args = args[:-1]
+            without_labels = {name: value for name, value in kwargs.items() if name not in _LABELS}
             with preserve_state(model, network.device):
-                model(*args, **bare)
-            kwargs = bare
+                model(*args, **without_labels)
+            kwargs = without_labels
         except Exception:  # it needs its labels, as a decoder does that makes its inputs from them
             args, kwargs = calls[0]
         named = {name: value for name, value in kwargs.items() if tensors_in(value)}
@@ -116,7 +119,7 @@ class _Inference(nn.Module):
         self.args = (*(args[i] for i in places), *(named[name] for name in lone))
         self.kwargs = {} if lone else named
         self.inputs = {f"input_{i}": value for i, value in enumerate(self.args)} | self.kwargs
-        # torch.export reads the signature, and cannot match open sizes to *args and **kwargs.
+        # torch.export reads the signature, and cannot match dynamic sizes to *args and **kwargs.
         parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in self.inputs]
         call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         self.forward = call
@@ -130,20 +133,20 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     with preserve_state(network.model, network.device):
         seed_rngs(0)
         expected = tensors_in(module(*args, **kwargs))
-    # Token ids may come at any length; for other inputs only the batch's size is left open.
-    ways: list[Callable[[Tensor, int], bool]] = [
+    # Which dimensions are dynamic, from most to fewest: batch size and sequence length, batch size alone, or none.
+    policies: list[Callable[[Tensor, int], bool]] = [
         lambda tensor, dim: dim == 0 or not tensor.is_floating_point() or (tensor.ndim == 3 and dim == 1),
         lambda tensor, dim: dim == 0,
         lambda tensor, dim: False,
     ]
-    for way in ways:
-        shapes = tree_map(partial(_open_sizes, way), module.inputs)
+    for is_dynamic in policies:
+        shapes = tree_map(partial(_dynamic_dims, is_dynamic), module.inputs)
         try:
             with preserve_state(network.model, network.device):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             break
-        except Exception:  # with fewer sizes open it may work; the last error is reported
-            if way is ways[-1]:
+        except Exception:  # it may work with fewer dynamic dimensions; the last error is reported
+            if is_dynamic is policies[-1]:
                 raise
     program._example_inputs = None  # they are training data
     torch.export.save(program, file)
@@ -152,34 +155,45 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
     seed_rngs(0)
     found = tensors_in(torch.export.load(file).module()(*args, **kwargs))
     before, after = ([t.double() for t in side] for side in (expected, found))
-    drift, scale = output_probe.distance(before, after), output_probe.distance(before, [0 * t for t in before])
-    if (
-        not network.graph.random
-        and drift > output_probe.rounding(network.device, network.graph.precision) * scale + 1e-6
-    ):
+    drift = output_probe.distance(before, after)
+    scale = output_probe.distance(before, [0 * t for t in before])
+    tolerance = output_probe.rounding(network.device, network.graph.precision) * scale + 1e-6
+    if not network.graph.random and drift > tolerance:
         raise Refused(
             f"The exported program's outputs are off by up to {drift:.3g}. Export .safetensors instead.",
             code="export_failed",
         )
-    takes = _inputs(program, len(args), kwargs)
-    fixed = (
-        "It takes only this batch size, since the forward pass fixes it. `len(x)` does that, and `x.size(0)` does not."
-    )
-    return [f"It takes {takes}, and runs in eval mode.", *[fixed] * ("any" not in takes)]
+    inputs = _input_tensors(program)
+    notes = [f"It takes {_describe_inputs(inputs, len(args), kwargs)}, and runs in eval mode."]
+    if all(_is_fixed(size) for tensor in inputs for size in tensor.shape):
+        notes.append(
+            "It takes only this batch size, because the forward pass turns the size into a constant. "
+            "`len(x)` does that, and `x.size(0)` does not."
+        )
+    return notes
 
 
-def _open_sizes(way: Callable[[Tensor, int], bool], value: object) -> dict[int, Any] | None:
+def _dynamic_dims(is_dynamic: Callable[[Tensor, int], bool], value: object) -> dict[int, Any] | None:
     if not isinstance(value, Tensor):
         return None
-    return {dim: torch.export.Dim.AUTO for dim in range(value.ndim) if way(value, dim)}
+    return {dim: torch.export.Dim.AUTO for dim in range(value.ndim) if is_dynamic(value, dim)}
 
 
-def _inputs(program: torch.export.ExportedProgram, positional: int, kwargs: dict[str, Any]) -> str:
+def _input_tensors(program: torch.export.ExportedProgram) -> list[Tensor]:
+    """The program's inputs as fake tensors, whose dynamic sizes are symbols."""
     values = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    shapes = [
-        f"{str(v.dtype).removeprefix('torch.')} [{', '.join(str(n) if str(n).isdigit() else 'any' for n in v.shape)}]"
-        for v in values
-        if isinstance(v, Tensor)
-    ]
-    names = [""] * positional + [f"{name}=" for name in kwargs]
-    return ", ".join(map("".join, zip(names, shapes)) if len(names) == len(shapes) else shapes)
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _is_fixed(size: object) -> bool:
+    return str(size).isdigit()
+
+
+def _describe_inputs(inputs: list[Tensor], positional: int, kwargs: dict[str, Any]) -> str:
+    described = []
+    for tensor in inputs:
+        sizes = ", ".join(str(size) if _is_fixed(size) else "any" for size in tensor.shape)
+        described.append(f"{str(tensor.dtype).removeprefix('torch.')} [{sizes}]")
+    if len(described) == positional + len(kwargs):  # otherwise an argument holds several tensors
+        described[positional:] = [f"{name}={text}" for name, text in zip(kwargs, described[positional:])]
+    return ", ".join(described)

@@ -37,7 +37,7 @@ def statistics_of(network: Network) -> dict[str, Tensor]:
 
 
 class Modules:
-    """Names and nodes. No edit changes them."""
+    """The model's modules by name. Its nodes are the layers and the other leaf modules. No edit changes either."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -52,7 +52,11 @@ class Modules:
         self._graph: tuple[object, list[Node]] = (None, [])
 
     def title(self, module: nn.Module) -> str:
-        return str(self.layers.get(module) or f"module {self.names[module]} ({type(module).__name__})")
+        """How a message names a module."""
+        if layer := self.layers.get(module):
+            return str(layer)
+        name, kind = self.names[module], type(module).__name__
+        return f"the model ({kind})" if name == ROOT else f"module {name} ({kind})"
 
     def find(self, text: str) -> nn.Module:
         name = text.strip().removeprefix("name:")
@@ -72,10 +76,10 @@ class Modules:
         return by_name[parameter or ROOT]
 
     def graph(self) -> list[Node]:
-        """From a pass over the example batch, once for each layout. A module that is called twice is one node."""
+        """The nodes in call order, traced on the example batch once per layout. A module called twice is one node."""
         network = self._network
         if self._graph[0] is not network.graph:
-            flow = _Flow(self, network)
+            flow = _DataFlow(self, network)
             with (
                 preserve_state(network.model, network.device),
                 torch.enable_grad(),
@@ -88,7 +92,7 @@ class Modules:
         return self._graph[1]
 
 
-class _Flow(TorchDispatchMode):
+class _DataFlow(TorchDispatchMode):
     """Follows, through the ops between modules, which nodes each tensor was made from."""
 
     def __init__(self, modules: Modules, network: Network) -> None:
@@ -96,30 +100,37 @@ class _Flow(TorchDispatchMode):
         self._modules, self._network = modules, network
         self.found: dict[str, Node] = {}
         self._sources: dict[int, tuple[Tensor, frozenset[str]]] = {}  # the tensor is kept, so that its id is not reused
-        self._read: set[str] | None = None  # by the node that is running
+        self._read: set[str] | None = None  # the sources that the running node has read; None between nodes
 
-    def _of(self, values: object) -> frozenset[str]:
+    def _sources_of(self, values: object) -> frozenset[str]:
         return frozenset().union(*(self._sources[id(t)][1] for t in tensors_in(values) if id(t) in self._sources))
 
-    def _set(self, values: object, sources: frozenset[str]) -> None:
+    def _set_sources(self, values: object, sources: frozenset[str]) -> None:
         self._sources |= {id(tensor): (tensor, sources) for tensor in tensors_in(values)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, sources = func(*args, **(kwargs or {})), self._of((args, kwargs))
-        self._set(result, sources) if self._read is None else self._read.update(sources)
+        result = func(*args, **(kwargs or {}))
+        sources = self._sources_of((args, kwargs))
+        if self._read is None:
+            self._set_sources(result, sources)
+        else:
+            self._read.update(sources)
         return result
 
     def before(self, module: nn.Module, args: object) -> None:
         if module is self._network.model:
-            self._set(args, frozenset([INPUT]))
+            self._set_sources(args, frozenset([INPUT]))
         if module in self._modules.nodes:
-            self._read = set(self._of(args))
+            self._read = set(self._sources_of(args))
 
     def after(self, module: nn.Module, args: object, output: object) -> None:
         if module not in self._modules.nodes:
             return
-        name, read, self._read = self._modules.names[module], self._read or set(), None
-        layer, prefix, batch = self._modules.layers.get(module), f"{name}." * (name != ROOT), self._network.samples
+        read, self._read = self._read or set(), None
+        name = self._modules.names[module]
+        layer = self._modules.layers.get(module)
+        prefix = "" if name == ROOT else f"{name}."
+        batch = self._network.samples
         outputs = [
             (str(t.dtype).removeprefix("torch."), [-1 if n == batch and not d else n for d, n in enumerate(t.shape)])
             for t in tensors_in(output)
@@ -130,5 +141,6 @@ class _Flow(TorchDispatchMode):
             name, Node(name, type(module).__name__, layer.id if layer else None, [], outputs, parameters)
         )
         node.inputs.extend(known for known in (INPUT, *self.found) if known in read and known not in node.inputs)
-        node.inputs.extend([INPUT] * (not node.inputs))
-        self._set(output, frozenset([name]))
+        if not node.inputs:
+            node.inputs.append(INPUT)
+        self._set_sources(output, frozenset([name]))

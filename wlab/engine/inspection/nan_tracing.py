@@ -1,7 +1,6 @@
 """Finds where a non-finite value arose, and which samples caused it, by running the batch again."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,14 +17,14 @@ from wlab.engine.training.state import State
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
-from wlab.text import ranges
+from wlab.text import plural, ranges
 
-MOST_PASSES = 64  # in search of the samples
+MAX_SEARCH_STEPS = 64  # of the bisection that looks for the samples
 _UNTRACED = "It arises in code of your own loop, which wlab cannot run again."
 
 
 def by_sample(tensor: Tensor, size: int) -> Tensor | None:
-    """A row for each sample, if the tensor has an axis for the batch: its first, or a sequence's second."""
+    """Reshape to [size, -1], a row per sample. None if neither the first axis nor a sequence's second is the batch."""
     if not tensor.numel() or not tensor.ndim:
         return None
     if len(tensor) != size and tensor.ndim > 2 and tensor.shape[1] == size:
@@ -33,15 +32,17 @@ def by_sample(tensor: Tensor, size: int) -> Tensor | None:
     return tensor.reshape(size, -1) if len(tensor) == size else None
 
 
-def bad_rows(value: object, size: int) -> list[int] | None:
-    """None if all is finite. Otherwise the rows that are not, of the tensors that have one for each sample."""
+def non_finite_rows(value: object, size: int) -> list[int] | None:
+    """The batch rows that hold a non-finite value. None if all is finite, and empty if the rows cannot be told."""
     rows: set[int] | None = None
     for tensor in tensors_in(value):
         if tensor.is_floating_point() and not tensor.is_nested:
             bad = ~(tensor._values() if tensor.is_sparse else tensor).detach().isfinite()
             if bad.any():
-                rows, found = rows or set(), None if tensor.is_sparse else by_sample(bad, size)
-                rows.update([] if found is None else found.any(dim=1).nonzero().flatten().tolist())
+                rows = rows or set()
+                table = None if tensor.is_sparse else by_sample(bad, size)
+                if table is not None:
+                    rows.update(table.any(dim=1).nonzero().flatten().tolist())
     return None if rows is None else sorted(rows)
 
 
@@ -52,19 +53,21 @@ def sample_ids(state: State, batch: Batch, rows: list[int]) -> list[int]:
 class _Origin(NamedTuple):
     module: nn.Module | None
     rows: list[int]
-    words: str
+    explanation: str
 
 
-class _Watcher:
-    """Looks at each module's output, and at the result of each op of the backward pass."""
+class _OriginFinder:
+    """Finds the first non-finite module output of a forward pass, and the first such gradient of a backward pass."""
 
-    def __init__(self, modules: Modules, size: int, data_is_bad: bool) -> None:
-        self._modules, self._size, self._data_is_bad = modules, size, data_is_bad
-        self._running: list[tuple[nn.Module, bool]] = []  # and whether its input was finite
+    def __init__(self, modules: Modules, size: int, data_is_non_finite: bool) -> None:
+        self._modules = modules
+        self._size = size
+        self._data_is_non_finite = data_is_non_finite  # cleared after the first module, which is the one that reads it
+        self._running: list[tuple[nn.Module, bool]] = []  # the call stack, and whether each input was finite
         self._owners: dict[Any, nn.Module | None] = {}
         self.forward: _Origin | None = None
         self.backward: _Origin | None = None
-        # Minus infinity may be there on purpose. It is not the origin if later outputs are finite again.
+        # Minus infinity may be a deliberate mask. It is not the origin if later outputs are finite again.
         self._maybe_a_mask = self._mask_is_gone = False
 
     @property
@@ -73,29 +76,37 @@ class _Watcher:
 
     def before(self, module: nn.Module, args: object) -> None:
         if module in self._modules.names:
-            self.own(args, self._running[-1][0] if self._running else None)
-            self._running.append((module, bad_rows(args, self._size) is None))
+            self.claim_ops(args, self._running[-1][0] if self._running else None)
+            self._running.append((module, non_finite_rows(args, self._size) is None))
 
     def after(self, module: nn.Module, args: object, output: object) -> None:
         if module not in self._modules.names:
             return
-        self.own(output, module)
-        came_finite, self._data_is_bad = self._running.pop()[1] or self._data_is_bad, False
-        rows = bad_rows(output, self._size) if self.forward is None or self._maybe_a_mask else None
-        self._mask_is_gone |= self._maybe_a_mask and rows is None
-        if rows is not None and (self.forward is None or self._mask_is_gone):
-            worse = (t.isnan() | t.isposinf() for t in tensors_in(output) if t.is_floating_point() and not t.is_nested)
-            self._maybe_a_mask, self._mask_is_gone = not any(mask.any() for mask in worse), False
-            words = f"The first non-finite value is in the output of {self._modules.title(module)}."
-            if not came_finite:
-                outer = self._modules.title(self._running[-1][0]) if self._running else "the step"
-                words += f" It is in its input already, and arises in the code of {outer}."
-            elif bad_rows(list(module.parameters()), 0) is not None:
-                words += " Its own weights are not finite."
-            self.forward = _Origin(module, rows, words)
+        self.claim_ops(output, module)
+        _, input_was_finite = self._running.pop()
+        reads_bad_data, self._data_is_non_finite = self._data_is_non_finite, False
+        rows = non_finite_rows(output, self._size) if self.forward is None or self._maybe_a_mask else None
+        if self._maybe_a_mask and rows is None:
+            self._mask_is_gone = True
+        if rows is None or (self.forward is not None and not self._mask_is_gone):
+            return
+        floats = (t for t in tensors_in(output) if t.is_floating_point() and not t.is_nested)
+        self._maybe_a_mask = not any((t.isnan() | t.isposinf()).any() for t in floats)
+        self._mask_is_gone = False
+        title = self._modules.title(module)
+        if input_was_finite or reads_bad_data:
+            explanation = f"The first non-finite value is in the output of {title}."
+            if non_finite_rows(list(module.parameters()), 0) is not None:
+                explanation += " Its own weights are not finite."
+        else:
+            caller = f"forward() of {self._modules.title(self._running[-1][0])}" if self._running else "training step"
+            explanation = (
+                f"The input of {title} is already non-finite, so look at the code before that call, in the {caller}."
+            )
+        self.forward = _Origin(module, rows, explanation)
 
-    def own(self, values: object, module: nn.Module | None) -> None:
-        """The ops behind these tensors that have no owner yet are this module's, or with None the loss's."""
+    def claim_ops(self, values: object, module: nn.Module | None) -> None:
+        """Attribute the unclaimed autograd ops behind these tensors to a module, or with None to the loss function."""
         waiting = [tensor.grad_fn for tensor in tensors_in(values)]
         while waiting:
             if (op := waiting.pop()) is not None and op not in self._owners and op.next_functions:
@@ -104,34 +115,46 @@ class _Watcher:
                 waiting += [earlier for earlier, _ in op.next_functions]
 
     def _op_ran(self, op: str, module: nn.Module | None, results: Any, given: Any) -> None:
-        if self.backward is None and (rows := bad_rows(results, self._size)) is not None:
+        if self.backward is None and (rows := non_finite_rows(results, self._size)) is not None:
             where = "the loss function" if module is None else self._modules.title(module)
             self.backward = _Origin(module, rows, f"The first non-finite value is a gradient from {op}, in {where}.")
-        # "The model" says little, so for an op in its own forward pass name the first node that is reached.
+        # "The model" is too vague, so for an op in the root module also name the first node that the gradient reaches.
         in_root = self.backward and self.backward.module and self._modules.names[self.backward.module] == ROOT
-        if self.backward and in_root and module in self._modules.nodes and bad_rows(given, self._size) is not None:
+        if (
+            self.backward
+            and in_root
+            and module in self._modules.nodes
+            and non_finite_rows(given, self._size) is not None
+        ):
             assert module
-            words = f"{self.backward.words} It first reaches the gradient of {self._modules.title(module)}."
-            self.backward = _Origin(module, self.backward.rows, words)
+            explanation = f"{self.backward.explanation} It first reaches the gradient of {self._modules.title(module)}."
+            self.backward = _Origin(module, self.backward.rows, explanation)
 
 
 def diagnose(state: State, batch: Batch, error: NonFinite) -> Fault:
-    """Call with the buffers and random streams as at the step's start."""
-    *earlier, guilty = micro_batches.of(state, batch)
-    if state.task.observed and not (state.task.repeatable and any(_spoils(state, p.data) for p in (*earlier, guilty))):
-        rows = [i for part in (*earlier, guilty) for i in sample_ids(state, part, bad_rows(part.data, part.size) or [])]
-        cause = f"The data of sample{'s' * (len(rows) > 1)} {ranges(rows)} is itself not finite." if rows else _UNTRACED
-        return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, rows, non_finite=True)
+    """Trace a non-finite step to its module and samples. The buffers and RNG state must be as at the step's start."""
+    parts = micro_batches.of(state, batch)
+    task = state.task
+    if task.observed and not (task.repeatable and any(_is_non_finite_on(state, part.data) for part in parts)):
+        ids = [i for part in parts for i in sample_ids(state, part, non_finite_rows(part.data, part.size) or [])]
+        cause = f"The data of {_name_samples(ids)} is itself not finite." if ids else _UNTRACED
+        return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, ids, non_finite=True)
+    *earlier, failing = parts
     with preserve_state(state.stateful_modules(), state.device) if earlier else nullcontext():
         for part in earlier:
-            if _spoils(state, part.data):
-                guilty = part
+            if _is_non_finite_on(state, part.data):
+                failing = part
                 break
-            state.task.forward(part.data)  # so that the next one finds buffers and random streams as it did
-        return _diagnose(state, Modules(state.network), guilty, error)
+            task.forward(part.data)  # so that the next micro-batch has the buffers and RNG state that it had
+        return _diagnose(state, Modules(state.network), failing, error)
 
 
-def _spoils(state: State, data: Any) -> bool:
+def _name_samples(ids: list[int]) -> str:
+    return f"{plural(len(ids), 'sample')} {ranges(ids)}"
+
+
+def _is_non_finite_on(state: State, data: Any) -> bool:
+    """Whether a forward and a backward pass over this data give a non-finite loss or gradient."""
     state.network.optimizer.zero_grad()
     with preserve_state(state.stateful_modules(), state.device):
         loss = state.task.forward(data).loss
@@ -144,41 +167,46 @@ def _spoils(state: State, data: Any) -> bool:
 
 
 def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) -> Fault:
-    in_data = bad_rows(batch.data, batch.size)
-    watcher = _Watcher(modules, batch.size, in_data is not None)
-    with ExitStack() as stack:
-        stack.enter_context(preserve_state(state.stateful_modules(), state.device))
-        with register_module_forward_pre_hook(watcher.before), register_module_forward_hook(watcher.after):
+    in_data = non_finite_rows(batch.data, batch.size)
+    finder = _OriginFinder(modules, batch.size, in_data is not None)
+    with preserve_state(state.stateful_modules(), state.device):
+        with register_module_forward_pre_hook(finder.before), register_module_forward_hook(finder.after):
             result = state.task.forward(batch.data)
-        watcher.own(result.loss, None)
-        losses, finite = state.task.sample_losses(result), bool(result.loss.isfinite())
+        finder.claim_ops(result.loss, None)
+        losses = state.task.sample_losses(result)
+        finite = bool(result.loss.isfinite())
         state.network.optimizer.zero_grad()
         result.loss.backward()
     gradients = [(p, p.grad) for group in state.network.optimizer.param_groups for p in group["params"]]
 
-    origin = (watcher.backward or watcher.forward) if finite else watcher.forward or watcher.backward
-    if watcher.forward and in_data and set(in_data) & set(watcher.forward.rows):
-        origin = watcher.forward
-    elif not finite and (watcher.forward is None or (watcher.only_masks and bad_rows(result.output, 0) is None)):
-        words = "The model's outputs are finite, so it arises in the loss function."
-        origin = _Origin(None, bad_rows(losses, batch.size) or [], words)
+    origin = (finder.backward or finder.forward) if finite else finder.forward or finder.backward
+    if finder.forward and in_data and set(in_data) & set(finder.forward.rows):
+        origin = finder.forward
+    elif not finite and (finder.forward is None or (finder.only_masks and non_finite_rows(result.output, 0) is None)):
+        explanation = "The model's outputs are finite, so it arises in the loss function."
+        origin = _Origin(None, non_finite_rows(losses, batch.size) or [], explanation)
     elif origin is None:  # no op made it, so a hook did
-        name = next((n for n, p in parameters_of(state.network).items() if bad_rows(p.grad, 0) is not None), None)
+        name = next(
+            (n for n, p in parameters_of(state.network).items() if non_finite_rows(p.grad, 0) is not None), None
+        )
         origin = _Origin(modules.owner(name), [], f"It is the gradient of {name}.") if name else None
     rows = origin.rows if origin else []
     if len(rows) in (0, batch.size) and batch.size > 1:
-        rows = _search(state, batch) or in_data or []
+        rows = _bisect_rows(state, batch) or in_data or []
     # Data may have harmless NaNs, as for targets that are missing.
-    own_fault = bool(rows) and set(rows) <= set(in_data or ())
+    data_is_the_cause = bool(rows) and set(rows) <= set(in_data or ())
     for parameter, gradient in gradients:  # the whole batch's, for `wlab tensor`
         parameter.grad = gradient
 
-    message, samples = f"Step {state.step + 1:,}: {error}. {origin.words if origin else ''}".strip(), []
+    message = f"Step {state.step + 1:,}: {error}."
+    if origin:
+        message += f" {origin.explanation}"
+    samples = []
     if not rows:
         message += " The whole batch is affected, so the weights may have diverged."
     elif samples := sample_ids(state, batch, rows):
-        which = f"sample{'s' * (len(samples) > 1)} {ranges(samples)}"
-        message += f" The data of {which} is itself not finite." if own_fault else f" It comes from {which}."
+        which = _name_samples(samples)
+        message += f" The data of {which} is itself not finite." if data_is_the_cause else f" It comes from {which}."
     return Fault(
         state.step + 1,
         message,
@@ -188,24 +216,37 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
     )
 
 
-def _search(state: State, batch: Batch) -> list[int]:
-    """The rows that spoil the step among harmless ones, as where a BatchNorm has spread the damage. Or none."""
+def _bisect_rows(state: State, batch: Batch) -> list[int]:
+    """Bisect for the rows that make the step non-finite, for when a BatchNorm has spread the value to every row.
+
+    The result is empty if the search fails, or finds more than half of the batch.
+    """
     size = batch.size
-    passes: Iterator[int] = iter(range(MOST_PASSES))
 
-    def spoiled(kept: range, filler: int) -> bool:
-        """The other rows are copies of the filler, so that shapes and random draws stay the same."""
+    def fails_with(kept: range, filler: int) -> bool:
+        """The rows that are not kept become copies of the filler, so that shapes and random draws stay the same."""
         index = [row if row in kept else filler for row in range(size)]
-        return _spoils(state, rows_of(batch.data, index, size, lists=state.train.source.has_lists))
+        return _is_non_finite_on(state, rows_of(batch.data, index, size, lists=state.train.source.has_lists))
 
+    # A row of ordinary magnitude is the likeliest to be harmless.
     tables = [by_sample(tensor, size) for tensor in tensors_in(batch.data) if tensor.is_floating_point()]
-    order = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size)).argsort().tolist()
-    filler = next((row for row in (order[size // 2], order[size // 4], order[0]) if not spoiled(range(0), row)), None)
-    guilty, waiting = list[int](), [range(size)]
-    while waiting and filler is not None:
-        if next(passes, None) is None:
-            return []
-        if len(rows := waiting.pop()) == size or spoiled(rows, filler):
-            guilty += [*rows] * (len(rows) == 1)
-            waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]] * (len(rows) > 1)
-    return guilty if len(guilty) <= size // 2 else []
+    magnitudes = sum((t.abs().amax(1).cpu().double() for t in tables if t is not None), torch.zeros(size))
+    order = magnitudes.argsort().tolist()
+    candidates = order[size // 2], order[size // 4], order[0]
+    filler = next((row for row in candidates if not fails_with(range(0), row)), None)
+    if filler is None:
+        return []
+
+    found: list[int] = []
+    pending = [range(size)]
+    for _ in range(MAX_SEARCH_STEPS):
+        rows = pending.pop()
+        if len(rows) == size or fails_with(rows, filler):
+            if len(rows) == 1:
+                found.append(rows[0])
+            else:
+                middle = len(rows) // 2
+                pending += [rows[middle:], rows[:middle]]
+        if not pending:
+            return found if len(found) <= size // 2 else []
+    return []

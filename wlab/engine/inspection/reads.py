@@ -43,7 +43,7 @@ class LayerView(NamedTuple):
     frozen_heads: list[int]
 
     def incoming_rates(self) -> list[dict[int, float]] | None:
-        """For each neuron, the factors other than 1 by incoming neuron."""
+        """For each neuron, its learning rate factors other than 1, by incoming neuron."""
         links = self.rates.reported_links()
         if links is None:
             return None
@@ -73,15 +73,29 @@ class SampleView(NamedTuple):
 def layer_view(state: State, layer: Layer) -> LayerView:
     network, module = state.network, layer.module
     kernel, stride = (module.kernel_size[0], module.stride[0]) if layer.kind == "conv" else (None, None)
-    parameters = [*module.parameters(), *(() if layer.norm is None else layer.norm.parameters())]
+    parameters = list(module.parameters())
+    if layer.norm is not None:
+        parameters += layer.norm.parameters()
     heads = network.graph.heads_of(layer)
     frozen = network.rates[~layer.id if layer.kind == "attention" else layer.id].frozen
     return LayerView(
-        *(layer.id, layer.name, layer.type, layer.neurons, layer.inputs, layer.groups, network.graph.incoming(layer)),
-        () if layer.unsupported else tuple(layer.weight.shape),
-        *(sum(p.numel() for p in parameters), kernel, stride, layer.norm_name, int(state.neurons.dead(layer).sum())),
-        *(network.rates[layer.id], plan.why_fixed(network.graph, layer)),
-        *((None, []) if heads is None else (len(heads), np.flatnonzero(frozen[heads].all(axis=1)).tolist())),
+        id=layer.id,
+        name=layer.name,
+        type=layer.type,
+        neurons=layer.neurons,
+        inputs=layer.inputs,
+        groups=layer.groups,
+        incoming=network.graph.incoming(layer),
+        shape=() if layer.unsupported else tuple(layer.weight.shape),
+        parameters=sum(p.numel() for p in parameters),
+        kernel_size=kernel,
+        stride=stride,
+        norm=layer.norm_name,
+        dead=int(state.neurons.dead(layer).sum()),
+        rates=network.rates[layer.id],
+        fixed=plan.why_fixed(network.graph, layer),
+        heads=None if heads is None else len(heads),
+        frozen_heads=[] if heads is None else np.flatnonzero(frozen[heads].all(axis=1)).tolist(),
     )
 
 
@@ -119,15 +133,14 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         raise Refused(f"Loading {origin} sample {number} failed:\n{failure}", code="user_code_failed") from None
     inputs, target = state.task.split(samples.relabelled(ids, data) if samples.relabels else data)
     samples.read_labels(ids, 1.0)
-    # The batch has one sample, on its first axis or, in a sequence, on its second.
-    first = next(
-        (t.squeeze(int(len(t) > 1 and t.ndim > 1)).detach().to("cpu", copy=True) for t in tensors_in(inputs) if t.ndim),
-        None,
-    )
+    first = next((tensor for tensor in tensors_in(inputs) if tensor.ndim), None)
+    if first is not None:
+        # The batch has one sample, on its first axis or, in a sequence, on its second.
+        batch_axis = 1 if len(first) > 1 and first.ndim > 1 else 0
+        first = first.squeeze(batch_axis).detach().to("cpu", copy=True)
     target = tree_map_only(torch.Tensor, lambda t: (t[0] if t.ndim else t).detach().to("cpu", copy=True), target)
-    return SampleView(
-        samples.copy_columns(ids) | {"id": ids}, first, target, samples.relabels.get(number, (0, None))[1]
-    )
+    _, original_label = samples.relabels.get(number, (0, None))
+    return SampleView(samples.copy_columns(ids) | {"id": ids}, first, target, original_label)
 
 
 def sample_columns(state: State, origin: str, rows: Ints | None = None) -> Columns:

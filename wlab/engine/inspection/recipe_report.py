@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,42 +13,35 @@ from wlab.recipe.config import recipe_of
 from wlab.recipe.parsing import Fields, as_text, in_full
 from wlab.text import listed, printable
 
-_UNTOLD = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+_NOT_SHOWN = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
 
 
 def describe_recipe(state: State) -> dict[str, Any]:
     """The fields of `wlab.v1.Recipe`."""
     groups = [_group(state, group) for group in state.optimizer.param_groups if group["params"]]
-    active, settings = state.recipe if state.has("recipe") else None, state.settings
+    settings = state.settings
+    active = state.recipe if state.has("recipe") else None
     in_force = active.recipe if active else None
     recipe = in_force or recipe_of("add_regularization_loss: false keep_checkpoint_every_n_hours: 0")
     fields = Fields(
         recipe.fields | {"batch_size": settings.batch_size, "num_steps": settings.limit or 0}, recipe.fields.defaults
     )
-    comments = ["This run has no recipe. These are its settings."] * (in_force is None)
-    ours, wanted = _wlab_groups(state), json.loads(json.dumps(recipe.optimizer or {}))
-    as_written = len(groups) == len(ours) == 1 and bool(wanted)
-    if not (
-        as_written
-        and all(
-            json.loads(json.dumps(ours[0].get(k))) == v
-            for k, v in wanted.items()
-            if k != "lr" or "schedule" not in wanted
-        )
-    ):
+    comments = []
+    if in_force is None:
+        comments.append("This run has no recipe. These are its settings.")
+    if len(groups) != 1 or not _optimizer_is_as_written(state, recipe.optimizer or {}):
         if fields.pop("optimizer", None) and recipe.average_decay is not None:
-            comments.append(f"There is a moving average of the weights, with decay {recipe.average_decay:g}.")
+            comments.append(f"The run keeps an EMA of the weights, with decay {recipe.average_decay:g}.")
         for group in groups:
             words = optimizer_choice.in_words(json.loads(group["settings"]))
             comments.append(f"{group['optimizer']} trains {listed(group['parameters'])}: lr={group['lr']:.6g} {words}")
     if state.schedule.scale != 1:
-        comments.append(f"The rate is multiplied by an lr-scale of {state.schedule.scale:.6g}.")
+        comments.append(f"The learning rate is multiplied by an lr-scale of {state.schedule.scale:.6g}.")
     if active and active.global_clip:
         comments.append("All gradients are clipped by their global norm (--global-clip).")
-    text = (
-        f"train_config {{\n{as_text(fields, '  ')}\n}}"
-        + "\neval_config { use_moving_averages: true }" * recipe.eval_averages
-    )
+    text = f"train_config {{\n{as_text(fields, '  ')}\n}}"
+    if recipe.eval_averages:
+        text += "\neval_config { use_moving_averages: true }"
     text = "".join(f"# {printable(comment).rstrip()}\n" for comment in comments) + text
     return {
         "optimizers": groups,
@@ -55,6 +49,20 @@ def describe_recipe(state: State) -> dict[str, Any]:
         "fields": json.dumps(in_full(fields)),
         "notes": active.notes() if active else [],
     }
+
+
+def _optimizer_is_as_written(state: State, written: Mapping[str, Any]) -> bool:
+    """Whether wlab's optimizer has one parameter group, which still has the settings that the recipe gave it."""
+    groups = _wlab_groups(state)
+    if len(groups) != 1 or not written:
+        return False
+    compared = [key for key in written if key != "lr" or "schedule" not in written]  # a schedule moves the lr
+    return all(_as_json(groups[0].get(key)) == _as_json(written[key]) for key in compared)
+
+
+def _as_json(value: Any) -> Any:
+    """The value after a round trip through JSON, so that tuples compare equal to lists."""
+    return json.loads(json.dumps(value))
 
 
 def _wlab_groups(state: State) -> list[dict[str, Any]]:
@@ -68,11 +76,13 @@ def _named_parameters(state: State) -> dict[str, Tensor]:
 
 def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
     names = {parameter: name for name, parameter in _named_parameters(state).items()}
-    ours, scheduler = any(group is other for other in _wlab_groups(state)), state.schedule.scheduler
-    settings = (
-        optimizer_choice.settings_of(group) if "rule" in group else {k: v for k, v in group.items() if k not in _UNTOLD}
-    )
+    ours = any(group is other for other in _wlab_groups(state))
+    if "rule" in group:
+        settings = optimizer_choice.settings_of(group)
+    else:
+        settings = {key: value for key, value in group.items() if key not in _NOT_SHOWN}
     own = state.optimizers.own if state.has("optimizers") else state.optimizer
+    scheduler = state.schedule.scheduler
     schedule = optimizer_choice.schedule_of(group) if ours else scheduler and type(scheduler).__name__
     return {
         "optimizer": group["rule"] if "rule" in group else type(own).__name__,

@@ -16,7 +16,7 @@ from wlab.errors import Refused
 from wlab.surgery.layers import Ints
 
 _QUANTILE = 0.75
-_MOST_NOISE = 0.6  # an untrained model's labels all look like decoys
+_MAX_NOISE = 0.6  # an untrained model's labels all look like decoys
 
 
 class Suspects(NamedTuple):
@@ -24,7 +24,7 @@ class Suspects(NamedTuple):
     scores: NDArray[Any]  # minus the mean margin
     noise: float  # the estimated share of wrong labels
     judged: int
-    handled: int  # as many again are among the suspects, but denied or relabelled already
+    handled: int  # how many more suspects there are that have been denied or relabelled already
     notes: list[str]  # reasons to doubt the list
     hint: str | None
 
@@ -49,27 +49,29 @@ def evidence(state: State) -> dict[str, NDArray[Any]]:
 
 
 def rank(records: dict[str, NDArray[Any]], top: int | None = None) -> Suspects:
-    """As many as the estimate says, or else the `top` ones."""
+    """The most suspect samples: `top` of them, or by default as many as the estimated share of wrong labels."""
     seen = np.flatnonzero(records["judged"])
     if not len(seen):
         raise Refused("No sample has been trained on yet. Let the run go on for a few epochs.", code="not_enough_data")
     margins, decoys = (records[name][seen] / records["judged"][seen] for name in ("margin_sum", "decoy_sum"))
     noise = min(1.0, float((margins < np.quantile(decoys, _QUANTILE)).mean()) / _QUANTILE)
-    if noise > _MOST_NOISE and top is None:
+    if noise > _MAX_NOISE and top is None:
         raise Refused(
             "The model cannot yet tell its labels from random ones. Train it further, or ask for a number with --top.",
             code="not_enough_data",
         )
     order = np.argsort(margins, kind="stable")[: None if top else round(noise * len(seen))]
     fresh = order[~records["handled"][seen[order]]][:top]
-    notes, hint = [], None
+    notes = []
+    hint = None
     if np.median(records["encounters"][seen]) < 3 or len(seen) < (~records["denied"]).sum():
-        notes.append("The run is young, so this list is rough. It is at its best after 5 to 10 epochs.")
+        notes.append("It is early in training, so this list is rough. It is most accurate after 5 to 10 epochs.")
     elif (margins > 0).mean() < 0.5:
         notes.append("The model gets most samples wrong, so many of these may be merely hard.")
     elif top is None and (disputed := float((margins < 0).mean())) > noise + 0.15:
         hint = (
-            f"The model disputes {disputed:.0%} of the labels, though most only mildly. They may be hard, or swapped "
-            "between similar classes, which escapes the estimate. `wlab suspects --top N` lists the worst N."
+            "The estimate counts only clear cases. Counting narrow margins too, the model prefers another class for "
+            f"{disputed:.0%} of the samples. Those may be hard samples, or labels swapped between similar classes, "
+            "which the estimate cannot detect. `wlab suspects --top N` lists the worst N."
         )
     return Suspects(seen[fresh], -margins[fresh], noise, len(seen), 0 if top else len(order) - len(fresh), notes, hint)

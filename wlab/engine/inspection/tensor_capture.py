@@ -1,7 +1,7 @@
 """The tensors of the last two steps, kept while the debugger is in use, and the way to look one up."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -18,8 +18,12 @@ from wlab.surgery.rng import fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import count, suggest
 
-BUDGET = 2**28  # bytes a step, of activations and again of weights
-_HOW = f"`wlab step` and watchpoints keep the tensors of two steps, up to {BUDGET // 2**20} MiB of each kind."
+BUDGET = 2**28  # bytes per step for activations, and as many for weights
+_WHAT_IS_KEPT = f"`wlab step` and watchpoints keep the tensors of two steps, up to {BUDGET // 2**20} MiB of each kind."
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+# When an activation is computed by an extra forward pass over the next batch.
+Recompute = Literal["always", "if_missing", "never"]
 
 
 def outputs_in(output: object) -> list[Tensor]:
@@ -31,10 +35,10 @@ def outputs_in(output: object) -> list[Tensor]:
 class CapturedStep:
     branch: int
     step: int
-    weights: dict[str, Tensor] = field(default_factory=dict)  # as the step found them
+    weights: dict[str, Tensor] = field(default_factory=dict)  # at the start of the step
     gradients: dict[str, Tensor] = field(default_factory=dict)
     activations: dict[str, list[Tensor]] = field(default_factory=dict)  # in the order in which they were made
-    live: dict[str, list[tuple[Tensor, int]]] = field(default_factory=dict)  # the model's own, with their versions
+    live: dict[str, list[tuple[Tensor, int]]] = field(default_factory=dict)  # uncopied outputs, with their `_version`
     room: int = BUDGET
 
     def overwritten(self, name: str) -> bool:
@@ -54,14 +58,16 @@ class TensorCapture:
     def __init__(self, state: State, modules: Modules) -> None:
         self._state, self._modules = state, modules
         self.records: list[CapturedStep] = []
-        self._left_alone: set[str] = set()  # the outputs that no later op writes to, which need no copy
+        self._never_overwritten: set[str] = set()  # outputs that no in-place op changes, so they need no copy
 
     def begin(self, branch: int, needed: set[str]) -> CapturedStep:
         """Start the record of the next step. The `needed` weights are copied whatever their size."""
-        record, room = CapturedStep(branch, self._state.step + 1), BUDGET
+        record = CapturedStep(branch, self._state.step + 1)
+        room = BUDGET
         self.records = [old for old in self.records if (old.branch, old.step) == (branch, record.step - 1)] + [record]
         for name, parameter in parameters_of(self._state.network).items():
-            if (room := room - parameter.nbytes) >= 0 or name in needed:
+            room -= parameter.nbytes
+            if room >= 0 or name in needed:
                 record.weights[name] = parameter.detach().clone()
         return record
 
@@ -70,15 +76,15 @@ class TensorCapture:
         record.room -= sum(tensor.numel() * tensor.element_size() for tensor in outputs)
         if record.room >= 0 or needed:
             record.live[name] = [(tensor, tensor._version) for tensor in outputs if not tensor.is_inference()]
-            record.activations[name] = outputs if name in self._left_alone else [t.clone() for t in outputs]
+            record.activations[name] = outputs if name in self._never_overwritten else [t.clone() for t in outputs]
 
     def end_forward(self) -> None:
         record = self.records[-1]
         for name in list(record.live):
             if not record.overwritten(name):
-                self._left_alone.add(name)
-            elif name in self._left_alone:
-                self._left_alone.remove(name)
+                self._never_overwritten.add(name)
+            elif name in self._never_overwritten:
+                self._never_overwritten.remove(name)
                 del record.activations[name]
         record.live = {}
 
@@ -86,44 +92,57 @@ class TensorCapture:
         return next((r for r in self.records if (r.branch, r.step) == (branch, step)), CapturedStep(branch, step))
 
     def find(
-        self, name: str, kind: str, slot: int, ago: int, branch: int, *, inside: bool, fresh: bool | None
+        self, name: str, kind: str, slot: int, branch: int, *, previous: bool, in_step: bool, recompute: Recompute
     ) -> CapturedTensor:
-        """`inside` says that a step is under way. An activation may come from a pass over the next batch: if
-        `fresh` is True always, if it is None where there is no record, and if it is False never.
+        """Look up a parameter, gradient or activation, of the latest step or of the `previous` one.
+
+        `kind` is "gradient", or empty to go by the name. `in_step` says that a step is suspended.
         """
-        state, name, notes = self._state, name.strip().removeprefix("name:"), list[str]()
+        state = self._state
+        name = name.strip().removeprefix("name:")
         tensors = parameters_of(state.network) | {plain_name(n): t for n, t in state.network.model.named_buffers()}
         if name not in tensors and name.removesuffix(".grad") in tensors:
             name, kind = name.removesuffix(".grad"), "gradient"
         if kind == "gradient" and f"{name}.weight" in tensors:
             name += ".weight"
         if name not in tensors and (kind == "gradient" or name not in (INPUT, *self._modules.names.values())):
-            known = [*tensors, *(() if kind == "gradient" else self._modules.names.values())]
-            what = "parameter" if kind == "gradient" else "module or parameter"
+            if kind == "gradient":
+                what, known = "parameter", list(tensors)
+            else:
+                what, known = "module or parameter", [*tensors, *self._modules.names.values()]
             raise Refused(
                 f"There is no {what} {name[:200]!r}. {suggest(name, known)} See `wlab graph`.", code="no_such_module"
             )
         kind = "activation" if name not in tensors else kind or "parameter"
-        step = state.step - ago + (kind != "parameter" and (inside or bool(fresh)))
-        record, found = self.of_step(branch, step), list[Any]()
-        if kind == "parameter" and ago and not isinstance(tensors[name], nn.Parameter):
+
+        step = state.step - 1 if previous else state.step
+        if kind != "parameter" and (in_step or recompute == "always"):
+            step += 1  # the step that is suspended, or that failed
+        record = self.of_step(branch, step)
+        wants_pass = recompute == "always" or (recompute == "if_missing" and name not in record.activations)
+        found: list[Any] = []
+        notes = []
+        if kind == "parameter" and previous and not isinstance(tensors[name], nn.Parameter):
             raise Refused(f"{name} is a buffer, and only its present values are kept.", code="tensor_unavailable")
         if kind == "parameter":
-            found = [self.of_step(branch, step + 1).weights.get(name) if ago else tensors[name]]
+            found = [self.of_step(branch, step + 1).weights.get(name) if previous else tensors[name]]
         elif kind == "gradient":
-            live = None if ago or inside or not tensors[name].is_leaf else tensors[name].grad
+            live = None if previous or in_step or not tensors[name].is_leaf else tensors[name].grad
             found = [record.gradients.get(name, live)]
-        elif not inside and not ago and fresh is not False and (fresh or name not in record.activations):
-            found, step = self._from_next_batch(None if name == INPUT else self._modules.find(name)), state.step + 1
-            notes.append(f"This is from a pass over the batch of step {step:,}, which changed nothing.")
-        elif not (name in self._left_alone and record.overwritten(name)):
+        elif wants_pass and not in_step and not previous:
+            found = self._from_next_batch(None if name == INPUT else self._modules.find(name))
+            step = state.step + 1
+            notes.append(f"This is from an extra forward pass over the batch of step {step:,}. The run is unchanged.")
+        elif not (name in self._never_overwritten and record.overwritten(name)):
             found = record.activations.get(name, [])
+
         if not found or found[0] is None:
-            early = inside and not ago and kind != "parameter"
-            way = f"It may be still to come: `wlab step --node {name if kind == 'activation' else 'update'}`."
+            advice = _WHAT_IS_KEPT
+            if in_step and not previous and kind != "parameter":
+                node = name if kind == "activation" else "update"
+                advice = f"The step may not have computed it yet. Run up to it with `wlab step --node {node}`."
             raise Refused(
-                f"There is no {kind} of {name} for step {max(0, step):,}. {way if early else _HOW}",
-                code="tensor_unavailable",
+                f"There is no {kind} of {name} for step {max(0, step):,}. {advice}", code="tensor_unavailable"
             )
         if not 0 <= slot < len(found):
             raise Refused(
@@ -131,18 +150,21 @@ class TensorCapture:
                 code="tensor_unavailable",
             )
         tensor = found[slot].detach().to_dense().to("cpu", copy=True)
-        array = (tensor.float() if tensor.is_floating_point() and tensor.dtype not in _IN_NUMPY else tensor).numpy()
-        return CapturedTensor(name, kind, step, array, len(found), notes)
+        if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+            tensor = tensor.float()
+        return CapturedTensor(name, kind, step, tensor.numpy(), len(found), notes)
 
     def _from_next_batch(self, wanted: nn.Module | None) -> list[Tensor]:
-        state, found = self._state, list[Tensor]()
+        """A module's outputs on the next batch, or with None the batch's own tensors."""
+        state = self._state
+        found: list[Tensor] = []
         if not state.has("position"):
             raise Refused(
                 "Your own loop has not fetched its next batch yet. `wlab step` records the tensors of a step.",
                 code="tensor_unavailable",
             )
 
-        def note(module: nn.Module, args: object, output: object) -> None:
+        def keep_output(module: nn.Module, args: object, output: object) -> None:
             if module is wanted:
                 found[:] = [tensor.clone() for tensor in outputs_in(output)]
 
@@ -153,13 +175,10 @@ class TensorCapture:
             raise Refused(f"Loading the next batch failed:\n{failure}", code="user_code_failed") from None
         if wanted is None:
             return outputs_in(batch.data)
-        with preserve_state(state.stateful_modules(), state.device), register_module_forward_hook(note):
+        with preserve_state(state.stateful_modules(), state.device), register_module_forward_hook(keep_output):
             try:
                 state.task.forward(batch.data)
-            except Exception:  # the user's code. What ran ahead of the error is just what they want to see
+            except Exception:  # the user's code. An output from before the error is what they want to see
                 if not found:
                     raise
         return found
-
-
-_IN_NUMPY = (torch.float16, torch.float32, torch.float64)

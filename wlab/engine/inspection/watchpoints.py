@@ -1,4 +1,4 @@
-"""Watchpoints: what they are, when they hit, and how they are kept."""
+"""Watchpoints: their conditions, how a tensor is tested against them, and how they are stored."""
 
 import math
 import re
@@ -19,65 +19,76 @@ TARGETS = ("activations", "weights", "gradients")
 MAX_WATCHPOINTS = 256
 KEPT_HITS = 200
 
-_PLAIN = {"nan": "has a NaN", "inf": "has an infinity", "nonfinite": "is not finite"}
-_PLAIN |= {"zero": "is all zero", "unchanged": "is as it was a step ago"}
-# Each takes rows of values.
+# The conditions that take no threshold, and how a hit is worded.
+_WITHOUT_THRESHOLD = {
+    "nan": "has a NaN",
+    "inf": "has an infinity",
+    "nonfinite": "is not finite",
+    "zero": "is all zero",
+    "unchanged": "is unchanged since the previous step",
+}
+# The conditions that compare with a threshold. Each function reduces [rows, values] to [rows].
 _MEASURES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "max": ("maximum", lambda rows: rows.amax(1)),
     "min": ("minimum", lambda rows: rows.amin(1)),
     "mean": ("mean magnitude", lambda rows: rows.abs().mean(1)),
     "absmax": ("largest magnitude", lambda rows: rows.abs().amax(1)),
 }
-_FLAWS: dict[str, Callable[[Tensor], Tensor]] = {
+_NON_FINITE_TESTS: dict[str, Callable[[Tensor], Tensor]] = {
     "nan": torch.isnan,
     "inf": torch.isinf,
     "nonfinite": lambda values: ~values.isfinite(),
 }
-_ALIASES = {"all-zero": "zero", "non-finite": "nonfinite", "abs-max": "absmax", "max-abs": "absmax"}
-_ALIASES |= {"mean-abs": "mean", "abs-mean": "mean"}
+_ALIASES = {
+    "all-zero": "zero",
+    "non-finite": "nonfinite",
+    "abs-max": "absmax",
+    "max-abs": "absmax",
+    "mean-abs": "mean",
+    "abs-mean": "mean",
+}
 
 
 def parse_condition(text: str) -> str:
-    """A condition as people type it, in its one spelling."""
+    """Check a condition as the user typed it, and return its canonical spelling."""
     match = re.fullmatch(r"([a-z_-]+?)\s*(?:([<>])\s*(\S+))?", text.strip().lower()[:200])
     word = match[1].replace("_", "-") if match else text.strip()[:40]
     word = _ALIASES.get(word, word)
-    if not match or word not in _PLAIN | _MEASURES:
+    if not match or word not in _WITHOUT_THRESHOLD | _MEASURES:
         raise Refused(
-            f"There is no condition {word!r}. {suggest(word, [*_PLAIN, *(f'{m} > X' for m in _MEASURES)])}",
+            f"There is no condition {word!r}. {suggest(word, [*_WITHOUT_THRESHOLD, *(f'{m} > X' for m in _MEASURES)])}",
             code="invalid_condition",
         )
-    if word in _PLAIN and not match[2]:
+    if word in _WITHOUT_THRESHOLD and not match[2]:
         return word
     try:
         threshold = float(match[3] or "nan")
     except ValueError:
         threshold = math.nan
-    if word in _PLAIN or not math.isfinite(threshold):
-        way = (
-            f"Write it alone: {word}"
-            if word in _PLAIN
-            else f'Compare it with a finite number, in quotes: "{word} > 100"'
-        )
-        raise Refused(f"{text.strip()[:40]!r} is not a whole condition. {way}.", code="invalid_condition")
+    if word in _WITHOUT_THRESHOLD or not math.isfinite(threshold):
+        if word in _WITHOUT_THRESHOLD:
+            advice = f"It takes no threshold, so write just: {word}"
+        else:
+            advice = f'Compare it with a finite number, in quotes: "{word} > 100"'
+        raise Refused(f"{text.strip()[:40]!r} is not a valid condition. {advice}.", code="invalid_condition")
     return f"{word} {match[2]} {threshold!r}".removesuffix(".0")
 
 
 class Values:
-    """One tensor under test. What several watchpoints need is worked out once."""
+    """A tensor under test, with its value a step earlier. It caches what several watchpoints need."""
 
     def __init__(self, tensor: Tensor, before: Tensor | None) -> None:
         tensor = tensor.detach()
         self.tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
         self.before = before
-        self._suspect: bool | None = None
+        self._may_be_non_finite: bool | None = None
 
     @property
-    def suspect(self) -> bool:
-        """False proves that all is finite. A sum costs far less than a look at each element."""
-        if self._suspect is None:
-            self._suspect = self.tensor.is_floating_point() and not math.isfinite(self.tensor.sum().item())
-        return self._suspect
+    def may_be_non_finite(self) -> bool:
+        """If False, every element is finite. A sum costs far less than testing each element."""
+        if self._may_be_non_finite is None:
+            self._may_be_non_finite = self.tensor.is_floating_point() and not math.isfinite(self.tensor.sum().item())
+        return self._may_be_non_finite
 
 
 @dataclass(frozen=True)
@@ -85,9 +96,9 @@ class Watchpoint:
     id: int
     condition: str
     target: str
-    module: str = ROOT  # it covers this one and all inside it
-    only: tuple[str, ...] | None = None  # or just these modules or parameters
-    listener: int | None = None  # its id for the debugger that set it. Those last as long as the connection
+    module: str = ROOT  # it covers this module and its submodules
+    only: tuple[str, ...] | None = None  # if given, it covers just these modules or parameters instead
+    listener: int | None = None  # the id that a connected debugger gave it. It then ends with the connection
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -106,8 +117,8 @@ class Watchpoint:
         )
 
     @property
-    def of_flaws(self) -> bool:
-        return self.condition in _FLAWS
+    def tests_finiteness(self) -> bool:
+        return self.condition in _NON_FINITE_TESTS
 
     def covers(self, name: str) -> bool:
         if self.only is not None:
@@ -115,36 +126,39 @@ class Watchpoint:
         return self.module in (ROOT, name) or name.startswith(f"{self.module}.")
 
     def __str__(self) -> str:
-        where = (
-            "chosen by the debugger" if self.only else "of every module" if self.module == ROOT else f"of {self.module}"
-        )
+        if self.only:
+            where = "chosen by the debugger"
+        elif self.module == ROOT:
+            where = "of every module"
+        else:
+            where = f"of {self.module}"
         return f"watchpoint {self.id} ({self.condition}, on the {self.target} {where})"
 
     def test(self, values: Values) -> str | None:
-        """What it finds, in words."""
+        """If the condition holds, returns the finding in words, such as "has a NaN"."""
         word, tensor = self.condition.split()[0], values.tensor
-        if word in _FLAWS:
-            return _PLAIN[word] if values.suspect and _FLAWS[word](tensor).any() else None
+        if word in _NON_FINITE_TESTS:
+            return (
+                _WITHOUT_THRESHOLD[word] if values.may_be_non_finite and _NON_FINITE_TESTS[word](tensor).any() else None
+            )
         if not tensor.numel():
             return None
         if word == "zero":
-            return None if tensor.any() else _PLAIN[word]
+            return None if tensor.any() else _WITHOUT_THRESHOLD[word]
         if word == "unchanged":
             before = None if values.before is None else Values(values.before, None).tensor
-            return _PLAIN[word] if before is not None and torch.equal(before, tensor) else None
+            return _WITHOUT_THRESHOLD[word] if before is not None and torch.equal(before, tensor) else None
         measure = self._measure(tensor.reshape(1, -1))
         return f"has a {_MEASURES[word][0]} of {measure.item():.6g}" if self._passes(measure) else None
 
     def rows(self, rows: Tensor) -> Tensor | None:
-        """For each sample's row, whether it has a part in the hit. None if no single sample can."""
+        """For each sample's row, whether it meets the condition. None if one sample alone cannot cause a hit."""
         word = self.condition.split()[0]
-        if word in _FLAWS:
-            return _FLAWS[word](rows).any(1)
-        return (
-            self._passes(self._measure(rows))
-            if self.condition.startswith(("max >", "min <", "absmax >", "mean >"))
-            else None
-        )
+        if word in _NON_FINITE_TESTS:
+            return _NON_FINITE_TESTS[word](rows).any(1)
+        if self.condition.startswith(("max >", "min <", "absmax >", "mean >")):
+            return self._passes(self._measure(rows))
+        return None
 
     def _measure(self, rows: Tensor) -> Tensor:
         rows = rows.abs() if rows.is_complex() else rows
@@ -199,26 +213,28 @@ class Hit:
 
 
 class Watchpoints:
-    """The lists are replaced and never written to, so any thread may read them."""
+    """A run's watchpoints and latest hits. The lists are only ever replaced, so any thread may read them."""
 
     def __init__(self, database: Database) -> None:
-        self._database, saved = database, database.meta().get("watchpoints", {})
+        self._database = database
+        saved = database.meta().get("watchpoints", {})
         self.all = [Watchpoint.from_dict(fields) for fields in saved.get("list", [])]
         self.hits = [Hit.from_dict(fields) for fields in saved.get("hits", [])]
         self._last: int = saved.get("last", 0)
 
-    def lasting(self) -> list[dict[str, Any]]:
+    def persistent(self) -> list[dict[str, Any]]:
         return [watchpoint.to_dict() for watchpoint in self.all if watchpoint.listener is None]
 
     def add(self, watchpoint: Watchpoint) -> Watchpoint:
-        """Gives it an id that no other has had."""
+        """Add a watchpoint under an id that was never used before, and return it."""
         if len(self.all) >= MAX_WATCHPOINTS:
             raise Refused(
-                f"There are {MAX_WATCHPOINTS} watchpoints already. Remove some, or watch a whole scope.",
+                f"There are {MAX_WATCHPOINTS} watchpoints already. Remove some, or watch a parent module.",
                 code="limit_exceeded",
             )
         self._last += 1
-        self.replace([*self.all, added := replace(watchpoint, id=self._last)])
+        added = replace(watchpoint, id=self._last)
+        self.replace([*self.all, added])
         return added
 
     def replace(self, watchpoints: list[Watchpoint]) -> None:
@@ -229,12 +245,18 @@ class Watchpoints:
             self.all = old
             raise
 
-    def note(self, hits: list[Hit]) -> None:
-        """It raises if they cannot be written, but keeps them."""
+    def record_hits(self, hits: list[Hit]) -> None:
+        """Store the hits. If the write fails it raises, but they stay in memory."""
         self.hits = (self.hits + hits)[-KEPT_HITS:]
         self._save()
 
     def _save(self) -> None:
         self._database.set_meta(
-            {"watchpoints": {"list": self.lasting(), "hits": [hit.to_dict() for hit in self.hits], "last": self._last}}
+            {
+                "watchpoints": {
+                    "list": self.persistent(),
+                    "hits": [hit.to_dict() for hit in self.hits],
+                    "last": self._last,
+                }
+            }
         )
