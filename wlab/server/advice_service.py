@@ -22,6 +22,7 @@ class AdviceService:
         records = self._handle.read_head(suspects.evidence, context)
         found = suspects.rank(records, request.top or None)
         labels = records["label"]
+        notes = [*found.notes, found.hint] if found.hint else found.notes
         return pb.Suspects(
             ids=found.ids.tolist(),
             labels=labels[found.ids].tolist(),
@@ -32,7 +33,7 @@ class AdviceService:
             handled=found.handled,
             class_sizes=np.bincount(labels[labels >= 0], minlength=self._handle.run.state.task.classes or 0).tolist(),
             class_names=self._handle.run.state.class_names,
-            notes=[*found.notes, *filter(None, [found.hint])],
+            notes=notes,
         )
 
     def GetFindings(self, request: pb.FindingsRequest, context: Context) -> pb.Findings:
@@ -45,17 +46,18 @@ class AdviceService:
         return pb.Findings(findings=listed, notes=notes)
 
     def Try(self, request: pb.TryRequest, context: Context) -> Iterator[pb.TryUpdate]:
-        polls = self._handle.polls(context, ticking=True)
+        polls = self._handle.polls(context, periodic=True)
         next(polls)
         try:
             trial = commands.Try(translation.edit(request.edit), request.steps, request.keep)
             future = self._handle.run.submit(trial)
             if not context.add_callback(trial.cancelled.set):
                 trial.cancelled.set()
-            told = None
+            reported = None
             while not wait([future], 0.1).done:
-                if told != (told := trial.steps_done):
-                    yield pb.TryUpdate(done=told, total=2 * request.steps)
+                if (done := trial.steps_done) != reported:
+                    reported = done
+                    yield pb.TryUpdate(done=done, total=2 * request.steps)
             outcome = future.result()
         except WlabError as error:
             yield pb.TryUpdate(**translation.refusal(error))

@@ -16,7 +16,8 @@ class DebuggerService:
     _handle: RunHandle
 
     def GetWatchpoints(self, request: pb.WatchpointsRequest, context: Context) -> pb.Watchpoints:
-        points, reply = self._handle.run.debugger.watchpoints, pb.Watchpoints()
+        points = self._handle.run.debugger.watchpoints
+        reply = pb.Watchpoints()
         for point in points.all:
             module = point.module if point.only is None else ", ".join(point.only)
             reply.watchpoints.add(
@@ -42,7 +43,8 @@ class DebuggerService:
         return pb.Graph(nodes=[node._asdict() | {"outputs": own} for node, own in zip(nodes, outputs)])
 
     def GetTensor(self, request: pb.TensorRequest, context: Context) -> Iterator[pb.TensorChunk]:
-        debugger, kind = self._handle.run.debugger, "gradient" * request.gradient
+        debugger = self._handle.run.debugger
+        kind = "gradient" if request.gradient else ""
         for _ in self._handle.polls(context, follow=False):
             try:
                 found = self._handle.read(

@@ -25,10 +25,11 @@ class ExperimentService:
         self._handle, self._run = handle, handle.run
 
     def ExperimentCommand(self, request: pb.TrainerCommand, context: Context) -> pb.CommandResponse:
-        handle, reply = self._handle, pb.CommandResponse(success=True)
+        handle = self._handle
+        reply = pb.CommandResponse(success=True)
         origin = request.get_data_records if request.HasField("get_data_records") else None
         single = request.get_single_layer_info_id if request.HasField("get_single_layer_info_id") else None
-        # A question that has no answer refuses the request before its changes are made.
+        # These raise for an unknown split or layer, which must happen before any of the request's changes is made.
         if origin is not None:
             self._run.state.split(origin)
         if single is not None:
@@ -138,15 +139,15 @@ class ExperimentService:
         return reply
 
     def StreamStatus(self, request: pb.Empty, context: Context) -> Iterator[pb.TrainingStatusEx]:
-        history = self._run.metrics_log
-        point_cursor, event_cursor = history.last_point, history.last_event
-        finite: dict[str, Point] = {}
-        broken: set[str] = set()
+        log = self._run.metrics_log
+        point_cursor, event_cursor = log.last_point, log.last_event
+        last_finite: dict[str, Point] = {}
+        non_finite: set[str] = set()  # the metrics whose latest value is NaN or infinite
         for _ in self._handle.polls(context):
-            events = history.events_after(event_cursor)  # first, so that a marker never comes ahead of its metrics
-            due: dict[object, Point] = {}
+            events = log.events_after(event_cursor)  # first, so that a marker never comes ahead of its metrics
+            due: dict[object, Point] = {}  # of a finite training metric, only the latest point is sent
             more = True
-            while more and (points := history.points_after(point_cursor)):
+            while more and (points := log.points_after(point_cursor)):
                 point_cursor, more = points[-1].id, len(points) >= PAGE
                 for point in points:
                     key = point.name if point.name.startswith("train-") and math.isfinite(point.value) else point.id
@@ -154,17 +155,17 @@ class ExperimentService:
                     due[key] = point
             for point in due.values():
                 if math.isfinite(point.value):
-                    finite[point.name] = point
-                    broken.discard(point.name)
+                    last_finite[point.name] = point
+                    non_finite.discard(point.name)
                 else:
-                    broken.add(point.name)
+                    non_finite.add(point.name)
                 yield self._metric(point)
             for event in events:
                 event_cursor = event.id
                 if event.checkpoint is not None:
                     # The web client draws a marker at each metric's latest value, and stops plotting if that is NaN.
-                    yield from (self._metric(finite[name]) for name in broken if name in finite)
-                    broken.clear()
+                    yield from (self._metric(last_finite[name]) for name in non_finite if name in last_finite)
+                    non_finite.clear()
                     note = pb.AnnotatStatus(name="checkpoint", metadata={"checkpoint_id": event.checkpoint})
                     yield self._status(event.age, annotat_status=note)
 
@@ -177,7 +178,7 @@ class ExperimentService:
 
 
 def _unquoted(name: str) -> str:
-    """An apostrophe breaks the web client's plots."""
+    """Replace apostrophes, which break the web client's plots."""
     return name.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}")
 
 
@@ -197,11 +198,14 @@ def _changes(request: pb.TrainerCommand) -> commands.Together:
         settings["lr"] = decimal(settings["lr"])
     if settings:
         changes.append(requests.SettingsEdit(**settings))
-    then = commands.Control("resume" if given.is_training else "pause") if given.HasField("is_training") else None
+    then = None
+    if given.HasField("is_training"):
+        then = commands.Control("resume" if given.is_training else "pause")
     return commands.Together([requests.Edit(change) for change in changes], then)
 
 
 def _shared(rates: list[dict[int, float]]) -> dict[int, float]:
+    """The learning rate factors, by incoming neuron, that all neurons of a layer have in common."""
     return {key: factor for key, factor in rates[0].items() if all(other.get(key) == factor for other in rates)}
 
 

@@ -49,7 +49,7 @@ class GrpcServer(Port):
         if self._handle:
             self._handle.closing.set()
         else:
-            self.server.start()  # gRPC lets go of a port only for a server that has run
+            self.server.start()  # gRPC releases the port only if the server has been started
         self.server.stop(grace=2).wait()
 
 
@@ -63,17 +63,17 @@ def _handlers(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHa
                 function, request.FromString, reply.SerializeToString
             )
         else:
-            answer = _refusing(function, method, reply)
+            answer = _with_errors_as_replies(function, method, reply)
             handlers[method.name] = grpc.unary_unary_rpc_method_handler(
                 answer, request.FromString, reply.SerializeToString
             )
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
-def _refusing(
+def _with_errors_as_replies(
     function: Callable[[Any, Context], Any], method: MethodDescriptor, reply: Any
 ) -> Callable[[Any, Context], Any]:
-    """Errors are replies: one gRPC error would end the web client's polling for good."""
+    """Wrap a method so that its errors become replies. One gRPC error would end the web client's polling for good."""
     field = next(name for name in ("refusal", "error_message", "message") if name in method.output_type.fields_by_name)
 
     def answer(request: Any, context: Context) -> Any:

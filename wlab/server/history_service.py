@@ -1,4 +1,4 @@
-"""The part of `wlab.v1` that tells of a run's past. A finished run's folder answers it too, with no server."""
+"""The part of `wlab.v1` that serves a run's history. It also works on a run folder, with no server."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.storage import metric_digests, queries
-from wlab.storage.database import DatabaseReader
+from wlab.storage.database import BranchPath, DatabaseReader
 from wlab.storage.metrics_log import PAGE, MetricsReader, Point
 
 
@@ -17,17 +17,19 @@ def _fields(record: Any, message: Any) -> dict[str, Any]:
 
 
 class HistoryService:
-    def __init__(self, past: MetricsReader) -> None:
-        self._past = past
+    def __init__(self, metrics_log: MetricsReader) -> None:
+        self._metrics_log = metrics_log
 
     def _polls(self, context: Any, follow: bool, seconds: float = 0) -> Iterator[None]:
         yield
 
     def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Any) -> pb.Checkpoints:
-        return pb.Checkpoints(checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(self._past.reader)])
+        return pb.Checkpoints(
+            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(self._metrics_log.reader)]
+        )
 
     def GetHistory(self, request: pb.HistoryRequest, context: Any) -> pb.History:
-        reader = self._past.reader
+        reader = self._metrics_log.reader
         entries = queries.journal(reader)
         branches = queries.branches(reader, entries)
         in_force = {entry.id for entry in queries.edits_on(entries, reader.path_to(branches[-1].id))}
@@ -39,18 +41,20 @@ class HistoryService:
         )
 
     def StreamMetrics(self, request: pb.MetricsRequest, context: Any) -> Iterator[pb.MetricBatch]:
-        past, name, cursor = self._past, request.history, request.sequence
+        log = self._metrics_log
+        name, cursor = request.history, request.sequence
         only = {"branch": request.branch} if request.HasField("branch") else {}
         for _ in self._polls(context, request.follow, request.seconds):
             more = True
             while more:
-                lineage = past.lineage
+                lineage = log.lineage
                 reset = lineage.name != name
-                name, cursor = lineage.name, 0 if reset else max(0, cursor)
+                name = lineage.name
+                cursor = 0 if reset else max(0, cursor)
                 old: dict[str, list[float]] = {}
                 if reset and request.digests and not only:
-                    old, cursor = metric_digests.read(past.reader, lineage.path)
-                points = past.points_after(cursor, **only)
+                    old, cursor = metric_digests.read(log.reader, lineage.path)
+                points = log.points_after(cursor, **only)
                 more = len(points) >= PAGE
                 # Points of a branch begun just now belong to the next history.
                 points = list(takewhile(lambda point: point.branch <= max(lineage.path), points))  # noqa: B023
@@ -58,16 +62,21 @@ class HistoryService:
                     cursor = points[-1].id if points else cursor
                     series = [pb.Series(name=metric, digests=numbers) for metric, numbers in old.items()]
                     series += _series(points if only else list(filter(lineage.holds, points)))
-                    way = {b: -1 if math.isinf(s.step) else int(s.step) for b, s in lineage.path.items() if reset}
-                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=series, branches=way)
+                    branches = _branch_ends(lineage.path) if reset else {}
+                    yield pb.MetricBatch(history=name, sequence=cursor, reset=reset, series=series, branches=branches)
 
     def StreamEvents(self, request: pb.EventsRequest, context: Any) -> Iterator[pb.EventBatch]:
-        past = self._past
-        cursor = max(0, request.after, past.last_event - request.last if request.last > 0 else 0)
+        log = self._metrics_log
+        cursor = max(0, request.after, log.last_event - request.last if request.last > 0 else 0)
         for _ in self._polls(context, request.follow):
-            while events := past.events_after(cursor):
+            while events := log.events_after(cursor):
                 cursor = events[-1].id
                 yield pb.EventBatch(events=[_fields(event, pb.Event) for event in events])
+
+
+def _branch_ends(path: BranchPath) -> dict[int, int]:
+    """The step at which the path leaves each branch, or -1 for the branch that it ends on."""
+    return {branch: -1 if math.isinf(segment.step) else int(segment.step) for branch, segment in path.items()}
 
 
 def _series(points: list[Point]) -> list[pb.Series]:
@@ -80,14 +89,15 @@ def _series(points: list[Point]) -> list[pb.Series]:
 
 
 class FolderChannel:
-    """Stands in for a client's connection."""
+    """Stands in for a client's gRPC channel, and answers the history calls from a run folder."""
 
     def __init__(self, folder: Path) -> None:
         self._reader = DatabaseReader.of(folder)
-        self._archive, self.address = HistoryService(MetricsReader(self._reader)), str(folder)
+        self._service = HistoryService(MetricsReader(self._reader))
+        self.address = str(folder)
 
     def call(self, path: str, request: Any, answer: Any, timeout: float | None = None) -> Any:
-        return getattr(self._archive, path.rpartition("/")[2])(request, None)
+        return getattr(self._service, path.rpartition("/")[2])(request, None)
 
     stream = call
 

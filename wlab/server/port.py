@@ -23,7 +23,7 @@ from wlab.protocol.access import bearer, is_loopback, read_pem
 
 _THREADS = 128  # twice as many as may hold a stream
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_send_message_length", -1),
     ("grpc.keepalive_time_ms", 60_000),  # frees the streams of clients that vanished
@@ -41,10 +41,11 @@ class Access:
 
 
 class Port:
-    """Takes the port when it is made, so that a clash shows before any work is done."""
+    """Binds the port on construction, so that a port in use is reported before any work is done."""
 
     def __init__(self, access: Access, token: str | None = None) -> None:
-        self._bearer, credentials = bearer(token), _credentials(access)
+        self._bearer = bearer(token)
+        credentials = _credentials(access)
         host = DEFAULT_HOST if access.host.lower() == "localhost" else access.host.strip("[]")
         if not is_loopback(host):
             if not self._bearer:
@@ -58,16 +59,15 @@ class Port:
                     code="insecure_connection",
                 )
         _require_free(host, access.port)
-        gate: list[grpc.ServerInterceptor] = [_Gate(self._bearer)] if self._bearer else []
-        self.server = grpc.server(ThreadPoolExecutor(_THREADS, "wlab-rpc"), interceptors=gate, options=_OPTIONS)
+        interceptors: list[grpc.ServerInterceptor] = [_TokenCheck(self._bearer)] if self._bearer else []
+        self.server = grpc.server(ThreadPoolExecutor(_THREADS, "wlab-rpc"), interceptors=interceptors, options=_OPTIONS)
         name = f"[{host}]" if ":" in host else host
+        address = f"{name}:{access.port}"
         try:
-            address = f"{name}:{access.port}"
-            port = (
-                self.server.add_secure_port(address, credentials)
-                if credentials
-                else self.server.add_insecure_port(address)
-            )
+            if credentials:
+                port = self.server.add_secure_port(address, credentials)
+            else:
+                port = self.server.add_insecure_port(address)
         except RuntimeError:
             raise Refused(f"Cannot listen on {address}. Give another --port.", code="cannot_listen") from None
         self.address = f"{name}:{port}"
@@ -91,7 +91,7 @@ def _credentials(access: Access) -> grpc.ServerCredentials | None:
 
 
 def _require_free(host: str, port: int) -> None:
-    """gRPC does not say why it could not bind."""
+    """Check that the port can be bound, since gRPC does not say why binding failed."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, TypeError) as error:
@@ -106,7 +106,7 @@ def _require_free(host: str, port: int) -> None:
         ) from None
 
 
-class _Gate(grpc.ServerInterceptor):
+class _TokenCheck(grpc.ServerInterceptor):
     def __init__(self, expected: str) -> None:
         self._expected = expected.encode()
 

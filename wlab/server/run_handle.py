@@ -14,9 +14,9 @@ from wlab.surgery.layers import Ints
 
 MAX_STREAMS = 64
 POLL_SECONDS = 0.1
-_WAKES_A_SECOND = 40  # of all the streams together, so that many cost training no more than a few
-_LABEL_SECONDS = 15.0  # for one request; the next one goes on from there
-_LABEL_SLICE = 0.05  # between two steps
+_WAKES_PER_SECOND = 40  # for all streams together, so that many streams slow training no more than a few do
+_LABEL_SECONDS = 15.0  # spent reading labels for one request. The next request continues from there
+_LABEL_SLICE = 0.05  # seconds spent reading labels between two steps
 
 T = TypeVar("T")
 Context = grpc.ServicerContext
@@ -26,13 +26,14 @@ class RunHandle:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.closing = threading.Event()
-        self._following: set[object] = set()
-        self._news, self._round = threading.Condition(), 0
-        threading.Thread(target=self._announce, name="wlab-news", daemon=True).start()
-        self._streams = threading.BoundedSemaphore(MAX_STREAMS)
+        self._open_streams: set[object] = set()
+        self._changed = threading.Condition()
+        self._version = 0  # goes up whenever the streams have something new to send
+        threading.Thread(target=self._watch_log, name="wlab-streams", daemon=True).start()
+        self._stream_slots = threading.BoundedSemaphore(MAX_STREAMS)
 
     def ask(self, command: commands.Command, context: Context) -> Any:
-        """Wait for the outcome. A command whose caller has gone before its turn is dropped."""
+        """Submit a command and wait for its outcome. It is dropped if the caller disconnects before its turn."""
         future = self.run.submit(command)
 
         def abandoned() -> None:
@@ -51,12 +52,12 @@ class RunHandle:
         return result
 
     def read_head(self, function: Callable[[State], T], context: Context) -> T:
-        """For what would mislead if it told of a trial's model, or of one that is being retrained."""
+        """Like `read`, but refused during a trial or a recovery, when the model is not the run's real one."""
 
         def checked(state: State) -> T:
             if job := self.run.job:
                 raise Refused(
-                    f"The run is {job.phase}, so its model is not that of its head. Ask again after that.",
+                    f"The run is {job.phase}, so its model is in a temporary state. Ask again when that is done.",
                     code="busy",
                 )
             return function(state)
@@ -64,7 +65,7 @@ class RunHandle:
         return self.read(checked, context, runs_model=True)
 
     def read_labels(self, origin: str, ids: Ints | None, context: Context) -> list[str]:
-        """Learn the labels of samples not yet seen, in slices, so that training goes on. Returns notes."""
+        """Read the labels of samples not yet seen, in slices, so that training goes on. Returns notes."""
         deadline = time.monotonic() + _LABEL_SECONDS
         while left := self.read(lambda state: state.split(origin).read_labels(ids, _LABEL_SLICE), context):
             if time.monotonic() > deadline:
@@ -75,45 +76,50 @@ class RunHandle:
         columns = reads.as_table(self.read(lambda state: reads.sample_columns(state, origin, rows), context))
         return columns if rows is None else columns | {"id": rows}
 
-    def _mark(self) -> object:
-        history = self.run.metrics_log
-        return history.last_point, history.last_event, history.lineage.name, self.closing.is_set()
+    def _log_position(self) -> object:
+        log = self.run.metrics_log
+        return log.last_point, log.last_event, log.lineage.name, self.closing.is_set()
 
-    def _announce(self) -> None:
-        """One thread looks for news, so that the streams' threads sleep while there is none."""
-        seen, ended = self._mark(), False
+    def _watch_log(self) -> None:
+        """Poll for new metrics and events on one thread, so that the streams' threads can sleep until there are any."""
+        seen = self._log_position()
+        ended = False
         while not ended:
-            ended = self.closing.wait(max(POLL_SECONDS, len(self._following) / _WAKES_A_SECOND))
-            if seen != (seen := self._mark()):
-                self._round += 1
-                self._rouse()
+            ended = self.closing.wait(max(POLL_SECONDS, len(self._open_streams) / _WAKES_PER_SECOND))
+            if (latest := self._log_position()) != seen:
+                seen = latest
+                self._version += 1
+                self._wake_streams()
 
-    def _rouse(self) -> None:
-        with self._news:
-            self._news.notify_all()
+    def _wake_streams(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def polls(
-        self, context: Context, *, follow: bool = True, seconds: float = 0, ticking: bool = False
+        self, context: Context, *, follow: bool = True, seconds: float = 0, periodic: bool = False
     ) -> Iterator[None]:
-        """Yields at once, up to ten times a second on news or if `ticking`, and a last time when the run has ended."""
-        if not self._streams.acquire(blocking=False):  # each stream holds a thread, and commands need the rest
+        """Pace a stream: yield at once, then whenever there is something new, and a last time when the run ends.
+
+        It yields at most ten times a second. If `periodic`, it does so whether or not there is something new.
+        """
+        if not self._stream_slots.acquire(blocking=False):  # each stream holds a thread, and commands need the rest
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open already. Close one.")
         try:
             context.send_initial_metadata(())  # lets a client know that it will miss nothing from here on
-            context.add_callback(self._rouse)
-            self._following.add(context)
-            seen = self._round
+            context.add_callback(self._wake_streams)
+            self._open_streams.add(context)
+            seen = self._version
             yield
             ended = not follow
             while not ended and context.is_active():
-                if ticking or seconds > POLL_SECONDS:
+                if periodic or seconds > POLL_SECONDS:
                     self.closing.wait(max(POLL_SECONDS, min(seconds, 10)))
-                with self._news:
-                    while not ticking and seen == self._round and context.is_active() and not self.closing.is_set():
-                        self._news.wait()
-                    seen = self._round
+                with self._changed:
+                    while not periodic and seen == self._version and context.is_active() and not self.closing.is_set():
+                        self._changed.wait()
+                    seen = self._version
                 ended = self.closing.is_set()
                 yield
         finally:
-            self._following.discard(context)
-            self._streams.release()
+            self._open_streams.discard(context)
+            self._stream_slots.release()

@@ -12,7 +12,7 @@ _SMALLEST_SQUARE = 8  # a shorter vector that happens to be a square is more lik
 
 
 def png(tensor: Tensor | None) -> bytes | None:
-    """Values from 0 to 1 and bytes are shown as they are. Any other range, as after normalising, is stretched."""
+    """Encode an image as a PNG. Values that are neither bytes nor within 0 to 1, as after normalising, are rescaled."""
     pixels = None if tensor is None else _as_image(tensor)
     if pixels is None:
         return None
@@ -29,7 +29,7 @@ def png(tensor: Tensor | None) -> bytes | None:
 
 
 def _as_image(tensor: Tensor) -> Tensor | None:
-    """Height, width, and one or three channels."""
+    """The tensor as [height, width, 1 or 3 channels], or None if it does not look like an image."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
         return None
     if tensor.ndim == 1:
@@ -50,4 +50,6 @@ def in_words(value: Any) -> str:
     first = ", ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in value.flatten()[:12].tolist())
     if value.ndim == 0:
         return first
-    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}: {first}{', ...' * (value.numel() > 12)}"
+    if value.numel() > 12:
+        first += ", ..."
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}: {first}"

@@ -9,7 +9,7 @@ from wlab.engine.api import Run
 from wlab.errors import Refused
 from wlab.storage.run_folder import TENSORBOARD
 
-_SECONDS = 2.0
+_POLL_SECONDS = 2.0
 
 
 def require_tensorboard() -> None:
@@ -22,10 +22,10 @@ def require_tensorboard() -> None:
 
 class TensorBoardWriter:
     def __init__(self, run: Run) -> None:
-        self._run, self._history = run, run.metrics_log
+        self._run, self._metrics_log = run, run.metrics_log
         self.folder = run.history.database.path / TENSORBOARD
         self._writers: dict[int, Any] = {}
-        self._point = self._event = 0
+        self._last_point = self._last_event = 0
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="wlab-tensorboard", daemon=True)
         self._thread.start()
@@ -39,23 +39,23 @@ class TensorBoardWriter:
             # The database is the record: after a crash or a start without the flag, the old files would differ from it.
             for old in self.folder.glob("branch-*/events.out.tfevents.*.wlab"):
                 old.unlink()
-            while not self._done.wait(_SECONDS):
+            while not self._done.wait(_POLL_SECONDS):
                 self._copy()
             self._copy()
             for writer in self._writers.values():
                 writer.close()
-        except Exception as error:  # the end of this thread, and no reason to stop training
+        except Exception as error:  # this ends the thread, but is no reason to stop training
             self._run.notes.append(f"Writing to {self.folder} has stopped, with {frames.headline(error)}")
 
     def _copy(self) -> None:
-        while points := self._history.points_after(self._point):
-            self._point = points[-1].id
+        while points := self._metrics_log.points_after(self._last_point):
+            self._last_point = points[-1].id
             for point in points:
                 split, _, name = point.name.partition("-")
                 tag = f"{name}/{split}" if split in ("train", "eval") and name else point.name
                 self._writer(point.branch).add_scalar(tag, point.value, point.step)
-        while events := self._history.events_after(self._event):
-            self._event = events[-1].id
+        while events := self._metrics_log.events_after(self._last_event):
+            self._last_event = events[-1].id
             for event in (event for event in events if event.kind in ("edit", "fault")):
                 text = "".join(f"    {line}\n" for line in event.message.splitlines())  # as code, and not as Markdown
                 self._writer(event.branch).add_text(f"{event.kind}s", text, event.step, event.time)

@@ -1,4 +1,4 @@
-"""Between `wlab.v1` messages and the engine's commands and replies."""
+"""Translates between `wlab.v1` messages and the engine's commands and replies."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def edit(request: pb.EditRequest) -> requests.Edit:
 
 
 def text(words: str) -> str:
-    """Protobuf takes only valid Unicode, and a file name need not be."""
+    """Escape invalid Unicode, which a file name may contain and protobuf rejects."""
     return words.encode(errors="backslashreplace").decode()
 
 

@@ -34,7 +34,18 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
     def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         run, now = self._run, self._run.status
         sizes = {origin: None if s.source.stream else s.source.size for origin, s in run.state.samples.items()}
-        fault = now.fault
+        fault = None
+        if now.fault is not None:
+            fault = pb.Fault(
+                step=now.fault.step,
+                message=translation.text(now.fault.message),
+                module=now.fault.module,
+                samples=now.fault.samples,
+                frames=translation.text(now.fault.frames),
+            )
+        suspension = None
+        if now.suspension is not None:
+            suspension = now.suspension._asdict() | {"hits": [vars(hit) for hit in now.suspension.hits]}
         return pb.Status(
             run=now.settings.name,
             state=now.state,
@@ -58,40 +69,30 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
             device=str(run.state.device),
             exact=run.history.exact,
             run_dir=translation.text(str(run.history.database.folder.path)),
-            fault=None
-            if fault is None
-            else pb.Fault(
-                step=fault.step,
-                message=translation.text(fault.message),
-                module=fault.module,
-                samples=fault.samples,
-                frames=translation.text(fault.frames),
-            ),
+            fault=fault,
             notes=run.notes,
             note_codes=map(code_of, run.notes),
             run_id=self._id,
             relabelled=now.relabelled,
-            suspension=now.suspension and now.suspension._asdict() | {"hits": [*map(vars, now.suspension.hits)]},
+            suspension=suspension,
         )
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:
         reply = pb.Layers()
         for layer in self._handle.read(reads.layers, context):
-            same: tuple[str, ...] = (
-                "id",
-                "name",
-                "type",
-                "neurons",
-                "inputs",
-                "shape",
-                "parameters",
-                "norm",
-                "dead",
-                "fixed",
-            )
-            same += ("heads", "frozen_heads")
             reply.layers.add(
-                **{name: getattr(layer, name) for name in same},
+                id=layer.id,
+                name=layer.name,
+                type=layer.type,
+                neurons=layer.neurons,
+                inputs=layer.inputs,
+                shape=layer.shape,
+                parameters=layer.parameters,
+                norm=layer.norm,
+                dead=layer.dead,
+                fixed=layer.fixed,
+                heads=layer.heads,
+                frozen_heads=layer.frozen_heads,
                 incoming=int(layer.incoming.max()) + 1,
                 frozen=int(layer.rates.frozen.sum()),
             )
@@ -111,13 +112,14 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         return table
 
     def GetSamples(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
-        origin, query, handle = request.origin or "train", request.query, self._handle
+        handle = self._handle
+        origin, query = request.origin or "train", request.query
         if request.HasField("only"):
             rows = np.array(request.only.ids[:MAX_ROWS], dtype=np.int64)
             return _table(handle.sample_columns(origin, context, rows), total=len(rows), matched=len(rows))
         fields = where.fields_of(where.parse(query.where, where.SAMPLE_FIELDS)) if query.HasField("where") else set()
-        notes = handle.read_labels(origin, None, context) if "label" in fields | {query.sort} else []
         needed = fields | {query.sort}
+        notes = handle.read_labels(origin, None, context) if "label" in needed else []
         arrays = handle.read(lambda state: state.split(origin).lent(needed), context)
         rows, sizes = _page(reads.as_table(arrays, needed), query)
         page = reads.as_table({name: values[rows] for name, values in arrays.items()}) | {"id": rows}
@@ -185,15 +187,15 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
 def _page(columns: reads.Columns, query: pb.Query) -> tuple[Ints, dict[str, Any]]:
     if query.offset < 0 or query.limit < 0:
         raise Refused(
-            f"The offset and the limit cannot be negative, as {min(query.offset, query.limit)} is.",
+            f"The offset and the limit must be 0 or more, not {min(query.offset, query.limit)}.",
             code="invalid_value",
         )
     chosen = where.Selection(columns, translation.optional(query, "where"), query.sort, query.descending)
     found = chosen.place_of(query.find) if query.HasField("find") else None
     sizes = {"total": len(columns["id"]), "matched": len(chosen.rows), "found": found}
-    return chosen.first(min(len(chosen.rows), query.offset + min(query.limit or MAX_ROWS, MAX_ROWS)))[
-        query.offset :
-    ], sizes
+    limit = min(query.limit or MAX_ROWS, MAX_ROWS)
+    end = min(len(chosen.rows), query.offset + limit)
+    return chosen.first(end)[query.offset :], sizes
 
 
 def _table(columns: reads.Columns, **sizes: Any) -> pb.Table:

@@ -1,4 +1,4 @@
-"""`wlab serve --debugger`: dials a `debugger.EventListener` and obeys it, from a thread of its own.
+"""`wlab serve --debugger`: connects to a `debugger.EventListener`, and carries out its commands on a thread.
 
 It steers the run by the same commands as any client, so the run stays reachable whatever the listener does.
 """
@@ -40,8 +40,10 @@ class DebuggerOptions:
 class EventListenerClient:
     _graph: WireGraph
     _layout: int
-    _reason = ""  # for the last stop, if it was not the listener's doing
-    _last_run = (0.0, 0)  # when it ended, and the run's count of pauses as it began
+    _reason = ""  # why the run last stopped, if not because of the listener's command
+    # Of the last run command: when it ended, and the run's count of pauses when it began.
+    _last_run_ended = 0.0
+    _last_run_pauses = 0
 
     def __init__(self, debugger_options: DebuggerOptions) -> None:
         host, port = parse_address(debugger_options.address)
@@ -50,11 +52,14 @@ class EventListenerClient:
                 f"--debugger {debugger_options.address} needs --debugger-ca, or --insecure to send tensors in clear.",
                 code="insecure_connection",
             )
-        self.address, self._chunked = f"{host}:{port}", debugger_options.chunked_graph
+        self.address = f"{host}:{port}"
+        self._chunked = debugger_options.chunked_graph
         self._headers = ((TOKEN_HEADER, header),) if (header := bearer()) else ()
         options = [
-            *(("grpc.enable_http_proxy", int(not is_loopback(host))), ("grpc.use_local_subchannel_pool", 1)),
-            *(("grpc.max_reconnect_backoff_ms", 1000), ("grpc.keepalive_time_ms", 300_000)),
+            ("grpc.enable_http_proxy", 0 if is_loopback(host) else 1),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.keepalive_time_ms", 300_000),
         ]
         if debugger_options.tls_ca is None:
             self._channel: Any = grpc.insecure_channel(self.address, options)
@@ -62,7 +67,7 @@ class EventListenerClient:
             credentials = grpc.ssl_channel_credentials(read_pem(debugger_options.tls_ca, "--debugger-ca"))
             self._channel = grpc.secure_channel(self.address, credentials, options)
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._converse, name="wlab-debugger", daemon=True)
+        self._thread = threading.Thread(target=self._connection_loop, name="wlab-debugger", daemon=True)
 
     def start(self, run: Run) -> None:
         self._run = run
@@ -74,37 +79,37 @@ class EventListenerClient:
             self._thread.join(5)
         self._channel.close()
 
-    def _converse(self) -> None:
-        complaint = ""
+    def _connection_loop(self) -> None:
+        last_error = ""
         with suppress(NoServer):  # the run has ended
             while True:
                 try:
-                    self._greet()
-                    complaint = ""
+                    self._handshake()
+                    last_error = ""
                     while True:
-                        self._obey(self._send("WaitCMD", self._metadata(), watchful=True))
+                        self._carry_out(self._send("WaitCMD", self._metadata(), resend_graph=True))
                 except NoServer:
                     raise
-                except Exception as error:  # the connection, or the user's model. Neither may take the run along
-                    if (text := self._explain(error)) != complaint:
-                        complaint = text
-                        self._let_go(f"{text} wlab keeps dialling it; `wlab resume` trains on without it.")
+                except Exception as error:  # the connection, or the user's model. Neither may end the run
+                    if (text := self._describe_error(error)) != last_error:
+                        last_error = text
+                        self._disconnect(f"{text} wlab keeps trying to connect. `wlab resume` trains without it.")
                 if self._ended.wait(_RETRY_SECONDS):
                     break
         if self._run.debugger.listening:
             with suppress(grpc.RpcError):
                 self._method("WaitCMD")(self._metadata(), timeout=0.5, metadata=(*self._headers, (DONE_HEADER, "1")))
 
-    def _explain(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
         debugger = f"The debugger at {self.address}"
         if not isinstance(error, grpc.RpcError):
             return f"{debugger} cannot be served: {error if isinstance(error, Refused) else frames.headline(error)}"
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return f"{debugger} does not answer."
-        hint = " A later MindInsight needs --debugger-chunks." * (
-            error.code() == grpc.StatusCode.UNKNOWN and not self._chunked
-        )
-        return f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}.{hint}"
+        message = f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}."
+        if error.code() == grpc.StatusCode.UNKNOWN and not self._chunked:
+            message += " Later versions of MindInsight need --debugger-chunks."
+        return message
 
     def _ask(self, command: commands.Command) -> Any:
         future = self._run.submit(command)
@@ -120,29 +125,35 @@ class EventListenerClient:
         kind = self._channel.stream_unary if streams else self._channel.unary_unary
         return kind(f"/{SERVICE}/{name}", lambda message: message.SerializeToString(), pb.EventReply.FromString)
 
-    def _send(self, name: str, request: Any, *, watchful: bool = False) -> pb.EventReply:
-        """A `watchful` call greets anew if the model changes meanwhile. It stays open, or a command could be lost."""
-        greeted = False
-        reason, self._reason = ((REASON_HEADER, self._reason.encode(errors="replace")[:2000]),) * bool(self._reason), ""
-        call = self._method(name, streams=isinstance(request, Iterator)).future(
-            request, metadata=self._headers + reason
-        )
+    def _send(self, name: str, request: Any, *, resend_graph: bool = False) -> pb.EventReply:
+        """Call a method of the listener, and wait for its reply.
+
+        With `resend_graph`, the handshake is repeated if the model's graph changes during the wait. The call stays
+        open meanwhile, or a command could be lost.
+        """
+        metadata: list[tuple[str, str | bytes]] = list(self._headers)
+        if self._reason:
+            metadata.append((REASON_HEADER, self._reason.encode(errors="replace")[:2000]))
+            self._reason = ""
+        call = self._method(name, streams=isinstance(request, Iterator)).future(request, metadata=tuple(metadata))
+        graph_was_resent = False
         try:
             while True:
                 if self._ended.is_set():
                     raise NoServer("The run has ended.", code="run_stopped")
-                if watchful and self._layout != (layout := self._run.status.layout_version) and layout > 0:
+                layout = self._run.status.layout_version
+                if resend_graph and layout != self._layout and layout > 0:  # it is negative during a trial
                     self._layout = layout
-                    if self._describe().proto != self._graph.proto:
-                        self._greet()
-                        greeted = True
+                    if self._current_graph().proto != self._graph.proto:
+                        self._handshake()
+                        graph_was_resent = True
                 with suppress(grpc.FutureTimeoutError):
                     reply: pb.EventReply = call.result(_POLL_SECONDS)
-                    return pb.EventReply() if greeted and reply.status == pb.EventReply.FAILED else reply
+                    return pb.EventReply() if graph_was_resent and reply.status == pb.EventReply.FAILED else reply
         finally:
             call.cancel()
 
-    def _describe(self) -> WireGraph:
+    def _current_graph(self) -> WireGraph:
         def read(state: State) -> Any:
             shapes = {
                 n: (str(p.dtype).removeprefix("torch."), list(p.shape))
@@ -152,25 +163,26 @@ class EventListenerClient:
 
         return WireGraph(*self._ask(commands.Read(read, runs_model=True)))
 
-    def _greet(self) -> None:
+    def _handshake(self) -> None:
         self._send("SendMetadata", pb.Metadata(device_name="0:0", backend="GPU"))
         if not self._run.debugger.listening:
             self._ask(commands.Control("pause"))
-        self._layout, self._graph = self._run.status.layout_version, self._describe()
+        self._layout = self._run.status.layout_version
+        self._graph = self._current_graph()
         data = self._graph.proto.SerializeToString()
         pieces = (
             graph_pb.Chunk(buffer=data[start : start + CHUNK_BYTES]) for start in range(0, len(data), CHUNK_BYTES)
         )
         self._send("SendGraph", pieces if self._chunked else self._graph.proto)
-        self._listen(True, "run", f"The debugger at {self.address} has the graph, and steers the run.")
+        self._set_listening(True, "run", f"The debugger at {self.address} is connected, and controls the run.")
 
-    def _let_go(self, why: str) -> None:
+    def _disconnect(self, why: str) -> None:
         if self._run.debugger.listening:
             self._ask(commands.Control("pause"))
-        self._listen(False, "warning", why)
+        self._set_listening(False, "warning", why)
 
-    def _listen(self, listening: bool, kind: str, message: str) -> None:
-        """Either way, the listener's watchpoints are forgotten."""
+    def _set_listening(self, listening: bool, kind: str, message: str) -> None:
+        """Record that the listener has connected or disconnected. In both cases its watchpoints are removed."""
         debugger = self._run.debugger
 
         def change(state: State) -> None:
@@ -186,7 +198,7 @@ class EventListenerClient:
         full_name = self._graph.full_names.get(node or "", "")
         return pb.Metadata(device_name="0:0", cur_step=min(step, 2**31 - 1), backend="GPU", cur_node=full_name)
 
-    def _obey(self, reply: pb.EventReply) -> None:
+    def _carry_out(self, reply: pb.EventReply) -> None:
         if reply.status == pb.EventReply.FAILED:
             raise Refused("it answered FAILED.", code="rpc_failed")
         match reply.WhichOneof("cmd") if reply.status == pb.EventReply.OK else None:
@@ -198,7 +210,7 @@ class EventListenerClient:
             case "run_cmd":
                 self._advance(reply.run_cmd)
             case "set_cmd":
-                self._read(lambda _: self._set(reply.set_cmd))
+                self._read(lambda _: self._set_watchpoint(reply.set_cmd))
             case "view_cmd":
                 self._send("SendTensors", (c for one in reply.view_cmd.tensors for c in chunks(one, self._tensor(one))))
             case _:
@@ -206,12 +218,15 @@ class EventListenerClient:
 
     def _advance(self, run: pb.RunCMD) -> None:
         if run.run_level == "node":
-            name = self._graph.node(run.node_name) or f"/{run.node_name}" * bool(run.node_name)
+            name = self._graph.node(run.node_name) or ""
+            if run.node_name and not name:
+                name = f"/{run.node_name}"  # matches no module, so the run goes on until something else stops it
             command = commands.Control("node", node=name, strict=False)
         else:
             steps = _ENDLESS if run.run_steps < 0 else max(1, run.run_steps)
             command = commands.Control("step", min(steps, self._run.status.steps_left or steps))
-        (ended, pauses), self._last_run = self._last_run, (0.0, self._run.pauses)
+        ended, pauses = self._last_run_ended, self._last_run_pauses
+        self._last_run_ended, self._last_run_pauses = 0.0, self._run.pauses
         try:
             # A listener that counts the steps itself leaves the run paused between them, where a pause would be lost.
             if pauses != self._run.pauses and time.monotonic() < ended + _RETRY_SECONDS:
@@ -226,40 +241,45 @@ class EventListenerClient:
             self._reason = fault.in_full if fault else str(refusal)
             self._ended.wait(_POLL_SECONDS)
             return
-        self._last_run = time.monotonic(), self._last_run[1]
-        suspension, points = self._run.status.suspension, self._run.debugger.watchpoints.all
-        theirs = {point.id: point.listener for point in points if point.listener is not None}
-        hits = [
+        self._last_run_ended = time.monotonic()
+        self._report_hits()
+
+    def _report_hits(self) -> None:
+        """Send the hits of the listener's own watchpoints. Any other hit becomes the reason for the stop."""
+        suspension = self._run.status.suspension
+        hits = suspension.hits if suspension else []
+        points = self._run.debugger.watchpoints.all
+        listener_ids = {point.id: point.listener for point in points if point.listener is not None}
+        messages = [
             pb.WatchpointHit(
                 tensor={"node_name": self._graph.full_names[hit.tensor], "slot": str(hit.slot), "finished": True},
                 watch_condition={"condition": hit.condition},
-                id=theirs[hit.watchpoint],
+                id=listener_ids[hit.watchpoint],
             )
-            for hit in (suspension.hits if suspension else ())
-            if hit.watchpoint in theirs
+            for hit in hits
+            if hit.watchpoint in listener_ids
         ]
-        if hits:
-            self._send("SendWatchpointHits", iter(hits))
-        self._reason = " ".join(
-            hit.message for hit in (suspension.hits if suspension else ()) if hit.watchpoint not in theirs
-        )
+        if messages:
+            self._send("SendWatchpointHits", iter(messages))
+        self._reason = " ".join(hit.message for hit in hits if hit.watchpoint not in listener_ids)
 
-    def _set(self, command: pb.SetCMD) -> None:
-        points, number = self._run.debugger.watchpoints, command.watch_condition.condition
+    def _set_watchpoint(self, command: pb.SetCMD) -> None:
+        points = self._run.debugger.watchpoints
+        number = command.watch_condition.condition
         points.all = [point for point in points.all if point.listener != command.id]
         if command.delete:
             return
         if number not in pb.WatchCondition.Condition.values():
-            return self._run.history.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+            self._run.history.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+            return
         point = Watchpoint(0, pb.WatchCondition.Condition.Name(number), "", listener=command.id)
         for target, names in zip(("activations", "weights"), self._graph.matching(command.watch_nodes)):
             if names:
                 points.add(replace(point, target=target, only=tuple(names)))
 
     def _tensor(self, request: graph_pb.TensorProto) -> Any:
-        name = (not request.truncate and self._graph.node(request.node_name)) or self._graph.parameter(
-            request.node_name
-        )
+        name = None if request.truncate else self._graph.node(request.node_name)  # `truncate` marks a parameter
+        name = name or self._graph.parameter(request.node_name)
         slot, previous = request.slot or "0", request.iter == "prev"
         if name and slot.isascii() and slot.isdigit() and len(slot) < 10:
             with suppress(Refused):

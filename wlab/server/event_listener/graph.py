@@ -17,7 +17,9 @@ def _clean(name: str) -> str:
 
 
 def _scope(module: str) -> str:
-    return "/".join(["Default", *(() if module == module_graph.ROOT else _clean(module).split("."))])
+    if module == module_graph.ROOT:
+        return "Default"
+    return "Default/" + _clean(module).replace(".", "/")
 
 
 def _type(outputs: list[Shaped]) -> dict[str, Any]:
@@ -49,11 +51,9 @@ class WireGraph:
                 for source in node.inputs
                 if source != module_graph.INPUT and int(ids[source]) < int(ids[node.name])
             ]
-            inputs = [
-                *["input"] * (module_graph.INPUT in node.inputs),
-                *earlier,
-                *(_clean(p) for p in node.parameters if p in parameters),
-            ]
+            inputs = ["input"] if module_graph.INPUT in node.inputs else []
+            inputs += earlier
+            inputs += [_clean(parameter) for parameter in node.parameters if parameter in parameters]
             self.proto.node.add(
                 input=[{"name": source, "type": graph_pb.InputProto.DATA_EDGE} for source in inputs],
                 name=ids[node.name],
@@ -62,8 +62,8 @@ class WireGraph:
                 output_type=_type(node.outputs),
                 full_name=self.full_names[node.name],
             )
-        for node in nodes[-1:]:
-            self.proto.outputs.add(name=ids[node.name], type=_type(node.outputs))
+        if nodes:
+            self.proto.outputs.add(name=ids[nodes[-1].name], type=_type(nodes[-1].outputs))
 
     def node(self, full_name: str) -> str | None:
         return self._nodes.get(full_name)
@@ -72,7 +72,7 @@ class WireGraph:
         return self._parameters.get(full_name.rpartition("/")[2])
 
     def matching(self, watched: Iterable[pb.WatchNode]) -> tuple[list[str], list[str]]:
-        """The nodes, and the parameters."""
+        """The names of the nodes, and of the parameters, that a watchpoint covers."""
         names = set()
         for one in watched:
             if one.node_type == "scope":

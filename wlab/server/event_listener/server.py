@@ -21,30 +21,28 @@ _OK, _FAILED = pb.EventReply(), pb.EventReply(status=pb.EventReply.FAILED)
 
 @dataclass
 class Trainer:
-    """What is known since its last SendMetadata."""
+    """What is known about the connected trainer, since its last SendMetadata."""
 
     graph: graph_pb.GraphProto | None = None
     stop: pb.Metadata | None = None  # set while it waits for a command
     command: pb.EventReply | None = None
     gone: bool = False
-    reason: str = ""  # for its stop, if that was not our doing
+    reason: str = ""  # why it stopped, if not because of our command
     hits: list[pb.WatchpointHit] = field(default_factory=list)  # since the last run command
     tensors: list[NDArray[Any] | None] = field(default_factory=list)
     watchpoints: dict[int, pb.SetCMD] = field(default_factory=dict)  # those that it has been sent
 
 
 class EventListenerServer:
-    """The methods without a leading capital are for one other thread, and wait for the trainer."""
+    """The capitalised methods are the RPCs. The others are for one controlling thread, and wait for the trainer."""
 
     def __init__(self, server: grpc.Server) -> None:
         self.trainer = Trainer()
         self.watchpoints: dict[int, pb.SetCMD] = {}
         self._changed = threading.Condition()
-        unary, stream, reply = (
-            grpc.unary_unary_rpc_method_handler,
-            grpc.stream_unary_rpc_method_handler,
-            pb.EventReply.SerializeToString,
-        )
+        unary = grpc.unary_unary_rpc_method_handler
+        stream = grpc.stream_unary_rpc_method_handler
+        reply = pb.EventReply.SerializeToString
         handlers: dict[str, Any] = {
             "WaitCMD": unary(self.WaitCMD, pb.Metadata.FromString, reply),
             "SendMetadata": unary(self.SendMetadata, pb.Metadata.FromString, reply),
@@ -61,7 +59,8 @@ class EventListenerServer:
         return _OK
 
     def SendGraph(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> pb.EventReply:
-        trainer, parts = self.trainer, list[bytes]()
+        trainer = self.trainer
+        parts: list[bytes] = []
         for message in messages:
             parts.append(message)
             if sum(map(len, parts)) > MAX_REQUEST_BYTES:
@@ -101,12 +100,12 @@ class EventListenerServer:
             self._changed.wait(_POLL_SECONDS)
 
     def stopped(self, *, patient: bool = False) -> Trainer:
-        """The trainer, once it waits for a command. If it has gone, only a `patient` caller waits for another."""
+        """Wait until the trainer asks for a command. If it has disconnected, raise, or if `patient` await another."""
         with self._changed:
             self._until(lambda: self.trainer.stop is not None or (self.trainer.gone and not patient))
             # It may only have hung up in order to ask again.
             if self.trainer.gone and not self._changed.wait_for(lambda: not self.trainer.gone, 1):
-                raise NoServer("The trainer has gone.", code="server_gone")
+                raise NoServer("The trainer has disconnected.", code="server_gone")
             self._until(lambda: self.trainer.stop is not None)
             return self.trainer
 
@@ -127,7 +126,9 @@ class EventListenerServer:
         for number, watchpoint in self.watchpoints.items():
             if trainer.watchpoints.get(number) != watchpoint:
                 self.send(set_cmd=watchpoint)
-        trainer.watchpoints, trainer.hits, trainer.reason = dict(self.watchpoints), [], ""
+        trainer.watchpoints = dict(self.watchpoints)
+        trainer.hits = []
+        trainer.reason = ""
         self.send(run_cmd=command)
         return self.stopped()
 
@@ -143,7 +144,10 @@ class EventListenerServer:
 
 
 def _graph_of(messages: list[bytes]) -> graph_pb.GraphProto | None:
-    """A graph of a single node and nothing else looks like a Chunk too, but then what it holds is no graph."""
+    """Parse a graph that was sent either as a stream of chunks or as one GraphProto.
+
+    A GraphProto with a single node and nothing else also parses as a Chunk, but that chunk holds no named node.
+    """
     try:
         pieces = [graph_pb.Chunk.FromString(message).buffer for message in messages]
         if all(graph_pb.Chunk(buffer=piece).SerializeToString() == m for piece, m in zip(pieces, messages)):
@@ -151,7 +155,7 @@ def _graph_of(messages: list[bytes]) -> graph_pb.GraphProto | None:
             if len(messages) != 1 or any(node.full_name for node in graph.node):
                 return graph
     except DecodeError:
-        pass  # so it is no stream of chunks
+        pass  # so it is not a stream of chunks
     try:
         return graph_pb.GraphProto.FromString(messages[0]) if len(messages) == 1 else None
     except DecodeError:
