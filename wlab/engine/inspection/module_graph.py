@@ -1,5 +1,7 @@
 """The model as the debugger sees it: its innermost modules, in the order in which they run, and what feeds each."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +85,7 @@ class Modules:
             with (
                 preserve_state(network.model, network.device),
                 torch.enable_grad(),
+                _without_fused_encoders(network),
                 register_module_forward_pre_hook(flow.before),
                 register_module_forward_hook(flow.after),
                 flow,
@@ -90,6 +93,18 @@ class Modules:
                 network.forward()
             self._graph = network.graph, list(flow.found.values())
         return self._graph[1]
+
+
+@contextmanager
+def _without_fused_encoders(network: Network) -> Iterator[None]:
+    """A frozen TransformerEncoderLayer runs one fused kernel and calls none of its modules, unless one has a hook.
+
+    Global hooks do not count for that, so each layer gets one that does nothing.
+    """
+    with ExitStack() as hooks:
+        for layer in network.layers:
+            hooks.enter_context(layer.module.register_forward_hook(lambda *_: None))
+        yield
 
 
 class _DataFlow(TorchDispatchMode):
