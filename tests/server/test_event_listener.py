@@ -51,11 +51,13 @@ class Listener:
     """With gRPC's default limit of 4 MiB a message."""
 
     def __init__(self, pb, chunked=False, port=0):
-        self.pb, self.heard, self.commands = pb, queue.Queue(), queue.Queue()
+        self.pb, self.received, self.commands = pb, queue.Queue(), queue.Queue()
         handlers = {}
         for name, kind, streams in (
-            *(("WaitCMD", pb.Metadata, False), ("SendMetadata", pb.Metadata, False)),
-            *(("SendTensors", pb.TensorProto, True), ("SendWatchpointHits", pb.WatchpointHit, True)),
+            ("WaitCMD", pb.Metadata, False),
+            ("SendMetadata", pb.Metadata, False),
+            ("SendTensors", pb.TensorProto, True),
+            ("SendWatchpointHits", pb.WatchpointHit, True),
             ("SendGraph", pb.Chunk if chunked else pb.GraphProto, chunked),
         ):
             make = grpc.stream_unary_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
@@ -66,7 +68,7 @@ class Listener:
 
     def handler(self, name, streams):
         def handle(request, context):
-            self.heard.put((name, list(request) if streams else request))
+            self.received.put((name, list(request) if streams else request))
             while name == "WaitCMD" and context.is_active():
                 try:
                     return self.commands.get(timeout=0.02)
@@ -77,9 +79,9 @@ class Listener:
         return handle
 
     def expect(self, *names):
-        heard = [self.heard.get(timeout=60) for _ in names]
-        assert tuple(name for name, _ in heard) == names
-        return [message for _, message in heard]
+        received = [self.received.get(timeout=60) for _ in names]
+        assert tuple(name for name, _ in received) == names
+        return [message for _, message in received]
 
     def order(self, *then, **fields):
         self.commands.put(self.pb.EventReply(**fields))
@@ -87,13 +89,15 @@ class Listener:
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_our_trainer_obeys_a_listener(pb, spawn, tmp_path, chunked):
+def test_our_trainer_carries_out_a_listeners_commands(pb, spawn, tmp_path, chunked):
     listener = Listener(pb, chunked)
-    flags = ["--debugger", f"127.0.0.1:{listener.port}", *["--debugger-chunks"] * chunked]
+    flags = ["--debugger", f"127.0.0.1:{listener.port}"]
+    if chunked:
+        flags.append("--debugger-chunks")
     run = spawn("serve", write_model(tmp_path, MODEL), *flags)
-    greeting, graph, first = listener.expect("SendMetadata", "SendGraph", "WaitCMD")
+    metadata, graph, first = listener.expect("SendMetadata", "SendGraph", "WaitCMD")
     graph = pb.GraphProto.FromString(b"".join(chunk.buffer for chunk in graph)) if chunked else graph
-    assert (greeting.cur_step, greeting.backend, first.cur_node, run.status().state) == (0, "GPU", "", "paused")
+    assert (metadata.cur_step, metadata.backend, first.cur_node, run.status().state) == (0, "GPU", "", "paused")
     _, linear, relu, last = graph.node
     assert (linear.full_name, [i.name for i in linear.input]) == ("Default/1/Linear-op2", ["1", "1.weight", "1.bias"])
     assert (linear.output_type.data_type, linear.output_type.tensor_type.elem_type) == (14, 11)
@@ -128,12 +132,12 @@ def test_our_trainer_obeys_a_listener(pb, spawn, tmp_path, chunked):
     run.prune(0, [0])
     _, graph = listener.expect("SendMetadata", "SendGraph")
     wait_for(lambda: not run.watchpoints())
-    assert (run.watchpoints(), chunked or graph.node[1].output_type.tensor_type.shape.dim[1].size == 33999) == (
-        [],
-        True,
-    )
+    if not chunked:
+        assert graph.node[1].output_type.tensor_type.shape.dim[1].size == 33999
     listener.commands.put(pb.EventReply(exit=False))
-    assert (run.end(), "Stopped" in run.out) == (0, True)
+    assert run.end() == 0
+    saved = json.loads(command("checkpoints", "--json", "--run-dir", tmp_path / "wlab-runs" / "model").stdout)
+    assert saved[-1]["kind"] == "exit"
     listener.server.stop(0)
 
 
@@ -144,7 +148,7 @@ def test_losing_the_listener_leaves_the_run_paused_and_reachable(pb, spawn, tmp_
     listener.order(set_cmd={"id": 1, "watch_nodes": [{"node_name": "Default/", "node_type": "scope"}]})
     listener.order(run_cmd={"run_level": "node"})
     listener.server.stop(0).wait()
-    wait_for(lambda: any("does not answer" in event.message for event in run.events()))
+    wait_for(lambda: any(event.kind == "warning" and f":{listener.port}" in event.message for event in run.events()))
     assert (run.status().state, run.watchpoints(), run.step(1).step) == ("paused", [], 1)
     again = Listener(pb, port=listener.port)
     assert again.expect("SendMetadata", "SendGraph", "WaitCMD")[2].cur_step == 1
@@ -241,7 +245,7 @@ def test_both_ends_of_ours_together(spawn, tmp_path):
     )
     assert command(*words, cwd=tmp_path).returncode == 0
     last = process.stdout.read()
-    assert (process.wait(30), "step limit" in last, "has gone" in last) in ((0, True, False), (1, False, True))
+    assert (process.wait(30), "steps-left" in last, "server_gone" in last) in ((0, True, False), (1, False, True))
 
 
 def test_continue_stops_at_what_the_listener_did_not_ask_for(spawn, tmp_path):
@@ -255,20 +259,22 @@ def test_continue_stops_at_what_the_listener_did_not_ask_for(spawn, tmp_path):
             meanwhile()
             return json.loads(process.stdout.readline())["reason"]
 
-        assert "sample 41" in reason()
+        assert reason() == run.status().fault.message
+        assert run.status().fault.samples == [41]
         run.deny([41])
         run.watch("max > 0", "2")
-        assert "Watchpoint 1 (max > 0)" in reason()
+        assert reason() == run.hits()[-1].message
         run.unwatch()
         run.prune(0, [0])
-        wait_for(lambda: sum("has the graph" in event.message for event in run.events()) == 2)
-        assert "paused" in reason(lambda: wait_for(lambda: run.status().step > 10) and run.pause())
+        wait_for(lambda: sum(event.kind == "run" and address in event.message for event in run.events()) == 2)
+        assert reason(lambda: wait_for(lambda: run.status().step > 10) and run.pause())
+        assert run.status().state == "paused"
         run.set(steps_left=3)
-        assert ("step limit" in reason(), run.status().steps_left) == (True, 0)
+        assert ("steps-left" in reason(), run.status().steps_left) == (True, 0)
 
 
 def test_an_open_port_needs_a_token_and_the_flags_need_a_debugger(tmp_path):
     result = command("debug", "--host", "0.0.0.0", "--port", 0)
     assert (result.returncode, "WLAB_TOKEN" in result.stderr) == (2, True)
-    result = command("serve", write_model(tmp_path, MODEL), "--debugger-chunks", "--port", 0)
-    assert (result.returncode, "go with --debugger" in result.stderr) == (2, True)
+    result = command("serve", write_model(tmp_path, MODEL), "--debugger-chunks", "--port", 0, "--json")
+    assert (result.returncode, json.loads(result.stdout)["code"]) == (2, "conflicting_options")

@@ -139,7 +139,8 @@ def test_all_twelve_operations(pb, serve):
 def test_reads(pb, serve):
     run = serve(CNN)
     web = Web(pb, run)
-    assert "step" in web.weights(0, 0, include_gradients=True).error_message
+    too_early = web.weights(0, 0, include_gradients=True)
+    assert too_early.error_message and not too_early.success
     run.step(2)
     run.evaluate()
     layer = web.layer(1)
@@ -202,8 +203,12 @@ def test_the_web_clients_first_request(pb, serve):
     first = web.command(get_hyper_parameters=True, get_interactive_layers=True, get_data_records="train")
     assert first.success
     assert list(web.settings().items()) == [
-        *(("batch_size", 16), ("checkpooint_frequency", 1000), ("eval_frequency", 0)),
-        *(("experiment_name", "run"), ("learning_rate", pytest.approx(0.001)), ("training_left", -1)),
+        ("batch_size", 16),
+        ("checkpooint_frequency", 1000),
+        ("eval_frequency", 0),
+        ("experiment_name", "run"),
+        ("learning_rate", pytest.approx(0.001)),
+        ("training_left", -1),
     ]
     assert [layer.layer_id for layer in first.layer_representations] == [0, 1, 2, 3]
     assert {n.learning_rate for layer in first.layer_representations for n in layer.neurons_statistics} == {1}
@@ -229,10 +234,8 @@ def test_the_web_client_types_one_key_at_a_time(pb, serve):
     assert start.lr == 0.02
     web.change(is_training=True)
     assert (run.until("paused").step, web.settings()["training_left"]) == (start.step + 6, 0)
-    assert (len(run.metrics()["eval-loss"]) >= 3, [c.kind for c in run.checkpoints()].count("periodic") >= 2) == (
-        True,
-        True,
-    )
+    assert len(run.metrics()["eval-loss"]) >= 3
+    assert [c.kind for c in run.checkpoints()].count("periodic") >= 2
 
 
 def test_the_web_clients_buttons_and_queries(pb, serve):
@@ -295,7 +298,7 @@ def test_every_subscriber_gets_the_stream(pb, serve):
         points = {}
         for m in received:
             points.setdefault(m.metrics_status.name, []).append((m.model_age, m.metrics_status.value))
-        assert set(points) - {""} == {*("train-loss", "train-acc", "eval-loss", "eval-acc", "model-params")} | {
+        assert set(points) - {""} == {"train-loss", "train-acc", "eval-loss", "eval-acc", "model-params"} | {
             f"{split}-it\N{RIGHT SINGLE QUOTATION MARK}s" for split in ("train", "eval")
         }
         assert [age for age, _ in points["eval-acc"]] == [1600, 3200]

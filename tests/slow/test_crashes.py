@@ -27,15 +27,19 @@ def test_every_acknowledged_edit_survives_and_the_run_replays(tmp_path):
         with Forked(path, *FLAGS) as server, contextlib.suppress(wlab.NoServer):
             early = chance.random() < 0.2  # while it starts, or recovers
             killer = threading.Timer(chance.uniform(0, 0.5 if early else 1.0), server.process.kill)
-            killer.start() if early else None
+            if early:
+                killer.start()
             if (run := server.connect()) is None:
                 assert server.end() == -9, server.err
                 continue
-            killer.start() if not early else None
+            if not early:
+                killer.start()
             while True:
                 with contextlib.suppress(wlab.Refused):
-                    reply = random_edit(run, chance, request_id=(name := uuid.uuid4().hex))
-                    acknowledged |= {name: reply.message} if reply.changed else {}
+                    request_id = uuid.uuid4().hex
+                    reply = random_edit(run, chance, request_id=request_id)
+                    if reply.changed:
+                        acknowledged[request_id] = reply.message
                 assert run.status().fault is None
         assert "Traceback" not in server.err, server.err
 
@@ -45,8 +49,7 @@ def test_every_acknowledged_edit_survives_and_the_run_replays(tmp_path):
         run.step(3)
         events = list(run.events())
         assert not [event for event in events if event.kind in ("warning", "fault")]
-        recoveries = sum(event.message.startswith("Recovering") for event in events)
-        end = run.stop().step
+        stopped = run.stop()
         assert server.end() == 0
     with contextlib.closing(sqlite3.connect(server.run_dir / "run.db")) as db:
         journal = {
@@ -55,8 +58,10 @@ def test_every_acknowledged_edit_survives_and_the_run_replays(tmp_path):
         assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
     assert acknowledged.items() <= journal.items() and len(acknowledged) > KILLS
     replayed = wlab.replay(server.run_dir)
-    assert replayed.same and replayed.steps == end and "only the losses" not in replayed.message, replayed.message
-    print(f"{KILLS} kills, {recoveries} recoveries, {len(acknowledged)} acknowledged edits. {replayed.message}")
+    assert replayed.same and replayed.steps == stopped.step, replayed.message
+    # The run ended with a checkpoint, so the weights were compared at the last step, unless one was left out.
+    assert stopped.checkpoint and not replayed.warnings, replayed.warnings
+    print(f"{KILLS} kills, {len(acknowledged)} acknowledged edits. {replayed.message}")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -68,7 +73,7 @@ def test_a_checkpoint_after_any_edit_goes_on_to_the_same_whole_state(serve, seed
     run, chance = serve(CNN, NOISY), random.Random(seed)
     run.step(2)
     run.freeze(1, [1])
-    run.reinit(0, [2])  # which makes weights of the frozen neuron young
+    run.reinit(0, [2])  # which restarts the bias correction of some weights of the frozen neuron
     for _ in range(15):
         saved = run.checkpoint().checkpoint
         run.step(2)

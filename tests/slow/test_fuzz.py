@@ -66,8 +66,10 @@ def value(field, chance):
     if field.cpp_type == field.CPPTYPE_STRING:
         return chance.choice(TEXTS if wild else PLAUSIBLE.get(field.name, [str(chance.randrange(10**6))]))
     top = 2 ** (31 if field.cpp_type in (field.CPPTYPE_INT32, field.CPPTYPE_UINT32) else 63)
-    signed = field.cpp_type in (field.CPPTYPE_INT32, field.CPPTYPE_INT64)
-    return chance.choice([top - 1, 2**31 - 1, 2**20 + 1] + [-1, -top] * signed) if wild else chance.randrange(4)
+    extremes = [top - 1, 2**31 - 1, 2**20 + 1]
+    if field.cpp_type in (field.CPPTYPE_INT32, field.CPPTYPE_INT64):
+        extremes += [-1, -top]
+    return chance.choice(extremes) if wild else chance.randrange(4)
 
 
 def fill(message, chance):
@@ -105,7 +107,8 @@ def send(address, seed):
                 for reply in (replies := call(request, timeout=0.02 if endless else 0.4)):
                     assert getattr(reply, "code", "") not in UNEXPECTED, (request, reply)
                     assert bool(getattr(reply, "code", "")) == bool(getattr(reply, "refusal", "")), (request, reply)
-                    outcomes["changed"] += getattr(reply, "changed", False)
+                    if getattr(reply, "changed", False):
+                        outcomes["changed"] += 1
                 assert dict(replies.trailing_metadata()).get("wlab-code") not in UNEXPECTED, request
             except grpc.RpcError as error:
                 assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED, (method.name, request, error)
@@ -123,7 +126,7 @@ def test_no_request_ends_the_run_or_leaves_half_an_edit(tmp_path):
         run.pause()
         run.unwatch()
         run.checkpoint()
-        # Half an edit would not be in the journal. Extreme but valid ones may well have ruined the weights.
+        # Half an edit would not be in the journal. Extreme but valid ones may have made the weights NaN.
         replayed = wlab.replay(server.run_dir)
         assert replayed.same, replayed.message
         run.restore(1, exact=True)

@@ -60,7 +60,7 @@ def test_the_step_limit(serve):
     assert run.until("paused").step == 10
 
 
-def test_a_set_rate_is_the_one_in_use_and_lasts(serve):
+def test_a_set_learning_rate_is_the_one_in_use_and_lasts(serve):
     run = serve(
         MLP,
         """
@@ -84,13 +84,13 @@ def test_a_set_rate_is_the_one_in_use_and_lasts(serve):
     assert run.set(lr_scale=1).values["lr"] == pytest.approx(0.1 * 0.9**15)
 
 
-def test_a_rate_set_during_warm_up_warns(serve):
+def test_a_learning_rate_set_during_warm_up_warns(serve):
     warm_up = "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, n / 10))"
     run = serve(MLP, "optimizer = torch.optim.SGD(model.parameters(), 0.1)", warm_up)
     with refused("zero_learning_rate", "lr-scale"):
         run.set(lr=0.01)
     run.step(2)
-    assert "about 0.05" in run.set(lr=0.01).notes[0]
+    assert "0.05" in run.set(lr=0.01).notes[0]
     run.step(12)
     assert run.set(lr=0.02).notes == []
 
@@ -156,7 +156,7 @@ def test_a_fault_caused_by_a_setting_clears_with_it(serve):
     run = serve(MLP, "model.insert(2, nn.BatchNorm1d(10))", paused=False)
     run.set(batch_size=1)
     stuck = run.until("fault")
-    assert "more than 1 value per channel" in stuck.fault.message
+    assert "ValueError" in stuck.fault.message  # from BatchNorm
     run.set(batch_size=12)
     wait_for(lambda: run.status().step > stuck.step)
 
@@ -170,7 +170,7 @@ def test_a_nan_in_one_sample(serve):
     after = clean.bits()
 
     run = serve(CNN, "X[37, 0, 2, 2] = float('nan')\ntrain_data = DataLoader(train_data, 16)", folder="b")
-    with refused("fault", "2 of 5"):
+    with refused("fault", r"\b2\b.*\b5\b"):
         run.step(5)
     fault = run.status().fault
     assert (fault.step, fault.module, fault.samples) == (3, "0", [37])  # though BatchNorm spreads it to all
@@ -197,7 +197,7 @@ def test_a_non_finite_gradient_under_a_finite_loss(serve):
     """, paused=False, steps=4)  # fmt: skip
     fault = run.until("fault").fault
     assert (fault.step, fault.module, fault.samples) == (2, "first", [21])
-    assert "gradient" in fault.message
+    assert "Backward0" in fault.message  # the name of an autograd op
     assert run.resume(skip=True).samples == list(range(16, 32))
     assert run.until("paused").step == 4
 
@@ -229,11 +229,11 @@ def test_an_update_that_fails_halfway_is_taken_back(serve):
     run.step(3)
     before = run.bits()
 
-    def spoil(optimizer, *_):
+    def fail(optimizer, *_):
         if run.state.step == 9:
             raise RuntimeError("after the weights have moved")
 
-    hook = run.optimizer.register_step_post_hook(spoil)
+    hook = run.optimizer.register_step_post_hook(fail)
     run.resume()
     assert "have moved" in run.until("fault").fault.message
     assert (run.status().step, run.bits()) == (9, before)
@@ -247,14 +247,16 @@ def test_a_scheduler_that_runs_out_pauses_once(serve):
         "scheduler = torch.optim.lr_scheduler.OneCycleLR(torch.optim.SGD(model.parameters()), 0.1, total_steps=5)"
     )
     run = serve(MLP, schedule, paused=False, steps=12)
-    assert "scheduler" in run.until("fault").fault.message
+    assert "ValueError" in run.until("fault").fault.message
     run.resume()
     assert run.until("paused").step == 12
 
 
 def test_a_failing_evaluation_can_be_skipped(serve):
     run = serve(MLP, "metrics = {'bad': lambda output, target: 1 / (len(target) - 20)}", paused=False, eval_every=3)
-    assert run.until("fault").fault.message.startswith("Evaluating at step 3")
+    status = run.until("fault")
+    assert (status.step, list(run.metrics()["train-loss"])) == (3, [1, 2, 3])
+    assert "ZeroDivisionError" in status.fault.message
     run.resume(skip=True)
     wait_for(lambda: run.status().fault and run.status().step == 6)
     run.set(eval_every=0)

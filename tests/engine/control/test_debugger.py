@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from harness import ATTENTION, CNN, MLP, NOISY, OnlyExperimentService, command, 
 import wlab
 from wlab import Refused, UsageError, arrays
 from wlab.engine.inspection.watchpoints import parse_condition
+from wlab.text import code_of
 
 # Sample 41 is the only one that is not within 0 to 1.
 STAGED = """
@@ -23,11 +25,12 @@ model = nn.Sequential(
     nn.Flatten(), nn.Linear(36, 8, bias=False), Stage(), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3)
 )
 """
+# The stage's code, the value of sample 41, the module at fault, and a name that the message must give.
 FAULTS = {
-    "a NaN in a sample": ("x", "float('nan')", "0", "itself not finite"),
-    "an overflow": ("(x * x).exp()", "500", "2", "output of module 2 (Stage)"),
-    "an overflow that a norm spreads": ("x", "3e38", None, "It comes from sample 41"),
-    "a gradient": ("x.abs().sqrt()", "0", "2", "gradient from SqrtBackward0, in module 2 (Stage)"),
+    "a NaN in a sample": ("x", "float('nan')", "0", "Flatten"),
+    "an overflow": ("(x * x).exp()", "500", "2", "2 (Stage)"),
+    "an overflow that a norm spreads": ("x", "3e38", "1", "41"),
+    "a gradient": ("x.abs().sqrt()", "0", "2", "SqrtBackward0"),
 }
 
 
@@ -49,12 +52,15 @@ def until_fault(run):
 @pytest.mark.parametrize("name", FAULTS)
 @pytest.mark.parametrize("remedy", ["deny", "skip"])
 def test_a_fault_is_traced_and_does_no_harm(serve, name, remedy):
-    stage, value, module, words = FAULTS[name]
-    run = serve(STAGED.format(stage=stage, value=value), "model[1].weight.data.abs_()" * (module is None))
-    before, fault = until_fault(run), run.status().fault
-    assert (fault.module, fault.samples, run.bits()) == (module or "1", [41], before)
-    assert words in fault.message
-    assert "sample 41" in command("status", "--server", run.address).stdout
+    stage, value, module, mention = FAULTS[name]
+    positive_weights = "model[1].weight.data.abs_()" if module == "1" else ""  # so that the sum overflows
+    run = serve(STAGED.format(stage=stage, value=value), positive_weights)
+    before = until_fault(run)
+    fault = run.status().fault
+    assert (fault.module, fault.samples, run.bits()) == (module, [41], before)
+    assert mention in fault.message
+    assert re.search(r"\b41\b", fault.message)
+    assert fault.message in " ".join(command("status", "--server", run.address).stdout.split())
     if remedy == "deny":
         run.deny(fault.samples)
         assert np.isfinite(run.step(12).values["train-loss"])
@@ -72,7 +78,7 @@ def test_samples_are_found_though_the_first_bad_output_is_bad_for_all(serve):
     assert run.tensor("1").max < 1e27
 
 
-def test_harmless_nans_and_masks_are_not_blamed(serve):
+def test_harmless_nans_and_masks_are_not_taken_for_the_cause(serve):
     stages = """
         class Clean(nn.Module):
             def forward(self, x):
@@ -88,11 +94,11 @@ def test_harmless_nans_and_masks_are_not_blamed(serve):
     run = serve(STAGED.format(stage="(x * x).exp()", value="500"), stages)
     until_fault(run)
     fault = run.status().fault
-    assert (fault.module, fault.samples, "itself" in fault.message) == ("5", [41], False)
+    assert (fault.module, fault.samples) == ("5", [41])
     assert run.tensor("(input)").nan > 0
 
 
-def test_ruined_running_statistics_are_seen(serve):
+def test_non_finite_running_statistics_are_seen(serve):
     run = serve(CNN, "X[41] = 1e25")
     run.watch("nonfinite", on="weights")
     run.step(7)
@@ -113,7 +119,7 @@ def test_code_between_modules_is_named(serve):
     """)
     until_fault(run)
     assert run.status().fault.samples == [41]
-    assert "arises in the code of module (model) (Net)" in run.status().fault.message
+    assert "(Net)" in run.status().fault.message
 
 
 WATCHES = [
@@ -146,10 +152,11 @@ def test_a_hit_suspends_before_the_update(serve, planted, watch, options, module
         tensor,
         samples,
     )
-    assert "abandoned" in run.pause().notes[0]
+    assert code_of(run.pause().notes[0]) == "step_abandoned_first"
     held = run.bits()
     run = serve(CNN, planted, folder="unwatched")
-    run.step(status.step) if status.step else None
+    if status.step:
+        run.step(status.step)
     assert run.bits() == held
 
 
@@ -180,7 +187,7 @@ def test_an_unattended_run_fails_at_a_hit(serve):
     result = command(
         "serve", run.run_dir.parent / "model.py", "--run-dir", run.run_dir, "--exit", "--steps", 9, "--port", 0
     )
-    assert (result.returncode, "sample 41" in result.stderr) == (1, True)
+    assert result.returncode == 1 and re.search(r"max > 500.* 41\b", result.stderr), result.stderr
 
 
 ENCODER = """
@@ -208,11 +215,18 @@ def test_a_run_stepped_node_by_node_has_the_same_bits(serve, model):
     run = serve(model, NOISY, folder="plain", eval_every=2)
     run.step(4)
     expected = run.bits(), run.metrics()["train-loss"], run.neurons(1)
-    run, chance, visited = serve(model, NOISY, eval_every=2), random.Random(0), []
+    run = serve(model, NOISY, eval_every=2)
+    chance = random.Random(0)
+    visited = []
     run.watch("nonfinite")
     run.watch("unchanged", on="gradients")
     looks = [
-        *(run.layers, run.graph, run.doctor, run.evaluate, run.checkpoint, lambda: run.sample(3)),
+        run.layers,
+        run.graph,
+        run.doctor,
+        run.evaluate,
+        run.checkpoint,
+        lambda: run.sample(3),
         lambda: run.deny([1], dry_run=True),
         lambda: run.try_edit(lambda run: run.set(lr=0.5), 1),
         lambda: run.export(run.run_dir / "model.safetensors"),
@@ -240,7 +254,8 @@ def test_an_edit_abandons_the_step_and_says_so(serve):
     run = serve(CNN, NOISY)
     run.step(2)
     run.step_node("name:10")
-    assert "Step 3 was suspended, and was abandoned" in run.prune(1, [0]).notes[-1]
+    note = run.prune(1, [0]).notes[-1]
+    assert (code_of(note), re.findall(r"\d+", note)) == ("step_abandoned_first", ["3"])
     assert run.status().state == "paused"
     run.step(1)
     run.step_node("5")
@@ -286,7 +301,10 @@ def test_tensors_now_and_a_step_ago(serve, tmp_path):
 def test_the_graph_follows_skip_connections(serve):
     graph = serve(ATTENTION).graph()
     assert [(node.name, node.inputs) for node in graph] == [
-        *(("embed", ["(input)"]), ("attention", ["embed"]), ("lstm", ["embed", "attention"]), ("out", ["lstm"]))
+        ("embed", ["(input)"]),
+        ("attention", ["embed"]),
+        ("lstm", ["embed", "attention"]),
+        ("out", ["lstm"]),
     ]
     assert [output.shape for output in graph[1].outputs] == [[-1, 6, 12], [-1, 6, 6]]
 

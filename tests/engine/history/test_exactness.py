@@ -100,9 +100,19 @@ def test_watching_changes_nothing(serve):
 
     run = serve(*parts, folder="b", eval_every=7, checkpoint_every=45)
     looks = [
-        *(run.evaluate, run.layers, run.status, run.metrics, run.checkpoint, run.samples),
-        *(lambda: run.sample(3), lambda: run.neurons(1), lambda: run.weights(2), lambda: run.samples("eval")),
-        *(lambda: run.grow(1, 2, dry_run=True), lambda: run.reinit(0, dry_run=True), lambda: run.deny(1, dry_run=True)),
+        run.evaluate,
+        run.layers,
+        run.status,
+        run.metrics,
+        run.checkpoint,
+        run.samples,
+        lambda: run.sample(3),
+        lambda: run.neurons(1),
+        lambda: run.weights(2),
+        lambda: run.samples("eval"),
+        lambda: run.grow(1, 2, dry_run=True),
+        lambda: run.reinit(0, dry_run=True),
+        lambda: run.deny(1, dry_run=True),
     ]
     for look in looks:
         look()
@@ -180,8 +190,9 @@ def test_a_killed_run_ends_with_the_same_bits(serve, spawn, tmp_path, snapshots)
     taken = [c.id for c in first.checkpoints() if c.kind == "snapshot"]
     assert first.end(signal.SIGKILL) == -signal.SIGKILL
     folder = tmp_path / "wlab-runs" / "model" / "checkpoints"
-    for number in taken if snapshots == "lost" else ():  # then only the journal knows of the prune and the reinit
-        (folder / f"{number:06d}.safetensors").write_bytes(b"torn")
+    if snapshots == "lost":  # then only the journal knows of the prune and the reinit
+        for number in taken:
+            (folder / f"{number:06d}.safetensors").write_bytes(b"torn")
 
     second = spawn(*line)
     wait_for(lambda: (now := second.status()).step == 60 and now.state == "paused")

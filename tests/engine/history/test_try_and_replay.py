@@ -40,7 +40,8 @@ def test_the_two_sides_are_the_runs_with_and_without_the_edit(serve, name):
     sides = []
     for folder in ("without", "with"):
         run = start(folder)
-        EDITS[name](run) if folder == "with" else None
+        if folder == "with":
+            EDITS[name](run)
         run.step(9)
         sides.append((run.evaluate().values["eval-loss"], run.status().parameters))
     expected, curve = run.bits(), run.metrics()["train-loss"]
@@ -72,8 +73,10 @@ def test_a_fault_is_a_result_and_is_never_kept(serve):
     run = serve(MLP)
     run.step(2)
     before = run.bits()
-    result = command("try", "--keep", "--steps", "20", "--server", run.address, "set", "lr=1e30")
-    assert (result.returncode, "With the edit it hit a fault" in result.stdout) == (1, True)
+    result = command("try", "--keep", "--steps", "20", "--json", "--server", run.address, "set", "lr=1e30")
+    trial = json.loads(result.stdout)
+    assert (result.returncode, trial["kept"], trial["baseline"]["fault"]) == (1, False, None)
+    assert trial["edited"]["fault"]
     assert (run.status().state, run.bits()) == ("paused", before)
 
 
@@ -82,7 +85,8 @@ def test_a_remedy_can_be_tried_at_a_fault(serve):
     with refused("fault"):
         run.step(10)
     trial = run.try_edit(lambda run: run.deny([7]), 10)
-    assert ("sample 7" in trial.baseline.fault, trial.edited.fault, run.status().state) == (True, None, "fault")
+    assert (trial.baseline.fault, trial.edited.fault) == (run.status().fault.message, None)
+    assert (run.status().state, run.status().fault.samples) == ("fault", [7])
     run.try_edit(lambda run: run.deny([7]), 10, keep=True)
     assert run.status().state == "paused"
 
@@ -110,14 +114,17 @@ def test_an_interrupted_trial_goes_back(serve, way):
     before, version = run.bits(), run.status().layout_version
     words = ["try", "--keep", "--steps", "100000", "--server", run.address, "--", "prune", "-l", "1", "-n", "0"]
     with subprocess.Popen([*WLAB, *words], stderr=subprocess.PIPE, text=True) as process:
-        assert "without the edit: step" in process.stderr.readline()
+        assert "100,000" in process.stderr.readline()  # the first line of progress
         wait_for(lambda: run.status().step > 5)
         assert run.status().state == "trying"
         with refused("busy"):
             run.freeze(0)
         with refused("busy"):
             run.export(run.run_dir / "model.safetensors")
-        process.send_signal(signal.SIGINT) if way == "ctrl-c" else getattr(run, way)()
+        if way == "ctrl-c":
+            process.send_signal(signal.SIGINT)
+        else:
+            getattr(run, way)()
         assert process.wait(60) == (130 if way == "ctrl-c" else 1)
     if way == "stop":
         run = serve()
@@ -157,28 +164,30 @@ def test_replay_reaches_the_same_bits(serve):
 
 
 def test_replay_names_the_first_step_that_differs(serve, tmp_path):
-    spoiled = """
+    unrepeatable = """
         calls = []
         def loss(output, target):
             calls.append(len(target))
-            return F.cross_entropy(output, target) * (1.001 if os.environ.get("SPOIL") and calls.count(16) > 6 else 1)
+            return F.cross_entropy(output, target) * (1.001 if os.environ.get("DIVERGE") and calls.count(16) > 6 else 1)
         def build():
             return dict(model=model, train_data=train_data, loss=loss, batch_size=16)
     """
-    path = serve(MLP, spoiled).run_dir.parent / "model.py"
+    path = serve(MLP, unrepeatable).run_dir.parent / "model.py"
     serve().close()
     assert command("serve", "model.py:build", "--steps", 12, "--exit", "--port", 0, cwd=path.parent).returncode == 0
     folder = path.parent / "wlab-runs" / "model"
     files = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-    result = command("replay", folder, "--json", env={"SPOIL": "1"})
+    result = command("replay", folder, "--json", env={"DIVERGE": "1"})
     assert (result.returncode, json.loads(result.stdout)["first_difference"]) == (1, 7)
 
     moved = path.rename(tmp_path / "moved.py")
     assert "--file" in command("replay", folder).stderr
     moved.write_text(moved.read_text() + "# a remark\n")
     result = command("replay", folder, "--file", f"{moved}:build")
-    assert (result.returncode, "model file has changed" in result.stderr) == (0, True)
+    assert (result.returncode, str(moved) in result.stderr) == (0, True)
     moved.write_text(moved.read_text() + "model[1].bias.data += 1e-3\n")
-    result = command("replay", folder, "--file", f"{moved}:build")
-    assert (result.returncode, "first at step 0: 1.bias differs" in result.stdout) == (1, True)
+    result = command("replay", folder, "--file", f"{moved}:build", "--json")
+    replayed = json.loads(result.stdout)
+    assert (result.returncode, replayed["first_difference"]) == (1, 0)
+    assert "1.bias" in replayed["message"]
     assert files == {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}

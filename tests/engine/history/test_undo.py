@@ -44,14 +44,18 @@ def test_undo_after_undo_goes_back_through_every_edit(serve, way_back, seed):
     chance, stack = random.Random(seed), []
     run = serve(CNN, NOISY, checkpoint_every=7)
     for _ in range(24):
-        run.step(chance.randint(1, 3)) if chance.random() < 0.7 else run.set(name=str(chance.random()))
+        if chance.random() < 0.7:
+            run.step(chance.randint(1, 3))
+        else:
+            run.set(name=str(chance.random()))
         if stack and chance.random() < 0.35:
             run.undo()
             assert (run.status().step, run.bits()) == stack.pop()
         else:
             before = run.status().step, run.bits()
             name = chance.choice([name for name in EDITS if name != "prune" or run.layers()[1].neurons > 1])
-            stack += [before] * EDITS[name](run).changed
+            if EDITS[name](run).changed:
+                stack.append(before)
     run.close(save=False)
     run = serve(checkpoint_every=7)
     run.until("paused")
@@ -94,7 +98,8 @@ def test_a_long_rewind_needs_a_yes(serve):
     assert run.undo(dry_run=True).values["steps_rewound"] == 100
     run.step(1)
     result = command("undo", "--server", run.address)
-    assert (result.returncode, "101 steps" in result.stderr, run.status().step) == (1, True, 101)
+    assert (result.returncode, run.status().step) == (1, 101)
+    assert "101" in result.stderr and "--yes" in result.stderr
     with refused("history_changed"):
         run.undo(yes=True, entry=7)
     assert command("undo", "--yes", "--server", run.address).returncode == 0
@@ -142,7 +147,14 @@ def test_the_tree_the_folder_and_the_csv(serve, tmp_path):
     assert [(e.kind, e.in_force) for e in history.edits] == [("weights", False), ("undo", False), ("restore", True)]
     assert history.edits[0].metrics["train-loss"] == run.metrics(branch=1)["train-loss"][4]
     assert [(line.drawing, line.node.step) for line in history_tree.lines(history)] == [
-        *(("▲", 0), ("├─▲", 4), ("│ ├─◆", 4), ("│ │ ▲", 7), ("│ ◆", 4), ("│ ▲", 5), ("◆", 0), ("●", 2))
+        ("▲", 0),
+        ("├─▲", 4),
+        ("│ ├─◆", 4),
+        ("│ │ ▲", 7),
+        ("│ ◆", 4),
+        ("│ ▲", 5),
+        ("◆", 0),
+        ("●", 2),
     ]
     commands = (["history", "--json"], ["checkpoints", "--json"], ["logs", "--json"], ["history", "--csv", "-"])
     live = [command(*words, "--server", run.address).stdout for words in commands]
@@ -156,11 +168,12 @@ def test_the_tree_the_folder_and_the_csv(serve, tmp_path):
     command("history", "--csv", tmp_path / "all.csv", "--run-dir", run.run_dir)
     rows = list(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))
     assert [(row["branch"], row["step"]) for row in rows if row["current"] == "1" and row["train-loss"]] == [
-        *(("3", "1"), ("3", "2"))
+        ("3", "1"),
+        ("3", "2"),
     ]
     assert sum(row["train-a,b\\n"] == "0.5" for row in rows) == 10
     result = command("history", "--run-dir", run.run_dir.parent)
-    assert (result.returncode, "Did you mean" in result.stderr) == (1, True)
+    assert (result.returncode, str(run.run_dir) in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -194,8 +207,8 @@ def test_bad_relabels_are_refused(serve):
     run = serve(MLP, "class_names = ['ant', 'bee', 'cow']")
     for sample, label, code, mention in (
         (80, 1, "no_such_sample", "80"),
-        (1, 3, "no_such_class", "0 to 2"),
-        (1, -1, "no_such_class", "0 to 2"),
+        (1, 3, "no_such_class", r"\b0\b.*\b2\b"),
+        (1, -1, "no_such_class", r"\b0\b.*\b2\b"),
         (1, "be", "no_such_class", "'bee'"),
     ):
         with refused(code, mention):

@@ -106,12 +106,13 @@ def test_the_doctor_changes_no_bits(serve):
         )
         for _ in range(3):
             run.step(4)
-            run.doctor() if folder == "examined" else None
+            if folder == "examined":
+                run.doctor()
         found.append(run.bits())
     assert found[0] == found[1]
 
 
-def test_suspects_are_the_flipped_labels_even_once_they_are_learnt_by_heart(serve):
+def test_suspects_are_the_flipped_labels_even_once_they_are_memorised(serve):
     run = serve(DIGITS, FLIPPED, "model = mlp(256, 256); class_names = list('abcdefghij')")
     with refused("not_enough_data"):
         run.suspects()

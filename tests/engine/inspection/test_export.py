@@ -83,13 +83,13 @@ def test_a_compiled_model_and_named_inputs(serve, tmp_path):
     assert "image=float32 [any, 1, 6, 6], scale=float32 [any, 1]" in run.export(tmp_path / "model.pt2").notes[0]
     inputs = {"image": torch.rand(5, 1, 6, 6), "scale": torch.rand(5, 1)}
     found = torch.export.load(tmp_path / "model.pt2").module()(**inputs)
-    torch.testing.assert_close(found, {"scores": run.model(**inputs, saturating_activation=True)["scores"]})
+    torch.testing.assert_close(found, {"scores": run.model(**inputs, squash=True)["scores"]})
     run.export(tmp_path / "model.safetensors")
     assert load_file(tmp_path / "model.safetensors").keys() == {"a.weight", "a.bias", "b.weight", "b.bias"}
     assert wlab.load_into(run.module.Net(), tmp_path / "model.safetensors").b.in_features == 4
 
 
-def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_told(serve, tmp_path):
+def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_reported(serve, tmp_path):
     run = serve("""
         class Net(nn.Linear):
             def forward(self, x, targets=None):
@@ -103,7 +103,7 @@ def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_told(serve, t
     """)
     (tmp_path / "model.pt2").touch(0o600)
     takes, warning = run.export(tmp_path / "model.pt2").notes
-    assert takes.startswith("It takes float32 [3, 1, 6, 6], and")
+    assert "float32 [3, 1, 6, 6]" in takes
     assert "x.size(0)" in warning
     assert (tmp_path / "model.pt2").stat().st_mode & 0o777 == 0o600
     (tmp_path / "loop.pt2").symlink_to("loop.pt2")
@@ -127,7 +127,7 @@ def test_a_failed_export_leaves_the_old_file(serve, tmp_path):
         run.export(folder / "model.pt2")
     with refused("invalid_value", r"\.pt2.*\.safetensors", kind=UsageError):
         run.export(folder / "model.pth")
-    with refused("file_unwritable", "No such file"):
+    with refused("file_unwritable", "model.safetensors"):
         run.export(folder / "missing" / "model.safetensors")
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("model.pt2", "older")]
 
