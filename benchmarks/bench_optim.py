@@ -42,7 +42,7 @@ def main() -> None:
             tables = kind is optim.FrequencyEstimator
             ours = kind(parameters(model, tables=tables), **settings)
             adam = torch.optim.Adam(parameters(model, tables=tables), foreach=True)
-            compare(f"{name}, {kind.__name__}", ours.step, adam.step, pairs, 1.5)
+            compare(f"{name}, {kind.__name__}", ours.step, adam.step, pairs)
 
 
 if __name__ == "__main__":

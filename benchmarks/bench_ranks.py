@@ -50,11 +50,18 @@ def measure(folder: Path) -> None:
             training_loop.take_step(run)
 
     with redirect_stdout(None) if control_group.rank else nullcontext():
-        compare("serve cnn, two ranks", served, bare, PAIRS, 1.10, BLOCK)
+        compare("serve cnn, two ranks", served, bare, PAIRS, per=BLOCK)
         ours, parts = plain()
         with wlab.attach(*parts, port=0, run_dir=folder / "attached") as attached:
             ours()
-            compare("attach cnn, two ranks", ours, bare, PAIRS, 1.10, BLOCK, lambda: unpatched(attached, nullcontext()))
+            compare(
+                "attach cnn, two ranks",
+                ours,
+                bare,
+                PAIRS,
+                per=BLOCK,
+                around_theirs=lambda: unpatched(attached, nullcontext()),
+            )
     torch.distributed.destroy_process_group()
 
 

@@ -56,7 +56,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 def samples() -> None:
     with served("models.py:samples_1e5") as (few, _), served("models.py:samples_1e6") as (many, _):
-        compare("step at 1e6 samples, against 1e5", lambda: steps(many, 200), lambda: steps(few, 200), 40, 1.0, 200)
+        compare("step at 1e6 samples, against 1e5", lambda: steps(many, 200), lambda: steps(few, 200), 40, per=200)
     held = []
     for name in ("samples_1e5", "samples_1e6"):
         tracemalloc.start()  # it sees NumPy's arrays. Of torch's, wlab has only the orders of two epochs
@@ -65,7 +65,7 @@ def samples() -> None:
             tracemalloc.stop()
             add_points(run, 0)
             page(run, client, name)
-    print(f"memory: {(held[1] - held[0]) / 900_000:.0f} bytes a sample; target 100")
+    print(f"memory: {(held[1] - held[0]) / 900_000:.0f} bytes a sample")
 
 
 def page(run: Run, client: wlab.Client, name: str) -> None:
@@ -80,7 +80,7 @@ def page(run: Run, client: wlab.Client, name: str) -> None:
         return rows[np.argsort(records.margin[rows])[:50]].tolist()
 
     assert ours() == numpy()
-    compare(f"a page of {name}, against NumPy and one call", ours, numpy, 40, 3.0)
+    compare(f"a page of {name}, against NumPy and one call", ours, numpy, 40)
 
 
 def points() -> None:
@@ -96,11 +96,11 @@ def points() -> None:
     with watched("models.py:mlp", 0) as short, watched("models.py:mlp", 0) as long:
         for (run, _), count in ((short, 10**5), (long, 10**6)):
             add_points(run, count)
-        compare("loading 1e6 points, against 1e5", lambda: load(*long), lambda: load(*short), 6, 10)
+        compare("loading 1e6 points, against 1e5", lambda: load(*long), lambda: load(*short), 6)
         sizes = [run.submit(Read(lambda _, run=run: _database_bytes(run))).result() for run, _ in (short, long)]
         print(f"disk: {(sizes[1] - sizes[0]) / 900_000:.0f} bytes a point")
         with wlab.connect(short[1]) as few, wlab.connect(long[1]) as many:
-            compare("step at 1e6 points, against 1e5", lambda: many.step(200), lambda: few.step(200), 30, 1.0, 200)
+            compare("step at 1e6 points, against 1e5", lambda: many.step(200), lambda: few.step(200), 30, per=200)
 
 
 def _database_bytes(run: Run) -> int:
@@ -118,10 +118,11 @@ def parameters() -> None:
             run._control.checkpoint_due = True
             stall = seconds(run.between_steps)
             slowed.append(seconds(lambda: steps(run, 2)) / plain)
-            run.history.checkpoints._pending and run.history.checkpoints._pending[0].file.result()
+            if pending := run.history.checkpoints._pending:
+                pending[0].file.result()
             ratios.append((stall + seconds(run.history.checkpoints.wait)) / copy)
         print(f"a checkpoint of {network.count_parameters():,} parameters stalls training for ", end="")
-        print(f"{statistics.median(ratios):.2f}x a copy ({copy:.2f} s); target 2x.", end=" ")
+        print(f"{statistics.median(ratios):.2f}x a copy ({copy:.2f} s).", end=" ")
         print(f"Steps beside the write take {statistics.median(slowed):.2f}x")
         stepping, waits = threading.Thread(target=steps, args=(run, 5)), []
         stepping.start()
@@ -163,7 +164,7 @@ def streams() -> None:
         def train() -> None:
             client.step(96)
 
-        compare("cnn step under 50 streams", train, lambda: train(), 24, 1.05, 96, around_ours=streaming)
+        compare("cnn step under 50 streams", train, lambda: train(), 24, per=96, around_ours=streaming)
         quiet = edits()
         with streaming():
             busy = edits()

@@ -26,5 +26,4 @@ if __name__ == "__main__":
             lambda: run(wlab, "status", "--server", address),
             lambda: run(sys.executable, "-c", BARE, address),
             40,
-            1.5,
         )

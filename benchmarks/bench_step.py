@@ -50,14 +50,14 @@ def loop(name: str, block: int, *, gathering: bool = False) -> tuple[Callable[[]
     return steps, [model, optimizer, loader]
 
 
-def serve(title: str, name: str, target: float, *, gathering: bool = False, watched: tuple[str, ...] = ()) -> None:
+def serve(title: str, name: str, *, gathering: bool = False, watched: tuple[str, ...] = ()) -> None:
     block, pairs = SIZES[name]
     with served(f"models.py:{name}") as (run, address), dashboard(address) as suspended:
         for condition in watched:
             run.submit(Watch(condition))
         steps(run, 70)  # past the start, where every step is measured
         bare = loop(name, block, gathering=gathering)[0]
-        compare(title, lambda: steps(run, block), bare, pairs, target, per=block, around_theirs=suspended)
+        compare(title, lambda: steps(run, block), bare, pairs, per=block, around_theirs=suspended)
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def unpatched(run: Attachment, suspended: AbstractContextManager[None]) -> Itera
     run._patches = Patches(run._detector)
 
 
-def own_loop(title: str, name: str, target: float, *, found: bool = False) -> None:
+def own_loop(title: str, name: str, *, found: bool = False) -> None:
     """`found`: as under `wlab run`. The patches are taken out while the bare loop runs."""
     block, pairs = SIZES[name]
     gc.collect()  # the optimizers of earlier lines
@@ -82,21 +82,21 @@ def own_loop(title: str, name: str, target: float, *, found: bool = False) -> No
                 ours()
             bare = loop(name, block)[0]
             with dashboard(run.address) as suspended:
-                compare(title, ours, bare, pairs, target, per=block, around_theirs=lambda: unpatched(run, suspended()))
+                compare(title, ours, bare, pairs, per=block, around_theirs=lambda: unpatched(run, suspended()))
 
 
 LINES: dict[str, Callable[[str], None]] = {
-    "serve cnn": lambda title: serve(title, "cnn", 1.03),
-    "serve resnet18": lambda title: serve(title, "resnet18", 1.03),
-    "serve transformer": lambda title: serve(title, "transformer", 1.03),
-    "serve mlp": lambda title: serve(title, "mlp", 1.15),
-    "serve mlp on a TensorDataset": lambda title: serve(title, "mlp_tensors", 1.0),
-    "serve mlp, against gathering": lambda title: serve(title, "mlp_tensors", 1.3, gathering=True),
-    "watching nan and inf, cnn": lambda title: serve(title, "cnn", 1.10, watched=("nan", "inf")),
-    "attach cnn": lambda title: own_loop(title, "cnn", 1.03),
-    "attach mlp": lambda title: own_loop(title, "mlp", 1.15),
-    "run cnn": lambda title: own_loop(title, "cnn", 1.03, found=True),
-    "run mlp": lambda title: own_loop(title, "mlp", 1.15, found=True),
+    "serve cnn": lambda title: serve(title, "cnn"),
+    "serve resnet18": lambda title: serve(title, "resnet18"),
+    "serve transformer": lambda title: serve(title, "transformer"),
+    "serve mlp": lambda title: serve(title, "mlp"),
+    "serve mlp on a TensorDataset": lambda title: serve(title, "mlp_tensors"),
+    "serve mlp, against gathering": lambda title: serve(title, "mlp_tensors", gathering=True),
+    "watching nan and inf, cnn": lambda title: serve(title, "cnn", watched=("nan", "inf")),
+    "attach cnn": lambda title: own_loop(title, "cnn"),
+    "attach mlp": lambda title: own_loop(title, "mlp"),
+    "run cnn": lambda title: own_loop(title, "cnn", found=True),
+    "run mlp": lambda title: own_loop(title, "mlp", found=True),
 }
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def case(noise, seed):
     figures |= {
         "flagged %": 100 * len(found) / SIZE,
         "F1": f1(found, flipped),
-        "F1 if told the rate": f1(told, flipped),
+        "F1 if told how many are wrong": f1(told, flipped),
     }
     if importlib.util.find_spec("cleanlab"):
         theirs = cleanlab(images, labels)

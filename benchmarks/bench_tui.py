@@ -61,7 +61,7 @@ def keys_and_memory() -> None:
             base_first, base_last = np.median(times[:, 1], axis=0)
             print(
                 f"{name}: first frame {first:.2f}x of {1000 * base_first:.0f} ms, "
-                f"complete {last:.2f}x of {1000 * base_last:.0f} ms (target 3x)",
+                f"complete {last:.2f}x of {1000 * base_last:.0f} ms",
                 flush=True,
             )
         big.press("1")
@@ -102,8 +102,7 @@ def cost_to_training() -> None:
                 lambda: train(signal.SIGCONT),
                 lambda: train(signal.SIGSTOP),
                 pairs,
-                1.03,
-                block,
+                per=block,
             )
             print(f"  the dashboard used {(terminal.usage()[0] - used) / sum(attached):.1%} of one core", flush=True)
         terminal.process.send_signal(signal.SIGCONT)

@@ -17,7 +17,7 @@ def compare(
     ours: Callable[[], object],
     theirs: Callable[[], object],
     pairs: int,
-    target: float,
+    *,
     per: int = 1,
     around_theirs: Callable[[], AbstractContextManager[object]] = nullcontext,
     around_ours: Callable[[], AbstractContextManager[object]] = nullcontext,
@@ -29,11 +29,13 @@ def compare(
             with around_theirs() if side is theirs else around_ours():
                 start = time.perf_counter()
                 side()
-                times[side] += [time.perf_counter() - start] * (pair >= 0)
+                seconds = time.perf_counter() - start
+            if pair >= 0:
+                times[side].append(seconds)
     low, median, high = statistics.quantiles([a / b for a, b in zip(times[ours], times[theirs])], n=4)
     print(
         f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f}, all time summed "
         f"{sum(times[ours]) / sum(times[theirs]):.3f}x, {pairs} pairs; "
-        f"baseline {1000 * statistics.median(times[theirs]) / per:.2f} ms; target {target:.2f}x)",
+        f"baseline {1000 * statistics.median(times[theirs]) / per:.2f} ms)",
         flush=True,
     )

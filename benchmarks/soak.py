@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
-from edits import random_edit
 from harness import CNN, NOISY, Process, write_model
+from sample_edits import random_edit
 
 import wlab
 

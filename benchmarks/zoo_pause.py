@@ -23,7 +23,7 @@ def main():
                 assert done.result(0).checkpoint  # the snapshot is part of the pause
 
             steps(run, 1)
-            compare(f"a removal from {layer} and a step, against a step", prune, lambda: steps(run, 1), 7, target=1 + 3)
+            compare(f"a removal from {layer} and a step, against a step", prune, lambda: steps(run, 1), 7)
 
 
 if __name__ == "__main__":
