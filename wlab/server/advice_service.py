@@ -55,9 +55,9 @@ class AdviceService:
                 trial.cancelled.set()
             reported = None
             while not wait([future], 0.1).done:
-                if (done := trial.steps_done) != reported:
+                if trial.steps_total and (done := trial.steps_done) != reported:
                     reported = done
-                    yield pb.TryUpdate(done=done, total=2 * request.steps)
+                    yield pb.TryUpdate(done=done, total=trial.steps_total)
             outcome = future.result()
         except WlabError as error:
             yield pb.TryUpdate(**translation.refusal(error))
@@ -66,4 +66,4 @@ class AdviceService:
         for arm in arms.values():
             arm["fault"] = arm["fault"] and translation.text(arm["fault"])
         trial_fields = vars(outcome) | arms | {"edit": translation.reply(outcome.edit), "steps": request.steps}
-        yield pb.TryUpdate(done=2 * request.steps, total=2 * request.steps, trial=trial_fields)
+        yield pb.TryUpdate(done=trial.steps_total, total=trial.steps_total, trial=trial_fields)

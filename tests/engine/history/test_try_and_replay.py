@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import time
 
 import pytest
 from harness import CNN, MLP, NOISY, WLAB, command, refused, wait_for
@@ -10,7 +11,7 @@ from sample_edits import EDITS, SCHEDULED
 
 import wlab
 from wlab import Refused, UsageError
-from wlab.engine.control.commands import Control
+from wlab.engine.control.commands import Control, Read
 
 WORKERS = "train_data = DataLoader(train_data, 16, shuffle=True, num_workers=2)"
 TRIED = {name: edit for name, edit in EDITS.items() if name != "restore"}
@@ -105,6 +106,15 @@ def test_what_cannot_be_tried_is_refused(serve):
     assert (run.status().step, run.history().edits) == (0, [])
     for words in (["stop"], ["prune"], ["prune", "--layer", "0", "-n", "1", "--dry-run"]):
         assert command("try", "--server", run.address, "--", *words).returncode == 2
+
+
+@pytest.mark.parametrize("steps", [2**63 - 1, -(2**63), -1])
+def test_a_trial_that_waits_to_be_refused_reports_no_progress(serve, steps):
+    run, reports = serve(MLP), []
+    run.run.submit(Read(lambda _: time.sleep(0.5)))  # the trial waits behind this
+    with refused("invalid_value"):
+        run.try_edit(lambda run: run.freeze(0), steps, progress=lambda *report: reports.append(report))
+    assert reports == []
 
 
 @pytest.mark.parametrize("way", ["ctrl-c", "pause", "stop"])

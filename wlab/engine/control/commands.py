@@ -49,9 +49,10 @@ class Try:
     edit: Edit
     steps: int
     keep: bool = False
-    # Shared with the requesting thread, which may set `cancelled`, and reads `steps_done` (summed over both arms).
+    # Shared with the requesting thread, which may set `cancelled`, and reads the steps (summed over both arms).
     cancelled: threading.Event = field(default_factory=threading.Event)
     steps_done: int = 0
+    steps_total: int = 0  # stays 0 until the run has checked `steps` and accepted the trial
 
 
 Command = Edit | Control | Together | Read | Try | Watch

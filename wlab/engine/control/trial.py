@@ -51,6 +51,7 @@ class Trial(Job):
         self._history, self._state = components.history, components.history.state
         self._request, self._future = request, future
         self._check()
+        request.steps_total = 2 * request.steps
         history, control = self._history, components.control
         history.checkpoints.wait()  # so that none joins the index while the state is the trial's
         self._change = changes.resolve(self._state, request.edit.request)
