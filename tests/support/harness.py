@@ -106,7 +106,7 @@ def wait_for(condition, seconds=60):
 
 
 class Served:
-    """A run in this process. Runs share the process's random streams, so only one may be open at a time."""
+    """A run in this process. Runs share the process's RNG state, so only one may be open at a time."""
 
     def __init__(self, path, access=None, token=None, **options):
         options = {"run_dir": path.parent / "run", "paused": True, "eval_every": 0, "device": "cpu"} | options

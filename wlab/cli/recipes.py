@@ -33,6 +33,8 @@ Example:
     rich_markup_mode=None,
 )
 File = Annotated[str, typer.Argument(metavar="FILE", help="In protobuf's text format, or in JSON.")]
+# What `config check` prints in place of these keys of its JSON.
+_EFFECT_TITLES = {"rate": "learning rate"}
 
 
 @optimizer.command("show")
@@ -119,7 +121,8 @@ def check(file: File, as_json: Json = False) -> None:
         found = explain.explain(files.read(file), file)
     if as_json:
         return print_json(found)
-    say(f"{file} is a valid {found.kind}.\n\n{_aligned(found.effects)}")
+    effects = {_EFFECT_TITLES.get(key, key): text for key, text in found.effects.items()}
+    say(f"{file} is a valid {found.kind}.\n\n{_aligned(effects)}")
     if found.no_effect:
         say("\nNo effect:\n" + "\n".join(f"  {name}: {why}" for name, why in found.no_effect.items()))
     for warning in found.warnings:

@@ -1,4 +1,4 @@
-"""The wire: generated messages, and the settings that both ends share."""
+"""The generated gRPC messages, and the settings that both ends share."""
 
 import os
 

@@ -77,7 +77,7 @@ def _unchecked(stats: DoctorStats, losses: Losses) -> list[str]:
         skipped.append("gradient problems (needs one more step)")
     if stats.records is None:
         skipped.append("wrong labels (needs a recorded class for each sample)")
-    return [f"The doctor could not check for {', '.join(skipped)}."] if skipped else []
+    return [f"The doctor could not check for {' or for '.join(skipped)}."] if skipped else []
 
 
 def _rounded(lr: float) -> str:

@@ -1,4 +1,4 @@
-"""The tensors of the last two steps, kept while the debugger is in use, and the way to look one up."""
+"""The tensors of the last two steps, kept while the debugger is in use, and their lookup by name."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
