@@ -16,8 +16,8 @@ SHARED = ("--server", "--tls-ca", "--json")
 HEAD = """# Commands
 
 `make reference` writes this page from the commands' help. The exit status is 0 for done, 1 for refused, 2 for bad
-usage and 3 for no server. Every command takes `--json`, and those that talk to a server take `--server HOST:PORT` and
-`--tls-ca FILE`.
+usage and 3 for no server. Every command except `wlab tui` takes `--json`, and those that talk to a server take
+`--server HOST:PORT` and `--tls-ca FILE`.
 """
 
 
