@@ -35,7 +35,8 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
     rewound = state.step - step
     way = f"rewinds {count(rewound, 'step')}" if rewound >= 0 else f"goes {count(-rewound, 'step')} forward"
     reply = Reply(values={"entry": last.id, "steps_rewound": rewound, "steps_retrained": step - start})
-    reply.describe("Undid", "undo", f"edit {last.id}: {last.message} That {way}, to step {step:,}.")
+    effect = f"That {way}, to step {step:,}." if rewound else f"The run stays at step {step:,}."
+    reply.describe("Undid", "undo", f"edit {last.id}: {last.message} {effect}")
     if start < step:
         text = f"Getting there retrains {count(step - start, 'step')}, from the checkpoint at step {start:,}."
         reply.notes.append(Note(text, "retrains"))
