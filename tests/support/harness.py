@@ -67,7 +67,7 @@ class Net(nn.Module):
 
 model = Net()
 """
-# An ordinary Dataset that augments from all three random streams. A sample's first pixel tells its id.
+# An ordinary Dataset that augments with all three global RNGs. A sample's first pixel tells its id.
 NOISY = """
 class Noisy(Dataset):
     def __len__(self):
