@@ -1,5 +1,6 @@
 """`wlab doctor` and `wlab suspects`, on real digits."""
 
+import importlib
 import json
 import shlex
 
@@ -99,6 +100,7 @@ def test_a_planted_fault_is_found_and_its_command_works(serve, kind):
 
 
 def test_the_doctor_changes_no_bits(serve):
+    importlib.import_module("wlab.examples.demo")  # its first import draws random numbers, which only one run would see
     found = []
     for folder in ("plain", "examined"):
         run = serve(
