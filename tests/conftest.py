@@ -1,10 +1,16 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests import grpc ahead of wlab
 for variable in ("WLAB_SERVER", "WLAB_TOKEN", "PYTHONDONTWRITEBYTECODE"):  # hundreds of processes import wlab
     os.environ.pop(variable, None)
+# The record of live runs. It is set here, and not in a fixture, so that fork servers inherit it too.
+os.environ["XDG_STATE_HOME"] = os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(prefix="wlab-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 import pytest  # noqa: E402
 

@@ -24,6 +24,15 @@ Variable = Annotated[
     str | None, typer.Option(metavar="NAME", help="The name of its variable in the script, if wlab cannot find it.")
 ]
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 takes any free port.")]
+PortOrFree = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=65535,
+        metavar="N",
+        help=f"The port to listen on. 0 takes any free port. Default: {DEFAULT_PORT}, or a free one if that is taken.",
+    ),
+]
 RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: wlab-runs/<file name>.")]
 Seed = Annotated[
     int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="The seed for the model file, the batches and edits.")
@@ -128,7 +137,7 @@ def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that trains a model.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")] = None,
     host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
+    port: PortOrFree = None,
     run_dir: RunDir = None,
     paused: Paused = False,
     resume: Annotated[

@@ -29,7 +29,8 @@ def connect(
 ) -> Client:
     """Return a client for the run at `server`, which is HOST:PORT and defaults to WLAB_SERVER, then 127.0.0.1:50051.
 
-    The token defaults to WLAB_TOKEN. Nothing is sent until the first call.
+    The token defaults to WLAB_TOKEN. Nothing is sent until the first call. While a run lives that had to move off
+    the default port, there is no default address: `Refused` lists the live runs.
 
         with wlab.connect() as run:
             run.reinit(3, where="dead")

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from wlab import live_runs
 from wlab.engine.control.run import Run
 from wlab.engine.control.status import Status, format_metrics
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
@@ -26,7 +27,8 @@ _STYLES = {"fault": "bold red", "warning": "yellow", "hit": "bold yellow", "edit
 
 def server_rows(server: GrpcServer, *, owns_terminal: bool) -> dict[str, str]:
     """The last rows of the start-up summary."""
-    flag = "" if server.address == f"{DEFAULT_HOST}:{DEFAULT_PORT}" else f" --server {server.address}"
+    is_default = server.address == f"{DEFAULT_HOST}:{DEFAULT_PORT}" and not any(run.moved for run in live_runs.read())
+    flag = "" if is_default else f" --server {server.address}"
     serving = f"{server.address} with {' and '.join(server.protection)}" if server.protection else server.address
     if owns_terminal:
         next_step = f"Run `wlab status{flag}` in another terminal. Ctrl-C here saves and exits."

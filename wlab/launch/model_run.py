@@ -73,7 +73,15 @@ def launch(
     else:
         recipe = StartingRecipe.read(options.config, options.optimizer, options.fine_tune, options.global_clip)
     run_dir = options.run_dir or Path("wlab-runs") / target.path.stem
-    host = RunHost(run_dir, access, fresh=options.fresh, resume=options.resume, tensorboard=tensorboard, token=token)
+    host = RunHost(
+        run_dir,
+        access,
+        fresh=options.fresh,
+        resume=options.resume,
+        tensorboard=tensorboard,
+        token=token,
+        script=target.path,
+    )
     with ExitStack() as on_failure:
         on_failure.callback(host.close)
         file = _open(host, options, target, device, recipe, control_group)

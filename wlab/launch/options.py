@@ -16,7 +16,7 @@ class AttachOptions:
     """The options of `wlab run`, `wlab.attach` and the callbacks."""
 
     host: str = DEFAULT_HOST
-    port: int = DEFAULT_PORT
+    port: int | None = None  # None is the default port, or a free one if that is taken
     run_dir: File = None
     paused: bool = False
     resume: bool = False
@@ -26,13 +26,13 @@ class AttachOptions:
     insecure: bool = False
 
     def __post_init__(self) -> None:
-        if type(self.port) is not int or not 0 <= self.port <= 65535:
+        if self.port is not None and (type(self.port) is not int or not 0 <= self.port <= 65535):
             raise UsageError(f"port must be a whole number from 0 to 65535, not {self.port!r}.", code="invalid_value")
 
     @property
     def access(self) -> Access:
         cert, key = (None if path is None else Path(path) for path in (self.tls_cert, self.tls_key))
-        return Access(self.host, self.port, cert, key, self.insecure)
+        return Access(self.host, DEFAULT_PORT if self.port is None else self.port, cert, key, self.insecure)
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,9 @@ class OwnLoopLauncher:
                 fresh=not options.resume,
                 resume=options.resume,
                 tensorboard=options.tensorboard,
+                script=self._script,
+                may_change_port=options.port is None,
+                may_change_folder=not options.run_dir,
             )
 
     @property

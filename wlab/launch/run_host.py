@@ -6,13 +6,17 @@
 4. `serve` starts to answer requests, and to print the event log.
 """
 
+import os
+import shlex
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from wlab import live_runs
 from wlab.engine.control import capabilities
 from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.run import Run
@@ -47,6 +51,15 @@ def name_from(text: str) -> str:
     return text.encode(errors="replace").decode()[:MAX_NAME] or "run"
 
 
+def _folder_unless_in_use(path: Path) -> Folder | None:
+    try:
+        return Folder(path)
+    except Refused as error:
+        if error.code != "run_folder_in_use":
+            raise
+        return None
+
+
 class RunHost:
     """Holds a run's port and folder until `close`. Nothing in the folder changes before `open`."""
 
@@ -61,14 +74,19 @@ class RunHost:
         resume: bool,
         tensorboard: bool = False,
         token: str | None = None,
+        script: Path,
+        may_change_port: bool = False,
+        may_change_folder: bool = False,
     ) -> None:
         """With `fresh`, an earlier run is moved aside. With `resume` there must be one, and its file may have changed.
 
-        Without `access` there is no server, as in a replay.
+        Without `access` there is no server, as in a replay. `may_change_port` and `may_change_folder` are for defaults
+        that the user did not ask for: if one is in use, the run takes another, and a remark says so.
         """
         self._resume, self._tensorboard = resume, tensorboard
         self._database: Database | None = None
         self._server: GrpcServer | None = None
+        self._port_changed = False
         self.earlier: dict[str, Any] = {}  # the `meta` table of the run that will be resumed
         self.remarks: list[str] = []  # about this start, for the console
         if tensorboard:
@@ -76,9 +94,9 @@ class RunHost:
         with ExitStack() as stack:
             self._storage = stack.enter_context(ExitStack())  # closed last, since requests read from it
             if access:
-                self._server = GrpcServer(access, token)
+                self._server = self._take_port(access, token, may_change=may_change_port)
                 stack.callback(self._server.stop)
-            self.folder = Folder(run_dir)
+            self.folder = self._take_folder(run_dir, may_change=may_change_folder and not resume)
             self._storage.callback(self.folder.close, tidy=True)
             if self.folder.has_run and not fresh:
                 database = self._open_database()
@@ -89,7 +107,54 @@ class RunHost:
                 raise Refused(
                     f"There is no run to resume in {self.folder.path}. Start without resuming.", code="no_such_run"
                 )
+            if access:
+                stack.callback(self._record_as_live(script).close)
             self._stack = stack.pop_all()
+
+    def _take_port(self, access: Access, token: str | None, *, may_change: bool) -> GrpcServer:
+        try:
+            return GrpcServer(access, token)
+        except Refused as error:
+            # Of two runs that start together, the slower may find the port free and then fail to listen on it.
+            if not may_change or error.code not in ("port_taken", "cannot_listen"):
+                raise
+        server = GrpcServer(replace(access, port=0), token)
+        self._port_changed = True
+        self.remarks.append(
+            f"Port {access.port} is taken, so this run serves on {server.address}. "
+            f"Give each command `--server {server.address}`, or set WLAB_SERVER to that address."
+        )
+        return server
+
+    def _take_folder(self, path: Path, *, may_change: bool) -> Folder:
+        if not may_change:
+            return Folder(path)
+        folder = _folder_unless_in_use(path)
+        others = (path.with_name(f"{path.name}-{number}") for number in count(2))
+        while folder is None:
+            other = next(others)
+            if not os.path.lexists(other) and (folder := _folder_unless_in_use(other)):
+                self.remarks.append(
+                    f"Another live run is using {path}, so this run is in {other}. "
+                    f"To resume it later, give `--run-dir {shlex.quote(str(other))}`."
+                )
+        return folder
+
+    def _record_as_live(self, script: Path) -> live_runs.Entry:
+        run = live_runs.LiveRun(
+            name=name_from(self.folder.path.name),
+            address=self.address,
+            script=str(script.absolute()) if script.is_file() else "no script file",
+            folder=str(self.folder.path),
+            moved=self._port_changed,
+        )
+        entry = live_runs.Entry(run)
+        if self._port_changed and not entry.recorded:
+            self.remarks.append(
+                "wlab cannot write its record of live runs, so a command without --server goes to the default port, "
+                "and not to this run. Set XDG_STATE_HOME to a folder that you can write."
+            )
+        return entry
 
     @property
     def address(self) -> str:
