@@ -1,5 +1,6 @@
 """Commands for a run's past: its tree, undoing, and replaying."""
 
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from wlab.client.results import History, Reply
 
 _MAX_REWIND_WITHOUT_ASKING = 100
+_FIRST_COLUMNS = ("branch", "step", "current")
 
 
 @client_command
@@ -85,6 +87,14 @@ def _draw(found: "History") -> None:
     tables.table(("step", "branch", "train-loss", measure, "what"), rows, left=("what",))
 
 
+def _column_name(metric: str) -> str:
+    """A leading apostrophe keeps a name from being read as a formula, or as one of the first three columns."""
+    name = printable(metric)
+    # Spreadsheets also split cells at semicolons, and ignore spaces and quotes ahead of a formula.
+    name = re.sub(r"(^|;)(?=[\s\"]*[-=+@])", r"\1'", name)
+    return f"'{name}" if name in _FIRST_COLUMNS else name
+
+
 def _write_csv(session: Session, found: "History", file: Any) -> int:
     """Write a row for each step of each branch. `current` is 1 for the steps that led to the current state."""
     import csv
@@ -99,8 +109,7 @@ def _write_csv(session: Session, found: "History", file: Any) -> int:
         branch = branches[branch.parent]
     writer = csv.writer(file, lineterminator="\n")
     rows = 0
-    # A user's metric is named train-NAME or eval-NAME, so no cell begins like a formula.
-    writer.writerow(["branch", "step", "current", *map(printable, names)])
+    writer.writerow([*_FIRST_COLUMNS, *map(_column_name, names)])
     for number, own in curves.items():
         for step in sorted({step for curve in own.values() for step in curve}):
             values = (own.get(name, {}).get(step) for name in names)

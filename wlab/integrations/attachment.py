@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import IO, Any, SupportsFloat
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -17,14 +18,12 @@ from wlab.engine.api import Run, format_metrics
 from wlab.errors import Refused, UsageError
 from wlab.integrations.discovery import Discovery, plain_loader
 from wlab.integrations.loop_detector import LoopDetector
+from wlab.integrations.metric_names import MAX_METRIC_NAME, MAX_METRICS, is_metric_name, stored_name
 from wlab.integrations.patches import Patches
 from wlab.integrations.sample_ids import TrackedLoader
+from wlab.integrations.script_loggers import ScriptLoggers
 from wlab.launch.options import AttachOptions
 from wlab.launch.own_loop import OwnLoopLauncher
-
-MAX_METRICS = 1000
-MAX_METRIC_NAME = 200
-_RESERVED = ("train-loss", "train-acc", "model-params")
 
 
 def attach(
@@ -70,12 +69,14 @@ class Attachment:
         self._pid, self._stop, self._attached = os.getpid(), stop, True
         self._waiting: dict[str, float] = {}  # logged ahead of the first step
         self._names: set[str] = set()
+        self._logger_names: set[str] = set()  # apart from `_names`, so that they never make `log` raise
         Patches.require_free()
         self._launcher = OwnLoopLauncher(options, json_out)
         self.address = self._launcher.address
         self._detector = LoopDetector(self._launcher, discovery, self._stopped, self._record, self.detach)
         self._patches = Patches(self._detector)
         self._detector.watch_forward = self._patches.watch_forward
+        self._loggers = ScriptLoggers(self._record_logged)
         # Ahead of Python's wait for other threads, which an open stream would hold up.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():
@@ -92,7 +93,7 @@ class Attachment:
         """Record numbers at the present step. Names that begin with `train-` and `eval-` share a chart."""
         values = {}
         for name, value in (dict(metrics or {}) | named).items():
-            if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not name.isprintable():
+            if not is_metric_name(name):
                 raise UsageError(
                     f"A metric's name is 1 to {MAX_METRIC_NAME} printable characters, not {name!r:.80}.",
                     code="invalid_value",
@@ -103,7 +104,7 @@ class Attachment:
                 raise UsageError(
                     f"The metric {name} must be one number, not {value!r:.80}.", code="invalid_value"
                 ) from None
-            values[name.replace("-", "-user-", 1) if name in _RESERVED else name] = number
+            values[stored_name(name)] = number
         if len(self._names | values.keys()) > MAX_METRICS:
             raise UsageError(
                 f"A run has at most {MAX_METRICS:,} metrics. Keep the step out of their names.", code="limit_exceeded"
@@ -111,9 +112,18 @@ class Attachment:
         self._names |= values.keys()
         self._record(values)
 
+    def _record_logged(self, metrics: dict[str, float]) -> None:
+        """What the model logs while wlab runs it for a trace or a check is left out."""
+        in_backward = torch._C._current_graph_task_id() != -1
+        if self._patches.ours or in_backward:
+            self._logger_names |= metrics.keys()
+            self._record(metrics)
+
     def _record(self, metrics: dict[str, float], own: bool = False) -> None:
         """What wlab has read off an evaluation itself gives way to what the user logs."""
-        metrics = self._waiting | {name: v for name, v in metrics.items() if not (own and name in self._names)}
+        if own:
+            metrics = {k: v for k, v in metrics.items() if k not in self._names and k not in self._logger_names}
+        metrics = self._waiting | metrics
         tracker = self._detector.tracker
         self._waiting = metrics if tracker is None else {}
         if metrics and self._attached and tracker and isinstance(run := tracker.run, Run):
@@ -127,6 +137,7 @@ class Attachment:
             return
         detector = self._detector
         try:
+            self._loggers.close()
             self._patches.close()
             if detector.evaluations:
                 detector.evaluations.fetches(None)

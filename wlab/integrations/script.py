@@ -3,41 +3,15 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 from wlab import frames
 from wlab.errors import Refused, UsageError, WlabError
+from wlab.integrations.import_hook import AfterImport
 from wlab.launch.options import AttachOptions, VariableNames
-
-
-class _AfterTorch:
-    """Waits for the script's own import of torch, since it may set variables such as OMP_NUM_THREADS ahead of that."""
-
-    def __init__(self, then: Callable[[], object]) -> None:
-        self._then, self._finding = then, False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "torch" or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self._finding = False
-        execute = spec.loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            execute(module)
-            self._then()
-
-        spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
 
 
 def run(
@@ -65,7 +39,8 @@ def run(
     with ExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))  # the script's own prints
-        attach() if "torch" in sys.modules else sys.meta_path.insert(0, _AfterTorch(attach))
+        # The script imports torch itself, since it may set variables such as OMP_NUM_THREADS ahead of that.
+        stack.callback(AfterImport("torch", lambda _: attach()).close)
         try:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
         except WlabError:
