@@ -280,3 +280,14 @@ def test_shell_completion():
     words = {"_WLAB_COMPLETE": "complete_bash", "COMP_WORDS": "wlab fre", "COMP_CWORD": "1"}
     assert command(env=words).stdout.split() == ["freeze"]
     assert command(env=words | {"COMP_WORDS": "wlab freeze --neu", "COMP_CWORD": "2"}).stdout.split() == ["--neurons"]
+
+
+def test_status_lists_many_metrics_on_short_lines(serve):
+    run = serve(MLP)
+    run.step(1)
+    logged = {f"charts/episodic_return_{i}": i for i in range(30)}
+    run.read(lambda _: run.run.record(logged))
+    text = command("status", "--server", run.address).stdout
+    lines = [line for line in text.splitlines() if "charts/" in line]
+    assert max(map(len, lines)) <= 100 and text.index("train-loss") < text.index("charts/")
+    assert all(f"{name} {value}" in text for name, value in logged.items())

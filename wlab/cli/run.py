@@ -11,6 +11,9 @@ from wlab.text import event_line, printable
 if TYPE_CHECKING:
     from wlab.client.results import Status
 
+_LABEL_WIDTH = 11
+_METRICS_WIDTH = 87  # so that a line fits in 100 columns
+
 
 @client_command
 def status(session: Session) -> None:
@@ -22,6 +25,19 @@ def status(session: Session) -> None:
     """
     now = session.client.status()
     session.show(now, lambda: say(_describe(now)))
+
+
+def _metric_lines(metrics: dict[str, float]) -> str:
+    """wlab's own metrics come first, and a line is broken only between two metrics."""
+    names = sorted(metrics.keys() - {"model-params"}, key=lambda name: (not name.startswith(("train-", "eval-")), name))
+    lines: list[str] = []
+    for name in names:
+        item = f"{printable(name)} {metrics[name]:.4g}"
+        if lines and len(f"{lines[-1]}, {item}") <= _METRICS_WIDTH:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    return f",\n{'':<{_LABEL_WIDTH}} ".join(lines)
 
 
 def _describe(now: "Status") -> str:
@@ -39,9 +55,7 @@ def _describe(now: "Status") -> str:
         "step": known(
             ("{:,}", now.step), ("{:,} left", now.steps_left), ("epoch {:,}", now.epoch), ("branch {}", now.branch)
         ),
-        "metrics": ", ".join(
-            f"{printable(name)} {value:.4g}" for name, value in now.metrics.items() if name != "model-params"
-        ),
+        "metrics": _metric_lines(now.metrics),
         "lr": known(("{:.6g}", now.lr), ("{:.4g} times the schedule's", None if now.lr_scale == 1 else now.lr_scale)),
         "batch size": known(("{:,}", now.batch_size)),
         "parameters": known(("{:,}", now.parameters)),
@@ -53,7 +67,7 @@ def _describe(now: "Status") -> str:
         ),
         "periodic": known(("eval {}", every(now.eval_every)), ("checkpoint {}", every(now.checkpoint_every))),
     }
-    lines = [f"{label:<11} {text}" for label, text in rows.items() if text] + now.notes
+    lines = [f"{label:<{_LABEL_WIDTH}} {text}" for label, text in rows.items() if text] + now.notes
     if fault := now.fault:
         lines.append("")
         if fault.frames:

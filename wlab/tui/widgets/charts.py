@@ -16,6 +16,7 @@ SMOOTHING = (0.0, 0.01, 0.03, 0.1)
 _MIN_HEIGHT = 7
 _SMALL_HEIGHT = 4
 _MIN_STEPS = 4
+_MAX_POINTS = 100  # a script's own curve that has more is drawn as a plain line
 _MARKS = {"checkpoint": ("▲", "good"), "edit": ("◆", "cursor"), "fault": ("✗", "error")}
 
 
@@ -25,6 +26,22 @@ def _value(reading: Reading) -> str:
         flaw = ", some not finite" if reading.bad else ""
         text += f" ({plot.number(reading.low)} to {plot.number(reading.high)}{flaw})"
     return text
+
+
+def _split_and_title(name: str, names: Collection[str]) -> tuple[str, str]:
+    """`train-loss` and `eval-loss` share the chart `loss`. A script's own `loss` gets a chart to itself."""
+    split, _, rest = name.partition("-")
+    if split in ("train", "eval") and rest:
+        return split, rest
+    if f"train-{name}" in names or f"eval-{name}" in names:
+        return "", f"{name} (logged)"
+    return "", name
+
+
+def _shortened(title: str, width: int) -> str:
+    """Keeps both ends, since the names of a group differ at the end."""
+    half = max(4, width // 2)
+    return title if len(title) <= 2 * half else f"{title[: half - 1]}…{title[-half:]}"
 
 
 class Charts(Canvas, can_focus=True):
@@ -73,13 +90,13 @@ class Charts(Canvas, can_focus=True):
         for i, branch in enumerate([*self.branches, None]):
             curves = run_log.curves if branch is None else run_log.abandoned.get(branch, {})
             for name, curve in sorted(curves.items(), key=lambda item: item[0].startswith("eval-")):
-                split, _, rest = name.partition("-")
-                title = rest if split in ("train", "eval") and rest else name
+                split, title = _split_and_title(name, curves)
+                points = split == "eval" or (not split and curve.table.shape[1] <= _MAX_POINTS)
                 style = "eval" if split == "eval" else "train"
                 if branch:
                     style = BRANCH_STYLES[i % len(BRANCH_STYLES)]
                 if self.only.lower() in title.lower() and curve.table.size:
-                    found.setdefault(title, []).append(Trace(curve, style, split != "train", branch))
+                    found.setdefault(title, []).append(Trace(curve, style, points, branch, split))
         rank = {"loss": 0, "acc": 1, "model-params": 3}
         return dict(sorted(found.items(), key=lambda item: (rank.get(item[0], 2), item[0])))
 
@@ -168,11 +185,12 @@ class Charts(Canvas, can_focus=True):
 
     def _title(self, name: str, traces: list[Trace], place: str, width: int) -> Line:
         rule, style = ("━", "train bold") if name == self.chosen else ("─", "dim")
-        line = [(f"{rule} ", style), (f"{printable(name)} ", style if name == self.chosen else "bold")]
+        title = _shortened(printable(name), width // 2)  # leaves room for the values
+        line = [(f"{rule} ", style), (f"{title} ", style if name == self.chosen else "bold")]
         for trace in (trace for trace in traces if trace.branch is None):
             reading = trace.curve.reading(math.inf if self.cursor is None else self.cursor)
             elsewhere = self.cursor is not None and not reading.first <= self.cursor <= reading.last
-            label = f"{trace.style} " if trace.style == "eval" or not trace.points else ""
+            label = f"{trace.split} " if trace.split else ""
             at = f" at {reading.last:,}" if elsewhere else ""
             line.append((f" {plot.POINT if trace.points else '⠒'} {label}{_value(reading)}{at} ", trace.style))
         for branch, trace in {trace.branch: trace for trace in reversed(traces) if trace.branch}.items():

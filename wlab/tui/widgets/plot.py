@@ -33,6 +33,7 @@ class Trace(NamedTuple):
     style: str
     points: bool  # drawn as marks on a line, as evaluations are
     branch: int | None = None  # None for the current branch
+    split: str = ""  # "train" or "eval", if the metric's name begins with one
 
 
 def number(value: float) -> str:
