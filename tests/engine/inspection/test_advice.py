@@ -3,11 +3,14 @@
 import importlib
 import json
 import shlex
+import sys
+from types import SimpleNamespace
 
 import pytest
 from harness import MLP, command, refused
 
 from wlab import Refused
+from wlab.engine.inspection.doctor_progress import why_loss_is_not_progress
 from wlab.tui.panes.doctor import remedy
 
 DIGITS = """
@@ -97,6 +100,31 @@ def test_a_planted_fault_is_found_and_its_command_works(serve, kind):
     assert not {"updates_too_small", "updates_too_large"} <= findings.keys()
     if kind in ("dead_neurons", "saturated_neurons", "updates_too_small", "class_imbalance", "wrong_labels"):
         assert kind not in [f.kind for f in run.doctor()]
+
+
+@pytest.mark.parametrize("kind", ["plateau", "overfitting", "updates_too_small", "vanishing_gradients"])
+def test_a_loss_that_need_not_fall_is_not_judged(serve, kind):
+    run = serve(DIGITS, PLANTED[kind][0], PLANTED["dead_neurons"][0] if kind == "overfitting" else "", eval_every=50)
+    run.step(PLANTED[kind][1])
+    before = {f.kind for f in run.doctor()}
+    run.state.task.loss_measures_progress = False
+    findings = run.doctor()
+    assert kind in before and {f.kind for f in findings} == before & {"dead_neurons", "saturated_neurons"}
+    assert findings.notes
+
+
+def test_reinforcement_learning_is_recognised_in_an_own_loop(monkeypatch):
+    def recognised(name, observed=True):
+        task = SimpleNamespace(observed=observed, loss_measures_progress=True)
+        return why_loss_is_not_progress(SimpleNamespace(task=task, metrics={name: 1.0})) is not None
+
+    for package in ("gym", "gymnasium"):
+        monkeypatch.delitem(sys.modules, package, raising=False)
+    names = ("reward", "charts/episodic_return", "rollout/ep_rew_mean", "AverageEpRet", "Train/MeanReward")
+    assert all(map(recognised, names)) and not recognised("reward", observed=False)
+    assert not any(map(recognised, ("train-loss", "daily_returns_mse", "deep_retrieval", "rewarded")))
+    monkeypatch.setitem(sys.modules, "gymnasium", SimpleNamespace())
+    assert recognised("train-loss") and not recognised("train-loss", observed=False)
 
 
 def test_the_doctor_changes_no_bits(serve):

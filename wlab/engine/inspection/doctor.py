@@ -29,6 +29,7 @@ class Finding(NamedTuple):
 class Losses(NamedTuple):
     train: list[float]
     eval: dict[int, float]
+    should_fall: bool
 
     @property
     def first(self) -> float:
@@ -42,6 +43,9 @@ class Losses(NamedTuple):
         """Whether the recent training loss is below this share of the first. It also works for a negative loss."""
         return self.recent < self.first - (1 - share) * abs(self.first)
 
+    def failed_to_fall_to(self, share: float) -> bool:
+        return self.should_fall and not self.fell_to(share)
+
 
 def diagnose(
     stats: DoctorStats, fault: Fault | None, waiting: tuple[float, float], metrics_log: MetricsReader
@@ -51,6 +55,7 @@ def diagnose(
     losses = Losses(
         train=[loss for loss in train.values() if math.isfinite(loss)],
         eval={step: loss for step, loss in evaluated.items() if not math.isnan(loss)},
+        should_fall=stats.why_loss_is_not_progress is None,
     )
     findings = list(_fault(stats, fault, losses) if fault and fault.non_finite else _gradients(stats, losses))
     findings += _running_statistics(stats)
@@ -66,10 +71,16 @@ def diagnose(
 
 
 def _unchecked(stats: DoctorStats, losses: Losses) -> list[str]:
+    notes: list[str] = []
     skipped = []
-    if len(losses.train) < MIN_STEPS:
+    if not losses.should_fall:
+        notes.append(
+            f"The doctor does not judge this run by its loss, since {stats.why_loss_is_not_progress}. "
+            "It skips each check that rests on the loss falling, such as those for a plateau and for overfitting."
+        )
+    if losses.should_fall and len(losses.train) < MIN_STEPS:
         skipped.append(f"a loss plateau (needs {MIN_STEPS} steps)")
-    if not losses.eval:
+    if losses.should_fall and not losses.eval:
         skipped.append("overfitting (needs an evaluation)")
     if stats.age < 1000:
         skipped.append("dead neurons (needs 1,000 training samples)")
@@ -77,7 +88,9 @@ def _unchecked(stats: DoctorStats, losses: Losses) -> list[str]:
         skipped.append("gradient problems (needs one more step)")
     if stats.records is None:
         skipped.append("wrong labels (needs a recorded class for each sample)")
-    return [f"The doctor could not check for {' or for '.join(skipped)}."] if skipped else []
+    if skipped:
+        notes.append(f"The doctor could not check for {' or for '.join(skipped)}.")
+    return notes
 
 
 def _rounded(lr: float) -> str:
@@ -136,7 +149,7 @@ def _neurons(stats: DoctorStats) -> Iterator[Finding]:
 
 
 def _fault(stats: DoctorStats, fault: Fault, losses: Losses) -> Iterator[Finding]:
-    diverged = bool(losses.train) and abs(losses.train[-1]) > 100 * abs(losses.first)
+    diverged = losses.should_fall and bool(losses.train) and abs(losses.train[-1]) > 100 * abs(losses.first)
     if fault.samples and not diverged:
         yield Finding(
             kind="non_finite",
@@ -164,7 +177,7 @@ def _gradients(stats: DoctorStats, losses: Losses) -> Iterator[Finding]:
     low, high = first.gradient or 0, largest.gradient or 0
     # A regression's gradients have the scale of its targets, and a classifier's stay well under 1.
     regression = stats.records is None
-    if high > (30 if regression else 3) and not (regression and losses.fell_to(0.1)):
+    if high > (30 if regression else 3) and (not regression or losses.failed_to_fall_to(0.1)):
         yield Finding(
             kind="exploding_gradients",
             layer=largest.id,
@@ -172,7 +185,7 @@ def _gradients(stats: DoctorStats, losses: Losses) -> Iterator[Finding]:
             advice="Lower the learning rate. Also check the scale of the inputs, the targets and the initial weights.",
             command=_set_lr(stats.lr / 10),
         )
-    if low < min(1e-5, 1e-3 * high) and not losses.fell_to(0.5):
+    if low < min(1e-5, 1e-3 * high) and losses.failed_to_fall_to(0.5):
         if low:
             advice = "Raise that layer's learning rate factor. Normalisation or skip connections would fix the cause."
             command = f"wlab lr --layer {first.id} --factor 100"
@@ -211,24 +224,25 @@ def _updates(stats: DoctorStats, losses: Losses) -> Iterator[Finding]:
         return
     peak = _peak_at_current_lr(stats)
     largest, _, when = stats.peak_update
-    trend = f"The training loss went from {losses.first:.3g} to {losses.recent:.3g}."
+    trend = f" The training loss went from {losses.first:.3g} to {losses.recent:.3g}." if losses.should_fall else ""
     # Too high a learning rate soon makes the weights large, or kills the neurons, and then the ratio looks harmless.
-    harmed = not losses.fell_to(0.3) or any(layer.dead > 0.75 * layer.neurons for layer in stats.layers)
+    harmed = losses.failed_to_fall_to(0.3) or any(layer.dead > 0.75 * layer.neurons for layer in stats.layers)
     has_no_gradient = any(layer.gradient == 0 for layer in stats.layers)
-    if typical > 0.1 or (peak > 0.3 and harmed and (stats.step >= MIN_STEPS or not losses.fell_to(0.8))):
+    stalled = losses.failed_to_fall_to(0.9 if typical > 1e-7 else 0.25)
+    if typical > 0.1 or (peak > 0.3 and harmed and (stats.step >= MIN_STEPS or losses.failed_to_fall_to(0.8))):
         step, ratio = ("One step", typical) if typical > 0.1 else (f"Step {when:,}", largest)
         yield Finding(
             kind="updates_too_large",
             layer=None,
-            evidence=f"{step} changed a typical layer's weights by {ratio:.0%} of their size. {trend}",
-            advice="Lower the learning rate, and restore an early checkpoint if the loss does not recover.",
+            evidence=f"{step} changed a typical layer's weights by {ratio:.0%} of their size.{trend}",
+            advice="Lower the learning rate, and restore an early checkpoint if the run does not recover.",
             command=_set_lr(stats.lr * min(0.1, 0.02 / max(typical, peak))),
         )
-    elif typical < 1e-4 and peak < 0.01 and not has_no_gradient and not losses.fell_to(0.9 if typical > 1e-7 else 0.25):
+    elif typical < 1e-4 and peak < 0.01 and not has_no_gradient and stalled:
         yield Finding(
             kind="updates_too_small",
             layer=None,
-            evidence=f"One step changes a typical layer's weights by {typical:.1g} of their size. {trend}",
+            evidence=f"One step changes a typical layer's weights by {typical:.1g} of their size.{trend}",
             advice="Raise the learning rate, unless it is still warming up.",
             command=_set_lr(_higher_lr(stats, typical)),
         )
@@ -236,7 +250,7 @@ def _updates(stats: DoctorStats, losses: Losses) -> Iterator[Finding]:
 
 def _plateau(stats: DoctorStats, losses: Losses, accuracy: float) -> Iterator[Finding]:
     quarter = len(losses.train) // 4
-    if len(losses.train) < MIN_STEPS or losses.fell_to(0.25) or accuracy >= 90:
+    if len(losses.train) < MIN_STEPS or not losses.failed_to_fall_to(0.25) or accuracy >= 90:
         return
     back = 2 if quarter >= 200 else 3  # a short curve is noisy, so look further back
     earlier = np.array(losses.train[-back * quarter : (1 - back) * quarter])
@@ -258,7 +272,7 @@ def _plateau(stats: DoctorStats, losses: Losses, accuracy: float) -> Iterator[Fi
 
 
 def _overfitting(losses: Losses, metrics_log: MetricsReader) -> Iterator[Finding]:
-    if not losses.eval:
+    if not losses.eval or not losses.should_fall:
         return
     best = min(losses.eval, key=losses.eval.__getitem__)
     step, latest = max(losses.eval.items())

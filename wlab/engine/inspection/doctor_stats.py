@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.inspection import suspects
+from wlab.engine.inspection.doctor_progress import why_loss_is_not_progress
 from wlab.engine.inspection.module_graph import statistics_of
 from wlab.engine.training.state import State
 from wlab.errors import Refused
@@ -48,6 +49,7 @@ class DoctorStats(NamedTuple):
     records: dict[str, NDArray[Any]] | None  # of the training samples, if they have classes
     weighted: bool  # the loss has class weights
     non_finite_buffers: list[str]  # running statistics that are not finite
+    why_loss_is_not_progress: str | None
 
 
 def measure(state: State) -> DoctorStats:
@@ -75,6 +77,7 @@ def measure(state: State) -> DoctorStats:
         records=records,
         weighted=any(getattr(state.task.loss, name, None) is not None for name in ("weight", "pos_weight")),
         non_finite_buffers=non_finite_buffers,
+        why_loss_is_not_progress=why_loss_is_not_progress(state),
     )
 
 

@@ -48,6 +48,7 @@ def target_of(data: Any) -> Any:
 class Task:
     repeatable = True  # whether `forward` gives the loss that the step had
     observed = False  # a script runs the step, so wlab learns the task by watching and can run only the model
+    loss_measures_progress = True  # False with several optimizers, as in a GAN, where the loss need not fall
 
     def __init__(
         self,
