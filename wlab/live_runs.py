@@ -1,16 +1,15 @@
 """The record of this user's live runs on this machine: a file for each, locked for as long as its process lives.
 
 The kernel drops the lock when the process ends, however it ends, so no process id is trusted. Every command that
-names no server reads the record, so this module imports little.
+names no server reads the record, so a file holds NUL-separated fields, which saves importing json.
 """
 
 import fcntl
-import json
 import os
 from contextlib import suppress
 from typing import NamedTuple
 
-_SUFFIX = ".json"
+_SUFFIX = ".run"
 _MAX_BYTES = 2**16
 
 
@@ -27,17 +26,17 @@ class Entry:
 
     def __init__(self, run: LiveRun) -> None:
         self._path, self._descriptor = "", -1
-        text = json.dumps(run._asdict() | {"network": _network()})
+        fields = (_network(), run.name, run.address, run.script, run.folder, str(int(run.moved)))
         for folder in _folders():
-            with suppress(OSError):
-                self._write(folder, text)
+            with suppress(OSError, UnicodeError):
+                self._write(folder, os.fsencode("\0".join(fields)))
                 break
 
     @property
     def recorded(self) -> bool:
         return self in _open_entries
 
-    def _write(self, folder: str, text: str) -> None:
+    def _write(self, folder: str, data: bytes) -> None:
         """The file gets its name once it is whole and locked, or a reader would take it for a dead run's."""
         os.makedirs(folder, 0o700, exist_ok=True)
         _read_folder(folder)  # removes the files of dead runs
@@ -46,8 +45,8 @@ class Entry:
         try:
             # Unlike lockf, this lock survives when the same process opens and closes the file to read the record.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            with open(descriptor, "w", encoding="ascii", closefd=False) as file:
-                file.write(text)
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(data)
             os.rename(partial, partial + _SUFFIX)
         except OSError:
             os.close(descriptor)
@@ -111,7 +110,7 @@ def _read_folder(folder: str) -> list[LiveRun]:
         return []
     runs = []
     for name in names:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # it has just gone, or wlab did not write it
+        with suppress(OSError, ValueError):  # it has just gone, or wlab did not write it
             if name.endswith(_SUFFIX) and (run := _read_file(os.path.join(folder, name))):
                 runs.append(run)
     return runs
@@ -126,8 +125,9 @@ def _read_file(path: str) -> LiveRun | None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            fields = json.loads(os.read(descriptor, _MAX_BYTES))
-            return LiveRun(*(fields[name] for name in LiveRun._fields)) if fields["network"] == _network() else None
+            fields = os.fsdecode(os.read(descriptor, _MAX_BYTES)).split("\0")
+            network, name, address, script, folder, moved = fields[:6]  # a later release may add more
+            return LiveRun(name, address, script, folder, moved == "1") if network == _network() else None
         os.unlink(path)
         return None
     finally:

@@ -151,8 +151,8 @@ def test_other_machines_other_users_and_stray_files_do_not_count(tmp_path, monke
     with closing(live_runs.Entry(MOVED)):
         (file,) = tmp_path.glob("state/wlab/live-runs/*/*")
         assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
-        file.with_name("stray.json").write_text("{")
-        file.with_name("folder.json").mkdir()
+        file.with_name("stray.run").write_text("{")
+        file.with_name("folder.run").mkdir()
         here, user = os.uname(), os.geteuid()
         for owner, name, value in (
             (os, "uname", lambda: os.uname_result((here[0], "elsewhere", *here[2:]))),
