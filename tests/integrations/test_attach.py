@@ -425,16 +425,6 @@ def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
     assert not hasattr(Net.forward, "__wrapped__")
 
 
-def test_a_copy_of_the_model_holds_its_shapes(attached):
-    model, optimizer, loader = parts()
-    average = torch.optim.swa_utils.AveragedModel(model)
-    with attached(plain, model, optimizer, loader) as run:
-        run.freeze(0, [1])
-        with refused("unsupported_by_run", "`prune`"):
-            run.prune(0, [1])
-    average.update_parameters(model)
-
-
 @pytest.mark.parametrize("same_model", [True, False])
 def test_wlab_leaves_a_loop_that_goes_on_with_something_else(same_model, tmp_path):
     model, optimizer, loader = parts()

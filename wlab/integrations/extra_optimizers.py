@@ -7,8 +7,6 @@ from torch.optim import Optimizer
 
 from wlab.engine.api import WEIGHT_EDITS, Unsupported
 from wlab.integrations.discovery import alive, plain_optimizer
-from wlab.integrations.parallel_wrappers import is_sharded
-from wlab.operations import WEIGHT_OPERATIONS
 from wlab.surgery.combined_optimizer import trained_by
 
 # Steps of another optimizer in a row, after which the script is taken to have left the model. One that was there from
@@ -25,9 +23,6 @@ class ExtraOptimizers:
         if other := next((o for o in found if rest & set(trained_by(o))), None):
             reason = f"a second optimizer ({type(other).__name__}) trains part of the model"
             self.unsupported = dict.fromkeys((WEIGHT_EDITS, "restore"), reason)
-        elif not is_sharded(model) and any(_is_copy(twin, model) for twin in alive(type(model))):
-            reason = "the script has a copy of the model, as for a moving average, which would no longer fit it"
-            self.unsupported = {row.command: reason for row in WEIGHT_OPERATIONS.values() if row.changes_shapes}
 
     def stepped(self, optimizer: Optimizer | None) -> str | None:
         """With None, the run's own has. Returns why wlab should leave, if it should."""
@@ -38,10 +33,3 @@ class ExtraOptimizers:
             return f"another optimizer ({type(optimizer).__name__})"
         patience = _PATIENCE if optimizer in self._known else _PATIENCE_IF_NEW
         return "another model" if self._in_a_row >= patience and isinstance(parameters[0], nn.Parameter) else None
-
-
-def _is_copy(twin: nn.Module, model: nn.Module) -> bool:
-    ours, theirs = list(model.parameters()), list(twin.parameters()) if "_parameters" in vars(twin) else []
-    if len(ours) != len(theirs) or any(a is b or a.shape != b.shape or b.is_meta for a, b in zip(ours, theirs)):
-        return False
-    return all(a.detach().to(b).equal(b) for a, b in zip(ours, theirs))

@@ -23,6 +23,7 @@ from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import Loss
 from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
 from wlab.integrations.step_tracker import StepTracker
+from wlab.integrations.weight_copies import ScriptVariables
 from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 from wlab.surgery.tracing.tracer import tensors_in
@@ -205,6 +206,7 @@ class LoopDetector:
             first_batch=tracked.last if tracked else None,
             batch_size=size,
             unsupported=self._others.unsupported,
+            variables=ScriptVariables(),
         )
         run = self._launcher.open(found)
         state = run.state

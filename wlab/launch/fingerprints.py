@@ -41,6 +41,8 @@ def fingerprint(digest: str, state: State, loop: str) -> dict[str, Any]:
 
 def require_match(old: dict[str, Any], new: dict[str, Any], folder: Folder, state: State, *, resume: bool) -> None:
     old = {"loop": SERVED} | old
+    if old["loop"] == new["loop"] == OWN_LOOP:  # there the optimizer's state is matched by name, as far as it fits
+        old["optimizer"] = new["optimizer"]
     name = next((n for n in old["shapes"] | new["shapes"] if old["shapes"].get(n) != new["shapes"].get(n)), "")
     detail = f"{name} was {old['shapes'].get(name, 'absent')}, and is now {new['shapes'].get(name, 'absent')}"
 

@@ -29,6 +29,7 @@ from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.transaction import Transaction
+from wlab.surgery.wrapped_optimizers import innermost
 
 DEFAULT_BATCH_SIZE = 64
 DEFAULT_CHECKPOINT_EVERY = 1000
@@ -121,7 +122,8 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
             f"{type(optimizer).__name__} has no learning rate. wlab needs an `lr` in its parameter groups.",
             code="invalid_optimizer",
         )
-    for parameter, state in optimizer.state.items():  # Adagrad makes its state before the model reaches the device
+    # Adagrad makes its state before the model reaches the device.
+    for parameter, state in innermost(optimizer).state.items():
         state.update({k: v.to(parameter.device) for k, v in state.items() if isinstance(v, Tensor) and v.ndim})
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -25,6 +26,7 @@ from wlab.launch import fingerprints, summary
 from wlab.launch.initial_state import DEFAULT_CHECKPOINT_EVERY, check_optimizer
 from wlab.launch.options import AttachOptions
 from wlab.launch.run_host import Origin, RunHost, name_from
+from wlab.surgery.copies.walk import Variables
 from wlab.surgery.network import Network
 from wlab.text import Note
 
@@ -40,6 +42,7 @@ class LoopObjects(NamedTuple):
     first_batch: Any
     batch_size: int  # on this rank
     unsupported: Unsupported  # because of the script's other objects
+    variables: Callable[[], Variables]  # lists the script's, among which copies of the weights are looked for
 
 
 class OwnLoopLauncher:
@@ -86,6 +89,8 @@ class OwnLoopLauncher:
             unsupported=found.unsupported,
         )
         run = host.open(state, origin, control_group, paused=self._options.paused)
+        for note in state.network.load_notes if state.has("network") else ():
+            run.history.log("warning", note)
         host.serve(summary.of_own_loop(state), self._json_out, owns_terminal=False)
         return run
 
@@ -110,20 +115,23 @@ def _build_state(found: LoopObjects, name: str, ranks: int) -> State:
     task, optimizer, network = found.task, found.optimizer, None
     check_optimizer(optimizer, task.model)
     if found.example_size is not None:
-        network = Network(task.model, optimizer, lambda: task.example(None), task.device, found.example_size)
+        network = Network(
+            task.model, optimizer, lambda: task.example(None), task.device, found.example_size, found.variables
+        )
     source = DataSource(found.loader, "loader", shuffle=False, borrowed=True, has_ids=found.has_ids)
     labelled = task.labels(task.split(found.first_batch)[1]) is not None
     checkpoint_every = DEFAULT_CHECKPOINT_EVERY if network else 0
     state = State(
         task,
-        Schedule(lambda: optimizer, None, "step", external=True),
+        Schedule(lambda: network.optimizer if network else optimizer, None, "step", external=True),
         {"train": Samples("train", source, task, labelled)},
         Settings(name, found.batch_size * ranks, eval_every=0, checkpoint_every=checkpoint_every, limit=None),
         seed=0,
         class_names=source.class_names(),
     )
     if network:
-        state.parts |= {"network": NetworkPart(network, keep_lr=True), "neurons": NeuronStats(network)}
+        state.parts |= {"network": NetworkPart(network), "neurons": NeuronStats(network)}
+        state.metrics["model-params"] = network.count_parameters()
     return state
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wlab.surgery.freezing import UpdateScaler
-from wlab.surgery.optimizer_state import group_of
+from wlab.surgery.optimizer_state import group_of, state_of
 from wlab.surgery.transaction import ABSENT, Transaction, memory_order
 
 MATURE = 2**30  # the age of a weight that needs no correction
@@ -26,7 +26,7 @@ def _betas(group: dict[str, Any]) -> tuple[float, float]:
 
 
 def _has_bias_correction(optimizer: Optimizer, parameter: Tensor) -> bool:
-    state, group = optimizer.state.get(parameter, {}), group_of(optimizer, parameter)
+    state, group = state_of(optimizer, parameter), group_of(optimizer, parameter)
     if "rule" in group:  # wlab.optim. A rescaled update could exceed the clipping limits
         return "step" in state and group["rule"] == "adam" and not group["clipping_limits"]
     return {"step", "exp_avg_sq"} <= state.keys() and "betas" in group and group.get("correct_bias", True)
@@ -79,7 +79,7 @@ class _ResetWeights:
         group = optimizer.param_groups[self._group]
         needs_correction = self._needs_correction()
         self._ages = np.where(self._unfrozen & needs_correction, self._ages + 1, self._ages)
-        step = float(optimizer.state[parameter]["step"])
+        step = float(state_of(optimizer, parameter)["step"])
         age = np.maximum(self._ages, 1)
         beta1, beta2 = _betas(group)
         # NAdam takes only this share of its step from the first moment, and the rest from the gradient.
@@ -156,5 +156,7 @@ class BiasCorrection:
     def load_state(self, tx: Transaction, state: dict[str, tuple[Tensor, Tensor]], named: dict[str, Tensor]) -> None:
         tx.set_attribute(self, "_reset", {})
         for name, (positions, values) in state.items():
+            if name not in named or not _has_bias_correction(self._optimizer, named[name]):
+                continue  # the script has another optimizer by now, or has yet to add the parameter to it
             ages = values.new_full((named[name].numel(),), MATURE).index_copy_(0, positions, values)
             self.set_ages(tx, named[name], ages.view(named[name].shape).to(named[name].device))

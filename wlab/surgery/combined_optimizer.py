@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from wlab.surgery.wrapped_optimizers import innermost
+
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
     return optimizer.parts if isinstance(optimizer, CombinedOptimizer) else [optimizer]
@@ -17,7 +19,11 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 class _CombinedState(Mapping[Tensor, Any]):
     def __init__(self, parts: list[Optimizer]) -> None:
-        self._parts = parts
+        self._outermost = parts
+
+    @property
+    def _parts(self) -> Iterator[Optimizer]:
+        return map(innermost, self._outermost)
 
     def __getitem__(self, parameter: Tensor) -> Any:
         for part in self._parts:
@@ -61,7 +67,7 @@ class CombinedOptimizer(Optimizer):
         groups = []
         offset = 0
         for part in self.parts:
-            own = part.state_dict()
+            own = innermost(part).state_dict()
             state |= {i + offset if isinstance(i, int) else i: values for i, values in own["state"].items()}
             groups += own["param_groups"]
             offset += len(trained_by(part))
@@ -75,6 +81,6 @@ class CombinedOptimizer(Optimizer):
             state = {i: saved[i + offset] for i in range(size) if i + offset in saved}
             if part is self.parts[0]:  # state that belongs to no parameter
                 state |= {key: value for key, value in saved.items() if not isinstance(key, int)}
-            part.load_state_dict({"state": state, "param_groups": groups[: len(part.param_groups)]})
+            innermost(part).load_state_dict({"state": state, "param_groups": groups[: len(part.param_groups)]})
             groups = groups[len(part.param_groups) :]
             offset += size

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on
-from wlab.surgery.optimizer_state import initial_value, state_along
+from wlab.surgery.optimizer_state import initial_value, slow_weights, state_along
 
 Floats = NDArray[np.float64]
 NEW = -1  # in an index of old positions: a neuron that did not exist
@@ -141,6 +141,11 @@ class UpdateScaler:
         self._factor_is_zero = part.spread(factor == 0)
         self._factor_is_one = part.spread(factor == 1)
 
+    @property
+    def held(self) -> tuple[Tensor, Tensor]:
+        """The affected rows, and a mask over them of the weights that do not move at all."""
+        return self._index, self._factor_is_zero
+
     def mark_frozen(self, mask: Tensor) -> None:
         """Set the frozen elements in a mask of the tensor's shape."""
         if self._frozen is not None:
@@ -157,6 +162,8 @@ class UpdateScaler:
             blended = torch.where(self._factor_is_one, new, values + self._factor * (new - values))
             values = torch.where(self._factor_is_zero, values, blended)
         part.put(index, values)
+        for slow in slow_weights(self._optimizer, part.tensor):
+            part.put(index, torch.where(self._factor_is_zero, values.to(slow), part.take(index, slow)), slow)
         for key, state in self._frozen_state():
             assert self._frozen is not None
             old = self._state.get(key)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -234,11 +235,12 @@ def unwrap(model: nn.Module, *, checked: bool = True) -> nn.Module:
             return model
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
+def find_layers(model: nn.Module, left_out: Collection[int] = ()) -> list[Layer]:
+    """`left_out` has the ids of modules that are no layers, because they belong to a copy of the weights."""
     layers: list[Layer] = []
     inside: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if module not in inside and (found := _classify(module)):
+        if module not in inside and id(module) not in left_out and (found := _classify(module)):
             layers.append(Layer(len(layers), name.replace("._orig_mod", ""), module, *found))
             inside.update(module.modules())
     return layers

@@ -1,6 +1,7 @@
 """A model and its optimizer, seen as layers of neurons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,24 @@ from torch.optim import Optimizer
 
 from wlab.errors import Refused
 from wlab.surgery.bias_correction import BiasCorrection
-from wlab.surgery.combined_optimizer import parts_of, trained_by
+from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.copies.evidence import Pair
+from wlab.surgery.copies.following import Followers
+from wlab.surgery.copies.registry import CopyRegistry
+from wlab.surgery.copies.search import Copy
+from wlab.surgery.copies.walk import Variables
 from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for
-from wlab.surgery.isolation import own_attributes
+from wlab.surgery.isolation import own_attributes, preserve_state
 from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, plain_name, unwrap
+from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, lost_state
+from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
 from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
-from wlab.surgery.transaction import ABSENT, Transaction, laid_out_like
+from wlab.surgery.transaction import ABSENT, Transaction
+from wlab.surgery.wrapped_optimizers import group_sizes, innermost
 from wlab.text import count, suggest
 
 
@@ -28,6 +37,9 @@ class Network:
     """A model, its optimizer and its traced graph, with the per-neuron settings that apply to each update.
 
     `forward` runs the model on an example batch of `samples` samples. It is traced again after every change of shape.
+
+    `variables` is given for a user's own loop, and lists the script's variables. Copies of the weights are looked for
+    from there, and the script may change the optimizer between two steps.
     """
 
     def __init__(
@@ -37,25 +49,36 @@ class Network:
         forward: Callable[[], object],
         device: torch.device = CPU,
         samples: int = 1,
+        variables: Callable[[], Variables] | None = None,
     ) -> None:
         self.model = unwrap(model)
         self.optimizer = optimizer
         self.device = device
         self.compiled = any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
-        self.layers = find_layers(self.model)
+        self.forward = forward
+        self._own_loop = variables is not None
+        self._copies = CopyRegistry(self.model, variables, self._called_modules)
+        self._copies.find(optimizer)
+        self._counted_tensors = len(list(self.model.parameters()))
+        self.followers = Followers()  # the copies of the weights, while an edit or a load is under way
+        self.layers = find_layers(self.model, self._copies.inside)
         self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
         self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
         self.bias_correction = BiasCorrection(optimizer)
         self.ema = EMA()
         self._trained = trained_by(optimizer)
+        self._group_sizes = group_sizes(optimizer)
+        self._optimizer_changes = 0
+        self._named_state = NamedOptimizerState()
+        self.load_notes: list[str] = []  # what the latest load could not bring back
         self._scalers: list[UpdateScaler] = []
-        self.forward = forward
         self.samples = samples
         self.graph, following_ops = trace(self.model, list(self.by_id.values()), forward, device)
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
             self.graph = self.retrace()
         following_ops.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
+        self._first_paths = {path for path, _ in self.model.named_modules()}
 
     def before_update(self) -> None:
         self.bias_correction.save()
@@ -75,8 +98,67 @@ class Network:
         self.bias_correction.use(tx, optimizer)
         self.set_rates(tx, {})
 
+    def change_optimizer(self, optimizer: Optimizer) -> None:
+        """The script has replaced its optimizer, or changed its parameter groups. Call this between two steps."""
+        known = set(self._trained)
+        self._trained = self._trained + [parameter for parameter in trained_by(optimizer) if parameter not in known]
+        self._group_sizes = group_sizes(optimizer)
+        self._optimizer_changes += 1
+        with Transaction() as tx:
+            self._named_state.hand_over(tx, optimizer, self._tensors())
+            self.use(tx, optimizer)
+
+    def notice_groups(self) -> int:
+        """Follow any parameters that the script has added to its optimizer. Returns how often that has changed."""
+        if self._own_loop and self._group_sizes != group_sizes(self.optimizer):
+            self.change_optimizer(self.optimizer)
+        return self._optimizer_changes
+
+    @contextmanager
+    def with_copies(self, known: Collection[str] = ()) -> Iterator[Followers]:
+        """Look for the copies of the weights. Whatever changes the weights in this block changes them too."""
+        self.notice_groups()
+        self.followers = Followers([*self._copies.find(self.optimizer, known), *self._waiting_state()])
+        try:
+            yield self.followers
+        finally:
+            self.followers = Followers()
+
+    def _waiting_state(self) -> list[Copy]:
+        named = self._tensors()
+        pairs = [
+            Pair(named[name], value)
+            for name, entry in self._named_state.waiting.items()
+            for value in entry["state"].values()
+            if name in named and isinstance(value, Tensor) and value.shape == named[name].shape
+        ]
+        return [Copy("", "statistics", pairs, in_optimizer=True)]
+
+    def hold_slow_weights(self, tx: Transaction) -> None:
+        """Give the frozen values to the copies that are written back into the model, as Lookahead's are."""
+        for scaler in self._scalers:
+            self.followers.write(tx, scaler.part, *scaler.held, slow_only=True)
+
+    def _called_modules(self) -> set[nn.Module]:
+        called: set[nn.Module] = set()
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+            with preserve_state(self.model, self.device), torch.no_grad():
+                self.forward()
+        return called
+
+    def new_layer_ids(self, state: dict[str, Any]) -> dict[int, int] | None:
+        """The present id of each layer in a state dict that counted those of copies too. None for any other."""
+        if not self._own_loop or "optimizer_layout" in state or not self._copies.inside:
+            return None
+        now = {layer.module: layer.id for layer in self.layers}
+        ids = {old.id: now[old.module] for old in find_layers(self.model) if old.module in now}
+        return ids | {~old: ~new for old, new in ids.items()}
+
     def trained(self) -> dict[str, Tensor]:
-        """The optimizer's parameters, by name."""
+        """The parameters that the optimizer has, or has had, by name."""
+        self.notice_groups()
         trained = set(self._trained)
         return {plain_name(name): tensor for name, tensor in self._tensors().items() if tensor in trained}
 
@@ -168,7 +250,12 @@ class Network:
         return neuron[read.labels]
 
     def count_parameters(self) -> int:
-        return sum(p.numel() for p in self.model.parameters())
+        """Those of a copy inside the model do not count."""
+        parameters = list(self.model.parameters())
+        if len(parameters) != self._counted_tensors:  # the script has added a module, which may be a copy
+            self._counted_tensors = len(parameters)
+            self._copies.find(self.optimizer)
+        return sum(p.numel() for p in parameters if id(p) not in self._copies.inside)
 
     def count_flops(self) -> float:
         """The FLOPs of the forward pass, per sample."""
@@ -225,7 +312,20 @@ class Network:
         return {k: v for k, v in self._attributes().items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything about the model and the optimizer. The tensors are the live ones."""
+        """Everything about the model, the optimizer and the copies of the weights. The tensors are the live ones."""
+        state, named = self.core_state(), self._tensors()
+        if wrappers_of(self.optimizer):
+            state["optimizer_wrappers"] = wrapper_states(self.optimizer, named)
+        if copies := Followers(self._copies.find(self.optimizer, with_last=True)).state_dict(named):
+            state["copies"] = copies
+        if self._own_loop:
+            state["optimizer_layout"] = layout_of(self.optimizer, named)
+            state["optimizer_waiting"] = self._named_state.waiting
+        return state
+
+    def core_state(self) -> dict[str, Any]:
+        """The part of the state dict that every run has."""
+        self.notice_groups()
         modules = dict(self.model.named_modules())
         first = self._first_attributes
         return {
@@ -233,37 +333,23 @@ class Network:
             "tensors": self._tensors(),
             "sizes": {name: sizes for name, m in modules.items() if (sizes := stored_sizes(m))},
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": innermost(self.optimizer).state_dict(),
             "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
             "youth": self.bias_correction.state(self._tensors()),
             "averages": self.ema.state(self._tensors()),
         }
 
+    def notes_on_loading(self, state: dict[str, Any]) -> list[str]:
+        """What a load of this state dict cannot bring back."""
+        self.notice_groups()
+        return lost_state(self.optimizer, state, self._tensors())
+
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
-        live = self._tensors()
-        reshaped = any(name in live and live[name].shape != t.shape for name, t in state["tensors"].items())
-        for name, values in state["tensors"].items():
-            tensor = live.get(name)
-            if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
-                path, _, leaf = name.rpartition(".")
-                tx.set_attribute(self.model.get_submodule(path), leaf, values.to(self.device))
-            elif tensor.shape != values.shape:
-                tx.resize(tensor, values)
-            elif tensor.layout == torch.strided and 0 not in tensor.stride():
-                tx.writable(tensor).copy_(values)
-                tx.set_attribute(tensor, "grad", None)
-        for name, sizes in state["sizes"].items():
-            for attribute, size in sizes.items():
-                tx.set_attribute(self.model.get_submodule(name), attribute, size)
-        wanted = self._first_attributes | state["attributes"]
-        for path, name in wanted.keys() | self._attributes().keys():
-            attributes = vars(self.model.get_submodule(path))
-            tx.set_item(attributes, name, wanted.get((path, name), ABSENT))
-        for name, extra in state["extra"].items():
-            module = self.model.get_submodule(name)
-            tx.on_rollback(partial(module.set_extra_state, module.get_extra_state()))
-            module.set_extra_state(extra)
-        self._load_optimizer(tx, state["optimizer"])
+        copies = state.get("copies", {})
+        with self.with_copies([name for name, stored in copies.items() if stored["kind"] == "weights"]) as followers:
+            reshaped = self._load_model(tx, state)
+            self._load_optimizer(tx, state)
+            followers.load_state_dict(tx, copies, self._tensors(), state["tensors"])
         self.bias_correction.load_state(tx, state.get("youth", {}), self._tensors())
         self.ema.load_state(tx, state.get("averages", {}), self._tensors())
         if reshaped:
@@ -273,17 +359,43 @@ class Network:
         tx.set_attribute(self, "graph", self.retrace())
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 
-    def _load_optimizer(self, tx: Transaction, saved: dict[str, Any]) -> None:
-        for part in parts_of(self.optimizer):
-            tx.on_rollback(partial(vars(part).update, state=part.state, param_groups=part.param_groups))
-        self.optimizer.load_state_dict(saved)
-        # load_state_dict casts state to its parameter's dtype and loses its memory order.
-        for i, parameter in enumerate(trained_by(self.optimizer)):
-            for key, value in saved["state"].get(i, {}).items():
-                if isinstance(value, Tensor) and value.layout == torch.strided:
-                    state = self.optimizer.state[parameter]
-                    alike = value.ndim == parameter.ndim > 0
-                    state[key] = laid_out_like(parameter, value) if alike else value.to(state[key].device, copy=True)
+    def _load_model(self, tx: Transaction, state: dict[str, Any]) -> bool:
+        """Returns whether a shape has changed. What a resumed script has yet to add to its model is left out."""
+        live, modules = self._tensors(), dict(self.model.named_modules())
+        reshaped = any(name in live and live[name].shape != t.shape for name, t in state["tensors"].items())
+        for name, values in state["tensors"].items():
+            tensor = live.get(name)
+            if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
+                path, _, leaf = name.rpartition(".")
+                if path in modules and (hasattr(modules[path], leaf) or not self._own_loop):
+                    tx.set_attribute(modules[path], leaf, values.to(self.device))
+            elif tensor.shape != values.shape:
+                self.followers.of(tensor)  # refuses if a copy could not follow
+                tx.resize(tensor, values)
+            elif tensor.layout == torch.strided and 0 not in tensor.stride():
+                tx.writable(tensor).copy_(values)
+                tx.set_attribute(tensor, "grad", None)
+        for path in state["sizes"].keys() & modules.keys():
+            for attribute, size in state["sizes"][path].items():
+                tx.set_attribute(modules[path], attribute, size)
+        wanted = self._first_attributes | state["attributes"]
+        stored = (self._first_paths | {path for path, _ in wanted}) & modules.keys()
+        for path, name in wanted.keys() | self._attributes().keys():
+            if path in stored:
+                tx.set_item(vars(modules[path]), name, wanted.get((path, name), ABSENT))
+        for path, extra in state["extra"].items():
+            if path in modules:
+                tx.on_rollback(partial(modules[path].set_extra_state, modules[path].get_extra_state()))
+                modules[path].set_extra_state(extra)
+        return reshaped
+
+    def _load_optimizer(self, tx: Transaction, state: dict[str, Any]) -> None:
+        if self._own_loop:
+            tx.set_attribute(self, "load_notes", self.notes_on_loading(state))
+            self._named_state.load(tx, self.optimizer, state, self._tensors())
+        else:
+            load_in_place(tx, self.optimizer, state["optimizer"])
+        load_wrapper_states(tx, self.optimizer, state.get("optimizer_wrappers", []), self._tensors())
 
 
 def _is_plain(value: object) -> bool:

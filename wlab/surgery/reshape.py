@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from wlab.errors import Refused
 from wlab.frames import user_line
 from wlab.surgery import sizes, verify
+from wlab.surgery.copies.following import Reindexing
 from wlab.surgery.ema import RESTART
 from wlab.surgery.freezing import NEW
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
 from wlab.surgery.network import Network
-from wlab.surgery.optimizer_state import initial_value, require_sliceable, state_along
+from wlab.surgery.optimizer_state import initial_value, require_sliceable, state_along, state_of
 from wlab.surgery.plan import Move, Plan
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.sizes import Setting
@@ -78,12 +79,14 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
         neurons, columns = plan.of(graph.neuron_slot(layer)), plan.of(graph.column_slot(layer))
         if neurons or columns:
             moved.append(LayerMove(layer, _origins(neurons), _origins(columns), layer.neurons, layer.inputs))
-    tensor_moves = [move for move in plan.moves.values() if move.slot.axis >= 0]
+    mirrored = _mirrored(network, plan)
+    tensor_moves = [move for start, move in plan.moves.items() if move.slot.axis >= 0 and start not in mirrored]
+    plan = replace(plan, moves=plan.moves | mirrored)
     shapes = {move.slot.name: (move.slot.tensor, list(move.slot.tensor.shape)) for move in tensor_moves}
     _require_memory(network, tensor_moves)
     survivors = plan.survivors(graph)
     renormalises = any((survivors[labels] != 1).any() for labels in graph.normalised)
-    check = verify.Check(network, plan, tensor_moves, renormalises)
+    check = verify.Check(network, plan, [*tensor_moves, *mirrored.values()], renormalises)
 
     for move in tensor_moves:
         require_sliceable(network.optimizer, move.slot.tensor, move.slot.name)
@@ -94,6 +97,7 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
         _initialise(network, tensor_moves, moved, seed, match_scale=renormalises)
         for move in tensor_moves:
             network.ema.settle(move.slot.tensor)
+    _move_copies(network, tx, tensor_moves)
     network.forget_shapes(tx)
 
     refusals = []
@@ -102,6 +106,7 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
         try:
             with tx.attempt():
                 guessed = {setting: _set(network.model, tx, setting, value) for setting, value in guess.items()}
+                network.followers.settle(tx)
                 after, drift = check.passed()
         except Refused as refusal:
             refusals.append(refusal)
@@ -114,6 +119,24 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
         left += [_dotted(*setting) for setting in guesses.likely if setting not in guess]
         return Reshaped(moved, tensors, reported, drift, left)
     raise refusals[0]
+
+
+def _mirrored(network: Network, plan: Plan) -> dict[int, Move]:
+    """The same moves for the copies inside the model. The forward pass may run those, so the checks must know."""
+    mirrored = {}
+    for move in plan.moves.values():
+        for _, tensor in network.followers.of(move.slot.tensor):
+            if move.slot.axis >= 0 and (slot := network.graph.slot(tensor, move.slot.axis)):
+                mirrored[slot.start] = Move(slot, move.index, move.copy)
+    return mirrored
+
+
+def _move_copies(network: Network, tx: Transaction, moves: list[Move]) -> None:
+    steps: dict[Tensor, list[Reindexing]] = defaultdict(list)
+    for move in moves:
+        steps[move.slot.tensor].append(Reindexing(move.slot.axis, move.index, np.flatnonzero(move.copy)))
+    for tensor, reindexings in steps.items():
+        network.followers.reindex(tx, tensor, reindexings)
 
 
 def _dotted(path: str, name: str) -> str:
@@ -152,7 +175,7 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
             tensor.grad = laid_out_like(tensor, _selected(move, grad, 0.0))
         for key, state in states:
             values = _selected(move, state, initial_value(network.optimizer, tensor, key))
-            tx.set_item(network.optimizer.state[tensor], key, laid_out_like(tensor, values))
+            tx.set_item(state_of(network.optimizer, tensor), key, laid_out_like(tensor, values))
         if (average := network.ema.of.get(tensor)) is not None:
             tx.set_item(network.ema.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
         if ages is not None:

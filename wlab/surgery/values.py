@@ -49,6 +49,7 @@ def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> N
         if tensor.shape[:2] == part.tensor.shape[:2]:
             part.put(index, part.take(index, tensor).masked_fill_(mask, initial), tensor)
     network.ema.settle(part.tensor)
+    network.followers.write(tx, part, index, mask)
 
 
 def reinitialise(network: Network, tx: Transaction, layer: Layer, neurons: Ints, seed: int) -> None:
@@ -120,6 +121,7 @@ def override(
         part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))
         if (average := network.ema.of.get(part.tensor)) is not None:
             part.put(index_on(rows, neurons), rows, tx.writable(average))
+        network.followers.write(tx, part, index_on(rows, neurons))
 
 
 def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values: Tensor | float) -> None:
@@ -129,6 +131,7 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
         part.put(index, initial, tensor)
     part.put(index, values.to(part.tensor) if isinstance(values, Tensor) else values)
     network.ema.settle(part.tensor)
+    network.followers.write(tx, part, index)
 
 
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:

@@ -89,7 +89,9 @@ def set_lr_factor(state: State, tx: Transaction, change: WeightChange, selection
 def _set_rates(state: State, tx: Transaction, new: dict[int, Rates]) -> bool:
     """Returns whether any layer's settings have changed."""
     changed = {layer: rates for layer, rates in new.items() if rates is not state.network.rates[layer]}
+    state.network.hold_slow_weights(tx)  # so that a neuron that is unfrozen does not jump at the next copy
     state.network.set_rates(tx, changed)
+    state.network.hold_slow_weights(tx)
     return bool(changed)
 
 

@@ -19,6 +19,7 @@ from wlab.recipe import optimizer_choice, patterns
 from wlab.recipe.config import Recipe, recipe_of
 from wlab.recipe.parsing import in_full, parse
 from wlab.surgery.isolation import preserve_state
+from wlab.surgery.optimizer_state import state_of
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note, count, listed
 
@@ -113,7 +114,7 @@ def apply_optimizer(state: State, tx: Transaction, change: OptimizerChange) -> R
         if group["rule"] == "frequency_estimator":
             group["step"] = state.step
     own_was_training = schedule.own_trains
-    had_state = any(state.network.optimizer.state.get(optimizers.named[name]) for name in names)
+    had_state = any(state_of(state.network.optimizer, optimizers.named[name]) for name in names)
     kept = optimizers.assign(tx, group, names)
     schedule.regroup(tx, state.step, whole=whole_model)
     lr = schedule.effective(optimizers.groups[-1] if group else optimizers.own.param_groups[0])

@@ -158,9 +158,10 @@ def apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
         return Reply(f"No neuron of {selection.layers[0].layer} is selected, so nothing changed.", changed=False)
     if change.seed:
         tx.set_attribute(state, "draws", state.draws + 1)
-    reply = IMPLEMENTATIONS[change.operation](state, tx, change, selection)
+    with state.network.with_copies() as followers:
+        reply = IMPLEMENTATIONS[change.operation](state, tx, change, selection)
     if not change.row.changes_shapes:  # otherwise the reply lists every layer that the new shape has reached
         reply.layers = selection.layer_changes()
     if reply.changed:
-        reply.notes += keep_ftrl_weights(state.optimizer, tx)
+        reply.notes += followers.notes() + keep_ftrl_weights(state.optimizer, tx)
     return reply

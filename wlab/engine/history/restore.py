@@ -29,7 +29,7 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> Reply:
 
     saved = checkpoints.read(target)
     change, identical = _carry_over(state, saved, request)
-    reply = Reply(notes=_notes(history, change, request))
+    reply = Reply(notes=_notes(history, change, request) + state.network.notes_on_loading(saved["network"]))
     reply.describe("Restored", "restore", f"checkpoint {target.id}: from step {state.step:,} to step {target.step:,}.")
     if edit.dry_run:
         return history.stamp(reply.as_dry_run())

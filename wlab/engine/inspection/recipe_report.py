@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from wlab.engine.training.state import State
 from wlab.recipe import optimizer_choice
 from wlab.recipe.config import recipe_of
 from wlab.recipe.parsing import Fields, as_text, in_full
+from wlab.surgery.combined_optimizer import parts_of
 from wlab.text import listed, printable
 
 _NOT_SHOWN = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
@@ -18,7 +20,7 @@ _NOT_SHOWN = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "
 
 def describe_recipe(state: State) -> dict[str, Any]:
     """The fields of `wlab.v1.Recipe`."""
-    groups = [_group(state, group) for group in state.optimizer.param_groups if group["params"]]
+    groups = [_group(state, group) for group in _all_optimizers(state).param_groups if group["params"]]
     settings = state.settings
     active = state.recipe if state.has("recipe") else None
     in_force = active.recipe if active else None
@@ -70,18 +72,27 @@ def _wlab_groups(state: State) -> list[dict[str, Any]]:
     return state.optimizers.groups if state.has("optimizers") else []
 
 
+def _all_optimizers(state: State) -> Optimizer:
+    """An own loop may have others beside the one that the schedule belongs to."""
+    return state.network.optimizer if state.has("network") else state.optimizer
+
+
+def _is_in(group: dict[str, Any], groups: list[dict[str, Any]]) -> bool:
+    return any(group is other for other in groups)
+
+
 def _named_parameters(state: State) -> dict[str, Tensor]:
     return state.network.trained() if state.has("network") else dict(state.task.model.named_parameters())
 
 
 def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
     names = {parameter: name for name, parameter in _named_parameters(state).items()}
-    ours = any(group is other for other in _wlab_groups(state))
+    ours = _is_in(group, _wlab_groups(state))
     if "rule" in group:
         settings = optimizer_choice.settings_of(group)
     else:
         settings = {key: value for key, value in group.items() if key not in _NOT_SHOWN}
-    own = state.optimizers.own if state.has("optimizers") else state.optimizer
+    own = next(part for part in parts_of(_all_optimizers(state)) if _is_in(group, part.param_groups))
     scheduler = state.schedule.scheduler
     schedule = optimizer_choice.schedule_of(group) if ours else scheduler and type(scheduler).__name__
     return {
@@ -89,7 +100,7 @@ def _group(state: State, group: dict[str, Any]) -> dict[str, Any]:
         "origin": "wlab" if ours else "model file",
         "parameters": [names.get(parameter, "(unnamed)") for parameter in group["params"]],
         "size": sum(parameter.numel() for parameter in group["params"]),
-        "lr": state.schedule.effective(group),
+        "lr": state.schedule.effective(group) if _is_in(group, state.schedule.groups) else float(group["lr"]),
         "schedule": schedule and str(schedule),
         "tag": group["tag"] if "rule" in group else None,
         "settings": json.dumps({str(name): _plain(value) for name, value in settings.items()}),

@@ -12,7 +12,9 @@ from wlab.optim.base import RuleOptimizer
 from wlab.optim.quantization import quantized
 from wlab.surgery.combined_optimizer import CombinedOptimizer
 from wlab.surgery.network import Network
+from wlab.surgery.optimizer_state import state_of
 from wlab.surgery.transaction import ABSENT, Transaction
+from wlab.surgery.wrapped_optimizers import innermost, nested
 
 Group = dict[str, Any]  # a parameter group. Those of wlab's optimizer have `names` beside `params`
 # Optimizer state that means the same in one of torch's optimizers and in one of wlab's rules.
@@ -68,12 +70,12 @@ class Optimizers:
 
     def _carried_state(self, parameter: Tensor, settings: Group | None) -> dict[str, Any]:
         """The part of the parameter's optimizer state that the new rule can go on with."""
-        old = self._network.optimizer.state.get(parameter)
+        old = state_of(self._network.optimizer, parameter)
         if not old or settings is None:
             return {}
         group = next(g for g in self._network.optimizer.param_groups if any(p is parameter for p in g["params"]))
         if "rule" not in group:
-            equivalents = _EQUIVALENT_STATE.get((type(self.own), settings["rule"]), {})
+            equivalents = _EQUIVALENT_STATE.get((type(innermost(self.own)), settings["rule"]), {})
             state = {new_key: old.get(key) for key, new_key in equivalents.items()}
         elif group["rule"] == settings["rule"]:
             state = {key: old.get(key) for key in settings["initial_slots"]}
@@ -96,7 +98,8 @@ class Optimizers:
             for key, items in original.items():
                 tx.set_item(group, key, [item for item, p in zip(items, original["params"]) if p not in taken])
         for parameter in taken:
-            tx.set_item(self.own.state, parameter, ABSENT)
+            for optimizer in nested(self.own):
+                tx.set_item(optimizer.state, parameter, ABSENT)
 
     def _combined(self) -> torch.optim.Optimizer:
         return CombinedOptimizer(self.own, self._ours) if self._ours else self.own

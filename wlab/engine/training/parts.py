@@ -17,21 +17,28 @@ from wlab.surgery.transaction import Transaction
 class NetworkPart:
     """The model and its optimizer, with their freezes and learning rate factors."""
 
-    def __init__(self, network: Network, *, keep_lr: bool = False) -> None:
-        """With `keep_lr`, loading leaves the learning rates alone, since an own loop's scheduler is not rewound."""
-        self.network, self._keep_lr = network, keep_lr
+    def __init__(self, network: Network) -> None:
+        self.network = network
 
     def state_dict(self) -> dict[str, Any]:
         return self.network.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any], tx: Transaction) -> None:
-        live = self.network.state_dict()
-        learning_rates = [group["lr"] for group in self.network.optimizer.param_groups]
+        live = self.network.core_state()
         filled = {key: codec.fill_opaque(saved[key], live[key]) for key in ("optimizer", "extra")}
         self.network.load_state_dict(saved | filled, tx)
-        if self._keep_lr:
-            for group, lr in zip(self.network.optimizer.param_groups, learning_rates):
-                group["lr"] = lr
+
+
+def with_layer_ids(saved: dict[str, Any], ids: dict[int, int]) -> dict[str, Any]:
+    """A run's state dict with its layers numbered anew. A layer that is not in `ids` is left out."""
+
+    def renumbered(part: dict[str, Any], *keys: str) -> dict[str, Any]:
+        return part | {key: {ids[i]: v for i, v in part[key].items() if i in ids} for key in keys if key in part}
+
+    return saved | {
+        "network": renumbered(saved["network"], "rates"),
+        "neurons": renumbered(saved["neurons"], "arrays", "references", "keys", "updates"),
+    }
 
 
 class SamplesPart:

@@ -25,7 +25,7 @@ from wlab.engine.training.active_recipe import ActiveRecipe
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
-from wlab.engine.training.parts import LossPart, NetworkPart, SamplesPart
+from wlab.engine.training.parts import LossPart, NetworkPart, SamplesPart, with_layer_ids
 from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.surgery.layers import Layer, Mask
@@ -121,7 +121,6 @@ class State:
         self.draws = 0  # edits that drew random weights, so that no two draw the same
         self.eval_due = False  # this step's scheduled evaluation has not finished
         self.observed_epoch = 0  # of an own loop, which has no position
-        self.metrics: dict[str, float] = {"model-params": self.count_parameters()}  # the latest value of each
         self.parts: dict[str, Part] = {
             "counters": _Attributes(self._counters, self._set_counters),
             "settings": _Attributes(lambda: self.settings.to_dict(), self._set_settings),
@@ -130,6 +129,7 @@ class State:
             "samples": SamplesPart(samples),
             "loss": LossPart(task),
         }
+        self.metrics: dict[str, float] = {"model-params": self.count_parameters()}  # the latest value of each
         # What is derived from the state is keyed by these, so that nobody has to invalidate it.
         self._revisions = itertools.count(1)
         self.revision = 0  # new after a step, a scheduled evaluation, an edit or a load
@@ -177,6 +177,8 @@ class State:
         return {name: part.state_dict() for name, part in self.parts.items()}
 
     def load_state_dict(self, saved: dict[str, Any], tx: Transaction) -> None:
+        if self.has("network") and (ids := self.network.new_layer_ids(saved["network"])):
+            saved = with_layer_ids(saved, ids)
         for name in sorted(self.parts, key=_LOAD_ORDER.index):
             self.parts[name].load_state_dict(saved[name], tx)
         tx.on_commit(self.record_change)
@@ -228,6 +230,8 @@ class State:
         return self.network.layers if self.has("network") else []
 
     def count_parameters(self) -> int:
+        if self.has("network"):
+            return self.network.count_parameters()
         return sum(parameter.numel() for parameter in self.task.model.parameters())
 
     def stateful_modules(self) -> nn.Module:

@@ -136,12 +136,13 @@ class _ModelHooks:
         self._state, self._network = state, state.network
         self._counter = ActivationCounter(state.network)
         self._measuring = False
-        self._cached_at: int | None = None
+        self._cached_at: tuple[int, int] | None = None
 
     def begin(self, measuring: bool | None) -> None:
         state = self._state
-        if self._cached_at != state.last_change:  # an edit or a load may have replaced buffers, or the optimizer
-            self._cached_at = state.last_change
+        version = state.last_change, self._network.notice_groups()
+        if self._cached_at != version:  # an edit, a load or the script may have replaced buffers, or the optimizer
+            self._cached_at = version
             self._modules = state.stateful_modules()
             self._buffers = BufferBackup(self._modules)
             self.parameters = trained_by(state.optimizer)

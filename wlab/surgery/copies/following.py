@@ -1,0 +1,165 @@
+"""Does to the copies of the weights what an edit or a load does to the model."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wlab.errors import Refused
+from wlab.surgery.copies.evidence import memory_of
+from wlab.surgery.copies.search import Copy
+from wlab.surgery.layers import Ints, Part, index_on
+from wlab.surgery.sizes import is_size
+from wlab.surgery.transaction import Transaction, laid_out_like
+from wlab.text import Note, listed
+
+
+class Reindexing(NamedTuple):
+    axis: int
+    origins: Ints  # for each new position, the old one that it is taken from
+    new: Ints  # the positions that did not exist
+
+
+class Followers:
+    """The copies as one search found them. It serves for one edit or one load, and is made before that."""
+
+    def __init__(self, copies: Collection[Copy] = ()) -> None:
+        self.copies = copies
+        self._own: dict[int, list[tuple[Copy, Tensor]]] = defaultdict(list)  # by the id of the model's tensor
+        self._aliases: list[tuple[Copy, Tensor, Tensor]] = []  # each with the tensor whose memory it shares
+        self._followed: dict[str, None] = {}
+        owners = {memory_of(pair.source): pair.source for copy in copies for pair in copy.pairs}
+        for copy in sorted(copies, key=lambda copy: copy.kind == "alias"):
+            for source, tensor in copy.pairs:
+                if copy.kind == "unclear" or owners.setdefault(memory_of(tensor), tensor) is tensor:
+                    self._own[id(source)].append((copy, tensor))
+                else:
+                    self._aliases.append((copy, tensor, owners[memory_of(tensor)]))
+        self._sizes = [(ours, theirs, _sizes(ours)) for copy in copies for ours, theirs in copy.modules]
+
+    def of(self, source: Tensor) -> list[tuple[Copy, Tensor]]:
+        """The tensors that must change with this one of the model. Refuses if that is unclear."""
+        for copy, _ in self._own.get(id(source), ()):
+            if copy.kind == "unclear":
+                raise Refused(
+                    f"The script's `{copy.name}` may be a copy of these weights, but {copy.doubt}. So wlab cannot tell "
+                    "how to change it with them, and nothing was changed. Keep a copy as a module or a state dict, "
+                    "with the name of what it copies and `ema` or `target` in its own name.",
+                    code="unclear_copy",
+                )
+        return self._own.get(id(source), [])
+
+    def notes(self) -> list[str]:
+        if not (names := [f"`{name}`" for name in self._followed if name]):
+            return []
+        return [Note(f"The script's copies of the weights change with them: {listed(names, 8)}.", "copies_followed")]
+
+    def reindex(self, tx: Transaction, source: Tensor, steps: list[Reindexing]) -> None:
+        """Call this once the model's tensor has its new values. A copy keeps its own, except at new positions."""
+        for copy, tensor in self.of(source):
+            values = tensor.detach()
+            for axis, index, _ in steps:
+                values = values.index_select(axis, index_on(values, index))
+            for axis, _, new in steps:
+                fresh = source.detach().index_select(axis, index_on(source, new)).to(values)
+                values.index_copy_(axis, index_on(values, new), fresh if copy.kind == "weights" else fresh.zero_())
+            _replace(tx, tensor, laid_out_like(tensor, values))
+            self._followed[copy.name] = None
+
+    def write(
+        self, tx: Transaction, part: Part, index: Tensor, mask: Tensor | None = None, *, slow_only: bool = False
+    ) -> None:
+        """Give the copies the model's values in these rows, or only where `mask` is set in them."""
+        for copy, tensor in self._own.get(id(part.tensor), []) if slow_only else self.of(part.tensor):
+            if copy.kind != "weights" or (slow_only and not copy.writes_back):
+                continue
+            there = index.to(tensor.device)
+            rows = part.take(index).to(tensor)
+            if mask is not None:
+                rows = torch.where(mask.to(tensor.device), rows, part.take(there, tensor))
+            values = tensor.detach().clone()
+            part.put(there, rows, values)
+            _overwrite(tx, tensor, values)
+            self._followed[copy.name] = None
+
+    def settle(self, tx: Transaction) -> None:
+        """After a change of shape, update the size attributes of the copies, and join aliases to their tensors."""
+        for ours, theirs, before in self._sizes:
+            for name, size in _sizes(ours).items():
+                if name in before and size != before[name] and vars(theirs).get(name) == before[name]:
+                    tx.set_attribute(theirs, name, size)
+            if isinstance(theirs, nn.RNNBase):
+                tx.on_commit(theirs.flatten_parameters)
+        for copy, tensor, owner in self._aliases:
+            if memory_of(tensor) != memory_of(owner):
+                _replace(tx, tensor, owner.detach())
+                self._followed[copy.name] = None
+
+    def state_dict(self, named: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
+        """By each copy's name, its kind and its tensors. Those among the model's `named` tensors are left out."""
+        stored: dict[str, dict[str, Any]] = {}
+        for name, copy, tensor in self._outside(named, named):
+            stored.setdefault(copy.name, {"kind": copy.kind, "tensors": {}})["tensors"][name] = tensor
+        return stored
+
+    def load_state_dict(
+        self, tx: Transaction, saved: dict[str, dict[str, Any]], named: dict[str, Tensor], loaded: Collection[str]
+    ) -> None:
+        """Call this once the model has its `loaded` tensors. A copy that is not in `saved` takes their values."""
+        for name, copy, tensor in self._outside(named, loaded):
+            source, values = named[name], saved.get(copy.name, {}).get("tensors", {}).get(name)
+            if values is None or values.shape != source.shape:
+                if copy.kind == "statistics" and tensor.shape == source.shape:
+                    continue
+                values = source.detach() if copy.kind == "weights" else torch.zeros_like(source)
+            if tensor.shape == values.shape:
+                _overwrite(tx, tensor, values)
+            else:
+                _replace(tx, tensor, laid_out_like(tensor, values.to(tensor.dtype)))
+        self.settle(tx)
+
+    def _outside(self, named: dict[str, Tensor], left_out: Iterable[str]) -> Iterator[tuple[str, Copy, Tensor]]:
+        skipped = {id(named[name]) for name in left_out if name in named}
+        for name, source in named.items():
+            for copy, tensor in self._own.get(id(source), ()):
+                if copy.kind in ("weights", "statistics") and not copy.in_optimizer and id(tensor) not in skipped:
+                    yield name, copy, tensor
+
+
+def _sizes(module: nn.Module) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if k != "training" and (is_size(v) or isinstance(v, bool))}
+
+
+@contextmanager
+def _writing(tensor: Tensor) -> Iterator[None]:
+    """A copy that was made in inference mode can be written only in that mode."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        yield
+
+
+def _overwrite(tx: Transaction, tensor: Tensor, values: Tensor) -> None:
+    def put(new: Tensor) -> None:
+        with _writing(tensor):
+            tensor.detach().copy_(new)
+
+    tx.on_rollback(partial(put, tensor.detach().clone()))
+    put(values)
+
+
+def _replace(tx: Transaction, tensor: Tensor, values: Tensor) -> None:
+    """Give the tensor the memory of `values`. It stays the same object, so it does not matter who holds it."""
+
+    def put(new: Tensor, grad: Tensor | None) -> None:
+        with _writing(tensor):
+            tensor.set_(new)  # type: ignore[call-overload]
+        if tensor.is_leaf:
+            tensor.grad = grad
+
+    tx.on_rollback(partial(put, tensor.detach(), tensor.grad if tensor.is_leaf else None))
+    if not tensor.is_leaf and not tensor._is_view():  # a clone that was never detached leads back to the old shape
+        tx.on_commit(tensor.detach_)
+    put(values, None)
