@@ -216,6 +216,15 @@ def test_other_models_are_left_alone_and_a_named_target_is_not(tmp_path):
         assert target_net[0].out_features == 11
 
 
+def test_a_deeper_teacher_that_the_model_was_cut_from_is_left_alone(tmp_path):
+    model = nn.Sequential(mlp(), nn.Linear(3, 3))
+    teacher = nn.Sequential(copy.deepcopy(model[0]), nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
+    before = bits(teacher)
+    with scripted(tmp_path, model, adam(model), lambda step: teacher) as run:
+        run.step(1), run.prune(0, [1]), run.zero(1, [1])
+        assert bits(teacher) == before
+
+
 class Twins(nn.Module):
     def __init__(self, seeds):
         super().__init__()
@@ -255,9 +264,9 @@ def test_an_unclear_holder_is_named_and_nothing_changes(make, tmp_path):
 
 
 class WithTarget(nn.Module):
-    def __init__(self, use):
+    def __init__(self, use, make=mlp):
         super().__init__()
-        net = mlp()
+        net = make()
         self.target, self.net, self.use = copy.deepcopy(net).requires_grad_(False), net, use
 
     def forward(self, x):
@@ -282,6 +291,22 @@ def test_a_copy_inside_the_model_is_no_layer_and_follows(use, tmp_path):
         assert model.target[0].out_features == 10 and run.status().metrics["model-params"] == count(model.net)
         run.restore(1)
         assert bits(model.target) == bits(mlp())
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.rnn, self.out = 12, nn.LSTM(8, 12, batch_first=True), nn.Linear(12, 3)
+
+    def forward(self, x):
+        return self.out(self.rnn(x[:, None])[0].reshape(-1, self.hidden))
+
+
+def test_a_called_copy_of_a_recurrent_model_follows_with_its_size_attribute(tmp_path):
+    model = WithTarget("called", Recurrent)
+    with scripted(tmp_path, model, adam(model)) as run:
+        run.step(1), run.prune(0, [1]), run.step(1)
+        assert model.target.hidden == model.target.rnn.hidden_size == 11
 
 
 def test_a_copy_that_is_added_to_the_model_later(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -63,6 +64,7 @@ class Network:
         self.followers = Followers()  # the copies of the weights, while an edit or a load is under way
         self.layers = find_layers(self.model, self._copies.inside)
         self.by_id = {layer.id: layer for layer in self.layers + head_layers(self.layers)}
+        self._traced_layers = [*self.by_id.values(), *self._layers_of_copies()]
         self.rates = {layer.id: Rates.normal(layer.neurons) for layer in self.by_id.values()}
         self.bias_correction = BiasCorrection(optimizer)
         self.ema = EMA()
@@ -73,12 +75,18 @@ class Network:
         self.load_notes: list[str] = []  # what the latest load could not bring back
         self._scalers: list[UpdateScaler] = []
         self.samples = samples
-        self.graph, following_ops = trace(self.model, list(self.by_id.values()), forward, device)
+        self.graph, following_ops = trace(self.model, self._traced_layers, forward, device)
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
             self.graph = self.retrace()
         following_ops.annotate(self.model, self.graph)
         self._first_attributes = self._attributes()
         self._first_paths = {path for path, _ in self.model.named_modules()}
+
+    def _layers_of_copies(self) -> list[Layer]:
+        """Only the tracer knows these, since the forward pass may run a copy that is inside the model."""
+        found = [layer for layer in find_layers(self.model) if id(layer.module) in self._copies.inside]
+        found = [replace(layer, id=number) for number, layer in enumerate(found, len(self.layers))]
+        return found + head_layers(found)
 
     def before_update(self) -> None:
         self.bias_correction.save()
@@ -262,12 +270,12 @@ class Network:
         return self.graph.flops / self.samples
 
     def retrace(self) -> Graph:
-        return trace(self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried)[0]
+        return trace(self.model, self._traced_layers, self.forward, self.device, self.graph.carried)[0]
 
     def trace_new_calls(self) -> None:
         """Trace again, because `forward` now runs more of the model than it did."""
         self.graph, following_ops = trace(
-            self.model, list(self.by_id.values()), self.forward, self.device, self.graph.carried
+            self.model, self._traced_layers, self.forward, self.device, self.graph.carried
         )
         following_ops.annotate(self.model, self.graph)
 

@@ -86,7 +86,7 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
     _require_memory(network, tensor_moves)
     survivors = plan.survivors(graph)
     renormalises = any((survivors[labels] != 1).any() for labels in graph.normalised)
-    check = verify.Check(network, plan, [*tensor_moves, *mirrored.values()], renormalises)
+    check = verify.Check(network, plan, [move for move in plan.moves.values() if move.slot.axis >= 0], renormalises)
 
     for move in tensor_moves:
         require_sliceable(network.optimizer, move.slot.tensor, move.slot.name)
@@ -126,7 +126,7 @@ def _mirrored(network: Network, plan: Plan) -> dict[int, Move]:
     mirrored = {}
     for move in plan.moves.values():
         for _, tensor in network.followers.of(move.slot.tensor):
-            if move.slot.axis >= 0 and (slot := network.graph.slot(tensor, move.slot.axis)):
+            if slot := network.graph.slot(tensor, move.slot.axis):
                 mirrored[slot.start] = Move(slot, move.index, move.copy)
     return mirrored
 

@@ -52,6 +52,7 @@ class Search:
         self._trained = {id(p) for o in (self.optimizer, *others) for p in trained_by(o) if p.requires_grad}
         self._members = {id(module): path for path, module in self.model.named_modules()}
         self._working: set[int] = set()  # the ids of frozen modules that look like a copy, and are parts of the model
+        self._of_other_models: set[int] = set()  # the ids of the modules of other architectures
         self._sources = Sources(self.model, self.optimizer, ())
         self._taken: set[int] = set()  # the ids of tensors and modules that have been decided on
         self._foreign: set[object] = set()  # the memory of other models
@@ -97,17 +98,15 @@ class Search:
                 self._foreign.update(map(memory_of, trained))
             return
         named = holder.name in self.known or _names_a_copy(self._inner_words(holder) if inside else holder.words())
+        if id(module) in self._of_other_models and not named:
+            self._foreign.update(memory_of(p) for p in module._parameters.values() if p is not None and is_dense(p))
+            return
         options = self._sources.of_module(module)
         if inside:
             options = [option for option in options if any(id(p.source) in self._trained for p in option.pairs)]
         if not options:
-            if (
-                not inside
-                and not named
-                and len(own) == len(parameters)
-                and {p.shape for p in own} - self._sources.shapes
-            ):
-                self._leave_alone(module)  # another architecture, whatever layers it has in common with the model
+            if not inside and not named and len(own) == len(parameters) and not self._holds_only_matches(module):
+                self._of_other_models.update(map(id, module.modules()))
             return
         options, alike = _likeliest(holder, options)
         if inside and not self._is_inner_copy(holder, alike, named):
@@ -121,6 +120,10 @@ class Search:
             doubt = f"its weights resemble the model's only in part (correlation {alike.correlation:.2f})"
         self._add(holder, "weights", options, doubt)
         self._taken.update(id(copy) for _, copy in options[0].modules)
+
+    def _holds_only_matches(self, module: nn.Module) -> bool:
+        """Otherwise it is another architecture, though it may have some layers or weights in common with the model."""
+        return all(self._sources.of_module(child) for child in module.children() if parameters_of(child))
 
     def _is_inner_copy(self, holder: Holder, alike: Likeness, named: bool) -> bool:
         """Values are not enough here: a model's blocks may be clones of one another, with some of them frozen."""
