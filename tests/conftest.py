@@ -6,6 +6,7 @@ import tempfile
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests import grpc ahead of wlab
+os.environ["WLAB_STRICT"] = "1"  # an error in wlab's own code fails the test
 for variable in ("WLAB_SERVER", "WLAB_TOKEN", "PYTHONDONTWRITEBYTECODE"):  # hundreds of processes import wlab
     os.environ.pop(variable, None)
 # The record of live runs. It is set here, and not in a fixture, so that fork servers inherit it too.

@@ -1,5 +1,6 @@
 """Wording shared by the server and its clients."""
 
+import sys
 import time
 from collections.abc import Iterable
 
@@ -24,6 +25,12 @@ def printable(text: str, *, lines: bool = False) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or (lines and c == "\n") else repr(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """On standard error, among the lines of a user's script."""
+    named = message if message.startswith("wlab ") else f"wlab: {message}"
+    print(printable(named, lines=True), file=sys.stderr, flush=True)
 
 
 def plural(number: int, noun: str) -> str:

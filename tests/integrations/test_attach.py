@@ -152,7 +152,7 @@ def test_a_watched_loop_ends_with_the_same_bits(loop, attached):
         assert ends[0] == ends[1]
         shown = list(run.metrics()["train-loss"].values())
         if loop is accumulating:  # two batches a step, and the scaler skips some updates
-            means = iter([(a + b) / 2 for a, b in zip(losses[::2], losses[1::2])])
+            means = iter([1e3 * (a + b) / 2 for a, b in zip(losses[::2], losses[1::2])])
             assert all(any(mean == pytest.approx(loss, rel=0.02) for mean in means) for loss in shown[:8])
         else:
             assert shown[:36] == pytest.approx(losses, rel=1e-4)
@@ -362,8 +362,8 @@ def test_a_stream_and_a_second_optimizer(attached):
     with attached(plain, model, first, DataLoader(Stream(), 8)) as run:
         assert run.step(20).values["train-acc"] == pytest.approx(accuracy_of(*seen[-1]))
         assert not second.state  # the loop never steps it, and neither does wlab
-        with refused("unsupported_by_run"):
-            run.prune(1, [0])
+        run.prune(1, [0])
+        assert run.step(2).step == 22 and model[6].in_features == 5
         with refused("no_sample_ids", "IterableDataset"):
             run.deny([1])
 
@@ -425,14 +425,16 @@ def test_a_loop_that_calls_forward_and_evaluates_with_class_weights(attached):
     assert not hasattr(Net.forward, "__wrapped__")
 
 
-@pytest.mark.parametrize("same_model", [True, False])
-def test_wlab_leaves_a_loop_that_goes_on_with_something_else(same_model, tmp_path):
+def test_wlab_follows_a_new_optimizer_and_leaves_a_new_model(tmp_path):
     model, optimizer, loader = parts()
-    run = wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path)
-    plain(model, optimizer, loader, [0])
-    model = model if same_model else parts()[0]
-    plain(model, torch.optim.SGD(model.parameters()), loader, [0, 1])
-    with refused("no_server", kind=wlab.NoServer):
-        wlab.connect(run.address).status()
-    *_, warning, _, _ = wlab.Client(FolderChannel(tmp_path)).events()
-    assert f"another {'optimizer' if same_model else 'model'}" in warning.message
+    with wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path) as run:
+        plain(model, optimizer, loader, [0])
+        plain(model, torch.optim.SGD(model.parameters()), loader, [0, 1])
+        assert wlab.connect(run.address).status().step == 36
+        model = parts()[0]
+        plain(model, torch.optim.SGD(model.parameters()), loader, [0, 1])
+        with refused("no_server", kind=wlab.NoServer):
+            wlab.connect(run.address).status()
+    past = wlab.Client(FolderChannel(tmp_path))
+    assert list(past.metrics()["train-loss"]) == list(range(1, 37))
+    assert [event.kind for event in past.events()].count("warning") == 1

@@ -97,5 +97,5 @@ def test_steering(build, kind, hidden, logged, accumulation, tmp_path):
     callback = kind(port=0, run_dir=tmp_path / "run", paused=True)
     _, seen, train = build(tmp_path, 100, [callback], accumulation)
     with Background(train, lambda: callback.run) as run:
-        steer(run, lambda: seen, hidden, 96)
+        steer(run, lambda: seen, hidden, 96, accumulation)
         assert len(run.metrics()["eval-loss"]) == 38 * accumulation // 12  # no epoch has lost a batch

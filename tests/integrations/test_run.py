@@ -58,7 +58,7 @@ def test_a_script_is_steered_from_the_command_line(spawn, tmp_path):
     assert b"Removed neuron 0" in edits[-1].tensor_proto.string_val[0]
 
 
-def test_what_cannot_be_told_is_named_with_its_flag(spawn, tmp_path):
+def test_the_main_optimizer_is_named_with_a_flag(spawn, tmp_path):
     script = tmp_path / "gan.py"
     script.write_text(
         START
@@ -76,14 +76,13 @@ def test_what_cannot_be_told_is_named_with_its_flag(spawn, tmp_path):
                 opt_maker.step()
         """)
     )
-    refused = command("run", "--port", 0, script, cwd=tmp_path)
-    assert refused.returncode == 2 and not (tmp_path / "wlab-runs" / "gan").exists()
-    assert "It saw opt_judge (Adam), opt_maker (SGD). Name one with --optimizer NAME." in refused.stderr
+    refused = command("run", "--port", 0, "--optimizer", "opt_makr", script, cwd=tmp_path)
+    assert refused.returncode == 2 and not (tmp_path / "wlab-runs" / "gan").exists() and "opt_maker" in refused.stderr
     run = spawn("run", "--paused", "--optimizer", "opt_maker", script)
     run.step(3)
-    run.prune(0, [1])
+    run.prune("name:0", [1])
     run.step(3)
-    assert [layer.neurons for layer in run.layers()] == [4, 4] and run.status().samples_seen == 24
+    assert [layer.neurons for layer in run.layers()] == [4, 4, 1] and run.status().samples_seen == 24
     run.stop()
     assert run.end() == 0
 

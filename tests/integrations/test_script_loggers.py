@@ -83,7 +83,7 @@ def test_each_wandb_value_is_seen_once_and_close_undoes_everything(provide, kind
         importlib.import_module("wandb")
     seen, finders = [], list(sys.meta_path)
     data = {"a": 1, "b": {"c": torch.tensor([2.0], requires_grad=True)}, "text": "3", "row": np.ones(2), "none": None}
-    with closing(ScriptLoggers(seen.append)):
+    with closing(ScriptLoggers(seen.append, pytest.fail)):
         assert ("wandb" in sys.modules) == early
         wandb = importlib.import_module("wandb")
         for _ in range(2):
@@ -102,7 +102,7 @@ def test_a_wandb_run_that_began_earlier_is_seen_and_still_pickles(provide):
     provide("wandb", REAL_SHAPE)
     wandb, seen = importlib.import_module("wandb"), []
     run = wandb.init()
-    with closing(ScriptLoggers(seen.append)):
+    with closing(ScriptLoggers(seen.append, pytest.fail)):
         wandb.log({"a": 1})
         run.log({"b": 2})
         pickle.dumps(run)
@@ -139,7 +139,7 @@ def test_a_logger_that_is_being_imported_when_wlab_attaches_is_seen(provide):
     provide("like_torch", "")
     provide("tensorboardX", "import like_torch\n" + WRITER)
     seen, loggers = [], []
-    AfterImport("like_torch", lambda _: loggers.append(ScriptLoggers(seen.append)))
+    AfterImport("like_torch", lambda _: loggers.append(ScriptLoggers(seen.append, pytest.fail)))
     module = importlib.import_module("tensorboardX")
     with closing(loggers[0]):
         module.SummaryWriter().add_scalars("loss", {"a": 1, "b": 2}, 7)

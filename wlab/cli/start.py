@@ -143,6 +143,10 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Begin with the weights and edits of the run in the folder.")
     ] = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", envvar="WLAB_STRICT", help="End the script if wlab fails, or cannot attach."),
+    ] = False,
     model: Variable = None,
     optimizer: Variable = None,
     loader: Variable = None,
@@ -165,7 +169,7 @@ def run(
         from wlab.integrations.script import run as run_script
         from wlab.launch.options import AttachOptions, VariableNames
 
-        options = AttachOptions(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure)
+        options = AttachOptions(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure, strict)
         status = run_script(script, arguments or [], options, VariableNames(model, optimizer, loader), as_json=as_json)
     raise typer.Exit(status)
 

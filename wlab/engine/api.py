@@ -5,12 +5,12 @@ the state by submitting a `Read` of one of the functions below, which then runs 
 """
 
 from wlab.engine.control import commands
-from wlab.engine.control.capabilities import WEIGHT_EDITS, Unsupported
 from wlab.engine.control.debugger import Interrupted
 from wlab.engine.control.run import Run
 from wlab.engine.control.status import format_metrics
 from wlab.engine.data.batch_slicing import rows_of
 from wlab.engine.data.batches import Batch
+from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.engine.data.sample_records import reordered_note
 from wlab.engine.distributed.control_group import RankLost
 from wlab.engine.distributed.worker_run import WorkerRun
@@ -21,10 +21,10 @@ from wlab.engine.inspection.export import export
 from wlab.engine.inspection.recipe_report import describe_recipe
 from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.micro_batches import join_results
-from wlab.engine.training.nan_guard import Fault, Faulted
+from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import Forward, Task, scores_of, target_of
+from wlab.engine.training.task import TARGET_KEYS, Forward, Task, scores_of
 
 __all__ = [  # noqa: RUF022
     # A run, and what can be asked of it
@@ -52,12 +52,13 @@ __all__ = [  # noqa: RUF022
     "Faulted",
     "Interrupted",
     "RankLost",
-    "Unsupported",
-    "WEIGHT_EDITS",
+    "NonFinite",
+    "DataSource",
+    "LoadFailure",
+    "TARGET_KEYS",
     "accuracy",
     "join_results",
     "reordered_note",
     "rows_of",
     "scores_of",
-    "target_of",
 ]

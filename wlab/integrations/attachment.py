@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import TracebackType
 from typing import IO, Any, SupportsFloat
 
@@ -14,13 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.engine.api import Run, format_metrics
+from wlab.engine.api import format_metrics
 from wlab.errors import Refused, UsageError
-from wlab.integrations.discovery import Discovery, plain_loader
+from wlab.integrations.data.loaders import plain_loader
+from wlab.integrations.discovery import Discovery
 from wlab.integrations.loop_detector import LoopDetector
+from wlab.integrations.loop_run import Owner
 from wlab.integrations.metric_names import MAX_METRIC_NAME, MAX_METRICS, is_metric_name, stored_name
+from wlab.integrations.notices import Notices
 from wlab.integrations.patches import Patches
-from wlab.integrations.sample_ids import TrackedLoader
 from wlab.integrations.script_loggers import ScriptLoggers
 from wlab.launch.options import AttachOptions
 from wlab.launch.own_loop import OwnLoopLauncher
@@ -36,7 +39,8 @@ def attach(
             ...
         run.log(accuracy=0.93)
 
-    The options are those of `wlab run`: host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure.
+    The options are those of `wlab run`: host, port, run_dir, paused, resume, strict, tensorboard, tls_cert, tls_key and
+    insecure.
     """
     for value, kind in ((model, nn.Module), (optimizer, Optimizer), (plain_loader(loader), DataLoader)):
         if not isinstance(value, kind) and not (value is None and kind is DataLoader):
@@ -73,10 +77,12 @@ class Attachment:
         Patches.require_free()
         self._launcher = OwnLoopLauncher(options, json_out)
         self.address = self._launcher.address
-        self._detector = LoopDetector(self._launcher, discovery, self._stopped, self._record, self.detach)
-        self._patches = Patches(self._detector)
-        self._detector.watch_forward = self._patches.watch_forward
-        self._loggers = ScriptLoggers(self._record_logged)
+        self._notices = Notices(strict=options.strict)
+        owner = Owner(self._stopped, self._record, self.detach)
+        self._detector = LoopDetector(self._launcher, discovery, self._notices, owner)
+        self._loggers = ScriptLoggers(
+            self._record_logged, partial(self._notices.turn_off, "the script's logged scalars")
+        )
         # Ahead of Python's wait for other threads, which an open stream would hold up.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():
@@ -115,7 +121,7 @@ class Attachment:
     def _record_logged(self, metrics: dict[str, float]) -> None:
         """What the model logs while wlab runs it for a trace or a check is left out."""
         in_backward = torch._C._current_graph_task_id() != -1
-        if self._patches.ours or in_backward:
+        if self._detector.patches.is_listening or in_backward:
             self._logger_names |= metrics.keys()
             self._record(metrics)
 
@@ -126,27 +132,21 @@ class Attachment:
         metrics = self._waiting | metrics
         tracker = self._detector.tracker
         self._waiting = metrics if tracker is None else {}
-        if metrics and self._attached and tracker and isinstance(run := tracker.run, Run):
+        if metrics and tracker and (run := tracker.main_run):
             run.record(metrics)
             if own:
                 run.history.log("eval", format_metrics(metrics))
 
     def detach(self) -> None:
-        """Save, close the server, and leave torch as it was. Freezes, rates and denials end; shapes stay."""
+        """Save, close the server, and leave torch as it was. Freezes, factors and denials end, and shapes stay."""
         if not self._attached or os.getpid() != self._pid:
             return
-        detector = self._detector
+        self._attached = False
         try:
             self._loggers.close()
-            self._patches.close()
-            if detector.evaluations:
-                detector.evaluations.fetches(None)
-            self._attached = False
-            if tracker := detector.tracker:
-                tracker.close()
+            self._detector.patches.close()
+            self._detector.close_run()
         finally:
-            self._attached = False
-            TrackedLoader.every.clear()
             self._launcher.close()
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is _exit and threading.current_thread() is threading.main_thread():
@@ -155,6 +155,8 @@ class Attachment:
     def _stopped(self) -> None:
         tracker = self._detector.tracker
         lost = getattr(tracker and tracker.run.rank_sync, "lost", None)
+        if lost and self._launcher.another_rank_has_left:
+            raise lost
         self.detach()
         if lost:
             raise Refused(f"{lost} The run is saved, and can be resumed.", code="rank_lost")

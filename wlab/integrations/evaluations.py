@@ -1,62 +1,344 @@
-"""Reads eval-loss and eval-acc off the evaluation that a user's own loop does. It runs nothing of its own."""
+"""Reads a loss and an accuracy off the evaluation that a user's own loop does. It runs nothing of its own."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from wlab.engine.api import Forward, accuracy, scores_of
-from wlab.integrations.loop_task import LoopTask
+from wlab.engine.api import Forward, State, accuracy, scores_of
+from wlab.integrations.data.class_scores import log_probabilities
+from wlab.integrations.data.dataset_identity import is_subset_of, share_in
+from wlab.integrations.data.fetched_batch import FetchedBatch
+from wlab.integrations.data.loaders import TrackedLoader, plain_loader
+from wlab.integrations.data.sample_reader import SampleReader, cross_entropies, main_loss
+from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import SUM, Loss
-from wlab.integrations.sample_ids import TrackedLoader
+from wlab.integrations.loss_terms import LossFollower, TrainingLoss
+from wlab.integrations.notices import Notices
+from wlab.integrations.variables import CallSite, name_of
+from wlab.surgery.layers import unwrap
+from wlab.text import Note
+
+MAX_DATASETS = 16
+_MAX_LOSSES = 8  # for one batch
+_SAME_DATA = 0.9  # the share of its samples that a dataset must have in common with another
+_TRAINING_SAMPLES = Note(
+    "eval-* is not of held-out data: its samples are in the training data too.", "eval_not_held_out"
+)
+
+
+@dataclass
+class _Dataset:
+    own_name: str
+    # 0 for the training data itself, 1 for another dataset with its samples, and 2 for held-out data.
+    rank: int
+    dataset: Any
+    site: CallSite
+    variable: str | None
+    step: int = -1  # of its latest evaluation
+    latest: list[dict[str, float]] = field(default_factory=list)  # the model's results at that step
+    model_was_evaluated: bool = False  # and not only a copy of it
+
+
+@dataclass
+class _Seen:
+    """What one model did with the current batch."""
+
+    module: nn.Module | None = None
+    output: Any = None
+    scores: Tensor | None = None
+    losses: list[Loss] = field(default_factory=list)
+
+
+class _Result(NamedTuple):
+    dataset: _Dataset
+    model: str | None
+    values: dict[str, float]
+    partial: Loss | None  # the torch loss that is all of its loss, though the training loss has more
+
+
+class _Means:
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[float, int]] = {}
+
+    def add(self, name: str, total: float, number: int) -> None:
+        before, counted = self._sums.get(name, (0.0, 0))
+        self._sums[name] = before + total, counted + number
+
+    def values(self) -> dict[str, float]:
+        return {name: total / number for name, (total, number) in self._sums.items() if number}
 
 
 class Evaluations:
-    """It follows the first other dataset on which the model runs without gradients."""
+    """A model is named by its variable if it is a copy of the run's, such as an EMA, and otherwise by None."""
 
-    def __init__(self, task: LoopTask, emit: Callable[[dict[str, float]], None], in_order: Callable[[], bool]) -> None:
-        self._task, self._emit, self._in_order = task, emit, in_order
-        self._data: object = None
-        self._tracked: TrackedLoader | None = None  # that was last fetched from
-        self._scores: Tensor | None = None
-        self._target: Tensor | None = None
-        self._size = 1
-        self._losses: list[Tensor] = []  # each a mean over the batch
-        self._own_loss: Tensor | None = None  # that came with the model's output
-        self._sums = np.zeros(4)  # losses and their number, right answers and their number
+    def __init__(
+        self,
+        state: State,
+        task: LoopTask,
+        reader: SampleReader,
+        training_loss: TrainingLoss,
+        notices: Notices,
+        record: Callable[[dict[str, float]], None],
+    ) -> None:
+        self._state, self._task, self._reader, self._training_loss = state, task, reader, training_loss
+        self._notices, self._record = notices, record
+        self._datasets: list[_Dataset] = []
+        self._held_out: _Dataset | None = None  # whose figures are eval-*
+        self._copies: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+        self._follower = LossFollower()
+        self._waiting: list[_Result] = []  # whose names are not yet certain
+        self.had_gradients = False  # the script has evaluated without `no_grad`
+        # The pass that is under way.
+        self.tracked: TrackedLoader | None = None
+        self._dataset: _Dataset | None = None
+        self._means: dict[str | None, _Means] = {}
+        self._partial: Loss | None = None
+        # Its current batch.
+        self._batch: FetchedBatch | None = None
+        self._seen: dict[str | None, _Seen] = {}
+        self._current: _Seen | None = None
 
-    def fetches(self, tracked: TrackedLoader | None) -> None:
-        """With None, the pass is over."""
-        self._add()
-        if tracked is not self._tracked and self._sums.any():
-            (loss, losses, right, known), self._sums = self._sums.tolist(), np.zeros(4)
-            metrics = {"eval-loss": loss / losses} if losses else {}
-            self._emit(metrics | ({"eval-acc": 100 * right / known} if known else {}))
-        self._tracked = tracked
+    @property
+    def is_under_way(self) -> bool:
+        return self.tracked is not None or bool(self._waiting) or self.had_gradients
+
+    # What the script does
+
+    def before_fetch(self, tracked: TrackedLoader, first: bool) -> None:
+        if first or tracked is not self.tracked:
+            self.end_pass()
+        else:
+            self._end_batch()
+        self.tracked = tracked
+
+    def copy_name(self, module: nn.Module) -> str | None:
+        """None unless the module has the class and the shapes of the run's model, or of one of its models."""
+        if module not in self._copies:
+            model = self._task.model
+            is_copy = any(_is_copy(module, original) for original in (model, *model.children()))
+            self._copies[module] = _copy_variable(module) if is_copy else None
+        return self._copies[module]
+
+    def enters(self, model: str | None, call: Call) -> None:
+        assert self.tracked
+        held = self.tracked.held
+        batch = next((batch for batch in held if batch.has_values_of(call.tensors)), None) if held else None
+        if batch is None and held and self._batch is None:
+            batch = held[0]
+        if batch is not None:
+            self._end_batch()
+            while held.popleft() is not batch:
+                pass
+            self._batch = batch
+        if self._batch is None:
+            return
+        self._dataset = self._dataset or self._recognise(self.tracked)
+        seen = self._seen.setdefault(model, _Seen())
+        # The last of a model's parts gives its output. A second call, as for a flipped image, is not looked at.
+        self._current = seen if seen.module is not call.module or seen.output is None else None
+        seen.module = call.module
 
     def left(self, output: Any) -> None:
-        if (tracked := self._tracked) is None or self._data not in (None, id(tracked.dataset)):
-            return
-        if self._scores is None and tracked.held:
-            fetched = tracked.held.popleft()
-            self._data, self._target, self._size = id(tracked.dataset), fetched.target, fetched.size
-        elif self._scores is None:
-            return
-        self._scores, self._own_loss = scores_of(output), getattr(output, "loss", None)  # of the batch's last call
+        if (seen := self._current) and self._batch:
+            found = self._task.class_scores.take(output, self._batch.size)
+            is_known = self._task.class_scores.source is not None
+            seen.output, seen.scores = output, next(iter(found.values()), None) if is_known else scores_of(output)
 
-    def loss(self, loss: Loss, result: Tensor) -> None:
-        if self._tracked and loss.reduction is not None and len(self._losses) < 2:
-            self._losses.append(result / self._size if loss.reduction == SUM else result.mean())
-
-    def _add(self) -> None:
-        scores, target, losses = self._scores, self._target, self._losses
-        self._scores, self._target, self._losses = None, None, []
-        if scores is None:
+    def loss(self, loss: Loss) -> None:
+        if not self._seen or loss.reduction is None:
             return
-        if len(losses := [self._own_loss] if isinstance(self._own_loss, Tensor) else losses) == 1:
-            self._sums[:2] += float(losses[0].mean()) * self._size, self._size
-        width = 1 if self._task.classes == 2 and scores.shape[1:] != (2,) else self._task.classes
-        if target is not None and self._in_order() and width and scores.numel() == width * target.numel():
-            results = self._task.judge(Forward(scores, scores.reshape(-1, width), target.reshape(-1), None))
-            self._sums[2:] += accuracy(results)
+        *_, latest = self._seen.values()
+        seen = next((seen for seen in self._seen.values() if seen.scores is loss.scores), self._current or latest)
+        if len(seen.losses) < _MAX_LOSSES:
+            seen.losses.append(loss)
+            training = self._training_loss
+            if not training.is_whole and training.template and loss.name == training.name:
+                self._follower.follow(loss.result)
+
+    def discard(self) -> None:
+        """The loop has trained on what looked like an evaluation."""
+        self._follower.release()
+        self.tracked = self._dataset = self._batch = self._current = self._partial = None
+        self._means, self._seen = {}, {}
+
+    def end_pass(self) -> None:
+        self._end_batch()
+        dataset, means, partial = self._dataset, self._means, self._partial
+        self.discard()
+        for model, mean in means.items():
+            if dataset and (values := mean.values()):
+                result = _Result(dataset, model, values, partial)
+                dataset.model_was_evaluated |= model is None
+                if model is None and (dataset.rank != 1 or self._held_out):
+                    self._record_result(result)
+                else:
+                    self._waiting.append(result)
+
+    def end_round(self) -> None:
+        """Training goes on. Only now is it known which models have been evaluated, and on which datasets."""
+        self.had_gradients = False
+        if self.tracked:
+            self.end_pass()
+        self._waiting.sort(key=lambda result: -result.dataset.rank)
+        while self._waiting:
+            self._record_result(self._waiting.pop(0))
+
+    # Names
+
+    def _record_result(self, result: _Result) -> None:
+        dataset, model, values, partial = result
+        if dataset.rank > (self._held_out.rank if self._held_out else 0):
+            if self._held_out:
+                self._notices.warn("From here on, eval-* is of held-out data. Until now it was of training samples.")
+            self._held_out = dataset
+        name = "eval" if dataset is self._held_out else dataset.own_name
+        if model is None:
+            name = self._name_for_repeat(name, dataset, values)
+        elif dataset.model_was_evaluated or any(other.dataset is dataset for other in self._waiting):
+            name = model if dataset is self._held_out else f"{model}-{name}"
+        if name == "eval":
+            self._notices.note("eval terms", partial and _partial_note(partial))
+            self._notices.note("eval copy", None if model is None else _copy_note(model))
+            self._notices.note("eval data", _TRAINING_SAMPLES if dataset.rank == 1 else None)
+        self._record({f"{name}-{figure}": value for figure, value in values.items()})
+
+    def _name_for_repeat(self, name: str, dataset: _Dataset, values: dict[str, float]) -> str:
+        """A script may evaluate again at the same step, with other weights loaded into the model."""
+        if values not in dataset.latest:
+            dataset.latest.append(values)
+        number = dataset.latest.index(values) + 1
+        return name if number == 1 else f"{name}-{min(number, MAX_DATASETS)}"
+
+    def _recognise(self, tracked: TrackedLoader) -> _Dataset | None:
+        data, step = tracked.dataset, self._state.step
+        found = next((known for known in self._datasets if known.dataset is data), None)
+        found = found or next((known for known in self._datasets if _are_the_same(data, known.dataset)), None)
+        if found is None:
+            variable = name_of(tracked.original(), DataLoader, plain_loader)
+            in_same_place = (k for k in self._datasets if (k.site, k.variable) == (tracked.site, variable))
+            found = next((known for known in in_same_place if known.step != step), None)  # drawn anew each time
+        if found is None:
+            if len(self._datasets) == MAX_DATASETS:
+                self._notices.warn_once(f"wlab follows the evaluations on the first {MAX_DATASETS} datasets only.")
+                return None
+            rank = self._rank_of(data)
+            found = _Dataset(self._new_name(variable, rank), rank, data, tracked.site, variable)
+            self._datasets.append(found)
+        if found.step != step:
+            found.step, found.latest = step, []
+        found.dataset = data
+        return found
+
+    def _rank_of(self, data: Any) -> int:
+        training_data = self._state.train.source.dataset
+        if share_in(data, training_data) < _SAME_DATA:
+            return 2
+        return 0 if is_subset_of(data, training_data) else 1
+
+    def _new_name(self, variable: str | None, rank: int) -> str:
+        taken = {"train", "eval", *(known.own_name for known in self._datasets)}
+        numbered = (f"eval{number}" for number in range(len(self._datasets) + 1, 2 * MAX_DATASETS + 2))
+        names = [variable, "train_set" if rank < 2 else None, *numbered]
+        return next(name for name in names if name and name not in taken)
+
+    # Figures
+
+    def _end_batch(self) -> None:
+        batch, seen_by_model = self._batch, self._seen
+        self._batch, self._current, self._seen = None, None, {}
+        try:
+            for model, seen in seen_by_model.items():
+                if batch and seen.output is not None:
+                    means = self._means.setdefault(model, _Means())
+                    loss = main_loss(seen.losses, seen.output, batch.size)
+                    loss = loss or next((x for x in seen.losses if x.name == self._training_loss.name), None)
+                    has_loss = self._add_loss(means, seen, loss, batch.size)
+                    self._add_accuracy(means, seen, loss, batch, has_loss=has_loss)
+        finally:
+            self._follower.release()
+
+    def _add_loss(self, means: _Means, seen: _Seen, loss: Loss | None, size: int) -> bool:
+        training, value = self._training_loss, None
+        if isinstance(own := getattr(seen.output, "loss", None), Tensor):  # as a Transformers model returns it
+            value = float(own.detach().mean())
+        elif loss is None:
+            return False
+        elif not training.is_whole and not self._reader.mixes:
+            value = self._follower.whole_loss(loss, training.template or (), size)
+            if value is None:
+                self._partial = loss.detached()
+        if value is None:
+            assert loss
+            value = float(loss.result.detach().mean()) / (size if loss.reduction == SUM else 1)
+        means.add("loss", value * size, size)
+        return True
+
+    def _add_accuracy(
+        self, means: _Means, seen: _Seen, loss: Loss | None, batch: FetchedBatch, *, has_loss: bool
+    ) -> None:
+        task = self._task
+        if task.classes is None:
+            return
+        if loss and loss.has_labels(batch.size) and task.fits(loss.scores):
+            scores, classes = loss.scores.detach(), loss.target
+        elif seen.scores is not None and (labels := self._labels_of(batch)) is not None:
+            scores, classes = seen.scores.detach(), labels
+            if not task.fits(scores) or len(scores) != batch.size:
+                return
+            is_known = self._training_loss.of_output or task.class_scores.source is not None
+            if scores.numel() == len(scores) and not is_known:
+                return  # a sigmoid may be missing
+        else:
+            return
+        results = task.judge(Forward(scores, scores, classes.reshape(-1), None))
+        correct, labelled = accuracy(results)
+        means.add("acc", 100.0 * correct, labelled)
+        if not has_loss and self._reader.shows_cross_entropy:
+            log_probability = log_probabilities(scores, probability=task.class_scores.probability)
+            means.add("cross-entropy", float(cross_entropies(log_probability, classes).sum()), labelled)
+
+    def _labels_of(self, batch: FetchedBatch) -> Tensor | None:
+        column = self._task.label_column
+        if not self._state.train.in_order or self._task.why_no_relabel:
+            return None
+        if column.confirmed and column.key in batch.columns:
+            return column.to_classes(batch.columns[column.key])
+        only = list(batch.columns.values())
+        return column.to_classes(only[0]) if len(only) == 1 else None
+
+
+def _are_the_same(a: Any, b: Any) -> bool:
+    return share_in(a, b) >= _SAME_DATA and share_in(b, a) >= _SAME_DATA
+
+
+def _is_copy(module: nn.Module, original: nn.Module) -> bool:
+    if type(module) is not type(original):
+        return False
+    shapes = [parameter.shape for parameter in module.parameters()]
+    return bool(shapes) and shapes == [parameter.shape for parameter in original.parameters()]
+
+
+def _copy_variable(module: nn.Module) -> str:
+    def held_by(holder: nn.Module) -> nn.Module | None:
+        """An EMA often wraps its copy."""
+        inner = unwrap(holder, checked=False)
+        return module if inner is module or module in inner.children() else None
+
+    name = name_of(module, nn.Module, held_by)
+    return name if name and name not in ("train", "eval") else "copy"
+
+
+def _copy_note(name: str) -> Note:
+    return Note(f"The script evaluates only `{name}`, a copy of the model, so eval-* is of that.", "eval_copy")
+
+
+def _partial_note(loss: Loss) -> Note:
+    text = (
+        f"eval-loss is only the {loss.title} of the evaluation. The training loss has other terms, "
+        "and wlab did not see the evaluation add them."
+    )
+    return Note(text, "partial_eval_loss")

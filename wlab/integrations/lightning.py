@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from wlab.errors import Refused
 from wlab.integrations.attachment import Attachment
 from wlab.launch.options import AttachOptions
 
@@ -40,12 +39,6 @@ class WlabCallback(Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         assert self.run
-        if len(trainer.optimizers) != 1:
-            raise Refused(
-                f"wlab follows one optimizer, and this module has {len(trainer.optimizers)}. "
-                "Use `wlab.attach` on the part of the model that one of them trains.",
-                code="cannot_attach",
-            )
         loader = trainer.train_dataloader
         self.run._detector.follow(module, trainer.optimizers[0], loader if isinstance(loader, DataLoader) else None)
 
@@ -58,7 +51,7 @@ class WlabCallback(Callback):
     on_validation_end = on_train_epoch_end = _log
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if (trainer.global_step % trainer.log_every_n_steps if trainer.log_every_n_steps else 1) == 0:
+        if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
             self._log(trainer)
 
     def _detach(self, *_: Any, **__: Any) -> None:

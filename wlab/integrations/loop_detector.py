@@ -1,8 +1,8 @@
-"""Hears what the patches see. It opens the run when training starts, and from then on tells the escort."""
+"""Hears what the patches see. It opens a run when training starts, and from then on tells that run's tracker."""
 
 import inspect
-import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,76 +11,118 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
-from wlab.engine.api import Run
-from wlab.errors import Refused
-from wlab.integrations import parallel_wrappers
-from wlab.integrations.batch_filter import BatchFilter, fetch_batch
-from wlab.integrations.discovery import Discovery, alive, plain_loader, plain_optimizer
+from wlab.errors import Refused, UsageError, WlabError
+from wlab.integrations import opening
+from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader, plain_loader
+from wlab.integrations.discovery import Discovery, Optimizers, Trained, alive, with_other_optimizers
 from wlab.integrations.evaluations import Evaluations
-from wlab.integrations.extra_optimizers import ExtraOptimizers
-from wlab.integrations.loop_task import Call, LoopTask
+from wlab.integrations.loop_optimizers import plain_optimizer
+from wlab.integrations.loop_run import LoopRun, Owner, device_of
+from wlab.integrations.loop_task import Call
 from wlab.integrations.loss_ops import Loss
-from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
+from wlab.integrations.notices import Notices, explain
+from wlab.integrations.patches import SKIP, Patches
 from wlab.integrations.step_tracker import StepTracker
-from wlab.integrations.weight_copies import ScriptVariables
-from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
+from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
-from wlab.surgery.tracing.tracer import tensors_in
 
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")  # its loop goes by len(loader), as Accelerate's does
+MAX_RUNS = 32  # of one script. One that makes a model for every task or client would otherwise fill the disk
+_MAX_UNEXPLAINED_UPDATES = 10
+_EVALUATION = "the figures of your script's evaluation"
+_NO_OPTIMIZER = (
+    "The script changes its weights without a torch optimizer, so wlab cannot tell where a step ends, and does not "
+    "attach. Make the update with one from torch.optim, such as SGD."
+)
+_NO_MODULE = (
+    "The script's optimizer makes updates, but wlab has seen no backward pass through an nn.Module that it trains. "
+    "So there is no model to follow, and wlab does not attach."
+)
 
 
 class LoopDetector:
-    def __init__(
-        self,
-        launcher: OwnLoopLauncher,
-        discovery: Discovery | None,
-        stop: Callable[[], object],
-        log: Callable[..., None],
-        detach: Callable[[], None],
-    ) -> None:
-        self._launcher, self._discovery, self._stop, self._log = launcher, discovery, stop, log
-        self._detach = detach
-        self._model: nn.Module | None = None
+    def __init__(self, launcher: OwnLoopLauncher, discovery: Discovery | None, notices: Notices, owner: Owner) -> None:
+        """Without a `discovery`, it waits for `follow`."""
+        self._launcher, self._discovery, self._notices, self._owner = launcher, discovery, notices, owner
+        self._loaders = Loaders()
+        self._loaders.on_pass = self._pass_begins
+        self._optimizers = Optimizers(() if discovery else alive(Optimizer))
+        self._given: tuple[nn.Module, Optimizer] | None = None
+        self._given_loader: TrackedLoader | None = None
         self._members: set[nn.Module] = set()
-        self._optimizer: Optimizer | None = None
-        self._tracked: TrackedLoader | None = None
-        self._early: list[Any] = []  # a forward pass and its losses, while it is unsure whether training has begun
-        self._training = False  # of the forward pass at hand
-        self.watch_forward: Callable[[type], object] = lambda owner: None
+        self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # other modules that have been looked at
+        self._has_new_optimizer = False
+        self._early, self._manual_updates = opening.EarlyPasses(), opening.ManualUpdates()
+        self._opens_after_update = False
+        self._unexplained_updates = 0
+        self._listeners: tuple[bool, bool] = (False, False)  # of the current forward pass: training, and evaluation
+        self._loop: LoopRun | None = None
         self.tracker: StepTracker | None = None
-        self.evaluations: Evaluations | None = None
+        self._evaluations: Evaluations | None = None
+        self.runs = 0
+        self._has_explained = False
+        self.patches = Patches(self)
+
+    @property
+    def saw_training(self) -> bool:
+        """Or has said why it could not follow it."""
+        return self.runs > 0 or self._has_explained
 
     def follow(self, model: nn.Module, optimizer: Any, loader: Any) -> None:
-        self._model, self._optimizer = unwrap(model), plain_optimizer(optimizer)
-        self._members = set(self._model.modules())
-        self._tracked = None if loader is None else TrackedLoader.of(plain_loader(loader))
+        self._given = unwrap(model, checked=False), plain_optimizer(optimizer)
+        self._members = set(self._given[0].modules())
+        self._given_loader = None if loader is None else self._loaders.track(plain_loader(loader))
+
+    def _evaluation(self, method: Callable[..., Any], *args: Any) -> Any:
+        return self._notices.attempt(_EVALUATION, method, *args)
 
     # Loaders
 
-    def before_fetch(self, tracked: TrackedLoader) -> None:
-        if (tracker := self.tracker) and self.evaluations:
-            training = tracked is tracker.batch_filter.tracked
-            self.evaluations.fetches(None if training else tracked)
-            if training:
-                tracker.boundary()
-            elif isinstance(tracker.run, Run) and not tracker.begun:
-                tracker.run.answer_reads()
+    def sampler_for(self, loader: DataLoader[Any], sampler: Any) -> SamplerProxy:
+        return self._loaders.proxy(loader, sampler)
 
-    def fetch(self, sampler_proxy: SamplerProxy, original: Callable[[], Any]) -> Any:
-        if (tracker := self.tracker) is None or sampler_proxy.tracked is not tracker.batch_filter.tracked:
-            try:
-                return fetch_batch(sampler_proxy, original)
-            except StopIteration:
-                self.evaluations.fetches(None) if self.evaluations and not sampler_proxy.tracked.held else None
-                raise
-        if sampler_proxy.fresh:
+    def _pass_begins(self, tracked: TrackedLoader) -> None:
+        if self.tracker:
+            self.patches.tell(self.tracker.batch_filter.pass_begins, tracked)
+
+    def before_fetch(self, proxy: SamplerProxy) -> None:
+        if not (self.tracker and self._evaluations):
+            return
+        if not proxy.tracked.trains:
+            self._evaluation(self._evaluations.before_fetch, proxy.tracked, proxy.fresh)
+            self.tracker.answer_while_idle()
+            return
+        if self._evaluations.is_under_way:
+            if self._evaluations.had_gradients:
+                self.tracker.forget()
+            self._evaluation(self._evaluations.end_round)
+        self.tracker.boundary()
+
+    def fetched(self, proxy: SamplerProxy, data: Any) -> object:
+        """Returns SKIP, or the batch that the loop gets in place of this one, or None for this one."""
+        tracked, tracker, indices = proxy.tracked, self.tracker, proxy.take_ids()
+        if tracker is None or not tracked.trains:
+            tracked.has_ids &= indices is not None
+            self._loaders.add(proxy, indices, data)
+            return None
+        if proxy.fresh:
             tracker.new_pass()
-        data = fetch_batch(sampler_proxy, original, tracker.batch_filter)
+        if (given := tracker.batch_filter.hand_out(proxy, indices, data)) is None:
+            return SKIP
         tracker.run.step_hooks.timer.loaded()
-        tracker.begin() if tracker.blind else None
-        return data
+        if tracker.blind:
+            tracker.begin()
+        return given[0]
+
+    def fetch_failed(self, proxy: SamplerProxy, error: Exception) -> None:
+        tracked = proxy.tracked
+        if not isinstance(error, StopIteration):  # the user's loop may catch it and go on
+            proxy.take_ids()
+            return
+        tracked.iterating, tracked.finished_a_pass = lambda: None, True
+        if self._evaluations and self._evaluations.tracked is tracked and not tracked.held:
+            self._evaluation(self._evaluations.end_pass)
 
     # The model
 
@@ -88,82 +130,137 @@ class LoopDetector:
         """None for a module that is not the model's. Those that it calls come here in turn."""
         if isinstance(module, DistributedDataParallel):
             return None
-        if self.tracker is None and self._discovery and next(module.parameters(), None) is None:
-            return None
-        inner = module if module in self._members or not module._modules else unwrap(module, checked=False)
-        if (self._model is not None or not self._discovery) and inner not in self._members:
-            return None
         if getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward":  # Lightning's way to its step
             return None
-        self._training = torch.is_grad_enabled() and not torch._C._is_tracing()
-        if not self._training:
-            return nullcontext()
-        device = self.tracker.task.device if self.tracker else _device(inner)
-        call = Call.now(inner, args, kwargs, device)
+        inner = module if module in self._members or not module._modules else unwrap(module, checked=False)
+        with_gradients = torch.is_grad_enabled() and not torch._C._is_tracing()
+        if self.tracker and inner not in self._members:
+            if not (with_gradients and self._has_new_optimizer and self._is_next_model(inner)):
+                return self._enters_another(inner, args, kwargs)
+            self._move_on("another model")
         if self.tracker is None:
-            self._early = [(call, module)]
-            sure = self._model is not None or any(t.held and t.sampler_proxy() for t in TrackedLoader.every.values())
-            if not (sure and module.training and self._open(call, module)):
+            if not self._may_be_the_model(inner):
+                return None
+            self._listeners = with_gradients, False
+            if with_gradients:
+                self._enters_early(Call.now(inner, args, kwargs, device_of(inner)), module)
+            if self.tracker is None or inner not in self._members:
+                self._listeners = with_gradients and self.tracker is None, False
                 return nullcontext()
-        assert self.tracker
-        self._training = inner in self._members
-        if self._training and inner is not self._model and inner not in self.tracker.task.examples:
-            self._look_for_forward()
-        return self.tracker.enters(call) if self._training else nullcontext()
+        return self._enters_the_model(inner, args, kwargs, with_gradients=with_gradients)
 
-    def _look_for_forward(self) -> None:
+    def _may_be_the_model(self, module: nn.Module) -> bool:
+        if self._discovery is None:
+            return module in self._members
+        return next(module.parameters(), None) is not None
+
+    def _enters_the_model(
+        self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool
+    ) -> AbstractContextManager[Any]:
+        tracker, evaluations = self.tracker, self._evaluations
+        assert tracker and evaluations
+        call = Call.now(module, args, kwargs, tracker.task.device)
+        evaluating = evaluations.tracked is not None and not (with_gradients and module.training)
+        self._listeners = with_gradients, evaluating
+        if evaluating:
+            self._evaluation(evaluations.enters, None, call)
+            evaluations.had_gradients |= with_gradients
+        if not with_gradients:
+            if evaluating:
+                return tracker.task.class_scores.capturing()
+            tracker.answer_while_idle()
+            return nullcontext()
+        if evaluations.is_under_way and not evaluating:
+            self._evaluation(evaluations.end_round)
+        if module is not tracker.task.model and module not in tracker.task.examples:
+            self._look_for_forward(tracker.task.model)
+        return tracker.enters(call)
+
+    def _enters_another(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any] | None:
+        evaluations = self._evaluations
+        if not (self.tracker and evaluations and evaluations.tracked) or (torch.is_grad_enabled() and module.training):
+            return None
+        if (name := self._evaluation(evaluations.copy_name, module)) is None:
+            return None
+        self._listeners = False, True
+        self._evaluation(evaluations.enters, name, Call.now(module, args, kwargs, self.tracker.task.device))
+        return nullcontext()
+
+    def _look_for_forward(self, model: nn.Module) -> None:
         """A loop may call `model.forward(x)`, and then it is the model's parts that show."""
-        owner = next(kind for kind in type(self._model).__mro__ if "forward" in vars(kind))
-        code = getattr(inspect.unwrap(vars(owner)["forward"]), "__code__", None)
-        if any(frame.f_code is code for frame, _ in traceback.walk_stack(None)):
-            self.watch_forward(owner)
+        for root in (model, *model.children()):
+            owner = next(kind for kind in type(root).__mro__ if "forward" in vars(kind))
+            code = getattr(inspect.unwrap(vars(owner)["forward"]), "__code__", None)
+            on_stack = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+            if any(next(iter(frame.f_locals.values()), None) is root for frame in on_stack):
+                self.patches.watch_forward(owner)
 
     def left(self, output: Any) -> None:
-        if self.tracker is None:
-            self._early += [output] * self._training
-        elif self._training:
+        training, evaluating = self._listeners
+        if evaluating and self._evaluations:
+            self._evaluation(self._evaluations.left, output)
+        if training and self.tracker:
             self.tracker.left(output)
-        elif self.evaluations:
-            self.evaluations.left(output)
+        elif training:
+            self._early.output = output
 
-    def loss(self, loss: Loss, result: Tensor) -> None:
+    def loss(self, loss: Loss) -> None:
+        if self._evaluations and self._evaluations.tracked:
+            self._evaluation(self._evaluations.loss, loss)
+        if loss.result.requires_grad:
+            (self.tracker or self._early).loss(loss)
+
+    # Gradients and updates
+
+    def before_backward(self, loss: Tensor, retains_graph: bool) -> object:
         if self.tracker is None:
-            self._early += [(loss, result)] * (1 < len(self._early) < 4)
-        elif result.requires_grad:
-            self.tracker.loss(loss, result)
-        elif self.evaluations:
-            self.evaluations.loss(loss, result)
+            self._open_at_backward()
+        if (tracker := self.tracker) is None:
+            return None
+        if self._evaluations and self._evaluations.tracked:
+            self._evaluations.discard()
+            self._evaluations.had_gradients = False
+        if tracker.stale:
+            tracker.skip_backward()
+            return SKIP
+        tracker.before_backward(loss, retains_graph=retains_graph)
+        return None
 
-    def backward(self, loss: Tensor) -> None:
-        if self.tracker is None:
-            early, self._early = self._early, []
-            if not self._open(*(early[0] if len(early) > 1 else (None, None))):
-                return
-            assert self.tracker
-            if len(early) > 1 and early[0][0].module in self._members:
-                self.tracker.enters(early[0][0])
-                self.tracker.left(early[1])
-                for seen in early[2:]:
-                    self.tracker.loss(*seen)
-        self.tracker.backward(loss)
+    def after_backward(self) -> None:
+        if self.tracker:
+            self.tracker.after_backward()
 
-    # The optimizer
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        self._has_new_optimizer = self.tracker is not None
+        self._strangers.clear()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.tracker and optimizer is self.tracker.optimizer:
-            self.tracker.before_update()
+        if (tracker := self.tracker) is None or tracker.closed:
+            return
+        followed = tracker.optimizers.followed.get(optimizer)
+        if (followed and followed.updating) or (followed is None and plain_optimizer(optimizer) is not optimizer):
+            return  # LBFGS calls its closure again, or a subclass its parent's step; or it is a wrapper
+        if followed := tracker.optimizers.will_step(optimizer):
+            tracker.before_update(followed)
+        else:
+            self._move_on("another model")
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        if self.tracker and optimizer is self.tracker.optimizer:
-            self._others.stepped(None)
-            self.tracker.after_update()
-        elif (tracker := self.tracker) and plain_optimizer(optimizer) is optimizer:
-            if what := self._others.stepped(optimizer):
-                tracker.warn(f"The loop has gone on with {what}, so wlab detaches.")
-                self._detach()
-            elif not tracker.begun:  # the script is training something else, and commands need their turn
-                tracker.due = True
-                tracker.boundary()
+    def after_update(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
+        """`around` has the optimizers whose own steps this one is a part of."""
+        if (tracker := self.tracker) is None:
+            self._optimizers.add(optimizer)
+            if self._opens_after_update and not around:
+                self._open(steps_taken=1)
+            elif self._discovery and not self.runs and not self._has_explained:
+                self._unexplained_updates += 1
+                if self._unexplained_updates == _MAX_UNEXPLAINED_UPDATES:
+                    self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
+            return
+        if optimizer not in around and (followed := tracker.optimizers.followed.get(optimizer)):
+            tracker.after_update(followed)
+        if not around:
+            tracker.after_outermost_update()
 
     def scaler_updated(self) -> None:
         if self.tracker:
@@ -171,67 +268,150 @@ class LoopDetector:
 
     # Opening
 
-    def _open(self, call: Call | None, called: nn.Module | None) -> bool:
-        """Without a call, the forward pass was hidden in compiled code."""
-        if self._model is None:
-            if self._discovery is None or (optimizer := self._discovery.optimizer()) is None:
-                return False
-            model = self._discovery.model(optimizer, called)
-            self._model, self._optimizer, self._members = model, optimizer, set(model.modules())
-        if call and call.module not in self._members:
-            return False
+    def _enters_early(self, call: Call, called: nn.Module) -> None:
+        """The run opens ahead of the forward pass if training has surely begun, or if it cannot wait any longer."""
+        self._early.enters(call, called)
+        if not called.training or self._opens_after_update:
+            return
         if self._discovery:
-            self._tracked = self._discovery.tracked(tensors_in((call.args, call.kwargs)) if call else [])
-        assert self._optimizer
-        self._early, tracked = [], self._tracked
-        task, blind = LoopTask(self._model, _device(self._model)), call is None
-        if call is None:
-            if tracked is None or tracked.last is None:
-                raise Refused(
-                    "wlab saw a backward pass, but no call of the model and no batch to try it on.",
-                    code="cannot_attach",
-                )
-            call = task.guess(tracked.last)
-        size = tracked.held[0].size if tracked and tracked.held else call.size
-        sharded = parallel_wrappers.is_sharded(self._model)
-        if not sharded:
-            task.learn(call, size)
-        self._others = ExtraOptimizers(self._model, self._optimizer)
-        found = LoopObjects(
-            task=task,
-            optimizer=self._optimizer,
-            example_size=None if sharded else task.example_size,
-            loader=tracked.loader if tracked else None,
-            has_ids=tracked is None or tracked.has_ids,
-            first_batch=tracked.last if tracked else None,
-            batch_size=size,
-            unsupported=self._others.unsupported,
-            variables=ScriptVariables(),
+            if not self._optimizers.that_train(call.module):
+                return
+            cannot_wait = self._launcher.acts_before_first_step
+            if not (opening.has_a_batch(self._loaders, call) or (cannot_wait and opening.has_no_loader())):
+                return
+        if opening.is_ready(call.module):
+            self._open()
+
+    def _open_at_backward(self) -> None:
+        early = self._early
+        if self._discovery is None:
+            if self._given is None or not (early.calls or self._given_loader):
+                return
+        elif not self._optimizers.plain() or (early.calls and self._trained_module_called() is None):
+            self._explain_why_not()
+            self._early = opening.EarlyPasses()
+            return
+        if self._launcher.has_other_ranks:  # they get rank 0's weights, which cannot be loaded under a live graph
+            self._opens_after_update = True
+            return
+        self._open()
+        if (tracker := self.tracker) is None or self._loop is None:
+            return
+        if self._launcher.acts_before_first_step:
+            tracker.stale = self._loop.boundary_changes_weights()
+            if tracker.closed:
+                return
+        tracker.due = False
+        for call, _ in early.calls:
+            if call.module in self._members:
+                tracker.enters(call)
+        tracker.left(early.output)
+        for loss in early.losses:
+            tracker.loss(loss)
+
+    def _trained_module_called(self) -> nn.Module | None:
+        modules = (call.module for call, _ in reversed(self._early.calls))
+        return next((module for module in modules if self._optimizers.that_train(module)), None)
+
+    def _explain_why_not(self) -> None:
+        if self._early.calls and not self.runs and self._manual_updates.seen_in(self._early.calls[-1][0].module):
+            self._cannot_attach(Refused(_NO_OPTIMIZER, code="no_training"))
+
+    def _cannot_attach(self, error: Refused) -> None:
+        """It goes on listening, since the script may train a model later."""
+        if self._notices.strict:
+            raise error
+        self._has_explained = True
+        self._notices.warn_once(f"{error} The script runs on.")
+
+    def _open(self, steps_taken: int = 0) -> None:
+        calls = self._early.calls
+        if self._given:
+            trained: Trained | None = with_other_optimizers(*self._given, self._optimizers)
+        else:
+            assert self._discovery
+            called = self._trained_module_called()
+            trained = self._discovery.trained(self._optimizers, called, self._launcher.earlier_parameters)
+        if trained is None:
+            self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
+            return
+        members = set(trained.model.modules())
+        own_calls = [pair for pair in calls if pair[0].module in members]
+        if (calls and not own_calls) or not opening.is_ready(trained.model):
+            return
+        tracked = self._given_loader
+        if self._discovery:
+            tracked = self._discovery.loader(self._loaders, [tensor for call, _ in calls for tensor in call.tensors])
+        self._loop = LoopRun(
+            self._launcher, trained, self._loaders, tracked, own_calls, self._notices, self._owner, steps_taken
         )
-        run = self._launcher.open(found)
-        state = run.state
-        compiled = blind or (called is not None and any("_orig_mod" in m._modules for m in called.modules()))
-        if compiled and not sharded:
-            state.network.compiled = True
-        if run.rank_sync:
-            around = [ddp for ddp in alive(DistributedDataParallel) if self._members & set(ddp.modules())]
-            run.rank_sync.after_resize = lambda: parallel_wrappers.rebuild(around)
-        counts = run.rank_sync is not None or any(name in sys.modules for name in _LIGHTNING) or _accelerated(tracked)
-        self.tracker = StepTracker(
-            run, task, self._optimizer, BatchFilter(state, tracked, keeps_count=counts), self._stop
-        )
-        self.tracker.blind = blind
-        self.evaluations = Evaluations(task, lambda metrics: self._log(metrics, own=True), lambda: state.train.in_order)
-        self._log({})
-        if call.module is not self._model:
-            self._look_for_forward()
-        return True
+        self._members, self.tracker, self._evaluations = members, self._loop.tracker, self._loop.evaluations
+        self._early, self._opens_after_update, self._has_new_optimizer = opening.EarlyPasses(), False, False
+        self.runs += 1
+        self._owner.record({})
+        if own_calls and own_calls[-1][0].module is not trained.model:
+            self._look_for_forward(trained.model)
 
+    # Ending
 
-def _device(module: nn.Module) -> torch.device:
-    return next((p.device for p in module.parameters()), torch.device("cpu"))
+    def _is_next_model(self, module: nn.Module) -> bool:
+        """Whether the script has left its model for this one, as for the next fold of a cross-validation."""
+        assert self.tracker
+        if module in self._strangers or not module.training:
+            return False
+        self._strangers.add(module)
+        optimizers, model = self.tracker.optimizers, self.tracker.task.model
+        new = [optimizer for optimizer in self._optimizers.that_train(module) if optimizer not in optimizers.followed]
+        if not new or not set(module.parameters()).isdisjoint(model.parameters()):
+            return False
+        return optimizers.main_is_gone or (type(module) is type(model) and optimizers.main_variable is None)
 
+    def _move_on(self, what: str) -> None:
+        assert self.tracker
+        if self._discovery is None or self._launcher.has_other_ranks or self.runs == MAX_RUNS:
+            limit = f" A script has at most {MAX_RUNS} runs." if self.runs == MAX_RUNS else ""
+            self._notices.warn(f"The loop has gone on with {what}, so wlab detaches.{limit}")
+            self._owner.detach()
+            self._discovery = self._given = None
+            self._members = set()
+            return
+        self._notices.warn(f"The script has gone on with {what}, so this run ends and a new one starts.")
+        optimizers, run = self.tracker.optimizers, self.tracker.main_run
+        for optimizer in optimizers.followed:
+            if optimizer not in optimizers.since_main:
+                self._optimizers.retire(optimizer)
+        paused = run is not None and run.paused
+        self.close_run()
+        self._launcher.start_another(paused=paused)
 
-def _accelerated(tracked: TrackedLoader | None) -> bool:
-    wrapped = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
-    return bool(tracked and wrapped and any(plain_loader(outer) is tracked.loader for outer in alive(wrapped)))
+    def close_run(self) -> None:
+        tracker, evaluations = self.tracker, self._evaluations
+        try:
+            if evaluations:
+                self._evaluation(evaluations.end_round)
+        finally:
+            self._loop = self.tracker = self._evaluations = None
+            self._members = set()
+            try:
+                if tracker:
+                    tracker.close()
+            finally:
+                self._notices.use(None)
+
+    def failed(self, error: Exception) -> None:
+        """wlab's own code has raised. That ends the script only where the user asked for what cannot be done."""
+        opening_failed = self.tracker is None and not self.runs
+        insisted = opening_failed and (self._launcher.resumes or isinstance(error, UsageError))
+        lost = isinstance(error, WlabError) and error.code == "rank_lost" and not opening_failed
+        if self._notices.strict or insisted or (lost and not self._launcher.another_rank_has_left):
+            raise error
+        if lost:
+            error = Refused("It has failed on another rank.", code="rank_lost")
+        self._has_explained = True
+        what = "cannot attach" if opening_failed else "detaches, so freezes, denials and `wlab set lr` end here"
+        self._notices.warn(f"wlab {what}. The script runs on. {explain(error)}")
+        self._launcher.leave_ranks()
+        try:
+            self._owner.detach()
+        except Exception as second:
+            self._notices.warn(f"The run could not be saved. {explain(second)}")

@@ -1,17 +1,23 @@
 """The task of a user's own loop, as far as wlab has seen it: how the model is called, and which loss follows."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from wlab import frames
-from wlab.engine.api import Forward, Task, rows_of, scores_of
+from wlab.engine.api import DataSource, Forward, Task, rows_of, scores_of
 from wlab.errors import Refused
-from wlab.integrations.loss_ops import THRESHOLDS, Loss
+from wlab.integrations.data.class_scores import ClassScores
+from wlab.integrations.data.fetched_batch import items_of
+from wlab.integrations.data.label_column import LabelColumn
+from wlab.integrations.loss_ops import Loss
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
 
@@ -32,8 +38,12 @@ class Call(NamedTuple):
         return cls(module, args, kwargs, torch.get_autocast_dtype(device.type) if casting else None)
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @property
     def size(self) -> int:
-        return next((len(t) for t in tensors_in((self.args, self.kwargs)) if t.ndim), 1)
+        return next((tensor.size(0) for tensor in self.tensors if tensor.ndim), 1)
 
 
 class LoopTask(Task):
@@ -46,6 +56,9 @@ class LoopTask(Task):
         self.loss_name, self.repeatable = "your loop's", False
         self.examples: dict[nn.Module, Call] = {}
         self.example_size = 1
+        self.label_column = LabelColumn()
+        self.class_scores = ClassScores(model)
+        self.why_no_relabel: str | None = None
         self._call: Call | None = None  # the latest
         self._loss: Loss | None = None
 
@@ -56,9 +69,9 @@ class LoopTask(Task):
 
     def learn(self, call: Call, size: int) -> None:
         """Keep a copy of the call for the tracer, cut down to a few samples if the model takes that."""
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
-        few = rows_of((args, kwargs), slice(_EXAMPLE_SIZE), size, lists=False)
-        for (args, kwargs), samples in ((few, min(size, _EXAMPLE_SIZE)), ((args, kwargs), size)):  # noqa: B020
+        whole = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
+        few = rows_of(whole, slice(_EXAMPLE_SIZE), size, lists=False)
+        for (args, kwargs), samples in ((few, min(size, _EXAMPLE_SIZE)), (whole, size)):
             example = call._replace(args=args, kwargs=kwargs)
             try:
                 with preserve_state(self.model, self.device), torch.no_grad():
@@ -87,21 +100,72 @@ class LoopTask(Task):
     def guess(self, data: Any) -> Call:
         """The usual call for a batch, where the real one is hidden in compiled code."""
         inputs = self.split(self.place(data))[0]
-        args, kwargs = (
-            ((), inputs) if isinstance(inputs, dict) else (inputs if type(inputs) is tuple else (inputs,), {})
-        )
-        return Call(self.model, args, kwargs, None)
+        if isinstance(inputs, dict):
+            return Call(self.model, (), inputs, None)
+        return Call(self.model, inputs if type(inputs) is tuple else (inputs,), {}, None)
 
-    def saw(self, call: Call, loss: Loss | None, *, direct: bool) -> None:
-        """`direct`: the loss was of the call's own output, or came with it."""
-        self._call, self._loss, self.repeatable = call, loss if direct else None, call.module in self.examples
+    def saw(self, call: Call, loss: Loss | None, *, repeatable: bool = True) -> None:
+        """`loss` is the torch loss of the call's own output, if there was one."""
+        self._call, self._loss = call, loss and loss.detached()
+        self.repeatable = repeatable and call.module in self.examples
 
-    def classify(self, scores: Tensor, target: Tensor, loss: Loss | None) -> None:
-        if target.ndim and target.numel() == len(target):
-            if loss and loss.op.__name__ in THRESHOLDS and scores.numel() == len(target):
-                self.classes, self._threshold = 2, THRESHOLDS[loss.op.__name__]
-            elif scores.ndim == 2 and len(scores) == len(target) and not target.is_floating_point():
-                self.classes = scores.shape[1] if scores.shape[1] > 1 else None
+    def set_classes(self, scores: Tensor, threshold: float | None) -> None:
+        """With a threshold, there is one score for two classes."""
+        if threshold is not None:
+            self.classes, self._threshold = 2, threshold
+        elif scores.shape[1] > 1:
+            self.classes = scores.shape[1]
+
+    def fits(self, scores: Tensor) -> bool:
+        """Whether these could be the task's class scores."""
+        if self._threshold is not None:
+            return bool(scores.ndim) and scores.numel() == len(scores)
+        return scores.shape[1:] == (self.classes,)
+
+    def split(self, data: Any) -> tuple[Any, Any]:
+        """The target of a classification is in classes, whatever labels the dataset has for them."""
+        column, items = self.label_column, dict(items_of(data))
+        inputs, target = super().split(data)
+        if column.key is None or not isinstance(labels := items.get(column.key), Tensor):
+            if isinstance(target, Tensor) and target.ndim == 1 and not target.is_floating_point():
+                return inputs, None  # it may be an index, or one of several labels
+            return inputs, target
+        if labels is not target and isinstance(column.key, int) and column.key > 0:
+            inputs = data[0] if column.key == 1 else tuple(data[: column.key])
+        return inputs, column.to_classes(labels)
+
+    def known_labels(self, source: DataSource) -> NDArray[np.int32] | None:
+        key = self.label_column.key
+        targets = source.known_targets(key) if isinstance(key, int) else None
+        return None if targets is None else self.labels(self.label_column.to_classes(targets))
+
+    def check_relabel(self, label: int) -> None:
+        if self.why_no_relabel or not self.label_column.confirmed:
+            why = self.why_no_relabel or "wlab cannot tell where a batch keeps its labels"
+            raise Refused(f"Samples cannot be relabelled: {why}.", code="no_class_labels")
+        if self.label_column.to_label(label) is None:
+            raise Refused(
+                f"The loop maps the dataset's labels to classes, and wlab has not yet seen which label gives {label}.",
+                code="not_enough_data",
+            )
+
+    def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
+        key = self.label_column.key
+        if key is None:  # a run of an earlier release has been resumed
+            return super().with_labels(data, labels)
+        if data[key].numel() != len(labels):
+            raise Refused(
+                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
+                code="samples_reordered",
+            )
+        target = data[key].clone(memory_format=torch.contiguous_format)
+        for row in np.flatnonzero(labels >= 0):
+            target.view(-1)[row] = self.label_column.to_label(int(labels[row]))
+        if isinstance(key, str):
+            changed = copy.copy(data)
+            changed[key] = target
+            return changed
+        return getattr(data, "_make", type(data))([*data[:key], target, *data[key + 1 :]])
 
     def forward(self, data: Any) -> Forward:
         """Without the loop's loss, one that is finite if the outputs are."""
@@ -114,6 +178,5 @@ class LoopTask(Task):
                 loss = self._loss._replace(args=(scores, target, *self._loss.args[2:]))
                 return Forward(loss.on(scores, target).mean(), output, target, loss.by_sample(len(scores)))
         parts = [own] if isinstance(own, Tensor) else [t for t in tensors_in(output) if t.requires_grad]
-        return Forward(
-            sum((t.float().mean() for t in parts), torch.zeros((), requires_grad=True)), output, target, None
-        )
+        total = sum((part.float().mean() for part in parts), torch.zeros((), requires_grad=True))
+        return Forward(total, output, target, None)

@@ -24,6 +24,9 @@ OPS: dict[tuple[Any, str], int] = {
 }
 NONE, MEAN, SUM = range(3)
 THRESHOLDS = {"binary_cross_entropy": 0.5, "binary_cross_entropy_with_logits": 0.0}
+_WITH_CLASS_LABELS = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
+# Autograd nodes that only scale, move or reduce a loss, if they have one input that needs a gradient.
+_SCALING_NODES = ("Mul", "Div", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Add", "_DDPSink")
 
 
 class Loss(NamedTuple):
@@ -33,6 +36,41 @@ class Loss(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     place: int
+    result: Tensor
+
+    @property
+    def name(self) -> str:
+        return self.op.__name__
+
+    @property
+    def title(self) -> str:
+        """Its name in `torch.nn.functional`."""
+        return {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss"}.get(self.name, self.name)
+
+    @property
+    def scores(self) -> Tensor:
+        return self.args[0]  # type: ignore[no-any-return]
+
+    @property
+    def target(self) -> Tensor:
+        return self.args[1]  # type: ignore[no-any-return]
+
+    def has_labels(self, size: int) -> bool:
+        """Whether its target is one class label for each of `size` samples."""
+        scores, target = self.args[:2]
+        if self.name in THRESHOLDS:
+            return bool(scores.ndim and scores.numel() == target.numel() == len(scores) == size)
+        return self.name in _WITH_CLASS_LABELS and scores.ndim == 2 and target.shape == (size,)
+
+    def is_all_of(self, value: Tensor) -> bool:
+        """Whether `value` is this loss times a constant, with no other term."""
+        node, own = value.grad_fn, self.result.grad_fn
+        while node is not None and node is not own:
+            inputs = [source for source, _ in node.next_functions if source is not None]
+            if len(inputs) != 1 or not node.name().startswith(_SCALING_NODES):
+                return False
+            node = inputs[0]
+        return node is not None
 
     @property
     def reduction(self) -> int | None:
@@ -49,7 +87,10 @@ class Loss(NamedTuple):
         if scores.shape[:1] != (size,):
             return None
         losses = self.on(scores.detach(), target.detach(), NONE).detach()
-        return losses.flatten(1).mean(1) if losses.ndim > 1 else losses if losses.ndim else None
+        if losses.ndim > 1:
+            return losses.flatten(1).mean(1)
+        return losses if losses.ndim else None
 
     def detached(self) -> "Loss":
-        return self._replace(args=tuple(a.detach() if isinstance(a, Tensor) else a for a in self.args))
+        args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args)
+        return Loss(self.op, args, self.kwargs, self.place, self.result.detach())

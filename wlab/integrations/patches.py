@@ -1,14 +1,16 @@
 """The places at which wlab sees a user's own loop. They are in torch, so the user's objects carry nothing of wlab's.
 
 Each patch calls what it replaces with the same arguments. Other threads, forked processes, compiled code and wlab's
-own passes go straight through.
+own passes go straight through. An error in the listener goes to its `failed`, and not to the script.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -19,23 +21,30 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from wlab.errors import Refused
+from wlab.integrations.data.loaders import SamplerProxy
 from wlab.integrations.loss_ops import OPS, Loss
-from wlab.integrations.sample_ids import SamplerProxy, TrackedLoader
 
 F = TypeVar("F", bound=Callable[..., Any])
+SKIP = object()  # from a listener: the loop must not get this batch, or this backward pass must not run
 _compile_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # of the wrapper that calls the step hooks
 
 
 class Listener(Protocol):
-    def before_fetch(self, tracked: TrackedLoader) -> None: ...
-    def fetch(self, sampler_proxy: SamplerProxy, original: Callable[[], Any]) -> Any: ...
+    def sampler_for(self, loader: DataLoader[Any], sampler: Any) -> SamplerProxy: ...
+    def before_fetch(self, proxy: SamplerProxy) -> None: ...
+    def fetched(self, proxy: SamplerProxy, data: Any) -> object: ...
+    def fetch_failed(self, proxy: SamplerProxy, error: Exception) -> None: ...
     def enters(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any] | None: ...
     def left(self, output: Any) -> None: ...
-    def loss(self, loss: Loss, result: Tensor) -> None: ...
-    def backward(self, loss: Tensor) -> None: ...
+    def loss(self, loss: Loss) -> None: ...
+    def before_backward(self, loss: Tensor, retains_graph: bool) -> object: ...
+    def after_backward(self) -> None: ...
+    def optimizer_made(self, optimizer: Optimizer) -> None: ...
     def before_update(self, optimizer: Optimizer) -> None: ...
-    def after_update(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer, around: list[Optimizer]) -> None: ...
     def scaler_updated(self) -> None: ...
+    def failed(self, error: Exception) -> None: ...
 
 
 def _eager(function: F) -> F:
@@ -57,9 +66,9 @@ class Patches:
         self._forwards: set[type] = set()
         self._replace(nn.Module, "__call__", self._watched(nn.Module.__call__))
         self._patch_losses()
+        self._patch_backward()
         self._patch_loaders()
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
-        self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
+        self._patch_optimizers()
 
     @classmethod
     def require_free(cls) -> None:
@@ -79,15 +88,20 @@ class Patches:
             cls._active.close()
 
     @property
-    def ours(self) -> bool:
+    def is_listening(self) -> bool:
+        """False on other threads, and while wlab itself is at work."""
         return self._thread == threading.get_ident()
 
     @_eager
-    def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Between two graphs of a compiled function, torch.compile would trace wlab's code as well."""
+    def tell(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Call wlab's own code. Returns None if that failed."""
         before, self._thread = self._thread, None
         try:
+            # Between two graphs of a compiled function, torch.compile would trace wlab's code as well.
             return self._uncompiled(method, *args) if _compile_callback() else method(*args)
+        except Exception as error:
+            self._uncompiled(self._listener.failed, error)
+            return None
         finally:
             self._thread = before if Patches._active is self else None
 
@@ -100,10 +114,14 @@ class Patches:
             self._thread = before if Patches._active is self else None
 
     def _replace(self, owner: Any, name: str, new: Any) -> None:
-        """If something else has patched it since, wlab's patch stays under that, and does nothing."""
         old = vars(owner)[name]
+
+        def undo() -> None:
+            if vars(owner)[name] is new:  # under somebody else's later patch, wlab's stays and does nothing
+                setattr(owner, name, old)
+
         setattr(owner, name, new)
-        self._undo.callback(lambda: setattr(owner, name, old) if vars(owner)[name] is new else None)
+        self._undo.callback(undo)
 
     def watch_forward(self, owner: Any) -> None:
         if owner not in self._forwards:
@@ -111,7 +129,7 @@ class Patches:
             self._replace(owner, "forward", wraps(owner.forward)(self._watched(owner.forward)))
 
     def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        listener, tell = self._listener, self._tell
+        listener, tell = self._listener, self.tell
 
         @_eager
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,21 +143,21 @@ class Patches:
                     output = original(module, *args, **kwargs)
             finally:
                 self._inside = False
-            tell(listener.left, output)
+            if self._thread == threading.get_ident():
+                tell(listener.left, output)
             return output
 
         return __call__
 
     def _patch_losses(self) -> None:
-        listener, tell = self._listener, self._tell
-        backward, scale, update = torch.autograd.backward, torch.amp.GradScaler.scale, torch.amp.GradScaler.update
+        listener, tell = self._listener, self.tell
 
         def seen(op: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
             @_eager
             def loss(*args: Any, **kwargs: Any) -> Tensor:
                 result = op(*args, **kwargs)
                 if not is_compiling() and self._thread == threading.get_ident() and type(result) is Tensor:
-                    tell(listener.loss, Loss(op, args, kwargs, place), result)
+                    tell(listener.loss, Loss(op, args, kwargs, place, result))
                 return result
 
             loss.__name__ = op.__name__
@@ -149,6 +167,10 @@ class Patches:
         for (owner, name), place in OPS.items():
             self._replace(owner, name, seen(getattr(owner, name), place))
 
+    def _patch_backward(self) -> None:
+        listener, tell = self._listener, self.tell
+        backward, scale, update = torch.autograd.backward, torch.amp.GradScaler.scale, torch.amp.GradScaler.update
+
         @wraps(backward)
         @_eager
         def seen_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,9 +179,14 @@ class Patches:
             outermost = not is_compiling() and not self._inside and self._thread == threading.get_ident()
             if not outermost or not isinstance(loss, Tensor):
                 return backward(tensors, *args, **kwargs)
-            tell(listener.backward, self._scaled[1] if loss is self._scaled[0] else loss)
+            unscaled = self._scaled[1] if loss is self._scaled[0] else loss
             self._scaled = (None, None)
-            return self._muted_call(backward, tensors, *args, **kwargs)
+            retains_graph = any((*args[1:3], kwargs.get("retain_graph"), kwargs.get("create_graph")))
+            if tell(listener.before_backward, unscaled, retains_graph) is not SKIP:
+                self._muted_call(backward, tensors, *args, **kwargs)
+                if self._thread == threading.get_ident():
+                    tell(listener.after_backward)
+            return None
 
         @wraps(scale)
         @_eager
@@ -179,47 +206,83 @@ class Patches:
         self._replace(torch.amp.GradScaler, "update", seen_update)
 
     def _patch_loaders(self) -> None:
-        sampler, original = vars(DataLoader)["_index_sampler"], _BaseDataLoaderIter.__next__
-        listener, tell = self._listener, self._tell
+        index_sampler, fetch = vars(DataLoader)["_index_sampler"], _BaseDataLoaderIter.__next__
+        listener, tell = self._listener, self.tell
 
-        def tapped(loader: DataLoader[Any]) -> Any:
-            own = sampler.fget(loader)
-            return SamplerProxy(TrackedLoader.of(loader), own) if self.ours else own
+        def sampler(loader: DataLoader[Any]) -> Any:
+            own = index_sampler.fget(loader)
+            proxy = tell(listener.sampler_for, loader, own) if self._thread == threading.get_ident() else None
+            return own if proxy is None else proxy
 
         @_eager
         def __next__(iterator: Any) -> Any:
-            if (
-                is_compiling()
-                or not isinstance(sampler_proxy := iterator._index_sampler, SamplerProxy)
-                or not self.ours
-            ):
-                return original(iterator)
-            tell(listener.before_fetch, sampler_proxy.tracked)
-            return tell(listener.fetch, sampler_proxy, lambda: original(iterator))
+            if is_compiling() or not isinstance(proxy := getattr(iterator, "_index_sampler", None), SamplerProxy):
+                return fetch(iterator)
+            if self._thread == threading.get_ident():
+                tell(listener.before_fetch, proxy)
+            while self._thread == threading.get_ident():
+                try:
+                    data = self._muted_call(fetch, iterator)
+                except Exception as error:  # the end of the pass, or the user's dataset
+                    tell(listener.fetch_failed, proxy, error)
+                    raise
+                if (given := tell(listener.fetched, proxy, data)) is not SKIP:
+                    return data if given is None else given
+            proxy.take_ids()
+            return fetch(iterator)
 
-        self._replace(DataLoader, "_index_sampler", property(tapped))
+        self._replace(DataLoader, "_index_sampler", property(sampler))
         self._replace(_BaseDataLoaderIter, "__next__", __next__)
+
+    def _patch_optimizers(self) -> None:
+        initialise = Optimizer.__init__
+
+        @wraps(initialise)
+        @_eager
+        def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialise(optimizer, *args, **kwargs)
+            if self._thread == threading.get_ident():
+                self.tell(self._listener.optimizer_made, optimizer)
+
+        self._replace(Optimizer, "__init__", __init__)
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
 
     @_eager
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if is_compiling() or self._thread != threading.get_ident():
             return None
-        closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
+        is_positional = len(args) > 1 and callable(args[1])
+        closure = args[1] if is_positional else kwargs.get("closure")
         if closure is None:
-            self._tell(self._listener.before_update, optimizer)
+            self.tell(self._listener.before_update, optimizer)
             return None
 
-        def guarded() -> Any:  # the forward and the backward pass are still to come
+        def checked_closure() -> Any:  # the forward and the backward pass are still to come
             loss = closure()
-            self._tell(self._listener.before_update, optimizer)
+            if self._thread == threading.get_ident():
+                self.tell(self._listener.before_update, optimizer)
             return loss
 
-        return ((args[0], guarded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": guarded})
+        if is_positional:
+            return (args[0], checked_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": checked_closure}
 
     @_eager
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not is_compiling() and self._thread == threading.get_ident():
-            self._tell(self._listener.after_update, optimizer)
+            self.tell(self._listener.after_update, optimizer, _stepping(sys._getframe(1).f_back))
+
+
+@_eager
+def _stepping(frame: FrameType | None) -> list[Optimizer]:
+    """The optimizers whose `step` is under way further out on the stack: a wrapper, or a subclass."""
+    found = []
+    while frame is not None:
+        if frame.f_code is _STEP_CODE:
+            found.append(frame.f_locals["args"][0])
+        frame = frame.f_back
+    return found
 
 
 os.register_at_fork(after_in_child=Patches._forked)

@@ -5,20 +5,24 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 from wlab import frames
 from wlab.errors import Refused, UsageError, WlabError
 from wlab.integrations.import_hook import AfterImport
 from wlab.launch.options import AttachOptions, VariableNames
+from wlab.text import say
 
 
 def run(
     script: str, arguments: Sequence[str], options: AttachOptions, variables: VariableNames, *, as_json: bool = False
 ) -> int:
     """Returns the exit status."""
-    path, json_out, attached = os.path.abspath(script), sys.stdout if as_json else None, []
+    path, json_out = os.path.abspath(script), sys.stdout if as_json else None
+    attached: list[Any] = []  # the attachment once there is one, or None if that failed
     if not os.path.isfile(path):
         raise UsageError(
             f"There is no script {script}. Write `wlab run [OPTIONS] train.py [ITS OWN ARGUMENTS]`.",
@@ -33,8 +37,15 @@ def run(
     def attach() -> None:
         from wlab.integrations.attachment import Attachment
         from wlab.integrations.discovery import Discovery
+        from wlab.integrations.notices import explain
 
-        attached.append(stack.enter_context(Attachment(options, Discovery(variables), json_out=json_out)))
+        try:
+            attached.append(stack.enter_context(Attachment(options, Discovery(variables), json_out=json_out)))
+        except Exception as error:  # wlab's own, as in a working directory that cannot be written
+            if options.strict or replace(options, tensorboard=False, paused=False) != AttachOptions(strict=False):
+                raise  # the user has asked for an address, a folder or an earlier run
+            attached.append(None)
+            say(f"wlab cannot attach. The script runs on. {explain(error)}")
 
     with ExitStack() as stack:
         if as_json:
@@ -48,12 +59,14 @@ def run(
         except Exception as error:  # the script's own
             _print(error)
             return 1
-        if not (attached and attached[0].started):
-            raise Refused(
+        if not attached or (attached[0] and not attached[0]._detector.saw_training):
+            message = (
                 f"{script} ended, and wlab saw no training in it: no backward pass of a model that has a torch "
-                "optimizer, on the main thread. For a script that starts processes, use torchrun or wlab.attach.",
-                code="no_training",
+                "optimizer, on the main thread. For a script that starts processes, use torchrun or wlab.attach."
             )
+            if options.strict:
+                raise Refused(message, code="no_training")
+            say(message)
     return 0
 
 

@@ -3,7 +3,6 @@
 import inspect
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -12,7 +11,6 @@ from numbers import Real
 from types import FunctionType, MethodType
 from typing import Any
 
-from wlab import frames
 from wlab.integrations.import_hook import AfterImport
 from wlab.integrations.metric_names import MAX_METRICS, is_metric_name, stored_name
 
@@ -23,10 +21,6 @@ Entries = Iterator[tuple[object, object]]  # names and values, as the script gav
 Reader = Callable[[tuple[Any, ...], dict[str, Any]], Entries]
 
 
-def _report(error: Exception) -> None:
-    print(f"wlab no longer shows the script's logged scalars, after {frames.headline(error)}", file=sys.stderr)
-
-
 class ScriptLoggers:
     """Passes each call's scalars to `record`, under the names that wlab stores, until `close`.
 
@@ -34,9 +28,7 @@ class ScriptLoggers:
     After an error in wlab's code it closes, and calls `on_error`.
     """
 
-    def __init__(
-        self, record: Callable[[dict[str, float]], object], on_error: Callable[[Exception], object] = _report
-    ) -> None:
+    def __init__(self, record: Callable[[dict[str, float]], object], on_error: Callable[[Exception], object]) -> None:
         self._record, self._on_error = record, on_error
         self._thread, self._pid = threading.current_thread(), os.getpid()
         self._open = True

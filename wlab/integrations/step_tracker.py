@@ -1,55 +1,39 @@
 """Follows a user's own loop, and calls the step boundary for it.
 
-A step runs from a first forward pass to `optimizer.step()`, with a part for each batch that was backpropagated. The
-boundary comes with the next fetch, so that the loop's scheduler and logging have run; or at once, if no fetch will
-come ahead of the next forward pass.
+A step runs from a first forward pass to the main optimizer's update. The boundary comes with the next fetch, so that
+the loop's scheduler and logging have run; or at once, if no fetch will come ahead of the next forward pass. With
+several optimizers it also waits until no graph is left that one of them will still backpropagate.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from statistics import fmean
+from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.optim import Optimizer
+import torch
+from torch import Tensor, nn
 
-from wlab.engine.api import (
-    Batch,
-    Fault,
-    Faulted,
-    Forward,
-    Interrupted,
-    RankLost,
-    Run,
-    WorkerRun,
-    join_results,
-    reordered_note,
-    scores_of,
-)
-from wlab.integrations.batch_filter import BatchFilter
+from wlab.engine.api import Batch, Fault, Faulted, Forward, Interrupted, NonFinite, RankLost, Run, WorkerRun, scores_of
+from wlab.integrations.backward_passes import BackwardPass, PendingGraphs, join, total_loss
+from wlab.integrations.data.batch_filter import BatchFilter, Claim
+from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss
+from wlab.integrations.loop_optimizers import FollowedOptimizer, LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import MEAN, Loss
-from wlab.integrations.parallel_wrappers import is_sharded
-from wlab.integrations.sample_ids import FetchedBatch, alike
+from wlab.integrations.loss_terms import TrainingLoss
+from wlab.integrations.notices import Notices
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
-MOST_SKIPS = 20  # updates in a row that a GradScaler may leave out
-_NO_SAMPLE_LOSS = Note(
-    "There is no per-sample loss: no single torch loss, with a value for each sample, was seen in a step.",
-    "no_sample_losses",
-)
-
-
-class _Part(NamedTuple):
-    batch: Batch
-    result: Forward  # its loss is what was backpropagated
-    mean: Tensor | None  # the value of its torch loss
-    fetched: FetchedBatch | None
-    trusted: bool  # no denied sample is in it
+MAX_SKIPS = 20  # updates in a row that a GradScaler may leave out
+_MAX_CALLS, _MAX_LOSSES = 16, 8  # that are remembered for one backward pass
+_RECORDS = "per-sample records"
+_DISOBEYS = "the loop held a batch with a denied sample or an outdated label"
 
 
 class StepTracker:
@@ -57,202 +41,395 @@ class StepTracker:
         self,
         run: Run | WorkerRun,
         task: LoopTask,
-        optimizer: Optimizer,
+        optimizers: LoopOptimizers,
         batch_filter: BatchFilter,
+        notices: Notices,
         stop: Callable[[], object],
     ) -> None:
-        self.run, self.task, self.optimizer, self.batch_filter, self._stop = run, task, optimizer, batch_filter, stop
-        self._state, self._lead = run.state, run if isinstance(run, Run) else None
-        self._sharded = is_sharded(task.model)
-        self.due, self.begun = True, False  # the boundary; the step
+        self.run, self.task, self.optimizers, self.batch_filter = run, task, optimizers, batch_filter
+        self._state, self._notices, self._stop = run.state, notices, stop
+        self.main_run = run if isinstance(run, Run) else None  # None on a rank other than 0
+        self._has_network = run.state.has("network")
+        self.reader, self.training_loss = SampleReader(run.state, task, notices), TrainingLoss()
+        self.due = True  # the boundary
+        self.begun = False  # the step
         self.blind = False  # the model's call is hidden in compiled code
-        self._new_calls = self._accumulates = self._traced = False
         self.closed = False
-        self._lessons = 8  # batches that may still show that the task has classes, or that the loop reorders them
-        self._pass: object = None
+        self.stale = False  # the weights have changed since the forward pass that the run was opened after
+        self._untraced_calls = self._debugger_has_step = self._stepped = False
+        self._optimizers_revision = optimizers.revision
         self._skips = 0
-        self._parts: list[_Part] = []
-        self._batch: Batch | None = None  # set while the update is being made
-        self._call: Call | None = None
+        self._batch: Batch | None = None  # set while the main optimizer makes its update
+        self._graphs = PendingGraphs()
+        # Since the last backward pass.
+        self._calls: deque[Call] = deque(maxlen=_MAX_CALLS)
         self._output: Any = None
-        self._losses: list[tuple[Loss, Tensor]] = []
+        self._losses: list[Loss] = []
+        self._under_way: tuple[BackwardPass, Reading | None] | None = None
+        self._note_optimizers()
+
+    # The boundary
 
     def boundary(self) -> None:
         if not self.due:
             return
-        self.due, state = False, self._state
-        if self._new_calls:
-            self._new_calls = False
-            state.network.trace_new_calls()
-            with Transaction() as tx:
-                state.network.set_rates(tx, {})
+        self.due = self.begun = False
+        if self.optimizers.several:
+            self._finish_other_updates()
+        if self._untraced_calls:
+            self._trace_new_calls()
         if not self.run.between_steps():
             self._stop()
+            return
         self.batch_filter.rewrite_held()
         self.run.step_hooks.timer.begin()
 
+    def boundary_if_possible(self, calling: nn.Module | None = None) -> None:
+        """A module that is called again no longer needs the graph of its last output."""
+        if self.due and self.optimizers.several:
+            waiting = (each for followed in self.optimizers.followed.values() for each in followed.pending.passes)
+            if self._graphs.exist(apart_from=calling) or (calling is None and not all(p.used for p in waiting)):
+                return
+        self.boundary()
+
+    def _finish_other_updates(self) -> None:
+        """They have made forward passes after the main update, and their losses belong to its step."""
+        self.run.step_hooks.after_other_updates(stepped=self._stepped)
+        if self.main_run:
+            self.main_run.debugger.abandon()
+            losses = {f"train-loss-{f.name}": fmean(f.losses) for f in self.optimizers.followed.values() if f.losses}
+            if losses and self._stepped:
+                self.main_run.record(losses)
+        if self._stepped:
+            for followed in self.optimizers.followed.values():
+                followed.losses.clear()
+        self._stepped = False
+
+    def _trace_new_calls(self) -> None:
+        self._untraced_calls = False
+        self._state.network.trace_new_calls()
+        with Transaction() as tx:
+            self._state.network.set_rates(tx, {})
+
+    def answer_while_idle(self) -> None:
+        """The script is evaluating, or collecting data."""
+        if self.main_run is None or self.begun:
+            return
+        if self.due and self.main_run.rank_sync is None and not self.batch_filter.will_fetch:
+            self.boundary_if_possible()
+        else:
+            self.main_run.answer_reads()
+
     def new_pass(self) -> None:
         """Over the training data. Since the last forward pass the loop may have loaded other weights."""
-        if not self._parts and not self._skips:
+        if not self.optimizers.main.pending.passes and not self._skips:
             self.begun = False
             self.run.step_hooks.timer.begin()
 
-    def begin(self, call: Call | None = None) -> None:
-        self.boundary()
-        if self.closed:  # a Trainer takes one more step after a stop
-            return
-        if not self.begun:
-            self.begun, self._traced = True, False
-            self.run.begin_step()
-        if call and self._lead and not self._sharded and (not self._traced or self._lead.debugger.closely):
-            self._show(self._lead, call)
+    # Forward passes
 
-    def _show(self, run: Run, call: Call) -> None:
-        """To the debugger."""
-        fetched = self.batch_filter.peek(call) if run.debugger.closely else None
-        batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
-        if self._traced:
-            run.next_micro_batch(batch)
-        else:
-            self.task.saw(call, None, direct=False)
-            run.debugger.abandon()
-            run.debugger.begin(batch)
-        self._traced = True
+    def begin(self) -> None:
+        if not self.begun and not self.closed:  # a Trainer takes one more step after a stop
+            self.begun, self._debugger_has_step = True, False
+            self.run.begin_step()
 
     def enters(self, call: Call) -> AbstractContextManager[None]:
         """A forward pass with gradients."""
-        if call.module not in self.task.examples and not self._sharded:
-            self.task.learn(call, call.size)
-            self._new_calls = True
         self.blind = False
-        self.begin(call)
-        self._call = call
-        return self.run.step_hooks.measured() if call.module.training and not self.closed else nullcontext()
+        if self._batch:  # LBFGS calls its closure many times
+            return nullcontext()
+        if self.due and not (self.optimizers.several and any(tensor.grad_fn for tensor in call.tensors)):
+            self.boundary_if_possible(call.module)
+        if self.closed:
+            return nullcontext()
+        self.batch_filter.before_forward(lambda: call.tensors)
+        if self._has_network and call.module not in self.task.examples:
+            self._notices.attempt("the tracing of further modules", self._learn, call)
+        self.begin()
+        self._show_to_debugger(call)
+        self._calls.append(call)
+        measured = self.run.step_hooks.measured() if call.module.training else nullcontext()
+        if self.task.class_scores.searching or isinstance(self.task.class_scores.source, nn.Module):
+            return _both(measured, self.task.class_scores.capturing())
+        return measured
+
+    def _learn(self, call: Call) -> None:
+        self.task.learn(call, call.size)
+        network = self._state.network
+        self._untraced_calls = True
+        if network.has_freezes:  # which must hold for the norms that go with the new layers too
+            network.restore_frozen_buffers()
+            self._trace_new_calls()
+            network.before_update()
+
+    def _show_to_debugger(self, call: Call) -> None:
+        run = self.main_run
+        if run is None or not self._has_network or self.due or (self._debugger_has_step and not run.debugger.closely):
+            return
+        fetched = self.batch_filter.peek(call.tensors) if run.debugger.closely else None
+        batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
+        if self._debugger_has_step:
+            run.next_micro_batch(batch)
+        else:
+            self.task.saw(call, None)
+            run.debugger.abandon()
+            run.debugger.begin(batch)
+        self._debugger_has_step = True
 
     def left(self, output: Any) -> None:
-        self._output = output
+        if self._calls:
+            self._output = output
+            if self.optimizers.several:
+                self._graphs.add(self._calls[-1].module, tensors_in(output))
+
+    def loss(self, loss: Loss) -> None:
+        if loss.reduction is not None and len(self._losses) < _MAX_LOSSES and not self._batch:
+            self._losses.append(loss)
+            compiled = self.blind or not self._has_network or self._state.network.compiled
+            if not self.training_loss.is_whole and self.reader.checks_next and not compiled:
+                self.training_loss.follower.follow(loss.result)
 
     def forget(self) -> None:
         """What has run since the last backward pass is not part of a step."""
-        self._call, self._output, self._losses = None, None, []
+        self._calls.clear()
+        self._output, self._losses = None, []
+        self.training_loss.follower.release()
 
-    def loss(self, loss: Loss, result: Tensor) -> None:
-        if result.requires_grad and loss.reduction is not None and len(self._losses) < 2:
-            self._losses.append((loss, result))
+    # Backward passes
 
-    def backward(self, value: Tensor) -> None:
-        call, output, losses = self._call, self._output, self._losses
-        self.forget()
-        if call is None and self.blind and self.batch_filter.last is not None:
-            call = self.task.guess(self.batch_filter.last)
-        if call is None:  # another model's, or a second one through the same graph
+    def before_backward(self, value: Tensor, *, retains_graph: bool) -> None:
+        if self._batch or self.closed:
             return
-        self.begin(call if self.blind else None)
-        loss, result = losses[0] if len(losses) == 1 else (None, None)
-        scores, target = loss.args[:2] if loss else (scores_of(output), None)
-        own = scores_of(output)
-        direct = loss is not None and own is not None and (own is scores or getattr(output, "loss", None) is not None)
-        self.task.saw(call, loss and loss.detached(), direct=direct)
-        fetched, trusted = self.batch_filter.claim(call, target)
-        if again := bool(self._parts and fetched and self._parts[-1].fetched is fetched):
-            self._parts.pop()
-        size = fetched.size if fetched else len(scores) if scores is not None and scores.ndim else call.size
-        by_sample = loss.by_sample(size) if loss else None
-        labels = target if loss else fetched.target if fetched and self._state.train.in_order else None
-        if fetched and fetched.token is not self._pass:
-            if self._pass is not None:
-                self._state.observed_epoch += 1
-            self._pass = fetched.token
-        if self._lessons:
-            self._lessons -= 1
-            self._learn(scores, labels, loss, fetched, call)
-        if self.task.classes is None or scores is None or labels is None or scores.shape[:1] != (size,):
-            scores = labels = None
-        batch = Batch((call.args, call.kwargs, target), fetched.ids if fetched else None, size)
-        scores, labels = (t if t is None else t.detach().to(self.task.device) for t in (scores, labels))
-        forward = Forward(value.detach().mean() if value.ndim else value.detach(), scores, labels, by_sample)
-        mean = result.detach() if loss and result is not None and loss.reduction == MEAN and not again else None
-        self._parts.append(_Part(batch, forward, mean, fetched, trusted))
-
-    def _learn(self, scores: Any, labels: Any, loss: Loss | None, fetched: FetchedBatch | None, call: Call) -> None:
-        samples = self._state.train
-        if fetched and samples.in_order and fetched.reordered_in(tensors_in((call.args, call.kwargs, loss and labels))):
-            samples.in_order = False
-            self._lead.notes.append(reordered_note("loop")) if self._lead else None
-        own = fetched is None or (fetched.target is not None and labels is not None and alike(fetched.target, labels))
-        if self.task.classes is None and scores is not None and labels is not None and (own or not samples.in_order):
-            self.task.classify(scores, labels, loss)
-
-    def before_update(self) -> None:
-        if self._batch or not self._parts:  # LBFGS calls its closure many times
-            return
-        if (overflow := getattr(self.optimizer, "found_inf", None)) is not None and overflow.item():
-            return  # a fused optimizer leaves the update out by itself
-        parts, self._parts, self._skips = self._parts, [], 0
-        batch, result = self._joined(parts)
-        try:
-            if not all(part.trusted for part in parts):
-                self.warn(f"Step {self._state.step + 1:,} makes no update: the loop held a batch with a denied sample.")
-                raise Interrupted
-            self.run.before_update(batch, result)
-            self._batch = batch
-        except RankLost as error:
-            self._drop(error)
+        if self.blind and self.batch_filter.last_data is not None:
             self.boundary()
-        except (Exception, Interrupted) as error:  # a value that is not finite: the run's fault
-            self._drop(error)
+            self.begin()
+            self._calls.append(self.task.guess(self.batch_filter.last_data))
+            self._show_to_debugger(self._calls[-1])
+        several = self.optimizers.several
+        self._graphs.retaining = retains_graph
+        for followed in self.optimizers.followed.values():
+            followed.pending.before_backward(may_be_anothers=several or not self._calls)
+        new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
+        self._under_way = new, self._describe(new, value) if self._calls else None
+        self.forget()
 
-    def _joined(self, parts: list[_Part]) -> tuple[Batch, Forward]:
-        self._accumulates |= len(parts) > 1
-        batches, results = [part.batch for part in parts], [part.result for part in parts]
-        if self._accumulates:  # the loop has divided each loss by the number of parts, as a rule
-            results = [p.result._replace(loss=p.result.loss * len(parts) if p.mean is None else p.mean) for p in parts]
-        if len({tuple(value is None for value in result) for result in results}) > 1:
-            results = [Forward(result.loss, None, None, None) for result in results]
-        result, ids = join_results(results, batches), [b.ids for b in batches if b.ids is not None]
-        if not self.task.has_sample_losses:
-            self._note_sample_losses(result.losses is not None)
-        every = None if len(ids) < len(batches) else ids[0] if len(ids) == 1 else np.concatenate(ids)
-        return Batch(batches[-1].data, every, sum(b.size for b in batches), self._state.epoch, parts=batches), result
+    def _describe(self, new: BackwardPass, value: Tensor) -> Reading:
+        calls, output, losses = list(reversed(self._calls)), self._output, self._losses
+        call, several = calls[0], self.optimizers.several
 
-    def _note_sample_losses(self, seen: bool) -> None:
-        self.task.has_sample_losses |= seen
-        if self._lead and (_NO_SAMPLE_LOSS in self._lead.notes) == self.task.has_sample_losses:
-            self._lead.notes.remove(_NO_SAMPLE_LOSS) if seen else self._lead.notes.append(_NO_SAMPLE_LOSS)
+        def inputs() -> list[Tensor]:
+            return [tensor for each in calls for tensor in each.tensors]
 
-    def _drop(self, error: BaseException) -> None:
+        claim = self.batch_filter.claim(inputs, losses[0].target if losses else None)
+        if claim.starts_epoch:
+            self._state.observed_epoch += 1
+        own = scores_of(output)
+        size = _size_of(claim, call, own)
+        loss = main_loss(losses, output, size)
+        training, checked = self.training_loss, self.reader.checks_next
+        if checked:
+            training.note(loss, value)
+            training.of_output = loss is not None and own is not None and loss.scores.data_ptr() == own.data_ptr()
+        is_direct = loss is not None and (own is loss.scores or getattr(output, "loss", None) is not None)
+        target: Any = loss and loss.target
+        self.task.saw(call, loss if is_direct and len(losses) == 1 else None, repeatable=not several)
+        if several:  # its passes cannot be run again, so a NaN is looked for in the batch itself
+            target = claim.batch and claim.batch.tensors
+        new.batch = Batch((call.args, call.kwargs, target), claim.ids, size)
+        new.obeys = claim.obeys
+        new.is_new_batch = claim.is_new and (claim.batch is not None or not several)
+        new.is_batch_mean = loss is not None and training.is_unscaled and loss.reduction == MEAN
+        new.first_input = next((weakref.ref(arg) for arg in call.args if isinstance(arg, Tensor)), None)
+        alone = claim.is_new and (not several or call.module is self.task.model)
+        reading = Reading(inputs, claim.batch, size, checked, alone, loss, len(losses), training.is_whole)
+        self._notices.attempt(_RECORDS, self.reader.before_backward, reading, output, losses)
+        return reading
+
+    def after_backward(self) -> None:
+        if self._under_way is None:
+            return
+        (new, reading), self._under_way = self._under_way, None
+        if reading:
+            new.result = (
+                self._notices.attempt(_RECORDS, self.reader.after_backward, reading, new.result.loss) or new.result
+            )
+        for followed in self.optimizers.followed.values():
+            followed.pending.after_backward(new)
+
+    def skip_backward(self) -> None:
+        """In place of a backward pass through a stale graph. A GradScaler insists on gradients."""
+        for followed in self.optimizers.followed.values():
+            for parameter in trained_by(followed.optimizer):
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        self.forget()
+
+    # Updates
+
+    def before_update(self, followed: FollowedOptimizer) -> None:
+        if self._optimizers_revision != self.optimizers.revision:
+            self._follow_new_optimizers()
+        if (overflow := getattr(followed.optimizer, "found_inf", None)) is not None and overflow.item():
+            return  # a fused optimizer leaves the update out by itself
+        if followed is self.optimizers.main and self._has_nothing_to_do(followed):
+            return
+        followed.updating = True
+        self.begin()
+        passes = followed.pending.take()
+        try:
+            if self.stale:
+                self.stale = followed is not self.optimizers.main
+                self._notices.warn("The first batch makes no update: the weights were changed after its forward pass.")
+                raise Interrupted
+            if not all(each.obeys for each in passes):
+                self._notices.warn(f"Step {self._state.step + 1:,} makes no update: {_DISOBEYS}.")
+                raise Interrupted
+            if followed is self.optimizers.main:
+                self._before_main_update(passes)
+            else:
+                self._before_other_update(followed, passes)
+        except (NonFinite, Faulted, Interrupted, RankLost) as error:
+            self._drop(error, followed, passes)
+            if isinstance(error, RankLost):
+                self.boundary()
+
+    def _has_nothing_to_do(self, followed: FollowedOptimizer) -> bool:
+        """Some scripts call `step` without gradients, to silence a scheduler's warning."""
+        if followed.pending.passes or self.stale:
+            return False
+        return all(parameter.grad is None for parameter in trained_by(followed.optimizer))
+
+    def _sharing(self, passes: list[BackwardPass]) -> list[FollowedOptimizer]:
+        """The optimizers whose next update has gradients from these passes too."""
+        return [f for f in self.optimizers.followed.values() if any(each in passes for each in f.pending.passes)]
+
+    def _before_main_update(self, passes: list[BackwardPass]) -> None:
+        self._skips = 0
+        hooks, several = self.run.step_hooks, self.optimizers.several
+        if not passes:  # the script has set the gradients itself
+            passes = self._pass_without_backward()
+        elif not self.task.has_loss:
+            self.task.has_loss = True
+            self._notices.note("loss", None)
+        batch, result = join(passes, self._state.epoch, averages=not several)
+        if several:
+            for each in passes:
+                each.is_main_loss = True
+            for other in self._sharing(passes):
+                hooks.check_other_update(batch, other.optimizer, result.loss)
+            hooks.before_other_update(self.optimizers.main.optimizer)
+        self.run.before_update(batch, result)
+        self._batch = batch
+
+    def _pass_without_backward(self) -> list[BackwardPass]:
+        self._notices.note("loss", Note("There is no train-loss: the loop does not call `backward`.", "no_train_loss"))
+        batch, obeys = None, True
+        if calls := list(self._calls):
+            claim = self.batch_filter.claim(lambda: [tensor for call in calls for tensor in call.tensors], None)
+            size, obeys = _size_of(claim, calls[-1], None), claim.obeys
+            batch = Batch((calls[-1].args, calls[-1].kwargs, None), claim.ids, size)
+            self.task.saw(calls[-1], None, repeatable=False)
+        if not obeys:
+            self._notices.warn(f"Step {self._state.step + 1:,} makes no update: {_DISOBEYS}.")
+            raise Interrupted
+        self.task.has_loss = False
+        return [BackwardPass(Forward(torch.zeros(()), None, None, None), batch)]
+
+    def _before_other_update(self, followed: FollowedOptimizer, passes: list[BackwardPass]) -> None:
+        hooks = self.run.step_hooks
+        batch, _ = join(passes or [BackwardPass(Forward(torch.zeros(()), None, None, None))], 0, averages=False)
+        try:
+            loss = hooks.check_other_update(
+                batch, followed.optimizer, total_loss(passes) if passes else torch.zeros(())
+            )
+        except NonFinite as error:
+            raise NonFinite(f"{error} in the update of `{followed.name}`") from None
+        if passes and not all(each.is_main_loss for each in passes):
+            followed.losses.append(loss)
+            self.task.loss_measures_progress = False
+        hooks.before_other_update(followed.optimizer)
+
+    def _drop(self, error: BaseException, followed: FollowedOptimizer, passes: list[BackwardPass]) -> None:
         """Without gradients, the update that follows changes nothing."""
         with fork_rng(device=self.task.device):
             self.run.abandon_step(error)
-        for parameter in trained_by(self.optimizer):
-            parameter.grad = None
+        for dropped in (followed, *self._sharing(passes)):
+            dropped.pending.take()
+            for parameter in trained_by(dropped.optimizer):
+                parameter.grad = None
+        followed.updating = False
         self.due, self.begun = True, False
 
-    def after_update(self) -> None:
-        if batch := self._batch:
+    def after_update(self, followed: FollowedOptimizer) -> None:
+        updated, followed.updating = followed.updating, False
+        if followed is self.optimizers.main and (batch := self._batch):
             self.run.after_step(batch)
-            self._batch, self._parts, self.due, self.begun = None, [], True, False
+            self._batch, self.due, self.begun, self._stepped = None, True, False, True
+            self._graphs.count_step()
             self.forget()
-        if not self.batch_filter.will_fetch:
+        elif updated:
+            self.run.step_hooks.after_other_update(followed.optimizer)
+            if self.optimizers.updates_since_main > len(self.optimizers.followed) and not self.run.rank_sync:
+                self.due = True  # the main optimizer is resting, and commands need their turn
+
+    def after_outermost_update(self) -> None:
+        if not self.batch_filter.will_fetch and not self.optimizers.several:
             self.boundary()
 
     def scaler_updated(self) -> None:
-        """If parts are left, the scaler has skipped their update."""
-        if self._parts and not self._batch:
-            self._parts, self._skips = [], self._skips + 1
-            if self._skips >= MOST_SKIPS:
-                step, self._skips = self._state.step + 1, 0
-                words = f"Step {step:,}: the GradScaler skipped {MOST_SKIPS} updates in a row, so the gradients stay "
-                self._drop(Faulted(Fault(step, words + "non-finite at any scale.")))
+        """If passes are left, the scaler has skipped their update."""
+        main = self.optimizers.main
+        if self._batch or all(each.used for each in main.pending.passes):
+            return
+        main.pending.take()
+        self._skips += 1
+        if self._skips >= MAX_SKIPS:
+            step, self._skips = self._state.step + 1, 0
+            message = (
+                f"Step {step:,}: the GradScaler skipped {MAX_SKIPS} updates in a row, so the gradients stay "
+                "non-finite at any scale."
+            )
+            self._drop(Faulted(Fault(step, message)), main, [])
+
+    def _follow_new_optimizers(self) -> None:
+        self._optimizers_revision = self.optimizers.revision
+        self.run.step_hooks.use_optimizer(self.optimizers.combined())
+        self._note_optimizers()
+
+    def _note_optimizers(self) -> None:
+        note = None
+        if self.optimizers.several:
+            main = self.optimizers.main
+            others = [followed for followed in self.optimizers.followed.values() if followed is not main]
+            text = (
+                f"Steps, train-loss and `wlab set lr` are those of `{main.name}`. wlab also follows "
+                f"{', '.join(f'`{followed.name}`' for followed in others)}."
+            )
+            if outside := [f"`{followed.name}`" for followed in others if not followed.in_network]:
+                text += f" What {', '.join(outside)} trains is not among the layers, nor in the checkpoints."
+            note = Note(text, "several_optimizers")
+        self._notices.note("optimizers", note)
 
     def close(self) -> None:
         self.closed = True
+        self.forget()
         self.batch_filter.release()
         self._state.schedule.unscale_groups()
-        if self._lead:
-            self._lead.debugger.abandon()
-            self._lead.close(save=not self.run.step_hooks.updating)  # otherwise some weights may have moved
+        updating = self.run.step_hooks.updating or any(f.updating for f in self.optimizers.followed.values())
+        if self.optimizers.several and not updating:
+            self._finish_other_updates()
+        if self.main_run:
+            self.main_run.debugger.abandon()
+            self.main_run.close(save=not updating)  # otherwise some weights may have moved
 
-    def warn(self, message: str) -> None:
-        if self._lead:
-            self._lead.history.log("warning", message)
+
+def _size_of(claim: Claim, call: Call, scores: Tensor | None) -> int:
+    if claim.batch:
+        return claim.batch.size
+    return scores.size(0) if scores is not None and scores.ndim else call.size
+
+
+@contextmanager
+def _both(first: AbstractContextManager[Any], second: AbstractContextManager[Any]) -> Iterator[None]:
+    with first, second:
+        yield

@@ -25,7 +25,7 @@ SERVED, OWN_LOOP = "wlab's", "a script's own"  # stored in fingerprints, so they
 
 
 def fingerprint(digest: str, state: State, loop: str) -> dict[str, Any]:
-    model, optimizer, scheduler = unwrap(state.task.model), state.optimizer, state.schedule.scheduler
+    model, optimizer, scheduler = unwrap(state.task.model, checked=False), state.optimizer, state.schedule.scheduler
     groups = "+".join(str(len(group["params"])) for group in optimizer.param_groups)
     return {
         "file": digest,

@@ -1,7 +1,7 @@
 """Where a user's own loop is served, and what its parts are called. It needs no torch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from wlab.errors import UsageError
@@ -24,6 +24,8 @@ class AttachOptions:
     tls_cert: File = None
     tls_key: File = None
     insecure: bool = False
+    # An error in wlab's own code ends the script, and so does a loop that wlab cannot attach to.
+    strict: bool = field(default_factory=lambda: os.environ.get("WLAB_STRICT") == "1")
 
     def __post_init__(self) -> None:
         if self.port is not None and (type(self.port) is not int or not 0 <= self.port <= 65535):

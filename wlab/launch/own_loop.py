@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -10,7 +11,6 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.run import Run
 from wlab.engine.data.dataset import DataSource
 from wlab.engine.data.sample_records import Samples, reordered_note
@@ -19,14 +19,14 @@ from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.parts import NetworkPart
-from wlab.engine.training.state import Settings, State
+from wlab.engine.training.state import Part, Settings, State
 from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.launch import fingerprints, summary
 from wlab.launch.initial_state import DEFAULT_CHECKPOINT_EVERY, check_optimizer
 from wlab.launch.options import AttachOptions
 from wlab.launch.run_host import Origin, RunHost, name_from
-from wlab.surgery.copies.walk import Variables
+from wlab.server.port import Access
 from wlab.surgery.network import Network
 from wlab.text import Note
 
@@ -35,14 +35,15 @@ class LoopObjects(NamedTuple):
     """What wlab has found in a user's loop."""
 
     task: Task
-    optimizer: Optimizer
-    example_size: int | None  # of the batch that `task.example` runs; None if the model is sharded
+    main_optimizer: Callable[[], Optimizer]  # gives the current one whose updates are the steps
+    network: Network | None
+    why_no_network: str | None  # None if the model is sharded
     loader: DataLoader[Any] | None
     has_ids: bool  # wlab can tell which samples each of the loader's batches holds
-    first_batch: Any
+    has_labels: bool
+    parts: dict[str, Part]  # more of the run's state
     batch_size: int  # on this rank
-    unsupported: Unsupported  # because of the script's other objects
-    variables: Callable[[], Variables]  # lists the script's, among which copies of the weights are looked for
+    steps_taken: int  # before wlab could attach
 
 
 class OwnLoopLauncher:
@@ -52,25 +53,57 @@ class OwnLoopLauncher:
         self._options, self._json_out = options, json_out
         self._script = Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "run")
         rank, self._ranks = launched_ranks()
-        self._host: RunHost | None = None
-        if rank == 0:
-            self._host = RunHost(
-                Path(options.run_dir or Path("wlab-runs") / self._script.stem),
-                options.access,
-                fresh=not options.resume,
-                resume=options.resume,
-                tensorboard=options.tensorboard,
-                script=self._script,
-                may_change_port=options.port is None,
-                may_change_folder=not options.run_dir,
-            )
+        self._control_group: ControlGroup | None = None
+        self._host = self._new_host(options.access) if rank == 0 else None
+
+    def _new_host(self, access: Access, *, port_changed: bool = False) -> RunHost:
+        options = self._options
+        return RunHost(
+            Path(options.run_dir or Path("wlab-runs") / self._script.stem),
+            access,
+            fresh=not options.resume,
+            resume=options.resume,
+            tensorboard=options.tensorboard,
+            script=self._script,
+            may_change_port=options.port is None,
+            may_change_folder=not options.run_dir,
+            port_changed=port_changed,
+        )
+
+    def start_another(self, *, paused: bool) -> None:
+        """The script goes on to a new model. Its run is served at the same address, and the last one is moved aside."""
+        assert self._host
+        access = replace(self._options.access, port=int(self._host.address.rpartition(":")[2]))
+        run_dir, port_changed = self._host.folder.path, self._host.port_changed
+        self.close()
+        self._options = replace(self._options, run_dir=run_dir, paused=paused, resume=False)
+        self._host = self._new_host(access, port_changed=port_changed)
+
+    @property
+    def resumes(self) -> bool:
+        return self._options.resume
+
+    @property
+    def has_other_ranks(self) -> bool:
+        return launched_ranks()[1] > 1
+
+    @property
+    def acts_before_first_step(self) -> bool:
+        """Whether the weights may change as soon as the run opens, so that it should not open under a live graph."""
+        return self._options.paused or self._options.resume or self.has_other_ranks
+
+    @property
+    def earlier_parameters(self) -> set[str]:
+        """The names of the tensors of the run that will be resumed."""
+        return set(self._host.earlier["fingerprint"]["shapes"]) if self._host and self._host.earlier else set()
 
     @property
     def address(self) -> str | None:
         return self._host.address if self._host else None
 
     def open(self, found: LoopObjects) -> Run | WorkerRun:
-        control_group, host = self._join_ranks(), self._host
+        self._control_group = control_group = self._join_ranks()
+        host = self._host
         name = name_from(host.folder.path.name if host else "")
         state = _build_state(found, name, control_group.size if control_group else 1)
         if control_group and control_group.rank:
@@ -84,9 +117,8 @@ class OwnLoopLauncher:
         origin = Origin(
             file=self._script,
             fingerprint=fingerprints.fingerprint(hashlib.sha256(source).hexdigest(), state, fingerprints.OWN_LOOP),
-            first_event=f"Attached to {self._script.name}.",
+            first_event=f"Attached to {self._script.name}{', after its first update' if found.steps_taken else ''}.",
             notes=_notes(state),
-            unsupported=found.unsupported,
         )
         run = host.open(state, origin, control_group, paused=self._options.paused)
         for note in state.network.load_notes if state.has("network") else ():
@@ -106,29 +138,38 @@ class OwnLoopLauncher:
             )
         return ControlGroup() if ranks > 1 else None
 
+    def leave_ranks(self) -> None:
+        """After an error in wlab on this rank, make the others detach too."""
+        control_group, self._control_group = self._control_group, None
+        if control_group:
+            control_group.leave()
+
+    @property
+    def another_rank_has_left(self) -> bool:
+        return self._control_group is not None and self._control_group.was_left
+
     def close(self) -> None:
-        if self._host:
-            self._host.close()
+        host, self._host = self._host, None
+        if host:
+            host.close()
 
 
 def _build_state(found: LoopObjects, name: str, ranks: int) -> State:
-    task, optimizer, network = found.task, found.optimizer, None
-    check_optimizer(optimizer, task.model)
-    if found.example_size is not None:
-        network = Network(
-            task.model, optimizer, lambda: task.example(None), task.device, found.example_size, found.variables
-        )
+    task, network = found.task, found.network
+    check_optimizer(network.optimizer if network else found.main_optimizer(), task.model)
     source = DataSource(found.loader, "loader", shuffle=False, borrowed=True, has_ids=found.has_ids)
-    labelled = task.labels(task.split(found.first_batch)[1]) is not None
     checkpoint_every = DEFAULT_CHECKPOINT_EVERY if network else 0
     state = State(
         task,
-        Schedule(lambda: network.optimizer if network else optimizer, None, "step", external=True),
-        {"train": Samples("train", source, task, labelled)},
+        Schedule(found.main_optimizer, None, "step", external=True),
+        {"train": Samples("train", source, task, found.has_labels)},
         Settings(name, found.batch_size * ranks, eval_every=0, checkpoint_every=checkpoint_every, limit=None),
         seed=0,
         class_names=source.class_names(),
     )
+    state.step = found.steps_taken
+    state.parts |= found.parts
+    state.why_no_network = found.why_no_network or state.why_no_network
     if network:
         state.parts |= {"network": NetworkPart(network), "neurons": NeuronStats(network)}
         state.metrics["model-params"] = network.count_parameters()

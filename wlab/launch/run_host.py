@@ -18,7 +18,6 @@ from typing import IO, Any
 
 from wlab import live_runs
 from wlab.engine.control import capabilities
-from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.run import Run
 from wlab.engine.distributed.control_group import ControlGroup
 from wlab.engine.edits.settings import MAX_NAME
@@ -44,7 +43,6 @@ class Origin:
     exact: bool = False
     notes: list[str] = field(default_factory=list)  # for `wlab status`
     meta: dict[str, Any] = field(default_factory=dict)  # more for a new run's `meta` table
-    unsupported: Unsupported = field(default_factory=dict)  # beyond what follows from the state's parts
 
 
 def name_from(text: str) -> str:
@@ -77,6 +75,7 @@ class RunHost:
         script: Path,
         may_change_port: bool = False,
         may_change_folder: bool = False,
+        port_changed: bool = False,
     ) -> None:
         """With `fresh`, an earlier run is moved aside. With `resume` there must be one, and its file may have changed.
 
@@ -86,7 +85,7 @@ class RunHost:
         self._resume, self._tensorboard = resume, tensorboard
         self._database: Database | None = None
         self._server: GrpcServer | None = None
-        self._port_changed = False
+        self.port_changed = port_changed  # from the default, which was taken
         self.earlier: dict[str, Any] = {}  # the `meta` table of the run that will be resumed
         self.remarks: list[str] = []  # about this start, for the console
         if tensorboard:
@@ -119,7 +118,7 @@ class RunHost:
             if not may_change or error.code not in ("port_taken", "cannot_listen"):
                 raise
         server = GrpcServer(replace(access, port=0), token)
-        self._port_changed = True
+        self.port_changed = True
         self.remarks.append(
             f"Port {access.port} is taken, so this run serves on {server.address}. "
             f"Give each command `--server {server.address}`, or set WLAB_SERVER to that address."
@@ -146,10 +145,10 @@ class RunHost:
             address=self.address,
             script=str(script.absolute()) if script.is_file() else "no script file",
             folder=str(self.folder.path),
-            moved=self._port_changed,
+            moved=self.port_changed,
         )
         entry = live_runs.Entry(run)
-        if self._port_changed and not entry.recorded:
+        if self.port_changed and not entry.recorded:
             self.remarks.append(
                 "wlab cannot write its record of live runs, so a command without --server goes to the default port, "
                 "and not to this run. Set XDG_STATE_HOME to a folder that you can write."
@@ -181,7 +180,7 @@ class RunHost:
         unattended: bool = False,
     ) -> Run:
         ranks = control_group.size if control_group else 1
-        unsupported = capabilities.unsupported_by(state, ranks) | origin.unsupported
+        unsupported = capabilities.unsupported_by(state, ranks)
         if self.earlier:
             capabilities.require(unsupported, "restore")
             self.check_resumable(state, origin)
@@ -213,7 +212,7 @@ class RunHost:
             "file": str(origin.file.resolve()),
         }
         history.database.set_meta(meta | origin.meta)
-        history.metrics_log.record(0, 0, state.metrics)
+        history.metrics_log.record(state.step, 0, state.metrics)
         history.log("run", origin.first_event)
         history.checkpoints.save("start")
 

@@ -1,10 +1,11 @@
 """The start-up summary's rows: what wlab found in the model file or the script, and under which name."""
 
 from wlab.engine.data.dataset import DataSource
-from wlab.engine.training.state import State
+from wlab.engine.training.state import SHARDED, State
 from wlab.launch.model_file import ModelFile
 from wlab.recipe import optimizer_choice
-from wlab.surgery.layers import unwrap
+from wlab.surgery.combined_optimizer import parts_of
+from wlab.surgery.layers import ModelGroup, unwrap
 from wlab.text import count, listed
 
 
@@ -38,16 +39,24 @@ def of_model_file(file: ModelFile, state: State, ranks: int) -> dict[str, str]:
 
 
 def of_own_loop(state: State) -> dict[str, str]:
+    optimizers = parts_of(state.network.optimizer if state.has("network") else state.optimizer)
+    described = (f"{type(o).__name__}, lr {float(o.param_groups[0]['lr']):.4g}" for o in optimizers)
     return {
         "model": _model(state),
         "train": _data(state.train.source),
-        "optimizer": f"{type(state.optimizer).__name__}, lr {state.schedule.rate:.4g}",
+        "optimizer": "; ".join(described)
+        if len(optimizers) > 1
+        else f"{type(optimizers[0]).__name__}, lr {state.schedule.rate:.4g}",
     }
 
 
 def _model(state: State) -> str:
-    layers = count(len(state.layers), "layer") if state.has("network") else "sharded"
-    return f"{type(unwrap(state.task.model)).__name__}, {layers}, {count(state.count_parameters(), 'parameter')}"
+    model = unwrap(state.task.model, checked=False)
+    name = " and ".join(model) if isinstance(model, ModelGroup) else type(model).__name__
+    layers = "sharded" if state.why_no_network == SHARDED else "not traced"
+    if state.has("network"):
+        layers = count(len(state.layers), "layer")
+    return f"{name}, {layers}, {count(state.count_parameters(), 'parameter')}"
 
 
 def _data(source: DataSource) -> str:

@@ -19,7 +19,7 @@ from wlab.text import code_of
 
 MAX_ROWS = 2_000_000  # in one reply
 _CHUNK_BYTES = 2**20
-_SAMPLE_NOTES = ("no_sample_losses", "samples_reordered")
+_SAMPLE_NOTES = ("no_sample_losses", "partial_sample_losses", "samples_reordered", "samples_mixed", "batches_unmatched")
 
 
 class WorkbenchService(HistoryService, AdviceService, DebuggerService):

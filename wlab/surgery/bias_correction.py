@@ -5,6 +5,7 @@ several times the learning rate. So each reset weight gets an *age*: the number 
 is rescaled to the one that a new Adam would make at that step, apart from where epsilon enters.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,10 @@ class BiasCorrection:
         self._optimizer = optimizer
         self._reset: dict[int, _ResetWeights] = {}  # by id of the parameter
 
+    @property
+    def active(self) -> bool:
+        return bool(self._reset)
+
     def __contains__(self, parameter: Tensor) -> bool:
         return id(parameter) in self._reset
 
@@ -138,13 +143,15 @@ class BiasCorrection:
                     scaler.mark_frozen(frozen)
             self.set_ages(tx, reset.parameter, reset.ages(), frozen)
 
-    def save(self) -> None:
+    def save(self, chosen: Callable[[Tensor], bool]) -> None:
         for reset in self._reset.values():
-            reset.save()
+            if chosen(reset.parameter):
+                reset.save()
 
-    def apply(self) -> None:
+    def apply(self, chosen: Callable[[Tensor], bool]) -> None:
         for key, reset in list(self._reset.items()):
-            reset.apply()
+            if chosen(reset.parameter):
+                reset.apply()
             if reset.finished:
                 del self._reset[key]
 

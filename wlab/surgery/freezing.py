@@ -140,6 +140,7 @@ class UpdateScaler:
         self._factor = part.spread(factor) if factor.any() else None
         self._factor_is_zero = part.spread(factor == 0)
         self._factor_is_one = part.spread(factor == 1)
+        self._values: Tensor | None = None
 
     @property
     def held(self) -> tuple[Tensor, Tensor]:
@@ -157,6 +158,8 @@ class UpdateScaler:
 
     def apply(self) -> None:
         part, index, values = self.part, self._index, self._values
+        if values is None:  # an edit has made this scaler since the step began
+            return
         if self._factor is not None:
             new = part.take(index)
             blended = torch.where(self._factor_is_one, new, values + self._factor * (new - values))

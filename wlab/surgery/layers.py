@@ -38,7 +38,7 @@ class Part(NamedTuple):
     linked: bool = False  # whether it multiplies the layer's inputs, unlike a bias or a hidden-to-hidden weight
 
     def _view(self, tensor: Tensor | None) -> Tensor:
-        data = (self.tensor if tensor is None else tensor).detach()
+        data = (self.tensor if tensor is None else tensor).data  # so that a live autograd graph sees no write
         if self.groups > 1:
             return torch.unflatten(data, 0, (self.groups, -1)).transpose(1, 2)
         if self.gates > 1:
@@ -217,6 +217,10 @@ def norm_axis(norm: Any, values: Tensor) -> int:
 def plain_name(name: str) -> str:
     """A dotted name without the `_orig_mod` that torch.compile inserts."""
     return ".".join(word for word in name.split(".") if word != "_orig_mod")
+
+
+class ModelGroup(nn.ModuleDict):
+    """The separate models of one run, such as a GAN's two, each under the script's name for it."""
 
 
 def unwrap(model: nn.Module, *, checked: bool = True) -> nn.Module:

@@ -22,7 +22,7 @@ from wlab.surgery.copies.walk import Variables
 from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for
 from wlab.surgery.isolation import own_attributes, preserve_state
-from wlab.surgery.layers import Ints, Layer, find_layers, head_layers, plain_name, unwrap
+from wlab.surgery.layers import Ints, Layer, ModelGroup, find_layers, head_layers, plain_name, unwrap
 from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, lost_state
 from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.rng import CPU
@@ -88,17 +88,38 @@ class Network:
         found = [replace(layer, id=number) for number, layer in enumerate(found, len(self.layers))]
         return found + head_layers(found)
 
-    def before_update(self) -> None:
-        self.bias_correction.save()
+    def before_update(self, optimizer: Optimizer | None = None) -> None:
+        """With one of several optimizers, this is for its parameters alone."""
+        chosen = self._updated_by(optimizer)
+        self.bias_correction.save(chosen)
         for scaler in self._scalers:
-            scaler.save()
+            if chosen(scaler.part.tensor):
+                scaler.save()
 
-    def after_update(self) -> None:
+    def after_update(self, optimizer: Optimizer | None = None) -> None:
         """Apply bias correction, freezes and factors, and update the EMA. Call it before the learning rate changes."""
-        self.bias_correction.apply()
+        chosen = self._updated_by(optimizer)
+        self.bias_correction.apply(chosen)
         for scaler in self._scalers:
-            scaler.apply()
+            if chosen(scaler.part.tensor) or not isinstance(scaler.part.tensor, nn.Parameter):
+                scaler.apply()
         self.ema.update()
+
+    def _updated_by(self, optimizer: Optimizer | None) -> Callable[[Tensor], bool]:
+        if optimizer is None or optimizer is self.optimizer or not (self._scalers or self.bias_correction.active):
+            return lambda tensor: True
+        return set(trained_by(optimizer)).__contains__
+
+    @property
+    def has_freezes(self) -> bool:
+        """Or learning rate factors."""
+        return bool(self._scalers)
+
+    def restore_frozen_buffers(self) -> None:
+        """A forward pass changes the running statistics of a norm, whether an update follows or not."""
+        for scaler in self._scalers:
+            if not isinstance(scaler.part.tensor, nn.Parameter):
+                scaler.apply()
 
     def use(self, tx: Transaction, optimizer: Optimizer) -> None:
         """Switch to another optimizer over the same parameters."""
@@ -179,6 +200,9 @@ class Network:
             known = f"The ids are 0 to {len(self.layers) - 1}" if self.layers else "The model has no layers"
             raise Refused(f"There is no layer {text}. {known}; see `wlab layers`.", code="no_such_layer")
         name = text.removeprefix("name:")
+        if isinstance(self.model, ModelGroup) and name.partition(".")[0] not in self.model:
+            in_first_model = f"{next(iter(self.model))}.{name}"
+            name = in_first_model if any(layer.name == in_first_model for layer in self.layers) else name
         for layer in self.layers:
             if name == layer.name:
                 return layer

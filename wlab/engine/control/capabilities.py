@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from wlab.engine.control.commands import Command, Control, Together, Try, Watch
 from wlab.engine.edits.requests import Edit, SettingsEdit
-from wlab.engine.training.state import OWN_LOOP, SHARDED, State
+from wlab.engine.training.state import OWN_LOOP, State
 from wlab.errors import Refused
 from wlab.text import Note
 
@@ -22,8 +22,8 @@ _NEEDS = (
     ("position", ("set batch-size",), OWN_LOOP),
     ("optimizers", ("optimizer set",), OWN_LOOP),
     ("recipe", ("config set",), OWN_LOOP),
-    ("network", (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node"), SHARDED),
 )
+_NEEDS_NETWORK = (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node")
 _NEEDS_ONE_PROCESS = (
     (("watch add", "step --node"), "one rank cannot stop within a step while the others go on"),
     (("replay",), "a replay has one process, and the run has several"),
@@ -33,6 +33,8 @@ _CONTROL_COMMANDS = {"evaluate": "eval", "node": "step --node", "checkpoint": "c
 
 def unsupported_by(state: State, ranks: int) -> Unsupported:
     unsupported = {command: reason for part, commands, reason in _NEEDS if not state.has(part) for command in commands}
+    if not state.has("network"):
+        unsupported |= dict.fromkeys(_NEEDS_NETWORK, state.why_no_network)
     if ranks > 1:
         for commands, reason in _NEEDS_ONE_PROCESS:
             for command in commands:

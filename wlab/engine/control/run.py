@@ -98,6 +98,10 @@ class Run:
         return self._control.job
 
     @property
+    def paused(self) -> bool:
+        return self._control.paused
+
+    @property
     def pauses(self) -> int:
         return self._control.pauses
 

@@ -202,9 +202,9 @@ class DataSource:
         rows = [(a, b) for a, b in zip(forward, backward) if a.shape[:1] == ids.shape and not a.equal(a.flip(0))]
         return not rows or any(a.equal(b.flip(0)) for a, b in rows)
 
-    def known_targets(self) -> torch.Tensor | None:
-        """Every sample's target, where that is certain without loading the samples."""
-        return _known_targets(self.dataset) if self._collate is default_collate else None
+    def known_targets(self, position: int = -1) -> torch.Tensor | None:
+        """Every sample's target, at this position of its tuple, where that is certain without loading the samples."""
+        return _known_targets(self.dataset, position) if self._collate is default_collate else None
 
     def class_names(self) -> list[str] | None:
         dataset = self.dataset
@@ -214,12 +214,12 @@ class DataSource:
         return [str(name) for name in names] if isinstance(names, Sequence) else None
 
 
-def _known_targets(dataset: Any) -> torch.Tensor | None:
+def _known_targets(dataset: Any, position: int) -> torch.Tensor | None:
     if type(dataset) is Subset:
-        targets = _known_targets(dataset.dataset)
+        targets = _known_targets(dataset.dataset, position)
         return None if targets is None else targets[torch.as_tensor(dataset.indices)]
     if type(dataset) is TensorDataset:
-        return dataset.tensors[-1] if len(dataset.tensors) > 1 else None
+        return dataset.tensors[position] if len(dataset.tensors) > max(1, position) else None
     # `targets` is trusted only on classes known to return it: a subclass may well change the label.
     stock = type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None
     targets = getattr(dataset, "targets", None) if stock or type(dataset) is ImageFiles else None

@@ -1,7 +1,7 @@
 """The records of one split's samples, kept in arrays at 39 bytes a sample."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +41,7 @@ class Labeller(Protocol):
 
     def split(self, data: Any) -> tuple[Any, Any]: ...
     def labels(self, target: Any) -> NDArray[np.int32] | None: ...
+    def known_labels(self, source: DataSource) -> NDArray[np.int32] | None: ...
     def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any: ...
 
 
@@ -68,8 +69,33 @@ class Samples:
         # By sample: its label in this run, and in the dataset. Replaced, never written to.
         self.relabels: dict[int, tuple[int, int]] = {}
         self._new_labels: NDArray[np.int32] | None = None
-        if labelled and (labels := task.labels(source.known_targets())) is not None:
+        self.record_buffered: Callable[[], object] = lambda: None  # set by whoever holds results back
+        # What an own loop has shown.
+        self.why_unmatched: str | None = None  # its batches cannot be matched to these samples
+        self.why_no_results: str | None = None  # many of its steps give no results for their samples
+        if labelled and (labels := task.known_labels(source)) is not None:
             self.label[:] = labels
+
+    def forget_labels(self) -> None:
+        """Read them again, because an own loop has shown that they are elsewhere, or stand for other classes."""
+        labels = self._task.known_labels(self.source)
+        self.label = np.full_like(self.label, _UNREAD) if labels is None else labels.copy()
+        for sample, (label, _) in self.relabels.items():
+            self.label[sample] = label
+
+    def forget_results(self) -> None:
+        """They have turned out not to be those of their samples."""
+        self.record_buffered()
+        self.prediction[:] = self.rival[:] = -1
+        self.loss[:] = self.margin[:] = np.nan
+        self.judged[:] = self.margin_sum[:] = self.decoy_sum[:] = self.votes[:] = 0
+        self._budget_used = 0.0
+        if self._task.known_labels(self.source) is not None or (self.label >= 0).any():
+            self.forget_labels()
+
+    def require_matched(self) -> None:
+        if self.why_unmatched:
+            raise Refused(f"That would have no effect: {self.why_unmatched}.", code="batches_unmatched")
 
     def require_ids(self) -> None:
         if self.source.stream:
@@ -91,6 +117,9 @@ class Samples:
 
     def record(self, ids: Ints, results: SampleResults) -> None:
         """Record results, given in the order in which they were computed. An id may come more than once."""
+        if not (known := ids >= 0).all():  # an own loop may train on samples beyond those of its first loader
+            results = SampleResults._make(v[known] if v is not None and len(v) == len(ids) else None for v in results)
+            ids = ids[known]
         # NaN stands for "not measured" here, so a loss that is NaN is kept as the worst there can be.
         losses = None if results.losses is None else np.where(np.isnan(results.losses), np.inf, results.losses)
         labels, predictions, losses, margins, decoys, rivals = (
@@ -148,7 +177,7 @@ class Samples:
         if self._new_labels is None:
             self._new_labels = np.full(self.source.size, -1, dtype=np.int32)
             self._new_labels[list(self.relabels)] = [label for label, _ in self.relabels.values()]
-        labels = self._new_labels[ids]
+        labels = np.where(ids >= 0, self._new_labels[ids], -1)
         return self._task.with_labels(data, labels) if (labels >= 0).any() else data
 
     def read_labels(self, ids: Ints | None, seconds: float) -> int:

@@ -41,6 +41,7 @@ class ControlGroup:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         ControlGroup._made += 1
         store = dist.distributed_c10d._get_default_store()
+        self._store, self._left_key = store, f"wlab/{self._made}/left"
         keys = [f"wlab/{self._made}/{rank}" for rank in range(self.size)]
         try:
             store.set(keys[self.rank], "")
@@ -63,6 +64,19 @@ class ControlGroup:
                 f"WORLD_SIZE is set, but the ranks cannot connect: {error}. Start them with torchrun.", code="rank_lost"
             ) from None
         return cls()
+
+    def leave(self) -> None:
+        """This rank trains on without wlab. The others lose their connection to it, and can then ask why."""
+        self._store.set(self._left_key, "")
+        dist.destroy_process_group(self._group)
+        del self._group
+
+    @property
+    def was_left(self) -> bool:
+        try:
+            return bool(self._store.check([self._left_key]))
+        except RuntimeError:  # the store has gone with the rank that held it
+            return False
 
     def send(self, message: object, *ranks: int) -> None:
         """Send to these ranks, or by default to every rank but 0. Blocks until they have received it."""

@@ -55,6 +55,8 @@ class RelabelChange:
 
 def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
     samples = state.train
+    if edit.deny:
+        samples.require_matched()
     if edit.where is None:
         ids = np.unique(samples.checked(edit.ids)) if len(edit.ids) else np.arange(0)
     else:
@@ -87,6 +89,7 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
     samples, classes = state.train, state.task.classes
     text = edit.label.strip()
     ids = samples.checked([edit.sample])
+    samples.require_matched()
     samples.read_labels(ids, math.inf)
     if classes is None and state.task.observed and not state.age:
         raise Refused(
@@ -110,6 +113,7 @@ def resolve_relabel(state: State, edit: Relabel) -> RelabelChange:
     elif (label := names.get(text.lower().removeprefix("name:"), -1)) < 0:
         hint = suggest(text, names) if names else f"The classes have no names; their labels are 0 to {classes - 1}."
         raise Refused(f"There is no class named {text[:80]!r}. {hint}", code="no_such_class")
+    state.task.check_relabel(label)
     if edit.sample in samples.relabels:
         _, original = samples.relabels[edit.sample]
     else:

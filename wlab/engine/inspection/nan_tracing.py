@@ -47,7 +47,7 @@ def non_finite_rows(value: object, size: int) -> list[int] | None:
 
 
 def sample_ids(state: State, batch: Batch, rows: list[int]) -> list[int]:
-    return [] if batch.ids is None or not state.train.in_order else sorted(set(batch.ids[rows].tolist()))
+    return [] if batch.ids is None or not state.train.in_order else sorted(set(batch.ids[rows].tolist()) - {-1})
 
 
 class _Origin(NamedTuple):

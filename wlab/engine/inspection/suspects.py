@@ -43,6 +43,8 @@ def evidence(state: State) -> dict[str, NDArray[Any]]:
             "Labels cannot be judged: the collate_fn reorders or mixes the samples of a batch.",
             code="samples_reordered",
         )
+    if state.train.why_no_results and not state.train.judged.any():
+        raise Refused(f"Labels cannot be judged: {state.train.why_no_results}.", code="samples_mixed")
     handled = state.train.denied.copy()
     handled[list(state.train.relabels)] = True
     return state.train.copy_columns(evidence=True) | {"handled": handled}

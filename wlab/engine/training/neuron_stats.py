@@ -50,8 +50,10 @@ class _FunctionalCalls(TorchFunctionMode):
 class ActivationCounter:
     """Counts outputs above zero while it is attached. Nothing leaves the device until `take`."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, attempt: Callable[..., object] | None = None) -> None:
+        """The hooks run inside the user's forward pass. `attempt` calls each, and may catch its errors."""
         graph = network.graph
+        self._hook: Callable[..., Any] = partial(attempt, self._count) if attempt else self._count
         self._layers = network.layers
         self._uncalled = [
             layer
@@ -65,9 +67,9 @@ class ActivationCounter:
         with ExitStack() as hooks:
             for layer in self._layers:
                 module = layer.module if layer.norm is None else layer.norm
-                hooks.enter_context(module.register_forward_hook(partial(self._count, layer)))
+                hooks.enter_context(module.register_forward_hook(partial(self._hook, layer)))
             if self._uncalled:
-                hooks.enter_context(_FunctionalCalls(self._uncalled, self._count))
+                hooks.enter_context(_FunctionalCalls(self._uncalled, self._hook))
             yield
 
     @contextmanager
@@ -97,6 +99,9 @@ class ActivationCounter:
             by_sample = by_sample.unflatten(1, (-1, layer.neurons)).sum(1)
         sums = torch.stack([by_sample.sum(0), by_sample.sign().sum(0)])
         self._seen.append((layer, output.numel() // layer.neurons, len(by_sample), sums))
+
+    def clear(self) -> None:
+        self._seen = []
 
     def take(self, batch_size: int) -> Counts:
         seen, self._seen = self._seen, []

@@ -8,6 +8,7 @@ derives from that what each kind offers.
 | counters, settings, metrics, schedule, samples, loss | yes | yes | yes |
 | network, neurons | yes | yes | no |
 | position, random, optimizers, recipe | yes | no | no |
+| labels | no | yes | yes |
 """
 
 import itertools
@@ -46,10 +47,12 @@ _LOAD_ORDER = (
     "network",
     "schedule",
     "neurons",
+    "labels",
     "samples",
     "loss",
     "random",
 )
+_OPTIONAL = ("labels",)  # older checkpoints lack these
 
 
 class Part(Protocol):
@@ -120,6 +123,7 @@ class State:
         self.age = 0  # samples trained on
         self.draws = 0  # edits that drew random weights, so that no two draw the same
         self.eval_due = False  # this step's scheduled evaluation has not finished
+        self.why_no_network = SHARDED  # if it has none
         self.observed_epoch = 0  # of an own loop, which has no position
         self.parts: dict[str, Part] = {
             "counters": _Attributes(self._counters, self._set_counters),
@@ -143,11 +147,11 @@ class State:
 
     @cached_property
     def network(self) -> Network:
-        return self._part("network", NetworkPart, SHARDED).network
+        return self._part("network", NetworkPart, self.why_no_network).network
 
     @cached_property
     def neurons(self) -> NeuronStats:
-        return self._part("neurons", NeuronStats, SHARDED)
+        return self._part("neurons", NeuronStats, self.why_no_network)
 
     @cached_property
     def batches(self) -> BatchIterator:
@@ -180,7 +184,7 @@ class State:
         if self.has("network") and (ids := self.network.new_layer_ids(saved["network"])):
             saved = with_layer_ids(saved, ids)
         for name in sorted(self.parts, key=_LOAD_ORDER.index):
-            self.parts[name].load_state_dict(saved[name], tx)
+            self.parts[name].load_state_dict(saved.get(name) if name in _OPTIONAL else saved[name], tx)
         tx.on_commit(self.record_change)
 
     def _counters(self) -> tuple[int, int, int, bool]:

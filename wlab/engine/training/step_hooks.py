@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from wlab import frames
 from wlab.engine.data.batches import Batch
@@ -21,6 +22,13 @@ from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import BufferBackup, preserve_state
 from wlab.surgery.rng import RNGState, fork_rng
 
+_STATISTICS = "neuron statistics"
+Attempt = Callable[..., Any]  # given a feature's name, a function and its arguments, it calls the function
+
+
+def _call(feature: str, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
 
 class OtherRanks(Protocol):
     def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]: ...
@@ -32,7 +40,10 @@ class StepHooks:
         self, state: State, trace_nan: Callable[[State, Batch, NonFinite], Fault], ranks: OtherRanks | None
     ) -> None:
         self._state, self._trace_nan, self._ranks = state, trace_nan, ranks
-        self._model = _ModelHooks(state) if state.has("network") else None
+        self.attempt: Attempt = _call  # an own loop's turns the feature off after an error
+        self._model = (
+            _ModelHooks(state, lambda *args: self.attempt(_STATISTICS, *args)) if state.has("network") else None
+        )
         self._batch: Batch | None = None
         self._result: StepResult | None = None
         self._counts: Counts = {}
@@ -62,7 +73,7 @@ class StepHooks:
         """Raises if the update must not happen. Any user code that wlab needs for its records runs here."""
         state, self._batch = self._state, batch
         self._result = forward and self._check(batch, forward)
-        self._counts = self._model.take_counts(batch) if self._model else {}
+        self._counts = (self._model and self.attempt(_STATISTICS, self._model.take_counts, batch)) or {}
         if self._ranks:
             self._result, self._counts = self._ranks.agree(self._result, self._counts)
         self.updating = True
@@ -73,6 +84,8 @@ class StepHooks:
     def _check(self, batch: Batch, forward: Forward) -> StepResult:
         state, task = self._state, self._state.task
         metrics = {"train-loss": nan_guard.checked_loss(forward.loss, self._model.parameters if self._model else ())}
+        if not task.has_loss:
+            metrics = {}
         if task.metrics or not task.pure_sample_loss:
             isolated: AbstractContextManager[None] = fork_rng(None, state.device)
             if isinstance(task.loss, nn.Module) and not task.pure_sample_loss:
@@ -86,7 +99,7 @@ class StepHooks:
         """Returns the step's result for the metrics log, or None on a rank other than 0."""
         state, result = self._state, self._result
         if self._model:
-            state.network.after_update()
+            state.network.after_update(state.optimizer)
         state.schedule.unscale_groups()
         state.count_step()
         state.schedule.follow(state.step)
@@ -95,10 +108,37 @@ class StepHooks:
         if result:
             state.age = result.age
             if self._model:
-                self._model.update_statistics(self._counts)
+                self.attempt(_STATISTICS, self._model.update_statistics, self._counts)
             self.timer.end(result.size)
         self.updating = False
         return result
+
+    # An own loop may have other optimizers beside the one whose updates are the steps.
+
+    def check_other_update(self, batch: Batch, optimizer: Optimizer, loss: Tensor) -> float:
+        """Returns the loss. It raises if that or a gradient is not finite."""
+        self._batch = batch
+        return nan_guard.checked_loss(loss, trained_by(optimizer) if self._model else ())
+
+    def before_other_update(self, optimizer: Optimizer) -> None:
+        if self._model:
+            self._state.network.before_update(optimizer)
+
+    def after_other_update(self, optimizer: Optimizer) -> None:
+        if self._model:
+            self._state.network.after_update(optimizer)
+
+    def after_other_updates(self, *, stepped: bool) -> None:
+        """Call this ahead of the boundary. `stepped` says whether a step has ended since the last one."""
+        if stepped:
+            self.timer.extend()
+        if self._model:
+            self._state.network.restore_frozen_buffers()
+
+    def use_optimizer(self, optimizer: Optimizer) -> None:
+        """The script has replaced an optimizer, or added one. This may come in the middle of a step."""
+        if self._model:
+            self._model.use_optimizer(optimizer)
 
     def as_at_start(self) -> AbstractContextManager[None]:
         """In the middle of a step, lets other code run the model as it was at the step's start, without counting."""
@@ -132,9 +172,9 @@ class _ModelHooks:
     _buffers: BufferBackup
     parameters: list[Tensor]
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, attempt: Attempt) -> None:
         self._state, self._network = state, state.network
-        self._counter = ActivationCounter(state.network)
+        self._counter = ActivationCounter(state.network, attempt)
         self._measuring = False
         self._cached_at: tuple[int, int] | None = None
 
@@ -146,9 +186,16 @@ class _ModelHooks:
             self._modules = state.stateful_modules()
             self._buffers = BufferBackup(self._modules)
             self.parameters = trained_by(state.optimizer)
+            self._counter.clear()
         self._buffers.save()
         self._network.before_update()
         self._measuring = state.neurons.wants(state.step) if measuring is None else measuring
+
+    def use_optimizer(self, optimizer: Optimizer) -> None:
+        self._network.restore_frozen_buffers()
+        self._network.change_optimizer(optimizer)
+        self._network.before_update()
+        self.parameters = trained_by(self._state.optimizer)
 
     def measured(self) -> AbstractContextManager[None]:
         return self._counter.attached() if self._measuring and not self._network.compiled else nullcontext()
@@ -176,5 +223,5 @@ class _ModelHooks:
             yield
 
     def abandon(self) -> None:
-        self._counter.take(1)  # drops what this step has counted
+        self._counter.clear()
         self._buffers.restore()

@@ -71,6 +71,7 @@ class StepMetrics:
         self._signature: list[Any] = []
         self._elements_per_step = 0  # that a buffered step keeps in memory
         self._due = 0.0
+        self._samples.record_buffered = self.flush
 
     def add(self, step: StepResult) -> None:
         signature = step.signature

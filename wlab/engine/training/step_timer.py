@@ -7,7 +7,7 @@ class StepTimer:
     """Keeps decaying sums, which cover about the last second that was spent in steps."""
 
     def __init__(self) -> None:
-        self._samples = self._seconds = self._began = 0.0
+        self._samples = self._seconds = self._began = self._ended = 0.0
         self._steps = self._waited = self._loaded = self.last = 0.0
 
     def loaded(self) -> None:
@@ -17,12 +17,17 @@ class StepTimer:
         self._began = time.perf_counter()
 
     def end(self, samples: int) -> None:
-        self.last = seconds = time.perf_counter() - self._began
+        self._ended = time.perf_counter()
+        self.last = seconds = self._ended - self._began
         decay = 1 / (1 + seconds)
         self._samples = self._samples * decay + samples
         self._seconds = self._seconds * decay + seconds
         self._steps = self._steps * decay + 1
         self._waited = self._waited * decay + self._loaded
+
+    def extend(self) -> None:
+        """The last step has lasted until now, since other optimizers made their updates after the main one."""
+        self._seconds += time.perf_counter() - self._ended
 
     @property
     def waiting(self) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from wlab.engine.data.dataset import DataSource
 from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.training.losses import default_loss, is_torchs, name_of, threshold_of, unreduced
 from wlab.errors import Refused
@@ -19,7 +20,7 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints, unwrap
 from wlab.surgery.tracing.graph import scrambled
 
-_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 
 class Forward(NamedTuple):
@@ -39,14 +40,9 @@ def scores_of(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) else None
 
 
-def target_of(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return next((data[key] for key in _TARGET_KEYS if key in data), None)
-    return data[-1] if isinstance(data, tuple | list) and len(data) > 1 else None
-
-
 class Task:
     repeatable = True  # whether `forward` gives the loss that the step had
+    has_loss = True  # False if a script makes its gradients without `backward`
     observed = False  # a script runs the step, so wlab learns the task by watching and can run only the model
     loss_measures_progress = True  # False with several optimizers, as in a GAN, where the loss need not fall
 
@@ -68,7 +64,7 @@ class Task:
         self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
         self.around: Callable[[], AbstractContextManager[None]] = nullcontext  # wraps each forward pass
         self._step = step
-        self._signature = inspect.signature(unwrap(model).forward)
+        self._signature = _signature_of(unwrap(model, checked=not self.observed))
         self._unpack: bool | None = None
         self._threshold: float | None = None  # set for binary classification on one output
         self._sample_loss: Callable[..., Tensor] | None = None
@@ -78,7 +74,7 @@ class Task:
         if isinstance(data, tuple | list) and len(data) > 1:
             inputs = data[0] if len(data) == 2 else tuple(data[:-1])
             return inputs, data[-1]
-        if isinstance(data, Mapping) and (key := next((k for k in _TARGET_KEYS if k in data), None)):
+        if isinstance(data, Mapping) and (key := next((k for k in TARGET_KEYS if k in data), None)):
             # What `forward` cannot take, such as a file's path, is left out.
             others = {k: v for k, v in data.items() if k != key}
             usable = {k: v for k, v in others.items() if isinstance(v, Tensor) or k in self._signature.parameters}
@@ -87,6 +83,13 @@ class Task:
                 (inputs,) = inputs.values()
             return inputs, data[key]
         return data, None
+
+    def known_labels(self, source: DataSource) -> NDArray[np.int32] | None:
+        """Every sample's label, where that is certain without loading the samples."""
+        return self.labels(source.known_targets())
+
+    def check_relabel(self, label: int) -> None:
+        """Refuse a label that `with_labels` could not write."""
 
     def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
         """A copy of a batch with these labels in its target, where they are not negative."""
@@ -100,7 +103,7 @@ class Task:
         target = torch.where(new >= 0, new.to(target.dtype), target)
         if isinstance(data, Mapping):
             changed: Any = copy.copy(data)
-            changed[next(key for key in _TARGET_KEYS if key in data)] = target
+            changed[next(key for key in TARGET_KEYS if key in data)] = target
             return changed
         return getattr(data, "_make", type(data))([*data[:-1], target])
 
@@ -170,7 +173,7 @@ class Task:
             inputs, target = self.split(self.place(data))
             if target is None:
                 raise Refused(
-                    f"A sample must be (input, target), or a dict with one of the keys {', '.join(_TARGET_KEYS)}. "
+                    f"A sample must be (input, target), or a dict with one of the keys {', '.join(TARGET_KEYS)}. "
                     "For anything else, define `step(model, batch)` in the model file.",
                     code="invalid_model_file",
                 )
@@ -256,6 +259,11 @@ class Task:
     def user_metrics(self, output: Any, target: Any) -> dict[str, float]:
         output = tree_map_only(Tensor, Tensor.detach, output)
         return {name: float(metric(output, target)) for name, metric in self.metrics.items()}
+
+
+def _signature_of(model: nn.Module) -> inspect.Signature:
+    """TorchScript has none."""
+    return inspect.Signature() if isinstance(model, torch.jit.ScriptModule) else inspect.signature(model.forward)
 
 
 def _floats(tensor: Tensor) -> NDArray[np.float32]:

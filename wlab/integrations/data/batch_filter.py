@@ -1,0 +1,344 @@
+"""The training batches of a user's own loop: which one a step used, and that it obeys the denials and relabels."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from wlab.engine.api import DataSource, LoadFailure, State
+from wlab.errors import Refused
+from wlab.integrations.data.dataset_identity import translation
+from wlab.integrations.data.fetched_batch import FetchedBatch, alike, count_rows, items_of
+from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
+from wlab.integrations.loop_task import LoopTask
+from wlab.integrations.notices import Notices
+from wlab.integrations.variables import CallSite
+from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.rng import derive_seed, fork_rng
+from wlab.surgery.tracing.tracer import tensors_in
+from wlab.text import Note
+
+_MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
+_MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
+_UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
+
+
+class Claim(NamedTuple):
+    """The batch of a backward pass."""
+
+    batch: FetchedBatch | None
+    obeys: bool  # no denied sample and no outdated label is in it
+    is_new: bool  # the pass before this one had another batch
+    starts_epoch: bool = False
+
+    @property
+    def ids(self) -> Ints | None:
+        return self.batch.ids if self.batch else None
+
+
+class _Numbering:
+    """Turns the indices of one loader's dataset into the run's sample ids."""
+
+    def __init__(self, tracked: TrackedLoader, table: Ints | None, size: int) -> None:
+        """Without a table, the two are the same."""
+        self._loader, self.table, self._size = tracked.loader, table, size
+        self._dropped: set[int] = set()
+        self._unexplained = 0
+
+    @cached_property
+    def source(self) -> DataSource:
+        return DataSource(self._loader, "loader", shuffle=False, borrowed=True)
+
+    def ids(self, indices: Ints) -> Ints:
+        size = self._size if self.table is None else len(self.table)
+        inside = indices.view(np.uint64) < size  # a dataset may grow
+        if self.table is None:
+            return indices if inside.all() else np.where(inside, indices, -1)
+        return np.where(inside, self.table[indices * inside], -1)
+
+    def ids_of_rows(self, indices: Ints, rows: int) -> Ints:
+        """Without the samples that the collate_fn has dropped, which are found by loading each by itself."""
+        if rows < len(indices) and self._unexplained < _MAX_UNEXPLAINED:
+            if sum(i not in self._dropped for i in indices.tolist()) != rows:
+                self._dropped.update(filter(self._is_dropped, indices.tolist()))
+            kept = indices[[i not in self._dropped for i in indices.tolist()]]
+            if len(kept) == rows:
+                return self.ids(kept)
+            self._unexplained += 1
+        return self.ids(indices)
+
+    def _is_dropped(self, index: int) -> bool:
+        try:
+            with fork_rng():
+                return not any(t.numel() for t in tensors_in(self.source.load(np.array([index]), 0)))
+        except LoadFailure:  # as when default_collate gets an empty list
+            return True
+
+
+class BatchFilter:
+    def __init__(
+        self,
+        state: State,
+        task: LoopTask,
+        loaders: Loaders,
+        tracked: TrackedLoader | None,
+        notices: Notices,
+        *,
+        keeps_count: bool,
+    ) -> None:
+        self._state, self._samples, self._task = state, state.train, task
+        self._loaders, self._notices, self._keeps_count = loaders, notices, keeps_count
+        # None for a loader of other data.
+        self._numberings: weakref.WeakKeyDictionary[TrackedLoader, _Numbering | None] = weakref.WeakKeyDictionary()
+        self._sites: dict[CallSite, bool] = {}  # where training passes begin, and the model's mode when they did
+        self._mode_at_pass: weakref.WeakKeyDictionary[TrackedLoader, bool] = weakref.WeakKeyDictionary()
+        self._latest: FetchedBatch | None = None
+        self._reuses = False  # the loop keeps its batches and comes back to them, as `itertools.cycle` does
+        self._unmatched = 0
+        self._any_denied: tuple[Mask | None, bool] = (None, False)
+        self._rewritten_for: tuple[object, ...] = (None, None, False)
+        self.tracked = tracked
+        self.last_data: Any = None
+        if tracked:
+            if type(tracked.dataset) is list:  # the script may shuffle it in place
+                state.train.source.dataset = list(tracked.dataset)
+            self._numberings[tracked] = _Numbering(tracked, None, state.train.source.size)
+            self._adopt(tracked)
+            if loaders.newest and loaders.newest[0] is tracked:
+                self.last_data = loaders.newest_data
+
+    # Loaders
+
+    def _numbering(self, tracked: TrackedLoader) -> _Numbering | None:
+        if tracked not in self._numberings:
+            source, table = self._samples.source, None
+            if source.stream:  # there are no ids to translate
+                known = type(tracked.dataset) is type(source.dataset)
+            elif tracked.dataset is source.dataset:
+                known = True
+            else:
+                table = translation(tracked.dataset, source.dataset)
+                known = table is not None
+            self._numberings[tracked] = _Numbering(tracked, table, source.size) if known else None
+        return self._numberings[tracked]
+
+    def _adopt(self, tracked: TrackedLoader) -> None:
+        numbering = self._numberings[tracked]
+        assert numbering
+
+        def is_denied(indices: Ints) -> Mask:
+            return self._denied_among(numbering.ids(indices))
+
+        def denied() -> Callable[[Ints], Mask] | None:
+            return is_denied if self._has_denials else None
+
+        self.tracked = tracked
+        tracked.trains, tracked.denied, tracked.keeps_count = True, denied, self._keeps_count
+
+    def pass_begins(self, tracked: TrackedLoader) -> None:
+        """A new loader is taken for the training loader if it has the same data, at the same place in the script."""
+        self._mode_at_pass[tracked] = mode = self._task.model.training
+        if tracked.trains and type(tracked.dataset) is list and (numbering := self._numbering(tracked)):
+            numbering.table = translation(tracked.dataset, self._samples.source.dataset)
+        elif not tracked.trains and self._sites.get(tracked.site) == mode and self._numbering(tracked):
+            self._adopt(tracked)
+
+    def release(self) -> None:
+        for tracked in self._loaders:
+            tracked.trains, tracked.denied, tracked.keeps_count = False, lambda: None, False
+        for _, batch in self._loaders.live_batches():
+            batch.ids = None
+
+    @property
+    def will_fetch(self) -> bool:
+        """Whether the loop will fetch its next batch after the update, and not before."""
+        return self.tracked is not None and self._latest is not None and not self.tracked.held and not self._reuses
+
+    # Edits
+
+    @property
+    def _has_denials(self) -> bool:
+        if self._any_denied[0] is not (denied := self._samples.denied):
+            self._any_denied = denied, bool(denied.any())
+        return self._any_denied[1]
+
+    @property
+    def _has_edits(self) -> bool:
+        return self._has_denials or bool(self._samples.relabels)
+
+    def _denied_among(self, ids: Ints) -> Mask:
+        return self._samples.denied[ids] & (ids >= 0)
+
+    def _relabels_among(self, ids: Ints) -> dict[int, tuple[int, int]]:
+        relabels = self._samples.relabels
+        return {i: relabels[i] for i in ids.tolist() if i in relabels} if relabels else {}
+
+    def hand_out(self, proxy: SamplerProxy, indices: Ints | None, data: Any) -> tuple[Any] | None:
+        """A training batch as the loop gets it. One that was loaded ahead of a denial is skipped, or loaded again."""
+        numbering, relabels = self._numbering(proxy.tracked), {}
+        if numbering and indices is not None and self._has_edits:
+            if (denied := proxy.tracked.denied()) and denied(indices).any():
+                if not self._keeps_count:
+                    return None
+                indices = np.array(proxy.allowed(indices.tolist(), denied), dtype=np.int64)
+                with fork_rng():
+                    data = numbering.source.load(indices, derive_seed("again", self._state.step))
+            if self._samples.relabels:
+                rows = count_rows(tensors_in([item for _, item in items_of(data)]), len(indices))
+                ids = numbering.ids_of_rows(indices, rows)
+                try:
+                    data, relabels = self._samples.relabelled(ids, data), self._relabels_among(ids)
+                except Refused as error:  # the batch keeps its old labels, so its update will be left out
+                    self._notices.warn_once(str(error))
+        self._loaders.add(proxy, indices, data).relabels = relabels
+        self.last_data = data
+        return (data,)
+
+    def _identify(self, tracked: TrackedLoader, batch: FetchedBatch) -> Ints | None:
+        if batch.ids is not None or batch.drawn is None or self._samples.source.stream:
+            return batch.ids
+        if numbering := self._numbering(tracked):
+            batch.ids = numbering.ids_of_rows(batch.drawn, batch.size)
+        return batch.ids
+
+    def _obeys(self, batch: FetchedBatch) -> bool:
+        if batch.ids is None or not (self._has_edits or batch.relabels):
+            return True
+        written = {i: batch.relabels[i] for i in batch.ids.tolist() if i in batch.relabels}
+        return not self._denied_among(batch.ids).any() and written == self._relabels_among(batch.ids)
+
+    def rewrite_held(self) -> None:
+        """Write the latest edits into the batches that the loop has been given already."""
+        current = (self._samples.denied, self._samples.relabels, self._reuses)
+        if all(now is before for now, before in zip(current, self._rewritten_for)):
+            return
+        self._rewritten_for = current
+        for tracked, batch in self._loaders.live_batches():
+            is_held = batch in tracked.held
+            if tracked.trains and (is_held or self._reuses):
+                self._rewrite(tracked, batch)
+                if self._reuses:  # the loop takes it from its store when it needs it, so it has no copy
+                    batch.rows_rewritten = batch.labels_rewritten = False
+
+    def before_forward(self, inputs: Callable[[], Sequence[Tensor]]) -> None:
+        """The loop may come back to a batch that it was given before an edit."""
+        if self._has_edits:
+            for tracked, batch in self._loaders.batches_with(inputs()):
+                if tracked.trains and self._identify(tracked, batch) is not None and not self._obeys(batch):
+                    self._rewrite(tracked, batch)
+
+    def _rewrite(self, tracked: TrackedLoader, batch: FetchedBatch) -> None:
+        if self._identify(tracked, batch) is None or not self._samples.in_order:
+            return
+        batch.restore_rows()
+        assert batch.ids is not None
+        wanted, column = self._relabels_among(batch.ids), self._task.label_column
+        if wanted != batch.relabels and column.key is not None and len(batch.ids) == batch.size:
+            classes = {i: original for i, (_, original) in batch.relabels.items()}
+            classes |= {i: label for i, (label, _) in wanted.items()}
+            labels = {row: column.to_label(classes[i]) for row, i in enumerate(batch.ids.tolist()) if i in classes}
+            known = {row: label for row, label in labels.items() if label is not None}
+            if known == labels and batch.overwrite_labels(column.key, known):
+                batch.relabels = wanted
+        batch.overwrite_rows(self._denied_among(batch.ids))
+
+    # Steps
+
+    def peek(self, inputs: Sequence[Tensor]) -> FetchedBatch | None:
+        if self.tracked is None or (found := self._match(inputs, [])) is None:
+            return None
+        self._identify(*found)
+        return found[1]
+
+    def claim(self, inputs: Callable[[], Sequence[Tensor]], target: Tensor | None) -> Claim:
+        if (tracked := self.tracked) is None:
+            return Claim(None, obeys=True, is_new=True)
+        found: tuple[TrackedLoader, FetchedBatch] | None
+        newest = self._loaders.newest
+        if len(tracked.held) == 1 and newest and newest[1] is tracked.held[0] and not self._reuses:
+            found = newest
+        else:
+            found = self._match(inputs(), [] if target is None else [target])
+        if found is None:
+            return self._claim_unknown(tracked)
+        tracked, batch = found
+        if tracked is not self.tracked:
+            self._adopt(tracked)
+        if batch.first:
+            self._sites[tracked.site] = self._mode_at_pass.get(tracked, self._task.model.training)
+        latest, self._latest = self._latest, batch
+        starts_epoch = latest is not None and batch is not latest and batch.pass_token is not latest.pass_token
+        if batch in tracked.held:
+            while tracked.held.popleft() is not batch:  # the loop has passed over those before it
+                pass
+        elif batch is not latest:
+            self._reuses, starts_epoch = True, batch.first
+        if self._unmatched:
+            self._set_unmatched(0)
+        self._identify(tracked, batch)
+        obeys = self._obeys(batch) and self._saw_the_rewrite(batch, inputs, target)
+        return Claim(batch, obeys, batch is not latest, starts_epoch)
+
+    def _match(self, inputs: Sequence[Tensor], target: list[Tensor]) -> tuple[TrackedLoader, FetchedBatch] | None:
+        """From the surest sign to the weakest."""
+        assert self.tracked
+        for tracked, batch in self._loaders.batches_with([*inputs, *target]):
+            if self._numbering(tracked):
+                return tracked, batch
+        held = [(self.tracked, batch) for batch in self.tracked.held]
+        newest = self._loaders.newest
+        if newest and newest[0] is not self.tracked and newest[0].held and self._numbering(newest[0]):
+            held = [(newest[0], batch) for batch in newest[0].held] + held
+        earlier = [(self.tracked, self._latest)] if self._latest else []
+        if (self._reuses or not held) and self._unmatched < _MAX_UNMATCHED:
+            live = [pair for pair in self._loaders.live_batches() if pair[0].trains]
+            after = next((i + 1 for i, (_, batch) in enumerate(live) if batch is self._latest), 0)
+            earlier = live[after:] + live[:after] + earlier  # a cycle goes on with the next one
+        for pair in held + earlier:
+            if pair[1].has_values_of(inputs):
+                return pair
+        for pair in held + earlier:
+            if pair[1].has_column_of([*target, *inputs]):
+                return pair
+        return held[0] if len(held) == 1 else None
+
+    def _claim_unknown(self, tracked: TrackedLoader) -> Claim:
+        suspects = list(tracked.held)
+        for batch in suspects:
+            self._identify(tracked, batch)
+        if suspects:
+            tracked.held.popleft()
+        self._latest = None
+        self._set_unmatched(self._unmatched + 1)
+        obeys = all(self._obeys(batch) and not batch.rows_rewritten for batch in suspects)
+        return Claim(None, obeys, is_new=True)
+
+    def _set_unmatched(self, passes: int) -> None:
+        self._unmatched = passes
+        if self._samples.source.stream:
+            return
+        if passes < _MAX_UNMATCHED:
+            self._samples.why_unmatched = None
+            self._notices.note("batches", None)
+            return
+        self._samples.why_unmatched = _UNMATCHED
+        message = f"Sample records stand still, and denials and relabels may not apply: {_UNMATCHED}."
+        self._notices.note("batches", Note(message, "batches_unmatched"))
+        if self._has_edits:
+            self._notices.warn_once(message)
+
+    def _saw_the_rewrite(
+        self, batch: FetchedBatch, inputs: Callable[[], Sequence[Tensor]], target: Tensor | None
+    ) -> bool:
+        """The loop may have made its own copies of a batch before wlab wrote into it."""
+        rows, labels = batch.rows_rewritten, batch.labels_rewritten
+        batch.rows_rewritten = batch.labels_rewritten = False
+        if rows and not batch.has_values_of(inputs()):
+            return False
+        if target is None or not (rows or labels):
+            return True
+        classes = [self._task.label_column.to_classes(column) for column in batch.columns.values()]
+        return any(alike(own, target) for own in (*batch.tensors, *classes))

@@ -1,0 +1,163 @@
+"""Recognises a dataset by what it holds, since a script may build it anew, reorder it or take another subset of it."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from wlab.engine.api import DataSource, LoadFailure
+from wlab.surgery.layers import Ints
+from wlab.surgery.rng import fork_rng
+
+_PROBES = 8  # samples that are loaded from both datasets when nothing else can be compared
+_CHUNK_BYTES = 2**22
+
+
+def translation(dataset: Any, reference: Any) -> Ints | None:
+    """For each sample of `dataset`, its id in `reference` or else -1. None if no sample is known to be in both."""
+    if not (_has_ids(dataset) and _has_ids(reference)):
+        return None
+    (base, ids), (reference_base, reference_ids) = _without_subsets(dataset), _without_subsets(reference)
+    if (in_base := _match(base, reference_base)) is None:
+        return None
+    found = _positions(in_base[ids], reference_ids)
+    return found if (found >= 0).any() else None
+
+
+def share_in(dataset: Any, reference: Any) -> float:
+    """The share of the dataset's samples that `reference` has too."""
+    if dataset is reference:
+        return 1.0
+    ids = translation(dataset, reference)
+    return 0.0 if ids is None else float((ids >= 0).mean())
+
+
+def is_subset_of(dataset: Any, reference: Any) -> bool:
+    """Whether both take their samples from the very same object."""
+    if not (_has_ids(dataset) and _has_ids(reference)):
+        return dataset is reference
+    return _without_subsets(dataset)[0] is _without_subsets(reference)[0]
+
+
+def _has_ids(dataset: Any) -> bool:
+    return not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__") and len(dataset) > 0
+
+
+def _without_subsets(dataset: Any) -> tuple[Any, Ints]:
+    ids = np.arange(len(dataset))
+    while type(dataset) is Subset and hasattr(dataset.dataset, "__len__"):
+        ids, dataset = np.asarray(dataset.indices, dtype=np.int64)[ids], dataset.dataset
+    return dataset, ids % len(dataset)
+
+
+def _positions(keys: Ints, reference: Ints) -> Ints:
+    """Where each key is in `reference`, or -1. The second occurrence of a key is matched with the second, and so on."""
+    order, own_order = np.argsort(reference, kind="stable"), np.argsort(keys, kind="stable")
+    sorted_keys = keys[own_order]
+    first, end = (np.searchsorted(reference[order], sorted_keys, side) for side in ("left", "right"))
+    occurrence = np.arange(len(keys)) - np.searchsorted(sorted_keys, sorted_keys)
+    found = np.empty(len(keys), dtype=np.int64)
+    found[own_order] = np.where(first < end, order[np.minimum(first + occurrence, end - 1)], -1)
+    return found
+
+
+def _match(dataset: Any, reference: Any) -> Ints | None:
+    same_order = np.arange(len(dataset))
+    if dataset is reference:
+        return same_order
+    if type(dataset) is not type(reference):
+        return None
+    if type(dataset) is TensorDataset:
+        return _match_rows(dataset.tensors, reference.tensors)
+    if type(dataset) is Tensor:
+        return _match_rows((dataset,), (reference,))
+    if type(dataset) is list:  # the same items, perhaps shuffled
+        keys, reference_keys = (np.array([id(item) for item in items]) for items in (dataset, reference))
+        if (found := _positions(keys, reference_keys)).min() >= 0:
+            return found
+    if len(dataset) != len(reference):
+        return None
+    same = _have_same_attributes(dataset, reference)
+    if same is None:
+        same = _give_same_samples(dataset, reference)
+    return same_order if same else None
+
+
+def _match_rows(tensors: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> Ints | None:
+    if [(t.shape[1:], t.dtype) for t in tensors] != [(t.shape[1:], t.dtype) for t in reference]:
+        return None
+    if _equal(tensors[0], reference[0]):  # the labels may have been made anew
+        return np.arange(len(tensors[0]))
+    keys, reference_keys = _row_hashes(tensors), _row_hashes(reference)
+    if len(keys) != len(reference_keys) and len(np.unique(reference_keys)) < 0.9 * len(reference_keys):
+        return None  # among so few distinct rows, an equal row need not be the same sample
+    return _positions(keys, reference_keys)
+
+
+def _row_hashes(tensors: tuple[Tensor, ...]) -> Ints:
+    """A random linear function of each row's bytes, in integers that wrap around."""
+    generator = np.random.default_rng(0)
+    hashes = np.zeros(len(tensors[0]), dtype=np.int64)
+    for tensor in tensors:
+        row_bytes = tensor[0].numel() * tensor.element_size()
+        weights = generator.integers(-(2**62), 2**62, row_bytes) | 1
+        step = max(1, _CHUNK_BYTES // max(1, row_bytes))
+        for start in range(0, len(tensor), step):
+            rows = tensor[start : start + step].detach().cpu().clone(memory_format=torch.contiguous_format)
+            hashes[start : start + step] += rows.reshape(-1).view(torch.uint8).numpy().reshape(len(rows), -1) @ weights
+    return hashes
+
+
+def _have_same_attributes(dataset: Any, reference: Any) -> bool | None:
+    """Compare the arrays and lists with an entry for each sample, and so not the transforms. None if there are none."""
+    ours, theirs = getattr(dataset, "__dict__", {}), getattr(reference, "__dict__", {})
+    by_sample = [name for name, value in ours.items() if _has_entries(value, len(dataset))]
+    if not all(_equal(ours[name], theirs.get(name)) for name in by_sample):
+        return False
+    texts = [name for name, value in ours.items() if isinstance(value, str | os.PathLike)]
+    only_labels = all(_is_one_integer(ours[name][0]) for name in by_sample)
+    if only_labels or any(ours[name] != theirs.get(name) for name in texts):
+        return None
+    return True
+
+
+def _has_entries(value: Any, length: int) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return tuple(value.shape[:1]) == (length,)
+    return isinstance(value, list | tuple) and len(value) == length
+
+
+def _is_one_integer(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.ndim and not value.is_floating_point()
+    return isinstance(value, int | np.integer)
+
+
+def _give_same_samples(dataset: Any, reference: Any) -> bool:
+    sources = [DataSource(data, "loader", shuffle=False, borrowed=True) for data in (dataset, reference)]
+    ids = np.unique(np.linspace(0, len(dataset) - 1, _PROBES).astype(np.int64))
+    try:
+        with fork_rng():
+            return all(_equal(*(source.load(ids[i : i + 1], 0) for source in sources)) for i in range(len(ids)))
+    except LoadFailure:
+        return False
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and torch.equal(a, b.to(a))
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.dtype != object:
+        return np.array_equal(a, b)
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, list | tuple | np.ndarray):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if isinstance(a, dict):
+        return _equal(tree_leaves(dict(a)), tree_leaves(dict(b)))
+    return isinstance(a, str | bytes | int | float | np.generic | os.PathLike) and bool(a == b)

@@ -1,0 +1,151 @@
+"""A batch that a DataLoader has given to the loop."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.tracing.tracer import tensors_in
+
+Key = int | str  # a place in a batch: a position in a tuple, or a key in a dict
+
+
+def alike(a: Tensor, b: Tensor) -> bool:
+    """Whether they hold the same values, whatever their shape, type and device."""
+    if not (_is_dense(a) and _is_dense(b)) or a.numel() != b.numel():
+        return False
+    return a is b or torch.equal(a.detach().reshape(-1).to(b), b.detach().reshape(-1))
+
+
+def items_of(data: Any) -> list[tuple[Key, Any]]:
+    if isinstance(data, tuple | list):
+        return list(enumerate(data))
+    return list(dict(data).items()) if hasattr(data, "keys") and hasattr(data, "values") else []
+
+
+def count_rows(tensors: Sequence[Tensor], drawn: int | None) -> int:
+    """The number of samples in a batch. It is below the number that was `drawn` if the collate_fn dropped some."""
+    shapes = [tensor.shape for tensor in tensors if _is_dense(tensor) and tensor.ndim]
+    if drawn is None:
+        return shapes[0][0] if shapes else 1
+    if any(shape[0] == drawn for shape in shapes):
+        return drawn
+    lengths = {shape[0] for shape in shapes}
+    if len(lengths) == 1 and min(lengths) < drawn and any(len(shape) == 1 for shape in shapes):
+        return min(lengths)
+    return next((shape[0] for shape in shapes if len(shape) == 1 and shape[0] < drawn), drawn)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _row_sums(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
+    with_rows = [t.detach() for t in tensors if _is_dense(t) and t.shape[:1] == (size,) and t.numel()]
+    return [tensor.reshape(size, -1).real.sum(1, dtype=torch.float32).cpu() for tensor in with_rows]
+
+
+class FetchedBatch:
+    """The tensors are the script's, which may overwrite or free them. So only weak references are kept.
+
+    `columns` has copies of those with one value per row, among which is the label.
+    """
+
+    def __init__(self, drawn: Ints | None, data: Any, on_free: Callable[[Any], object]) -> None:
+        items = items_of(data)
+        if items and all(isinstance(item, Tensor) for _, item in items):
+            tensors = [item for _, item in items]
+        else:
+            tensors = tensors_in([item for _, item in items] or data)
+        self.drawn = drawn  # the ids that the loader's sampler gave
+        self.ids: Ints | None = None  # of its rows in the run's training data, with -1 for a sample that is not there
+        self.size = count_rows(tensors, None if drawn is None else len(drawn))
+        self.refs = [weakref.ref(tensor, on_free) for tensor in tensors]
+        self._versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        self._column_refs = {
+            key: weakref.ref(item)
+            for key, item in items
+            if isinstance(item, Tensor) and _is_dense(item) and item.ndim and item.numel() == self.size
+        }
+        self.columns: dict[Key, Tensor] = {
+            key: item.detach().clone() for key, item in items if key in self._column_refs
+        }
+        self.pass_token: object = None  # the same for all the batches of one pass over a loader
+        self.first = False  # of its pass
+        self.relabels: dict[int, tuple[int, int]] = {}  # those of the run that are written into it
+        self.rows_rewritten = self.labels_rewritten = False  # since it was last trained on
+        self._overwritten: tuple[Ints, Ints, list[Tensor]] | None = None  # rows, with the ids and values that they had
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for ref in self.refs if (tensor := ref()) is not None]
+
+    def has_values_of(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of these is one of the batch's inputs, or a copy of it."""
+        inputs = [own for own in self.tensors if own.numel() > self.size] or self.tensors
+        return any(alike(own, other) for own in inputs for other in tensors if own.numel() > 1)
+
+    def has_column_of(self, tensors: Sequence[Tensor]) -> bool:
+        return self.size > 1 and any(alike(own, other) for own in self.columns.values() for other in tensors)
+
+    def is_intact_in(self, tensors: Sequence[Tensor]) -> bool:
+        """Like `has_values_of`, but not if the loop has written into the inputs since they were loaded."""
+        for ref, version in zip(self.refs, self._versions):
+            own = ref()
+            if own is not None and own.numel() > self.size and not own.is_inference() and own._version != version:
+                return False
+        return self.has_values_of(tensors)
+
+    def is_reordered_in(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of these holds the rows of one of the batch's tensors, in another order."""
+        own = _row_sums([*self.tensors, *self.columns.values()], self.size)
+        changed = [sums for sums in _row_sums(tensors, self.size) if not any(map(sums.equal, own))]
+        return any(a.sort()[0].equal(b.sort()[0]) for a in own for b in changed)
+
+    def overwrite_rows(self, unwanted: Mask) -> None:
+        """Fill these rows with copies of the others, if all the batch's tensors are still in reach."""
+        tensors = self._writable()
+        if self.ids is None or tensors is None or unwanted.all() or not unwanted.any():
+            return
+        rows = np.flatnonzero(unwanted)
+        sources = np.resize(np.flatnonzero(~unwanted), len(rows))
+        self._overwritten = (rows, self.ids, [tensor.data[torch.from_numpy(rows)] for tensor in tensors])
+        for tensor in tensors:
+            tensor.data[torch.from_numpy(rows)] = tensor.data[torch.from_numpy(sources)]
+        self.ids = self.ids.copy()
+        self.ids[rows] = self.ids[sources]
+        self.rows_rewritten = True
+
+    def restore_rows(self) -> None:
+        """Take back `overwrite_rows`."""
+        if self._overwritten and (tensors := self._writable()):
+            rows, self.ids, originals = self._overwritten
+            for tensor, values in zip(tensors, originals):
+                tensor.data[torch.from_numpy(rows)] = values
+            self._overwritten = None
+            self.rows_rewritten = True
+
+    def _writable(self) -> list[Tensor] | None:
+        tensors = self.tensors
+        if len(tensors) < len(self.refs) or self.ids is None or len(self.ids) != self.size:
+            return None
+        if not all(_is_dense(t) and t.shape[:1] == (self.size,) and t._base is None for t in tensors):
+            return None  # a view may be one of the dataset itself
+        return list({id(tensor): tensor for tensor in (*tensors, *self.columns.values())}.values())
+
+    def overwrite_labels(self, key: Key, labels: dict[int, float]) -> bool:
+        """`labels` has values as the dataset would give them, by row. Returns False if they cannot be written."""
+        live = self._column_refs[key]() if key in self._column_refs else None
+        if live is None or live._base is not None:
+            return False
+        values, loaded = live.data.view(-1), self.columns[key].view(-1)
+        for row, label in labels.items():
+            shifted_by = values[row].item() - loaded[row].item()  # the loop may have done `labels -= 1` already
+            values[row] = label + shifted_by
+            loaded[row] = label
+        self.labels_rewritten = True
+        return True

@@ -1,0 +1,229 @@
+"""Reads each sample's label, scores and loss off a backward pass, and checks them against what was really trained."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wlab.engine.api import Forward, State, reordered_note, scores_of
+from wlab.integrations.data.class_scores import Source, has_other_targets, log_probabilities
+from wlab.integrations.data.fetched_batch import FetchedBatch
+from wlab.integrations.loop_task import LoopTask
+from wlab.integrations.loss_ops import THRESHOLDS, Loss
+from wlab.integrations.notices import Notices
+from wlab.text import Note
+
+# The checks cost a device sync, so after the first passes only one in so many is checked.
+_FIRST_PASSES, _CHECK_EVERY = 32, 16
+_NO_LOSSES = Note(
+    "There is no per-sample loss: wlab saw neither class scores nor a single torch loss with a value for each sample.",
+    "no_sample_losses",
+)
+_CROSS_ENTROPY = Note(
+    "The per-sample loss is the cross-entropy of the model's scores and the label, and not your script's own loss.",
+    "partial_sample_losses",
+)
+_MIXED = "the loop mixes the samples of a batch, as mixup and CutMix do"
+_OWN_LABELS = "the loop does not train on the labels that its DataLoader gives"
+
+
+@dataclass
+class Reading:
+    """What is known of a pass before its gradients are."""
+
+    inputs: Callable[[], list[Tensor]]  # of its forward passes
+    batch: FetchedBatch | None
+    size: int
+    checked: bool
+    alone: bool  # it is the only pass over its batch, so that it must be about the batch's samples
+    loss: Loss | None = None  # the torch loss that has a value for each sample
+    torch_losses: int = 0
+    is_whole_loss: bool = False
+    targets: list[Tensor] = field(default_factory=list)  # the class labels that the loss's scores are trained toward
+    scores: dict[Source, Tensor] = field(default_factory=dict)  # candidates, if the loss has no class labels
+    gradients: dict[Source, Tensor] = field(default_factory=dict)
+
+
+def main_loss(losses: list[Loss], output: Any, size: int) -> Loss | None:
+    """The torch loss that says most about the samples: one with class labels, or else the only one."""
+    if labelled := [loss for loss in losses if loss.has_labels(size)]:
+        own = scores_of(output)
+        return next((loss for loss in labelled if loss.scores is own), labelled[0])
+    return losses[0] if len(losses) == 1 else None
+
+
+class SampleReader:
+    def __init__(self, state: State, task: LoopTask, notices: Notices) -> None:
+        self._state, self._samples, self._task, self._notices = state, state.train, task, notices
+        self._column, self._class_scores = task.label_column, task.class_scores
+        self._passes = 0
+        self._revision = self._column.revision
+        self._own_labels = False
+        self.mixes = False
+        self.shows_cross_entropy = False
+
+    @property
+    def checks_next(self) -> bool:
+        return self._passes < _FIRST_PASSES or self._passes % _CHECK_EVERY == 0
+
+    def before_backward(self, reading: Reading, output: Any, losses: list[Loss]) -> None:
+        loss, size = reading.loss, reading.size
+        self._passes += 1
+        if loss and loss.has_labels(size):
+            same_scores = [other.target for other in losses if other.scores is loss.scores and other.has_labels(size)]
+            reading.targets = list({id(target): target for target in same_scores}.values())
+            self._class_scores.searching = False
+            self._class_scores.forget()
+        elif reading.batch and reading.batch.columns and (reading.checked or self._class_scores.source is not None):
+            reading.scores = self._class_scores.take(output, size)
+            for source, scores in reading.scores.items():
+                if reading.checked and scores.requires_grad:
+                    scores.register_hook(partial(_keep_gradient, reading.gradients, source))
+        if self._passes == _FIRST_PASSES:
+            self._class_scores.searching = False
+
+    def after_backward(self, reading: Reading, value: Tensor) -> Forward:
+        """The tensors of the result are copies, since the script may write into its own."""
+        checks_order = reading.checked and reading.alone and self._samples.in_order
+        if checks_order and reading.batch and reading.batch.is_reordered_in(reading.inputs()):
+            self._stop_records()
+        if reading.targets:
+            scores, classes, unmixed = self._from_torch_loss(reading)
+        else:
+            scores, classes, unmixed = self._from_gradient(reading)
+        if self._revision != self._column.revision:
+            self._revision = self._column.revision
+            self._samples.forget_labels()
+        if not unmixed:
+            return Forward(value, None, None, None)
+        losses = self._losses(reading, scores, classes)
+        if scores is None or classes is None:
+            return Forward(value, None, None, losses)
+        device = self._task.device
+        return Forward(value, scores.detach().to(device, copy=True), classes.detach().to(device, copy=True), losses)
+
+    def _is_about_the_batch(self, reading: Reading) -> bool:
+        """A GAN's second pass has as many rows as the batch, but they are not its samples."""
+        return reading.alone or (reading.batch is not None and reading.batch.has_values_of(reading.inputs()))
+
+    # A torch loss with class labels
+
+    def _from_torch_loss(self, reading: Reading) -> tuple[Tensor | None, Tensor | None, bool]:
+        """Returns the scores, the classes, and whether each row is one sample of the batch."""
+        loss, batch, task = reading.loss, reading.batch, self._task
+        assert loss
+        threshold = THRESHOLDS.get(loss.name)
+        if task.classes is None and reading.checked and self._is_classification(reading, binary=threshold is not None):
+            task.set_classes(loss.scores, threshold)
+        if len(reading.targets) > 1 and not all(map(loss.target.equal, reading.targets)):
+            self._note_mixing()
+            return None, None, False
+        if task.classes is None or not task.fits(loss.scores):
+            return None, None, reading.alone or (reading.torch_losses == 1 and self._is_about_the_batch(reading))
+        must_check = reading.checked or not reading.alone or not self._column.is_plain or bool(batch and batch.relabels)
+        can_check = self._column.confirmed and self._samples.in_order and not self._own_labels
+        if batch and must_check and can_check and not self._column.explains(batch, loss.target):
+            if not reading.alone:
+                return None, None, False
+            self._labels_differ(reading, batch)
+        return loss.scores, loss.target, True
+
+    def _is_classification(self, reading: Reading, *, binary: bool) -> bool:
+        """A contrastive loss and a GAN have class labels too, but those are no property of the samples."""
+        batch, targets = reading.batch, reading.targets
+        if batch is None or not self._samples.in_order:
+            return reading.alone and (not binary or len(targets[0].unique()) > 1)
+        if self._column.confirmed:
+            return any(self._column.explains(batch, target) for target in targets)
+        if any(self._column.find(batch, target, binary=binary) for target in targets):
+            return True
+        if reading.alone and batch.is_reordered_in(targets) and not batch.is_intact_in(reading.inputs()):
+            self._stop_records()
+            return True
+        return False
+
+    def _labels_differ(self, reading: Reading, batch: FetchedBatch) -> None:
+        if not batch.is_intact_in(reading.inputs()):
+            self._stop_records()
+            return
+        self._own_labels = True
+        self._task.why_no_relabel = _OWN_LABELS
+        message = f"`wlab relabel` has no effect in this run: {_OWN_LABELS}."
+        self._notices.note("labels", Note(message, "labels_replaced"))
+        if self._samples.relabels:
+            self._notices.warn(message)
+
+    def _stop_records(self) -> None:
+        self._samples.in_order = False
+        self._samples.forget_results()
+        self._notices.note("order", reordered_note("loop"))
+
+    def _note_mixing(self) -> None:
+        self.mixes = True
+        self._samples.why_no_results = _MIXED
+        message = f"Only steps with unmixed samples give predictions, per-sample losses and train-acc: {_MIXED}."
+        self._notices.note("mixing", Note(message, "samples_mixed"))
+
+    # Any other loss
+
+    def _from_gradient(self, reading: Reading) -> tuple[Tensor | None, Tensor | None, bool]:
+        batch, class_scores = reading.batch, self._class_scores
+        if batch is None or not self._samples.in_order:
+            return None, None, reading.alone
+        if class_scores.source is None and (found := class_scores.search(batch, reading.scores, reading.gradients)):
+            if not self._column.confirmed:
+                self._column.confirm(found.key, found.shift)
+            scores = reading.scores[found.source]
+            if self._task.classes is None:
+                threshold = 0.5 if class_scores.probability else 0.0
+                self._task.set_classes(scores, threshold if scores.numel() == len(scores) else None)
+        source, key = class_scores.source, self._column.key
+        if source is None or source not in reading.scores or key is None or key not in batch.columns:
+            return None, None, not self.mixes and self._is_about_the_batch(reading)
+        scores, classes = reading.scores[source], self._column.to_classes(batch.columns[key]).reshape(-1)
+        if not self._is_about_the_batch(reading) or not self._task.fits(scores):
+            return None, None, False
+        if not (self.mixes or source in reading.gradients) or batch.is_intact_in(reading.inputs()):
+            return scores, classes, True
+        if not self.mixes:
+            log_probability = log_probabilities(scores, probability=class_scores.probability)
+            if not has_other_targets(reading.gradients[source], log_probability, classes):
+                return scores, classes, True
+            self._samples.forget_results()  # since earlier steps may have been mixed too
+            self._note_mixing()
+        return None, None, False
+
+    # Losses
+
+    def _losses(self, reading: Reading, scores: Tensor | None, classes: Tensor | None) -> Tensor | None:
+        loss, losses, note = reading.loss, None, None
+        if loss and (reading.is_whole_loss or reading.targets or scores is None):
+            losses = loss.by_sample(reading.size)
+            if losses is not None and not reading.is_whole_loss:
+                text = f"The per-sample loss is only the {loss.title} in your script's loss, without its other terms."
+                note = Note(text, "partial_sample_losses")
+        if losses is None and scores is not None and classes is not None:
+            log_probability = log_probabilities(scores, probability=self._class_scores.probability)
+            losses, note = cross_entropies(log_probability, classes), _CROSS_ENTROPY
+            self.shows_cross_entropy = True
+        if losses is not None:
+            self._task.has_sample_losses = True
+            self._notices.note("losses", note)
+        elif not self._task.has_sample_losses:
+            self._notices.note("losses", _NO_LOSSES)
+        return losses
+
+
+def cross_entropies(log_probability: Tensor, classes: Tensor) -> Tensor:
+    """0 for a row whose class is out of range, as with an ignore_index."""
+    classes = classes.reshape(-1, 1).to(log_probability.device, torch.long)
+    known = classes.clamp(0, log_probability.shape[1] - 1)
+    return torch.where(classes == known, -log_probability.gather(1, known), 0.0)[:, 0]
+
+
+def _keep_gradient(gradients: dict[Source, Tensor], source: Source, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        gradients[source] = gradient.detach().clone()

@@ -1,0 +1,127 @@
+"""Opens a run for the objects of a user's own loop, with everything that follows the loop from then on."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from wlab.engine.api import Run
+from wlab.errors import Refused
+from wlab.integrations import parallel_wrappers
+from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
+from wlab.integrations.discovery import Trained, alive
+from wlab.integrations.evaluations import Evaluations
+from wlab.integrations.loop_optimizers import LoopOptimizers
+from wlab.integrations.loop_task import Call, LoopTask
+from wlab.integrations.notices import Notices
+from wlab.integrations.step_tracker import StepTracker
+from wlab.integrations.variables import ScriptVariables
+from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
+from wlab.surgery.network import Network
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_LAYERS = "layers, edits of weights and checkpoints"
+
+
+class Owner(NamedTuple):
+    """What a run calls of its attachment."""
+
+    stopped: Callable[[], None]
+    record: Callable[..., None]
+    detach: Callable[[], None]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+
+
+class LoopRun:
+    def __init__(
+        self,
+        launcher: OwnLoopLauncher,
+        trained: Trained,
+        loaders: Loaders,
+        tracked: TrackedLoader | None,
+        calls: list[tuple[Call, nn.Module]],
+        notices: Notices,
+        owner: Owner,
+        steps_taken: int,
+    ) -> None:
+        """Each call comes with the module as it was called. There is none if compiled code has hidden them."""
+        model, self._resumes = trained.model, launcher.resumes
+        task = LoopTask(model, device_of(model))
+        optimizers = LoopOptimizers(trained.optimizers, model, main_is_named=trained.main_is_named)
+        first_batch = tracked.held[0] if tracked and tracked.held else None
+        if first_batch:
+            task.label_column.guess(first_batch)
+        examples = [call for call, _ in calls] or [_guess_call(task, loaders, tracked)]
+        size = first_batch.size if first_batch else examples[0].size
+        network, why_no_network = None, None
+        if not parallel_wrappers.is_sharded(model):
+            network = notices.attempt(_LAYERS, _network, task, optimizers, examples, size)
+            why_no_network = "wlab cannot trace the model"
+        if network:
+            network.compiled |= not calls or any("_orig_mod" in m._modules for _, c in calls for m in c.modules())
+        task.class_scores.searching = bool(first_batch and first_batch.columns and network and not network.compiled)
+        run = launcher.open(
+            LoopObjects(
+                task=task,
+                main_optimizer=lambda: optimizers.main.optimizer,
+                network=network,
+                why_no_network=why_no_network,
+                loader=tracked.loader if tracked else None,
+                has_ids=tracked is None or tracked.has_ids,
+                has_labels=task.label_column.key is not None,
+                parts={"labels": task.label_column},
+                batch_size=size,
+                steps_taken=steps_taken,
+            )
+        )
+        notices.use(run if isinstance(run, Run) else None)
+        run.step_hooks.attempt = notices.attempt
+        if run.rank_sync:
+            members = set(model.modules())
+            wrappers = [ddp for ddp in alive(DistributedDataParallel) if not members.isdisjoint(ddp.modules())]
+            run.rank_sync.after_resize = partial(parallel_wrappers.rebuild, wrappers)
+        # These go by len(loader), so an epoch must not lose a batch.
+        keeps_count = bool(run.rank_sync) or any(name in sys.modules for name in _LIGHTNING) or _is_accelerates(tracked)
+        batch_filter = BatchFilter(run.state, task, loaders, tracked, notices, keeps_count=keeps_count)
+        self.tracker = tracker = StepTracker(run, task, optimizers, batch_filter, notices, owner.stopped)
+        tracker.blind = not calls
+        record = partial(owner.record, own=True)
+        self.evaluations = Evaluations(run.state, task, tracker.reader, tracker.training_loss, notices, record)
+
+    def boundary_changes_weights(self) -> bool:
+        """The first boundary of a run that was opened after a forward pass."""
+        changes: list[Any] = []
+        listeners = self.tracker.run.state.change_listeners
+        listeners.append(changes.append)
+        try:
+            self.tracker.boundary()
+        finally:
+            listeners.remove(changes.append)
+        return self._resumes or any(change is None or change.row.kind == "weights" for change in changes)
+
+
+def _guess_call(task: LoopTask, loaders: Loaders, tracked: TrackedLoader | None) -> Call:
+    if loaders.newest is None or loaders.newest[0] is not tracked:
+        raise Refused(
+            "wlab saw a backward pass, but no call of the model and no batch to try it on.", code="cannot_attach"
+        )
+    return task.guess(loaders.newest_data)
+
+
+def _network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int) -> Network:
+    for call in calls:
+        task.learn(call, size if len(calls) == 1 else call.size)
+    return Network(task.model, optimizers.combined(), task.example, task.device, task.example_size, ScriptVariables())
+
+
+def _is_accelerates(tracked: TrackedLoader | None) -> bool:
+    wrapper = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
+    return bool(tracked and wrapper and any(plain_loader(outer) is tracked.original() for outer in alive(wrapper)))
