@@ -153,3 +153,14 @@ optimizer = Lookahead(torch.optim.Adam(model.parameters(), 0.01), {own_state})
         assert list(run.weights(0, [1]).weights[0]) == pytest.approx(frozen, abs=0.06)
         ends.append(served.read(lambda _, served=served: bits(served.model, served.optimizer.base)))
     assert ends[0] == ends[1]
+
+
+def test_slow_weights_in_a_served_optimizer_without_a_wrapper_follow(serve):
+    ranger = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for parameter in model.parameters():
+    optimizer.state[parameter]["slow_buffer"] = parameter.detach().clone()
+"""
+    served = serve(MLP, ranger)
+    served.client.grow(0, 2), served.client.prune(0, [0]), served.client.reinit(0, [1])
+    assert all(torch.equal(served.optimizer.state[p]["slow_buffer"], p) for p in served.model.parameters())

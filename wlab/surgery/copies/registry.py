@@ -6,17 +6,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of
+from wlab.surgery.combined_optimizer import parts_of, trained_by
 from wlab.surgery.copies.search import Copy, Search
 from wlab.surgery.copies.walk import Holder, Variables, is_a, walk
 from wlab.surgery.optimizer_loading import wrappers_of
+from wlab.surgery.optimizer_state import slow_weights
 
 
 class CopyRegistry:
     def __init__(
         self, model: nn.Module, variables: Callable[[], Variables] | None, called: Callable[[], Collection[nn.Module]]
     ) -> None:
-        """Without `variables` there is no script, and only the wrappers around the optimizer are searched."""
+        """Without `variables` there is no script, and only the optimizer and its wrappers are searched."""
         self._model, self._variables, self._called = model, variables, called
         self._known: set[str] = set()
         self._last: dict[str, object] = {}  # the holders of the latest search
@@ -27,7 +28,7 @@ class CopyRegistry:
 
         `with_last` adds what the latest search found, for the checkpoint at exit, when the script's frames are gone.
         """
-        if self._variables is None and not wrappers_of(optimizer):
+        if self._variables is None and not _may_keep_weights(optimizer):
             return []
         holders = self._holders(optimizer, {})
         live = {holder.name for holder in holders}
@@ -49,3 +50,7 @@ class CopyRegistry:
         if self._variables is None:
             return [holder for holder in walk(own) if not is_a(holder.value, nn.Module)]
         return walk([*self._variables(), ("model", self._model), *own, *more.items()])
+
+
+def _may_keep_weights(optimizer: Optimizer) -> bool:
+    return bool(wrappers_of(optimizer)) or any(slow_weights(optimizer, p) for p in trained_by(optimizer))
