@@ -155,8 +155,6 @@ class Attachment:
     def _stopped(self) -> None:
         tracker = self._detector.tracker
         lost = getattr(tracker and tracker.run.rank_sync, "lost", None)
-        if lost and self._launcher.another_rank_has_left:
-            raise lost
         self.detach()
         if lost:
             raise Refused(f"{lost} The run is saved, and can be resumed.", code="rank_lost")

@@ -51,6 +51,9 @@ class _Seen:
     output: Any = None
     scores: Tensor | None = None
     losses: list[Loss] = field(default_factory=list)
+    means: dict[int, Tensor] = field(
+        default_factory=dict
+    )  # of each loss by id, since the script may add to it in place
 
 
 class _Result(NamedTuple):
@@ -155,6 +158,7 @@ class Evaluations:
         seen = next((seen for seen in self._seen.values() if seen.scores is loss.scores), self._current or latest)
         if len(seen.losses) < _MAX_LOSSES:
             seen.losses.append(loss)
+            seen.means[id(loss)] = loss.result.detach().mean()
             training = self._training_loss
             if not training.is_whole and training.template and loss.name == training.name:
                 self._follower.follow(loss.result)
@@ -273,7 +277,7 @@ class Evaluations:
                 self._partial = loss.detached()
         if value is None:
             assert loss
-            value = float(loss.result.detach().mean()) / (size if loss.reduction == SUM else 1)
+            value = float(seen.means[id(loss)]) / (size if loss.reduction == SUM else 1)
         means.add("loss", value * size, size)
         return True
 

@@ -69,7 +69,8 @@ class Display:
 
     def start(self, before_notes: Sequence[str], after_notes: Sequence[str]) -> None:
         """The arguments are remarks to print around the run's own notes."""
-        notes = [note for note in self._run.notes if self._owns_terminal or code_of(note) != "unsupported_by_run"]
+        left_out = () if self._owns_terminal else ("unsupported_by_run", "feature_off")  # the latter has been said
+        notes = [note for note in self._run.notes if code_of(note) not in left_out]
         self._notes = [*before_notes, *notes, *after_notes]
         self._thread.start()
 

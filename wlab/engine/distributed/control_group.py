@@ -106,6 +106,8 @@ class ControlGroup:
         try:
             yield
         except RuntimeError as error:
+            if self.was_left:
+                raise Refused("It has detached on another rank.", code="rank_detached") from None
             if rank is None and self.size <= 2:
                 rank = 1 - self.rank
             who = "A rank" if rank is None else f"Rank {rank}"
