@@ -62,10 +62,10 @@ def serve(title: str, name: str, *, gathering: bool = False, watched: tuple[str,
 
 @contextmanager
 def unpatched(run: Attachment, suspended: AbstractContextManager[None]) -> Iterator[None]:
-    run._patches.close()
+    run._detector.patches.close()
     with suspended:
         yield
-    run._patches = Patches(run._detector)
+    run._detector.patches = Patches(run._detector)
 
 
 def own_loop(title: str, name: str, *, found: bool = False) -> None:
