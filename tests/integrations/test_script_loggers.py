@@ -171,7 +171,7 @@ def test_an_attached_run_shows_the_scripts_scalars_and_not_its_own_mirror(tmp_pa
     model, optimizer, loader = parts()
     held_out, writer = parts(16)[2], SummaryWriter(tmp_path / "own")
     original = SummaryWriter.add_scalar
-    formulas = ("=1+1", " @a", "-b", "+c", "d;=1", "step")
+    formulas = ("=1+1", " @a", "-b", "+c", "d;=1", "\uff1d2", "step")
     with wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path / "run", tensorboard=True) as run:
         writer.add_scalar("charts/episodic_return", 9, 12345)
         for x, y in loader:
@@ -195,4 +195,6 @@ def test_an_attached_run_shows_the_scripts_scalars_and_not_its_own_mirror(tmp_pa
     assert {name: curves[name] for name in logged} == logged
     assert curves.keys() - logged.keys() == {"train-loss", "train-acc", "eval-acc", "model-params", *formulas}
     header = next(csv.reader(command("history", "--run-dir", tmp_path / "run", "--csv", "-").stdout.splitlines()))
-    assert {"'=1+1", "' @a", "'-b", "'+c", "d;'=1", "'step", "step", "charts/episodic_return"} <= set(header)
+    assert {"'=1+1", "' @a", "'-b", "'+c", "d;'=1", "'\uff1d2", "'step", "step", "charts/episodic_return"} <= set(
+        header
+    )

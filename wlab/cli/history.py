@@ -91,7 +91,8 @@ def _column_name(metric: str) -> str:
     """A leading apostrophe keeps a name from being read as a formula, or as one of the first three columns."""
     name = printable(metric)
     # Spreadsheets also split cells at semicolons, and ignore spaces and quotes ahead of a formula.
-    name = re.sub(r"(^|;)(?=[\s\"]*[-=+@])", r"\1'", name)
+    # Some take the full-width forms of these signs for the plain ones.
+    name = re.sub(r"(^|;)(?=[\s\"]*[-=+@\uff0d\uff1d\uff0b\uff20])", r"\1'", name)
     return f"'{name}" if name in _FIRST_COLUMNS else name
 
 

@@ -39,8 +39,8 @@ def attach(
             ...
         run.log(accuracy=0.93)
 
-    The options are those of `wlab run`: host, port, run_dir, paused, resume, strict, tensorboard, tls_cert, tls_key and
-    insecure.
+    The options are those of `wlab run`: host, port, run_dir, paused, resume, strict, tensorboard, tls_cert, tls_key,
+    insecure and owner_only.
     """
     for value, kind in ((model, nn.Module), (optimizer, Optimizer), (plain_loader(loader), DataLoader)):
         if not isinstance(value, kind) and not (value is None and kind is DataLoader):

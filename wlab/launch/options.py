@@ -26,6 +26,7 @@ class AttachOptions:
     insecure: bool = False
     # An error in wlab's own code ends the script, and so does a loop that wlab cannot attach to.
     strict: bool = field(default_factory=lambda: os.environ.get("WLAB_STRICT") == "1")
+    owner_only: bool = False
 
     def __post_init__(self) -> None:
         if self.port is not None and (type(self.port) is not int or not 0 <= self.port <= 65535):
@@ -34,7 +35,9 @@ class AttachOptions:
     @property
     def access(self) -> Access:
         cert, key = (None if path is None else Path(path) for path in (self.tls_cert, self.tls_key))
-        return Access(self.host, DEFAULT_PORT if self.port is None else self.port, cert, key, self.insecure)
+        return Access(
+            self.host, DEFAULT_PORT if self.port is None else self.port, cert, key, self.insecure, self.owner_only
+        )
 
 
 @dataclass(frozen=True)

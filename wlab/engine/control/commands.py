@@ -15,6 +15,7 @@ class Control:
     steps: int = 0
     node: str = ""  # for "node": the module to stop after. If empty, the next one that runs
     strict: bool = True  # refuse an unknown node, rather than keep training
+    user: str = field(default="", compare=False)  # who sent it, if a client did
 
 
 @dataclass(frozen=True)

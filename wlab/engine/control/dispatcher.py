@@ -219,7 +219,7 @@ class Dispatcher:
                 self._debugger.continue_step()
                 return reply
             case "skip":
-                return self._skip()
+                return self._skip(command.user)
             case "node":
                 self._debugger.run_to_node(command.node, future, strict=command.strict)
             case "checkpoint":
@@ -248,13 +248,13 @@ class Dispatcher:
         reply = self._control.pause()
         return Reply("Paused.", notes=notes) if notes or was_running_to_node else reply
 
-    def _skip(self) -> Reply:
+    def _skip(self, user: str) -> Reply:
         fault = self._control.fault
         if fault is None and not self._debugger.reentering and not self._debugger.released:
             raise Refused("There is no fault, so there is no batch to skip. Use `wlab resume`.", code="no_fault")
         if not self._state.has("position"):  # an own loop has gone past the batch already
             return replace(self._control.resume(), message="Skipped the batch. Resumed.")
-        skipped = self._edit(Edit(SkipBatch())) if fault is None or fault.skippable else Reply()
+        skipped = self._edit(Edit(SkipBatch(), user=user)) if fault is None or fault.skippable else Reply()
         return replace(skipped, message=f"{skipped.message} {self._control.resume().message}".strip(), notes=[])
 
     def _checkpoint(self, future: Future[Any]) -> None:

@@ -188,8 +188,7 @@ class Trial(Job):
         history.journal.layout_version = self._layout_version
         points = history.metrics_log.aside or []
         history.metrics_log.aside = None
-        request_id = self._request.edit.request_id
-        editor.record_edit(history, self._change, reply, request_id, before=self._start, eval_due=eval_due)
+        editor.record_edit(history, self._change, reply, self._request.edit, before=self._start, eval_due=eval_due)
         for point in points:
             history.metrics_log.record(*point)
         control.checkpoint_due = bool(state.settings.checkpoint_every and self._request.steps)

@@ -107,6 +107,8 @@ class Samples:
 
     def checked(self, ids: Any) -> Ints:
         self.require_ids()
+        if len(ids) > self.source.size:  # perhaps a huge range, which is refused without being copied
+            ids = next(([i] for i in ids if not 0 <= i < self.source.size), ids)
         array = np.asarray(ids, dtype=np.int64)
         if len(bad := array[(array < 0) | (array >= self.source.size)]):
             raise Refused(

@@ -132,3 +132,8 @@ class Edit:
     request_id: str = ""
     layout_version: int | None = None
     dry_run: bool = False
+    user: str = ""  # who sent it, if a client did
+
+    def signed(self, message: str) -> str:
+        """The edit's line in the event log."""
+        return f"{message} (by {self.user})" if self.user else message

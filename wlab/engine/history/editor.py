@@ -22,12 +22,12 @@ def apply_edit(history: RunHistory, edit: Edit) -> Reply:
         if edit.dry_run or not reply.changed:
             tx.rollback()
             return history.stamp(reply.as_dry_run() if edit.dry_run else reply)
-        record_edit(history, change, reply, edit.request_id, before=before, eval_due=state.eval_due)
+        record_edit(history, change, reply, edit, before=before, eval_due=state.eval_due)
     return reply
 
 
 def record_edit(
-    history: RunHistory, change: Change, reply: Reply, request_id: str, *, before: StateCopy | None, eval_due: bool
+    history: RunHistory, change: Change, reply: Reply, edit: Edit, *, before: StateCopy | None, eval_due: bool
 ) -> None:
     """Write the snapshot, if the edit needs one, and the journal entry.
 
@@ -41,8 +41,8 @@ def record_edit(
             way_back = f"`wlab restore {reply.checkpoint}` brings back the weights from just before this."
             reply.notes.append(Note(way_back, "restore_to_go_back"))
     found = before or history.state
-    history.append(change, reply, request_id, eval_due=eval_due, metrics=found.metrics)
-    history.metrics_log.log(reply.step, found.age, "edit", reply.message)
+    history.append(change, reply, edit.request_id, eval_due=eval_due, metrics=found.metrics)
+    history.metrics_log.log(reply.step, found.age, "edit", edit.signed(reply.message))
     if before and snapshot:
         checkpoints.remove_old()
     elif before:

@@ -44,7 +44,7 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> Reply:
         history.stamp(reply)
         history.append(change, reply, edit.request_id, eval_due=state.eval_due, metrics=state.metrics, fork=fork)
     checkpoints.note_loaded(target.id, identical=identical, restored=True)
-    history.log("edit", reply.message)
+    history.log("edit", edit.signed(reply.message))
     checkpoints.remove_old()
     return reply
 

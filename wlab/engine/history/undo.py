@@ -62,7 +62,7 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
         eval_due = last.eval_due or last.kind == "restore"
         history.append(change, reply, edit.request_id, eval_due=eval_due, metrics=last.metrics, fork=fork)
     history.recent_states.remove(last.id)
-    history.metrics_log.log(step, state.age, "edit", reply.message)
+    history.metrics_log.log(step, state.age, "edit", edit.signed(reply.message))
     checkpoints.remove_old()
     return reply, RecoveryPlan(edits_since(history.database, loaded_entry, history.metrics_log.lineage.path), step)
 

@@ -1,5 +1,6 @@
 """Reads of a run's state. They run on the training thread, and return copies that any thread may use."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,7 +109,7 @@ def neurons(state: State, key: int | str) -> tuple[LayerView, Columns]:
     return layer_view(state, layer), state.neurons.columns(layer, state.age)
 
 
-def weights(state: State, key: int | str, ids: list[int] | None, gradients: bool) -> WeightsView:
+def weights(state: State, key: int | str, ids: Sequence[int] | None, gradients: bool) -> WeightsView:
     layer = state.network.layer(key)
     chosen, width = state.network.neuron_ids(layer, ids), values.width(layer, "weight")
     if len(chosen) * width > MAX_WEIGHTS:
