@@ -7,7 +7,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests import grpc ahead of wlab
 os.environ["WLAB_STRICT"] = "1"  # an error in wlab's own code fails the test
-for variable in ("WLAB_SERVER", "WLAB_TOKEN", "PYTHONDONTWRITEBYTECODE"):  # hundreds of processes import wlab
+# The last is removed because hundreds of processes import wlab.
+for variable in ("WLAB_SERVER", "WLAB_TOKEN", "WLAB_OWNER_ONLY", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(variable, None)
 # The record of live runs. It is set here, and not in a fixture, so that fork servers inherit it too.
 os.environ["XDG_STATE_HOME"] = os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(prefix="wlab-tests-")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import Json, Session, client_command, reporting, say
+from wlab.cli.session import Json, OwnerOnly, Session, client_command, reporting, say
 from wlab.errors import UsageError
 from wlab.protocol import DEFAULT_HOST
 
@@ -177,6 +177,7 @@ def debug(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The listener's certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key, as PEM.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow another --host without TLS.")] = False,
+    owner_only: OwnerOnly = False,
     as_json: Json = False,
 ) -> None:
     """Wait for a trainer that speaks debugger.EventListener, and steer it from a prompt.
@@ -192,6 +193,6 @@ def debug(
         from wlab.cli.debug_prompt import run_prompt
         from wlab.server.port import Access
 
-        failures = run_prompt(Access(host, port, tls_cert, tls_key, insecure), as_json=as_json)
+        failures = run_prompt(Access(host, port, tls_cert, tls_key, insecure, owner_only), as_json=as_json)
     if failures:
         raise typer.Exit(1)

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from wlab.client.api import Client
     from wlab.client.results import Reply
 
+OwnerOnly = Annotated[
+    bool,
+    typer.Option("--owner-only", help="Refuse every other user of this machine (Linux). Or set WLAB_OWNER_ONLY=1."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: WLAB_SERVER, else 127.0.0.1:50051.")]
 TlsCa = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS, and trust this certificate.")]

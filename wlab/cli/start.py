@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from wlab.cli.session import Json, reporting
+from wlab.cli.session import Json, OwnerOnly, reporting
 from wlab.errors import UsageError
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 
@@ -108,6 +108,7 @@ def serve(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     insecure: Insecure = False,
+    owner_only: OwnerOnly = False,
     debugger: Annotated[
         str | None,
         typer.Option(
@@ -115,7 +116,7 @@ def serve(
         ),
     ] = None,
     debugger_chunks: Annotated[
-        bool, typer.Option("--debugger-chunks", help="Send the graph to the debugger in chunks.")
+        bool, typer.Option("--debugger-chunks", help="Send the graph in chunks at once, without trying it whole first.")
     ] = False,
     debugger_ca: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Connect to the debugger over TLS, and trust this certificate.")
@@ -154,6 +155,7 @@ def run(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     insecure: Insecure = False,
+    owner_only: OwnerOnly = False,
     as_json: Json = False,
 ) -> None:
     """Run an unchanged training script, and serve it.
@@ -169,7 +171,9 @@ def run(
         from wlab.integrations.script import run as run_script
         from wlab.launch.options import AttachOptions, VariableNames
 
-        options = AttachOptions(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure, strict)
+        options = AttachOptions(
+            host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure, strict, owner_only
+        )
         status = run_script(script, arguments or [], options, VariableNames(model, optimizer, loader), as_json=as_json)
     raise typer.Exit(status)
 
@@ -186,6 +190,7 @@ def demo(
     batch_size: BatchSize = None,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
+    owner_only: OwnerOnly = False,
     no_tui: Annotated[bool, typer.Option("--no-tui", help="Show the log, not the dashboard.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -224,7 +229,9 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
             raise UsageError(
                 "--debugger-chunks and --debugger-ca go with --debugger HOST:PORT.", code="conflicting_options"
             )
-        debugger = None if address is None else DebuggerOptions(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
+        debugger = None
+        if address is not None:
+            debugger = DebuggerOptions(address, chunks, ca, access.insecure, access.admits_only_owner)
         tensorboard = flags.pop("tensorboard", False)
         serve.serve(Options(**flags), access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)

@@ -13,6 +13,7 @@ CHUNK_BYTES = 3 * 2**20  # under gRPC's usual limit of 4 MiB
 # The protocol has no way to say why a run stopped, or that training is over. wlab says so in headers of WaitCMD.
 REASON_HEADER = "wlab-stop-reason-bin"
 DONE_HEADER = "wlab-training-done"
+STEP_HEADER = "wlab-step"  # the run's own step, which `cur_step` may be ahead of
 _TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 
 

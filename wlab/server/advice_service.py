@@ -50,7 +50,7 @@ class AdviceService:
         next(polls)
         try:
             trial = commands.Try(translation.edit(request.edit), request.steps, request.keep)
-            future = self._handle.run.submit(trial)
+            future = self._handle.submit(trial, context)
             if not context.add_callback(trial.cancelled.set):
                 trial.cancelled.set()
             reported = None

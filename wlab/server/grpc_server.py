@@ -19,6 +19,7 @@ from wlab.protocol import (
 )
 from wlab.protocol.pool import POOL
 from wlab.server import translation
+from wlab.server.callers import Callers
 from wlab.server.experiment_service import ExperimentService
 from wlab.server.port import Port
 from wlab.server.run_handle import Context, RunHandle
@@ -29,12 +30,15 @@ class GrpcServer(Port):
     _handle: RunHandle | None = None
 
     def start(self, run: Run) -> None:
-        self._handle = RunHandle(run)
+        callers = Callers(run, self.peer_of)
+        self._handle = RunHandle(run, callers)
         services = {
             experiment_service_pb2.DESCRIPTOR.services_by_name["ExperimentService"]: ExperimentService(self._handle),
             wlab_v1_pb2.DESCRIPTOR.services_by_name["Workbench"]: WorkbenchService(self._handle),
         }
-        self.server.add_generic_rpc_handlers([_handlers(service, servicer) for service, servicer in services.items()])
+        self.server.add_generic_rpc_handlers(
+            [_handlers(service, servicer, callers) for service, servicer in services.items()]
+        )
         names = [service.full_name for service in services]
         checker = health.HealthServicer()
         for name in names:
@@ -53,10 +57,10 @@ class GrpcServer(Port):
         self.server.stop(grace=2).wait()
 
 
-def _handlers(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+def _handlers(service: ServiceDescriptor, servicer: object, callers: Callers) -> grpc.GenericRpcHandler:
     handlers: dict[str, Any] = {}
     for method in service.methods:
-        function = getattr(servicer, method.name)
+        function = _greeting(callers, getattr(servicer, method.name))
         request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
         if method.server_streaming:
             handlers[method.name] = grpc.unary_stream_rpc_method_handler(
@@ -68,6 +72,14 @@ def _handlers(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHa
                 answer, request.FromString, reply.SerializeToString
             )
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+def _greeting(callers: Callers, function: Callable[[Any, Context], Any]) -> Callable[[Any, Context], Any]:
+    def answer(request: Any, context: Context) -> Any:
+        callers.greet(context)
+        return function(request, context)
+
+    return answer
 
 
 def _with_errors_as_replies(

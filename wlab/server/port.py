@@ -20,6 +20,7 @@ from wlab.protocol import (
     TOKEN_HEADER,
 )
 from wlab.protocol.access import bearer, is_loopback, read_pem
+from wlab.server import peers
 
 _THREADS = 128  # twice as many as may hold a stream
 _OPTIONS = (
@@ -27,7 +28,7 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_send_message_length", -1),
     ("grpc.keepalive_time_ms", 60_000),  # frees the streams of clients that vanished
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # clients ping every 10 seconds during a call
 )
 
 
@@ -38,6 +39,11 @@ class Access:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     insecure: bool = False
+    owner_only: bool = False
+
+    @property
+    def admits_only_owner(self) -> bool:
+        return peers.owner_only_is_set() or self.owner_only
 
 
 class Port:
@@ -47,7 +53,14 @@ class Port:
         self._bearer = bearer(token)
         credentials = _credentials(access)
         host = DEFAULT_HOST if access.host.lower() == "localhost" else access.host.strip("[]")
+        owner_only = access.admits_only_owner
         if not is_loopback(host):
+            if owner_only:
+                raise UsageError(
+                    f"--owner-only (or WLAB_OWNER_ONLY) admits only clients on this machine, and --host {host} is for "
+                    "others. Leave out --host and forward the port with SSH, or use WLAB_TOKEN instead.",
+                    code="conflicting_options",
+                )
             if not self._bearer:
                 raise UsageError(
                     f"--host {host} lets other machines steer the run, so it needs a token. Set WLAB_TOKEN.",
@@ -60,6 +73,9 @@ class Port:
                 )
         _require_free(host, access.port)
         interceptors: list[grpc.ServerInterceptor] = [_TokenCheck(self._bearer)] if self._bearer else []
+        if owner_only:
+            peers.require_lookup(host)
+            interceptors.append(peers.OwnerCheck(self.peer_of))
         self.server = grpc.server(ThreadPoolExecutor(_THREADS, "wlab-rpc"), interceptors=interceptors, options=_OPTIONS)
         name = f"[{host}]" if ":" in host else host
         address = f"{name}:{access.port}"
@@ -71,7 +87,12 @@ class Port:
         except RuntimeError:
             raise Refused(f"Cannot listen on {address}. Give another --port.", code="cannot_listen") from None
         self.address = f"{name}:{port}"
-        self.protection = [word for word, on in (("TLS", credentials), ("token", self._bearer)) if on]
+        self._host, self._port = host, port
+        guards = (("TLS", credentials), ("token", self._bearer), ("owner-only access", owner_only))
+        self.protection = [word for word, on in guards if on]
+
+    def peer_of(self, context: grpc.ServicerContext) -> peers.Peer:
+        return peers.identify(context.peer(), self._host, self._port)
 
 
 def _credentials(access: Access) -> grpc.ServerCredentials | None:

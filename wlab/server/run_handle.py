@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 import grpc
 
 from wlab.engine.api import Run, State, commands, reads
 from wlab.errors import Refused
+from wlab.server.callers import Callers
 from wlab.surgery.layers import Ints
 
 MAX_STREAMS = 64
@@ -23,8 +24,8 @@ Context = grpc.ServicerContext
 
 
 class RunHandle:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, callers: Callers) -> None:
+        self.run, self._callers = run, callers
         self.closing = threading.Event()
         self._open_streams: set[object] = set()
         self._changed = threading.Condition()
@@ -32,9 +33,12 @@ class RunHandle:
         threading.Thread(target=self._watch_log, name="wlab-streams", daemon=True).start()
         self._stream_slots = threading.BoundedSemaphore(MAX_STREAMS)
 
+    def submit(self, command: commands.Command, context: Context) -> Future[Any]:
+        return self.run.submit(self._callers.signed(command, context))
+
     def ask(self, command: commands.Command, context: Context) -> Any:
         """Submit a command and wait for its outcome. It is dropped if the caller disconnects before its turn."""
-        future = self.run.submit(command)
+        future = self.submit(command, context)
 
         def abandoned() -> None:
             if not future.cancel():

@@ -34,6 +34,11 @@ _MEASURES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "mean": ("mean magnitude", lambda rows: rows.abs().mean(1)),
     "absmax": ("largest magnitude", lambda rows: rows.abs().amax(1)),
 }
+# Those, and two that only a connected debugger can ask for.
+_ALL_MEASURES = _MEASURES | {
+    "signed-mean": ("mean", lambda rows: rows.mean(1)),
+    "spread": ("spread", lambda rows: rows.amax(1) - rows.amin(1)),
+}
 _NON_FINITE_TESTS: dict[str, Callable[[Tensor], Tensor]] = {
     "nan": torch.isnan,
     "inf": torch.isinf,
@@ -148,8 +153,10 @@ class Watchpoint:
         if word == "unchanged":
             before = None if values.before is None else Values(values.before, None).tensor
             return _WITHOUT_THRESHOLD[word] if before is not None and torch.equal(before, tensor) else None
+        if self.listener is not None and values.may_be_non_finite and not tensor.isfinite().all():
+            return None  # the debugger's protocol leaves such a tensor to the conditions nan and inf
         measure = self._measure(tensor.reshape(1, -1))
-        return f"has a {_MEASURES[word][0]} of {measure.item():.6g}" if self._passes(measure) else None
+        return f"has a {_ALL_MEASURES[word][0]} of {measure.item():.6g}" if self._passes(measure) else None
 
     def rows(self, rows: Tensor) -> Tensor | None:
         """For each sample's row, whether it meets the condition. None if one sample alone cannot cause a hit."""
@@ -162,7 +169,8 @@ class Watchpoint:
 
     def _measure(self, rows: Tensor) -> Tensor:
         rows = rows.abs() if rows.is_complex() else rows
-        return _MEASURES[self.condition.split()[0]][1](rows if rows.dtype == torch.float64 else rows.float()).double()
+        _, measure = _ALL_MEASURES[self.condition.split()[0]]
+        return measure(rows if rows.dtype == torch.float64 else rows.float()).double()
 
     def _passes(self, measure: Tensor) -> Tensor:
         _, sign, threshold = self.condition.split()

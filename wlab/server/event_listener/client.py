@@ -21,12 +21,25 @@ from wlab.protocol import TOKEN_HEADER
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
 from wlab.protocol.access import bearer, is_loopback, parse_address, read_pem
-from wlab.protocol.debugger import CHUNK_BYTES, DONE_HEADER, REASON_HEADER, SERVICE, chunks
+from wlab.protocol.debugger import CHUNK_BYTES, DONE_HEADER, REASON_HEADER, SERVICE, STEP_HEADER, chunks
+from wlab.server import peers
+from wlab.server.callers import log_soon
+from wlab.server.event_listener.conditions import condition_of
 from wlab.server.event_listener.graph import WireGraph
+from wlab.server.event_listener.listener_cache import ListenerCache
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
 _ENDLESS = 2**53
+# How a listener that wants the graph in chunks answers a whole one: it cannot parse it, or finds it too large.
+_WANTS_CHUNKS = (
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+)
+
+_Headers = tuple[tuple[str, str | bytes], ...]
 
 
 @dataclass(frozen=True)
@@ -35,15 +48,20 @@ class DebuggerOptions:
     chunked_graph: bool = False
     tls_ca: Path | None = None
     insecure: bool = False
+    owner_only: bool = False  # a listener on this machine must belong to this user
 
 
 class EventListenerClient:
     _graph: WireGraph
     _layout: int
+    _cache: ListenerCache
+    _conditions: dict[int, pb.WatchCondition]  # as the listener sent them, by its ids
+    _ahead = False  # the listener's `cur_step` is higher than the run's step
     _reason = ""  # why the run last stopped, if not because of the listener's command
     # Of the last run command: when it ended, and the run's count of pauses when it began.
     _last_run_ended = 0.0
     _last_run_pauses = 0
+    _last_refusal: tuple[object, float] = (None, 0.0)  # of a run command: the run's moment, and the time
 
     def __init__(self, debugger_options: DebuggerOptions) -> None:
         host, port = parse_address(debugger_options.address)
@@ -53,6 +71,7 @@ class EventListenerClient:
                 code="insecure_connection",
             )
         self.address = f"{host}:{port}"
+        self._must_own = (host, port) if debugger_options.owner_only and is_loopback(host) else None
         self._chunked = debugger_options.chunked_graph
         self._headers = ((TOKEN_HEADER, header),) if (header := bearer()) else ()
         options = [
@@ -87,7 +106,7 @@ class EventListenerClient:
                     self._handshake()
                     last_error = ""
                     while True:
-                        self._carry_out(self._send("WaitCMD", self._metadata(), resend_graph=True))
+                        self._carry_out(self._next_command())
                 except NoServer:
                     raise
                 except Exception as error:  # the connection, or the user's model. Neither may end the run
@@ -97,7 +116,7 @@ class EventListenerClient:
                 if self._ended.wait(_RETRY_SECONDS):
                     break
         if self._run.debugger.listening:
-            with suppress(grpc.RpcError):
+            with suppress(grpc.RpcError, Refused):
                 self._method("WaitCMD")(self._metadata(), timeout=0.5, metadata=(*self._headers, (DONE_HEADER, "1")))
 
     def _describe_error(self, error: Exception) -> str:
@@ -106,10 +125,7 @@ class EventListenerClient:
             return f"{debugger} cannot be served: {error if isinstance(error, Refused) else frames.headline(error)}"
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return f"{debugger} does not answer."
-        message = f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}."
-        if error.code() == grpc.StatusCode.UNKNOWN and not self._chunked:
-            message += " Later versions of MindInsight need --debugger-chunks."
-        return message
+        return f"{debugger} answered {error.code().name}: {(error.details() or '')[:200].rstrip('.')}."
 
     def _ask(self, command: commands.Command) -> Any:
         future = self._run.submit(command)
@@ -122,36 +138,54 @@ class EventListenerClient:
         return self._ask(commands.Read(function, runs_model=False))
 
     def _method(self, name: str, *, streams: bool = False) -> Any:
+        if self._must_own:  # for each call, since gRPC reconnects unasked
+            peers.require_own_listener(*self._must_own)
         kind = self._channel.stream_unary if streams else self._channel.unary_unary
         return kind(f"/{SERVICE}/{name}", lambda message: message.SerializeToString(), pb.EventReply.FromString)
 
-    def _send(self, name: str, request: Any, *, resend_graph: bool = False) -> pb.EventReply:
-        """Call a method of the listener, and wait for its reply.
-
-        With `resend_graph`, the handshake is repeated if the model's graph changes during the wait. The call stays
-        open meanwhile, or a command could be lost.
-        """
-        metadata: list[tuple[str, str | bytes]] = list(self._headers)
-        if self._reason:
-            metadata.append((REASON_HEADER, self._reason.encode(errors="replace")[:2000]))
-            self._reason = ""
-        call = self._method(name, streams=isinstance(request, Iterator)).future(request, metadata=tuple(metadata))
-        graph_was_resent = False
+    def _send(
+        self, name: str, request: Any, headers: _Headers = (), meanwhile: Callable[[], object] = lambda: None
+    ) -> pb.EventReply:
+        """Call a method of the listener, and wait for its reply. `meanwhile` is called again and again until then."""
+        method = self._method(name, streams=isinstance(request, Iterator))
+        call = method.future(request, metadata=(*self._headers, *headers))
         try:
             while True:
                 if self._ended.is_set():
                     raise NoServer("The run has ended.", code="run_stopped")
-                layout = self._run.status.layout_version
-                if resend_graph and layout != self._layout and layout > 0:  # it is negative during a trial
-                    self._layout = layout
-                    if self._current_graph().proto != self._graph.proto:
-                        self._handshake()
-                        graph_was_resent = True
+                meanwhile()
                 with suppress(grpc.FutureTimeoutError):
                     reply: pb.EventReply = call.result(_POLL_SECONDS)
-                    return pb.EventReply() if graph_was_resent and reply.status == pb.EventReply.FAILED else reply
+                    return reply
         finally:
             call.cancel()
+
+    def _next_command(self) -> pb.EventReply:
+        """Wait for a command, and tell the listener of what other clients change in the meantime.
+
+        The call stays open all the while, or a command could be lost.
+        """
+        headers: _Headers = ((STEP_HEADER, str(self._position()[0])),)
+        if self._reason:
+            headers += ((REASON_HEADER, self._reason.encode(errors="replace")[:2000]),)
+            self._reason = ""
+        graph = self._graph
+        reply = self._send("WaitCMD", self._metadata(), headers, self._pass_on_changes)
+        # A new handshake makes the listener fail the call that was waiting.
+        return pb.EventReply() if graph is not self._graph and reply.status == pb.EventReply.FAILED else reply
+
+    def _pass_on_changes(self) -> None:
+        stale = self._cache.stale(self._moment()) if self._run.status.state in ("paused", "suspended", "fault") else []
+        if stale:
+            self._read(lambda _: None)  # an edit reaches the journal first, and the status after that
+        layout = self._run.status.layout_version
+        if layout != self._layout and layout > 0:  # it is negative during a trial
+            self._layout = layout
+            if self._current_graph().proto != self._graph.proto:
+                self._handshake()
+                return
+        if stale:  # the listener will not ask for these again, but it replaces a tensor that it is sent
+            self._send_tensors(stale)
 
     def _current_graph(self) -> WireGraph:
         def read(state: State) -> Any:
@@ -169,12 +203,21 @@ class EventListenerClient:
             self._ask(commands.Control("pause"))
         self._layout = self._run.status.layout_version
         self._graph = self._current_graph()
-        data = self._graph.proto.SerializeToString()
-        pieces = (
-            graph_pb.Chunk(buffer=data[start : start + CHUNK_BYTES]) for start in range(0, len(data), CHUNK_BYTES)
-        )
-        self._send("SendGraph", pieces if self._chunked else self._graph.proto)
+        self._cache, self._conditions, self._ahead = ListenerCache(), {}, False
+        if self._chunked or not self._takes_whole_graph():
+            data = self._graph.proto.SerializeToString()
+            starts = range(0, len(data), CHUNK_BYTES)
+            self._send("SendGraph", (graph_pb.Chunk(buffer=data[start : start + CHUNK_BYTES]) for start in starts))
         self._set_listening(True, "run", f"The debugger at {self.address} is connected, and controls the run.")
+
+    def _takes_whole_graph(self) -> bool:
+        """Send the graph as one message, as our version of the protocol does. MindInsight fails on that."""
+        try:
+            return self._send("SendGraph", self._graph.proto).status != pb.EventReply.FAILED
+        except grpc.RpcError as error:
+            if error.code() not in _WANTS_CHUNKS:
+                raise
+            return False
 
     def _disconnect(self, why: str) -> None:
         if self._run.debugger.listening:
@@ -192,11 +235,29 @@ class EventListenerClient:
 
         self._read(change)
 
-    def _metadata(self) -> pb.Metadata:
+    def _position(self) -> tuple[int, str | None]:
+        """The step that is suspended or was last taken, and the node that has just run."""
         status = self._run.status
-        step, node = status.suspension[:2] if status.suspension else (status.step, None)
+        return status.suspension[:2] if status.suspension else (status.step, None)
+
+    def _moment(self) -> object:
+        """A value that changes whenever a tensor may have, other than by being computed later in the same step."""
+        status = self._run.status
+        return status.step, status.suspension is None, status.fault is None, self._run.history.journal.last
+
+    def _metadata(self) -> pb.Metadata:
+        step, node = self._position()
+        cur_step = self._cache.cur_step(step, self._moment())
+        if cur_step > step and not self._ahead:
+            self._ahead = True
+            log_soon(
+                self._run,
+                "run",
+                f"The debugger was told that this is step {cur_step:,}, since it reads tensors again only at a higher "
+                "step. Its count may stay ahead of the run's.",
+            )
         full_name = self._graph.full_names.get(node or "", "")
-        return pb.Metadata(device_name="0:0", cur_step=min(step, 2**31 - 1), backend="GPU", cur_node=full_name)
+        return pb.Metadata(device_name="0:0", cur_step=min(cur_step, 2**31 - 1), backend="GPU", cur_node=full_name)
 
     def _carry_out(self, reply: pb.EventReply) -> None:
         if reply.status == pb.EventReply.FAILED:
@@ -212,7 +273,7 @@ class EventListenerClient:
             case "set_cmd":
                 self._read(lambda _: self._set_watchpoint(reply.set_cmd))
             case "view_cmd":
-                self._send("SendTensors", (c for one in reply.view_cmd.tensors for c in chunks(one, self._tensor(one))))
+                self._send_tensors(list(reply.view_cmd.tensors))
             case _:
                 self._ended.wait(_POLL_SECONDS)
 
@@ -235,10 +296,16 @@ class EventListenerClient:
                 raise Refused(
                     "The run is at its step limit. `wlab set steps-left=none` lifts it.", code="at_step_limit"
                 )
+            moment, when = self._last_refusal
+            fault = self._run.status.fault
+            if fault and fault.non_finite and moment == self._moment() and time.monotonic() < when + _RETRY_SECONDS:
+                raise Refused("The same batch would fail again.", code="fault")
             self._ask(command)
         except Refused as refusal:
             fault = self._run.status.fault
             self._reason = fault.in_full if fault else str(refusal)
+            self._last_refusal = self._moment(), time.monotonic()
+            self._send_hits([])
             self._ended.wait(_POLL_SECONDS)
             return
         self._last_run_ended = time.monotonic()
@@ -253,29 +320,41 @@ class EventListenerClient:
         messages = [
             pb.WatchpointHit(
                 tensor={"node_name": self._graph.full_names[hit.tensor], "slot": str(hit.slot), "finished": True},
-                watch_condition={"condition": hit.condition},
+                watch_condition=self._conditions.get(listener_ids[hit.watchpoint]),
                 id=listener_ids[hit.watchpoint],
             )
             for hit in hits
             if hit.watchpoint in listener_ids
         ]
-        if messages:
-            self._send("SendWatchpointHits", iter(messages))
         self._reason = " ".join(hit.message for hit in hits if hit.watchpoint not in listener_ids)
+        if hits:
+            self._send_hits(messages)
+
+    def _send_hits(self, hits: list[pb.WatchpointHit]) -> None:
+        """This call ends MindInsight's "continue", even with no hit in it. Nothing else that a trainer sends does."""
+        self._send("SendWatchpointHits", iter(hits))
 
     def _set_watchpoint(self, command: pb.SetCMD) -> None:
         points = self._run.debugger.watchpoints
-        number = command.watch_condition.condition
         points.all = [point for point in points.all if point.listener != command.id]
         if command.delete:
             return
-        if number not in pb.WatchCondition.Condition.values():
-            self._run.history.log("warning", f"The debugger's watchpoint {command.id} has an unknown condition.")
+        if (condition := condition_of(command.watch_condition)) is None:
+            self._run.history.log(
+                "warning",
+                f"The debugger's watchpoint {command.id} will never hit, since wlab cannot test its condition "
+                f"(number {command.watch_condition.condition}).",
+            )
             return
-        point = Watchpoint(0, pb.WatchCondition.Condition.Name(number), "", listener=command.id)
+        self._conditions[command.id] = command.watch_condition
+        point = Watchpoint(0, condition, "", listener=command.id)
         for target, names in zip(("activations", "weights"), self._graph.matching(command.watch_nodes)):
             if names:
                 points.add(replace(point, target=target, only=tuple(names)))
+
+    def _send_tensors(self, requests: list[graph_pb.TensorProto]) -> None:
+        self._cache.answered(requests, self._moment())
+        self._send("SendTensors", (chunk for one in requests for chunk in chunks(one, self._tensor(one))))
 
     def _tensor(self, request: graph_pb.TensorProto) -> Any:
         name = None if request.truncate else self._graph.node(request.node_name)  # `truncate` marks a parameter

@@ -1,5 +1,6 @@
 """The server end of `debugger.EventListener`, for one trainer at a time. It needs no torch."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from wlab.errors import NoServer, Refused
 from wlab.protocol import MAX_REQUEST_BYTES
 from wlab.protocol import debug_graph_pb2 as graph_pb
 from wlab.protocol import debug_grpc_pb2 as pb
-from wlab.protocol.debugger import DONE_HEADER, REASON_HEADER, SERVICE, joined
+from wlab.protocol.debugger import DONE_HEADER, REASON_HEADER, SERVICE, STEP_HEADER, joined
 
 _POLL_SECONDS = 0.1
 _OK, _FAILED = pb.EventReply(), pb.EventReply(status=pb.EventReply.FAILED)
@@ -82,6 +83,8 @@ class EventListenerServer:
             if trainer.graph is None:
                 return _FAILED
             headers: dict[str, Any] = dict(context.invocation_metadata())
+            if re.fullmatch("[0-9]{1,9}", headers.get(STEP_HEADER, "")):
+                request.cur_step = int(headers[STEP_HEADER])
             trainer.gone = DONE_HEADER in headers
             trainer.reason = headers.get(REASON_HEADER, b"").decode(errors="replace") or trainer.reason
             trainer.stop = None if trainer.gone else request
