@@ -13,6 +13,8 @@ from wlab.protocol import CODE_HEADER
 from wlab.protocol import experiment_service_pb2 as pb
 from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
 from wlab.server import sample_images
+from wlab.server.callers import log_soon
+from wlab.server.resent_clicks import ResentClicks
 from wlab.server.run_handle import Context, RunHandle
 from wlab.storage.metrics_log import PAGE, Point
 
@@ -23,8 +25,12 @@ _OPERATIONS: dict[int, Any] = {number: name for name, number in OPERATIONS.items
 class ExperimentService:
     def __init__(self, handle: RunHandle) -> None:
         self._handle, self._run = handle, handle.run
+        self._clicks = ResentClicks()
+        self._last_ignored: tuple[str, int] | None = None
 
     def ExperimentCommand(self, request: pb.TrainerCommand, context: Context) -> pb.CommandResponse:
+        if ignored := self._ignored_resend(request, context):
+            return pb.CommandResponse(success=True, message=ignored)
         handle = self._handle
         reply = pb.CommandResponse(success=True)
         origin = request.get_data_records if request.HasField("get_data_records") else None
@@ -58,6 +64,22 @@ class ExperimentService:
                 notes.append(str(error))
         reply.message = " ".join(notes)
         return reply
+
+    def _ignored_resend(self, request: pb.TrainerCommand, context: Context) -> str | None:
+        """If the request is the web client's timed repeat of a checkpoint click, the message that says so."""
+        if [field.name for field, value in request.ListFields() if value is not False] != ["load_checkpoint_operation"]:
+            return None
+        click = context.peer(), request.load_checkpoint_operation.checkpoint_id
+        if not self._clicks.is_resend(*click):
+            return None
+        message = (
+            f"Ignored a repeated request to restore checkpoint {click[1]}, since the web client sends its last click "
+            f"again every 30 seconds. To restore it, click again or run `wlab restore {click[1]}`."
+        )
+        if click != self._last_ignored:  # the web client shows no replies
+            self._last_ignored = click
+            log_soon(self._run, "run", message)
+        return message
 
     def _describe_hyper_parameters(self, reply: pb.CommandResponse) -> None:
         now = self._run.status
@@ -191,7 +213,7 @@ def _changes(request: pb.TrainerCommand) -> commands.Together:
     if request.HasField("load_checkpoint_operation"):
         changes.append(requests.Restore(request.load_checkpoint_operation.checkpoint_id, pause=True))
     if request.HasField("deny_samples_operation"):
-        changes.append(requests.SampleEdit(True, list(request.deny_samples_operation.sample_ids)))
+        changes.append(requests.SampleEdit(True, request.deny_samples_operation.sample_ids))
     given = request.hyper_parameter_change.hyper_parameters
     settings = {name: getattr(given, field) for name, field in SETTINGS.items() if given.HasField(field)}
     if "lr" in settings:
