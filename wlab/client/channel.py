@@ -1,6 +1,7 @@
 """The connection to a server, and the wording of what can go wrong with it."""
 
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,12 @@ from wlab.protocol import MAX_REQUEST_BYTES, TOKEN_HEADER
 from wlab.protocol.access import bearer, is_loopback, parse_address, read_pem
 
 Answer = TypeVar("Answer")
+
+# During a call the client pings a silent server, and gives it up if there is no answer. Released servers hang up on
+# pings that are under 5 seconds apart, and other gRPC servers on those under 5 minutes apart.
+PING_SECONDS = 10.0
+PING_TIMEOUT_SECONDS = 20.0
+_OTHER_SERVERS_PING_SECONDS = 360.0
 
 
 class Unimplemented(NoServer):
@@ -28,17 +35,37 @@ class Channel:
         self._metadata = ((TOKEN_HEADER, header),) if header else ()
         self._tls = tls_ca is not None
         self._reached = False
-        options = [
+        self._options = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits another's wait before it retries
             ("grpc.enable_http_proxy", int(not is_loopback(host))),  # http_proxy would capture even loopback
         ]
-        if tls_ca is None:
-            self._channel = grpc.insecure_channel(self.address, options)
-        else:
-            credentials = grpc.ssl_channel_credentials(read_pem(tls_ca, "--tls-ca"))
-            self._channel = grpc.secure_channel(self.address, credentials, options)
+        self._credentials = None if tls_ca is None else grpc.ssl_channel_credentials(read_pem(tls_ca, "--tls-ca"))
+        self._channel = self._open(PING_SECONDS)
+        self._other_servers_channel: grpc.Channel | None = None
+        self._lock = threading.Lock()
+
+    def _open(self, ping_seconds: float) -> grpc.Channel:
+        options = [
+            *self._options,
+            ("grpc.keepalive_time_ms", int(1000 * ping_seconds)),
+            ("grpc.keepalive_timeout_ms", int(1000 * PING_TIMEOUT_SECONDS)),
+            ("grpc.http2.ping_timeout_ms", int(1000 * PING_TIMEOUT_SECONDS)),  # the one that newer versions obey
+            ("grpc.http2.max_pings_without_data", 0),  # no limit, since a paused run sends nothing for hours
+        ]
+        if self._credentials is None:
+            return grpc.insecure_channel(self.address, options)
+        return grpc.secure_channel(self.address, self._credentials, options)
+
+    def _channel_for(self, path: str) -> Any:
+        """The client uses ExperimentService only with a server that is not wlab's, which must be pinged rarely."""
+        if not path.startswith("/ExperimentService/"):
+            return self._channel
+        with self._lock:
+            if self._other_servers_channel is None:
+                self._other_servers_channel = self._open(_OTHER_SERVERS_PING_SECONDS)
+            return self._other_servers_channel
 
     def call(self, path: str, request: Any, answer: type[Answer], timeout: float | None = None) -> Answer:
         data = request.SerializeToString()
@@ -47,7 +74,7 @@ class Channel:
                 f"The request is {len(data) / 2**20:,.0f} MiB, and the limit is 256. Send it in parts.",
                 code="limit_exceeded",
             )
-        method: Any = self._channel.unary_unary(path, None, answer.FromString)  # type: ignore[attr-defined]
+        method = self._channel_for(path).unary_unary(path, None, answer.FromString)  # type: ignore[attr-defined]
         try:
             result: Answer = method(data, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
@@ -56,7 +83,7 @@ class Channel:
         return result
 
     def stream(self, path: str, request: Any, answer: type[Answer]) -> Iterator[Answer]:
-        method: Any = self._channel.unary_stream(path, None, answer.FromString)  # type: ignore[attr-defined]
+        method = self._channel_for(path).unary_stream(path, None, answer.FromString)  # type: ignore[attr-defined]
         call = method(request.SerializeToString(), metadata=self._metadata)
         try:
             for item in call:
@@ -69,6 +96,8 @@ class Channel:
 
     def close(self) -> None:
         self._channel.close()
+        if self._other_servers_channel:
+            self._other_servers_channel.close()
 
     def _explain(self, error: grpc.RpcError) -> WlabError:
         code = error.code()
@@ -82,6 +111,8 @@ class Channel:
                 f"The server at {address} {problem}. Set WLAB_TOKEN to the one that it was started with.",
                 code="unauthenticated",
             )
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            return Refused(f"The server at {address} refuses this user. {details}", code="not_owner")
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return NoServer(
                 f"The server at {address} does not answer. It may be starting up, or suspended.",
@@ -101,6 +132,12 @@ class Channel:
             return NoServer(
                 f"No server at {address}: the host name is not known. Check --server or WLAB_SERVER.",
                 code="unknown_host",
+            )
+        if "ping timeout" in details.lower() or "keepalive" in details.lower():
+            return NoServer(
+                f"The server at {address} has stopped answering. Its machine may be lost, or its process suspended. "
+                "If you sent an edit, check `wlab history` before you repeat it.",
+                code="server_gone",
             )
         if self._reached or "failed to connect" not in details:
             return NoServer(f"The server at {address} went away before it answered.", code="server_gone")
