@@ -237,3 +237,10 @@ def test_train_config_has_the_fields_of_the_original(tmp_path):
     for field in (*original.field, *ours.field):
         field.ClearField("json_name")
     assert len(original.field) == 21 and list(original.field) == list(ours.field)[:21]
+
+
+def test_check_says_that_tensorflow_2_clips_by_the_global_norm():
+    for version, warned in (("", False), ("fine_tune_checkpoint_version: V2", True)):
+        found = explain(f"gradient_clipping_by_norm: 10 {version}", "a.config")
+        assert "TensorFlow 2" in found.effects["clipping"] and "--global-clip" in found.effects["clipping"]
+        assert any("--global-clip" in warning for warning in found.warnings) == warned

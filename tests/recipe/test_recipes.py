@@ -224,6 +224,7 @@ def test_a_recipe_changes_live_or_at_a_restart_and_all_of_it_replays(serve_recip
         ("", True, ["backbone.1"]),
         ("from_detection_checkpoint: true", False, ["backbone.1"]),
         ("from_detection_checkpoint: true load_all_detection_checkpoint_vars: true", False, ["backbone.1", "head"]),
+        ("fine_tune_checkpoint_type: 'fine_tune'", False, ["backbone.1"]),
         ("fine_tune_checkpoint_type: 'full'", False, ["backbone.1", "head"]),
     ],
 )

@@ -23,7 +23,7 @@ _RANGES = {
     "gradient_clipping_by_norm": (-1e30, 1e30),
     "startup_delay_steps": (0, 1e30),
 }
-_CHECKPOINT_TYPES = ("classification", "detection", "full")
+_CHECKPOINT_TYPES = ("classification", "detection", "fine_tune", "full")  # "fine_tune" is CenterNet's "detection"
 
 
 @dataclass(frozen=True)

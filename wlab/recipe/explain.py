@@ -45,6 +45,11 @@ def explain(text: str, source: str) -> Explanation:
             warnings.append(
                 f"The fine_tune_checkpoint {path} does not exist. Serve with --fine-tune FILE, or --fine-tune none."
             )
+        if recipe["gradient_clipping_by_norm"] > 0 and recipe["fine_tune_checkpoint_version"] == "V2":
+            warnings.append(
+                "This file is for TensorFlow 2, whose trainer applies gradient_clipping_by_norm to the global norm. "
+                "wlab clips each tensor by itself. Serve with --global-clip to train as TensorFlow 2 does."
+            )
         if recipe.optimizer is None:
             warnings.append("It has no optimizer, so the model file or --optimizer must give one.")
         return Explanation("TrainConfig", effects(recipe), idle(recipe), warnings, in_full(parsed.fields))
@@ -86,7 +91,8 @@ def effects(recipe: Recipe) -> dict[str, str]:
             rows[title] = "parameters whose names begin with " + " or ".join(filter(None, recipe[field]))
     if recipe["gradient_clipping_by_norm"] > 0:
         rows["clipping"] = (
-            f"each gradient to a norm of {recipe['gradient_clipping_by_norm']:g} (their total norm with --global-clip)"
+            f"each gradient to a norm of {recipe['gradient_clipping_by_norm']:g}; "
+            "TensorFlow 2's trainer clips by the global norm instead, as --global-clip does"
         )
     if recipe["fine_tune_checkpoint"]:
         rows["fine-tuning"] = f"{_SCOPES[recipe.checkpoint_scope]}, from {recipe['fine_tune_checkpoint']}"
