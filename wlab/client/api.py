@@ -8,9 +8,10 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from wlab.client import results
-from wlab.client.calls import Ids, Paging, Safeguards, build, checked, id_list, query_of
+from wlab.client.calls import Paging, Safeguards, build, checked, query_of
 from wlab.client.channel import Channel
 from wlab.client.debugging import Debugging
+from wlab.client.id_lists import Ids
 from wlab.client.recipes import Recipes
 from wlab.client.results import Checkpoint, Event, Layer, Neuron, Page, Reply, Sample, SampleRecord, Status, Weights
 from wlab.client.weight_operations import WeightOperations
@@ -72,7 +73,9 @@ class Client(WeightOperations, Debugging, Recipes):
 
     def weights(self, layer: int | str, neurons: Ids | None = None, *, gradients: bool = False) -> Weights:
         """A flattened row for each neuron; with `gradients`, the last step's gradients in their place."""
-        request = build(pb.WeightsRequest, layer=str(layer), neurons=id_list(neurons), gradients=gradients)
+        request = build(
+            pb.WeightsRequest, layer=str(layer), neurons=self._neuron_ids(layer, neurons), gradients=gradients
+        )
         reply = self._call("GetWeights", request, pb.Weights)
         values = list(reply.values)
         width = len(reply.values) // max(1, len(reply.neurons))
@@ -249,7 +252,7 @@ class Client(WeightOperations, Debugging, Recipes):
     def _edit_samples(self, deny: bool, ids: Ids | None, where: str | None, safeguards: Safeguards) -> Reply:
         if (ids is None) == (where is None):
             raise UsageError("Choose the samples either by id or by a condition.", code="conflicting_options")
-        edit = build(pb.SampleEdit, deny=deny, samples=id_list(ids), where=checked(where, neurons=False))
+        edit = build(pb.SampleEdit, deny=deny, samples=self._sample_ids(ids), where=checked(where, neurons=False))
         return self._edit(safeguards, samples=edit)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from wlab.client import results
 from wlab.client.channel import Channel, Unimplemented
+from wlab.client.id_lists import Ids, id_list
 from wlab.client.results import Reply
 from wlab.errors import Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from wlab.client.fallback import Fallback
 
 Message = TypeVar("Message")
-Ids = Iterable[int] | int | str  # a string is read as on the command line: "1,2,8-15"
 
 _SERVICE = "/wlab.v1.Workbench/"
 
@@ -72,6 +71,27 @@ class Calls:
         except Unimplemented:
             yield from self._fallback().call(method, request)
 
+    def _sample_ids(self, ids: Ids | None) -> pb.Ids | None:
+        def missing(i: int, size: int) -> Refused:
+            return Refused(f"There is no train sample {i}: the ids are 0 to {size - 1}.", code="no_such_sample")
+
+        request = pb.SamplesRequest(origin="train", query=pb.Query(sort="id", limit=1))
+        return id_list(ids, lambda: self._call("GetSamples", request, pb.Table).total, missing)
+
+    def _neuron_ids(self, layer: int | str, ids: Ids | None, *, heads: bool = False) -> pb.Ids | None:
+        def missing(i: int, size: int) -> Refused:
+            if heads:
+                return Refused(f"Layer {layer} has no head {i}. See `wlab layers`.", code="no_such_head")
+            return Refused(
+                f"There is no neuron {i} in layer {layer}: the ids are 0 to {size - 1}.", code="no_such_neuron"
+            )
+
+        def size() -> int:  # a layer has no more heads than neurons
+            request = build(pb.NeuronsRequest, layer=str(layer), query=pb.Query(sort="id", limit=1))
+            return self._call("GetNeurons", request, pb.Table).total
+
+        return id_list(ids, size, missing)
+
     def _fallback(self) -> Fallback:
         from wlab.client.fallback import Fallback
 
@@ -83,21 +103,6 @@ def build(kind: type[Message], **fields: Any) -> Message:
         return kind(**fields)
     except (ValueError, TypeError) as error:
         raise UsageError(f"An argument has the wrong type or is out of range: {error}", code="invalid_value") from None
-
-
-def id_list(ids: Ids | None) -> pb.Ids | None:
-    if isinstance(ids, str):
-        from wlab.client.parsing import parse_ids
-
-        ids = parse_ids(ids)
-    if ids is None:
-        return None
-    listed = flattened(ids)
-    if any(isinstance(i, bool) or not hasattr(i, "__index__") for i in listed):
-        raise UsageError(
-            "Ids must be whole numbers. For a mask, give the positions at which it is true.", code="invalid_value"
-        )
-    return build(pb.Ids, ids=list(map(operator.index, listed)))
 
 
 def flattened(values: Any) -> list[Any]:

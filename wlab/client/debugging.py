@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from wlab.client import results
-from wlab.client.calls import Calls, Ids, build, id_list
+from wlab.client.calls import Calls, build
+from wlab.client.id_lists import Ids, id_list
 from wlab.client.results import Hit, Node, Reply, Tensor, Watchpoint
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -20,7 +21,13 @@ class Debugging(Calls):
 
     def unwatch(self, ids: Ids | None = None) -> Reply:
         """Remove these watchpoints, or all of them if `ids` is None."""
-        return self._watch(remove_all=True) if ids is None else self._watch(remove=id_list(ids))
+        if ids is None:
+            return self._watch(remove_all=True)
+
+        def missing(i: int, size: int) -> Refused:
+            return Refused(f"There is no watchpoint {i}. See `wlab watch list`.", code="no_such_watchpoint")
+
+        return self._watch(remove=id_list(ids, lambda: max((p.id + 1 for p in self.watchpoints()), default=0), missing))
 
     def _watch(self, **fields: object) -> Reply:
         return results.read(Reply, self._call("Watch", build(pb.WatchRequest, **fields), pb.Reply))

@@ -12,8 +12,13 @@ _SETTING_ALIASES = {"learning-rate": "lr", "experiment-name": "name", "training-
 
 
 def parse_ids(text: str) -> list[int]:
+    return [i for run in parse_ranges(text) for i in run]
+
+
+def parse_ranges(text: str) -> list[range]:
     """`1,2,8-15`, in the order given. Spaces and line breaks separate too, and a range includes both ends."""
-    ids: list[int] = []
+    ranges: list[range] = []
+    total = 0
     for item in re.sub(r"(?<=\d)(?:\s*-\s+|-)(?=\d)", "-", text.strip("[] \r\n\t\ufeff")).replace(",", " ").split():
         match = re.fullmatch(r"(-?[0-9]{1,18})|([0-9]{1,18})-([0-9]{1,18})", item)
         if not match:
@@ -21,10 +26,11 @@ def parse_ids(text: str) -> list[int]:
         first, last = int(match[1] or match[2]), int(match[1] or match[3])
         if last < first:
             raise UsageError(f"The range {item} runs backwards. Write {last}-{first}.", code="invalid_value")
-        if len(ids) + last - first >= MAX_IDS:
+        total += last - first + 1
+        if total > MAX_IDS:
             raise UsageError(f"{item} makes more than {MAX_IDS:,} ids. Use --where for so many.", code="limit_exceeded")
-        ids.extend(range(first, last + 1))
-    return ids
+        ranges.append(range(first, last + 1))
+    return ranges
 
 
 def parse_values(text: str) -> list[float]:

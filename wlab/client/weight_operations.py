@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from wlab.client.calls import Calls, Ids, Safeguards, build, checked, flattened, id_list
+from wlab.client.calls import Calls, Safeguards, build, checked, flattened
+from wlab.client.id_lists import Ids
 from wlab.client.results import Reply
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Operation
@@ -55,9 +56,9 @@ class WeightOperations(Calls):
             pb.WeightEdit,
             operation=operation.upper(),
             layer=str(layer),
-            neurons=id_list(neurons),
+            neurons=self._neuron_ids(layer, neurons),
             where=checked(where, neurons=True),
-            heads=id_list(heads),
+            heads=self._neuron_ids(layer, heads, heads=True),
             **fields,
         )
         return self._edit(keywords, weights=edit)

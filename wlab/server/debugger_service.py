@@ -32,7 +32,7 @@ class DebuggerService:
                 request.condition, request.target, request.module, translation.optional(request, "layer")
             )
         elif request.HasField("remove") or request.remove_all:
-            command = commands.Watch(remove=None if request.remove_all else list(request.remove.ids))
+            command = commands.Watch(remove=None if request.remove_all else request.remove.ids)
         else:
             raise Refused("The request has neither a condition nor watchpoints to remove.", code="invalid_request")
         return translation.reply(self._handle.ask(command, context))

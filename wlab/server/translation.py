@@ -9,13 +9,14 @@ from wlab.text import code_of
 
 
 def edit(request: pb.EditRequest) -> requests.Edit:
+    """Ids stay in the message, since ten million of them take 400 MB as a list."""
     change: Any
     match request.WhichOneof("edit"):
         case "weights":
             change = _weight_edit(request.weights)
         case "samples":
             condition = optional(request.samples, "where")
-            change = requests.SampleEdit(request.samples.deny, list(request.samples.samples.ids), condition)
+            change = requests.SampleEdit(request.samples.deny, request.samples.samples.ids, condition)
         case "settings":
             given = {field.name: value for field, value in request.settings.ListFields() if field.name != "tags"}
             change = requests.SettingsEdit(**given, tags=dict(request.settings.tags))
@@ -58,14 +59,14 @@ def member(enum: Any, number: int, what: str) -> Any:
 def _weight_edit(edit: pb.WeightEdit) -> requests.WeightEdit:
     return requests.WeightEdit(
         member(pb.WeightEdit.Operation, edit.operation, "operation"),
-        [requests.Target(edit.layer, list(edit.neurons.ids) if edit.HasField("neurons") else None)],
+        [requests.Target(edit.layer, edit.neurons.ids if edit.HasField("neurons") else None)],
         where=optional(edit, "where"),
         incoming=optional(edit, "incoming"),
         values=list(edit.values),
         factor=optional(edit, "factor"),
         statistic=edit.statistic,
         count=edit.count,
-        heads=list(edit.heads.ids) if edit.HasField("heads") else None,
+        heads=edit.heads.ids if edit.HasField("heads") else None,
     )
 
 

@@ -148,7 +148,7 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         return pb.Confusion(**pairs, class_names=self._run.state.class_names)
 
     def GetWeights(self, request: pb.WeightsRequest, context: Context) -> pb.Weights:
-        ids = list(request.neurons.ids) if request.HasField("neurons") else None
+        ids = request.neurons.ids if request.HasField("neurons") else None
         found = self._handle.read(lambda state: reads.weights(state, request.layer, ids, request.gradients), context)
         return pb.Weights(
             layer=found.layer.id,

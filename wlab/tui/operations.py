@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from wlab.client.parsing import parse_ids, parse_values
+from wlab.client.parsing import parse_ids, parse_ranges, parse_values
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Argument, Operation
 
@@ -37,9 +37,9 @@ def one_number(text: str) -> float:
 
 
 def one_whole_number(text: str) -> int:
-    if len(ids := parse_ids(text)) != 1:
+    if sum(map(len, parse_ranges(text))) != 1:
         raise UsageError(f"{text[:40]!r} is not a single number. Give one whole number.", code="invalid_value")
-    return ids[0]
+    return parse_ids(text)[0]
 
 
 # By the type of an argument.
@@ -49,7 +49,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "text": str,
     "values": parse_values,
 }
-_HEADS = Question("heads", "Which attention heads? They count from 0, as in 0,2-3.", parse_ids)
+_HEADS = Question("heads", "Which attention heads? They count from 0, as in 0,2-3.", parse_ranges)
 
 
 def _question(argument: Argument) -> Question:

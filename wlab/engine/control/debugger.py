@@ -133,8 +133,9 @@ class Debugger:
 
     def _remove_watchpoints(self, ids: Sequence[int] | None) -> Reply:
         points = self.watchpoints.all
-        if missing := set(ids or ()) - {point.id for point in points}:
-            raise Refused(f"There is no watchpoint {min(missing)}. See `wlab watch list`.", code="no_such_watchpoint")
+        known = {point.id for point in points}
+        if (missing := next((i for i in ids or () if i not in known), None)) is not None:
+            raise Refused(f"There is no watchpoint {missing}. See `wlab watch list`.", code="no_such_watchpoint")
         removed = [point for point in points if ids is None or point.id in ids]
         self.watchpoints.replace([point for point in points if point not in removed])
         what = str(removed[0]) if len(removed) == 1 else count(len(removed), "watchpoint")
