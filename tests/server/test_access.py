@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import sys
 
 import grpc
 import pytest
@@ -55,7 +56,7 @@ def test_tls(serve, tmp_path):
     (cert, key), (other, other_key) = certificate(tmp_path, "run"), certificate(tmp_path, "other")
     with refused("invalid_credentials", kind=wlab.UsageError):
         GrpcServer(Access(port=0, tls_cert=cert, tls_key=other_key))
-    run = serve(MLP, access=Access(port=0, tls_cert=cert, tls_key=key))
+    run = serve(MLP, access=Access(port=0, tls_cert=cert, tls_key=key, owner_only=sys.platform == "linux"))
     assert command("step", "--server", run.address, "--tls-ca", cert).returncode == 0
     for trust in ((), ("--tls-ca", other)):
         result = command("status", "--server", run.address, *trust)

@@ -147,6 +147,8 @@ def test_each_source_alone_knows_an_open_socket_and_not_a_closed_one(monkeypatch
         with socket.create_connection((host, far.port)) as client:
             near = Endpoint(far.address, client.getsockname()[1])
             assert socket_owners.client_uid(near, far) == socket_owners.listener_uid(far) == os.geteuid()
+            peer, wildcard = (f"ipv6:%5B{host}%5D", "::") if ":" in host else (f"ipv4:{host}", "0.0.0.0")
+            assert peers.identify(f"{peer}:{near.port}", wildcard, far.port).is_owner
             assert socket_owners.client_uid(far, far._replace(port=1)) is None  # a listener is not a client
         assert socket_owners.client_uid(near, far) is None  # the kernel shows it as root's
 

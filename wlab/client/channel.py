@@ -141,7 +141,9 @@ class Channel:
             )
         if self._reached or "failed to connect" not in details:
             return NoServer(f"The server at {address} went away before it answered.", code="server_gone")
-        if self._tls:
+        if "timed out" in details.lower() or "timeout" in details.lower():
+            hint = "Nothing answers there. Its machine may be lost, or its process suspended."
+        elif self._tls:
             hint = "Check that it uses TLS, with a certificate for this name that --tls-ca signed."
         else:
             hint = "If it uses TLS, give --tls-ca."
