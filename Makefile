@@ -38,6 +38,7 @@ manual: .venv/dev-installed
 # The long forms of the tests of crashes and of fuzzing, and 20 minutes of edits.
 soak: .venv/dev-installed
 	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/slow/test_crashes.py tests/slow/test_fuzz.py
+	WLAB_TEST_SIGNALS=200 $(BIN)/pytest -q tests/slow/test_signals.py
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed

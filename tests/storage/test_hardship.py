@@ -34,9 +34,19 @@ def test_a_full_disk_refuses_edits_and_loses_nothing(tmp_path):
         assert run.step(1).step == 14 and list(run.metrics()["train-loss"]) == list(range(1, 15))
         assert [neuron.frozen for neuron in run.neurons(0)] == [True, False, False, False, False]
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, NO_LIMIT))
-        with refused("write_failed"):
+        run.resume()
+        with refused("write_failed", "--force"):
             run.stop()
-        assert server.end() == 1
+        status = run.status()
+        run.export(tmp_path / "weights.safetensors")
+        assert status.state == "paused" and (tmp_path / "weights.safetensors").exists()
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (NO_LIMIT, NO_LIMIT))
+        assert run.stop().checkpoint and server.end() == 0
+    with Forked(path, "--paused") as server:
+        run = server.connect()
+        assert run.step(1).step == status.step + 1
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, NO_LIMIT))
+        assert run.stop(force=True).checkpoint is None and server.end() == 0
 
 
 def obey_permissions():

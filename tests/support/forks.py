@@ -1,4 +1,4 @@
-"""`wlab serve` forked from a process that has torch imported, so that it starts in a fraction of a second."""
+"""`wlab serve` or `wlab run`, forked from a process that has torch imported, so that it starts at once."""
 
 import json
 import multiprocessing
@@ -13,7 +13,9 @@ from harness import wait_for
 import wlab
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["wlab.launch.serve", "wlab.cli.start", "torch._dynamo", "forks"])
+_CONTEXT.set_forkserver_preload(
+    ["wlab.launch.serve", "wlab.integrations.attachment", "wlab.cli.start", "torch._dynamo", "forks"]
+)
 
 
 def _main(line, log, prepare):
@@ -34,12 +36,12 @@ def cap_memory(pid, more):
 
 
 class Forked:
-    def __init__(self, path, *flags, prepare=None):
+    def __init__(self, path, *flags, prepare=None, command="serve"):
         log = path.parent / uuid.uuid4().hex
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
         self._out.touch(), self._err.touch()
         self.run_dir = path.parent / "run"
-        line = ["serve", path, "--run-dir", self.run_dir, "--port", 0, "--json", *flags]
+        line = [command, "--run-dir", self.run_dir, "--port", 0, "--json", *flags, path]
         self.process = _CONTEXT.Process(target=_main, args=([*map(str, line)], log, prepare))
         self.process.start()
 

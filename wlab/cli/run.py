@@ -205,11 +205,16 @@ def set_(
 
 
 @client_command
-def stop(session: Session) -> None:
+def stop(
+    session: Session,
+    force: Annotated[bool, typer.Option("--force", help="End the server even if the run cannot be saved.")] = False,
+) -> None:
     """Save the run and end the server.
+
+    If the run cannot be saved, as on a full disk, it is paused and the server stays up.
 
     \b
     Example:
       wlab stop
     """
-    session.reply(session.client.stop(), undo_hint=False)
+    session.reply(session.client.stop(force=force), undo_hint=False)

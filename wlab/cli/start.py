@@ -227,4 +227,6 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
         debugger = None if address is None else DebuggerOptions(address, chunks, ca, flags["insecure"])
         access = Access(**{name: flags.pop(name) for name in Access.__annotations__ if name in flags})
         tensorboard = flags.pop("tensorboard", False)
-        serve.serve(Options(**flags), access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)
+        options = Options(**flags)
+        status = serve.serve(options, access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)
+    raise typer.Exit(status)

@@ -152,9 +152,9 @@ class Client(WeightOperations, Debugging, Recipes):
         """Save a checkpoint that is never removed automatically. The reply's `checkpoint` is its id."""
         return self._control("CHECKPOINT")
 
-    def stop(self) -> Reply:
-        """Save the run and end the server."""
-        return self._control("STOP")
+    def stop(self, *, force: bool = False) -> Reply:
+        """Save the run and end the server. If the run cannot be saved, this is refused, unless `force` is set."""
+        return self._control("STOP", force=force)
 
     def set(
         self,
@@ -264,7 +264,7 @@ class _EditRecorder(Client):
         self.edits.append(request)
         return results.read(Reply, pb.Reply())
 
-    def _control(self, action: str, steps: int = 0) -> Reply:
+    def _control(self, action: str, steps: int = 0, *, force: bool = False) -> Reply:
         raise UsageError(f"Only an edit can be tried, and {action.lower()} is not an edit.", code="cannot_try")
 
     def _call(self, method: str, request: Any, answer: Any, timeout: float | None = None) -> Any:

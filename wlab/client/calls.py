@@ -51,10 +51,9 @@ class Calls:
     def _send(self, request: pb.EditRequest) -> Reply:
         return results.read(Reply, self._call("Edit", request, pb.Reply))
 
-    def _control(self, action: str, steps: int = 0) -> Reply:
-        return results.read(
-            Reply, self._call("Control", build(pb.ControlRequest, action=action, steps=steps), pb.Reply)
-        )
+    def _control(self, action: str, steps: int = 0, *, force: bool = False) -> Reply:
+        request = build(pb.ControlRequest, action=action, steps=steps, force=force)
+        return results.read(Reply, self._call("Control", request, pb.Reply))
 
     def _call(self, method: str, request: Any, answer: type[Message], timeout: float | None = None) -> Message:
         reply: Any

@@ -22,11 +22,13 @@ from wlab.integrations.discovery import Discovery
 from wlab.integrations.loop_detector import LoopDetector
 from wlab.integrations.loop_run import Owner
 from wlab.integrations.metric_names import MAX_METRIC_NAME, MAX_METRICS, is_metric_name, stored_name
-from wlab.integrations.notices import Notices
+from wlab.integrations.notices import Notices, explain
 from wlab.integrations.patches import Patches
 from wlab.integrations.script_loggers import ScriptLoggers
+from wlab.integrations.signals import Activity, Signals
 from wlab.launch.options import AttachOptions
 from wlab.launch.own_loop import OwnLoopLauncher
+from wlab.text import say
 
 
 def attach(
@@ -85,10 +87,8 @@ class Attachment:
         )
         # Ahead of Python's wait for other threads, which an open stream would hold up.
         threading._register_atexit(_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is signal.SIG_DFL:
-                    signal.signal(number, _exit)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        self._signals = Signals(_SignalledLoop(self._detector)) if is_main_thread else None
 
     @property
     def started(self) -> bool:
@@ -141,16 +141,20 @@ class Attachment:
         """Save, close the server, and leave torch as it was. Freezes, factors and denials end, and shapes stay."""
         if not self._attached or os.getpid() != self._pid:
             return
-        self._attached = False
+        self._attached, patches = False, self._detector.patches
+        patches.is_at_work = True  # so that a signal waits for the checkpoint
         try:
             self._loggers.close()
-            self._detector.patches.close()
+            patches.close()
             self._detector.close_run()
+        except Exception as error:  # as when the disk is full
+            if self._notices.strict:
+                raise
+            say(f"The run could not be saved. {explain(error)}")
         finally:
             self._launcher.close()
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is _exit and threading.current_thread() is threading.main_thread():
-                    signal.signal(number, signal.SIG_DFL)
+            if self._signals:
+                self._signals.close()
 
     def _stopped(self) -> None:
         tracker = self._detector.tracker
@@ -172,5 +176,30 @@ def _at_exit(attachment: "weakref.ref[Attachment]") -> None:
         alive.detach()
 
 
-def _exit(number: int, frame: object) -> None:
-    raise SystemExit(128 + number)
+class _SignalledLoop:
+    """What `Signals` needs to know of the run, and to do with it."""
+
+    def __init__(self, detector: LoopDetector) -> None:
+        self._detector = detector
+
+    def activity(self) -> Activity:
+        tracker = self._detector.tracker
+        if tracker and any(followed.updating for followed in tracker.optimizers.followed.values()):
+            return "updating"
+        if tracker and tracker.main_run and tracker.main_run.is_waiting:
+            return "waiting"
+        if self._detector.patches.is_at_work:
+            return "busy"
+        return "in a step" if tracker and tracker.begun else "between steps"
+
+    def save(self, number: int, *, script_goes_on: bool) -> None:
+        if (tracker := self._detector.tracker) and (run := tracker.main_run):
+            patches = self._detector.patches
+            after_telling, patches.after_telling = patches.after_telling, None
+            # A script that ends by itself after a SIGTERM must get to the place where it does that.
+            resume = script_goes_on and number == signal.SIGTERM
+            patches.tell(partial(run.save_for_signal, signal.Signals(number).name, resume=resume))
+            patches.after_telling = after_telling
+
+    def after_each_patch(self, function: Callable[[], None] | None) -> None:
+        self._detector.patches.after_telling = function

@@ -59,6 +59,8 @@ class Patches:
     def __init__(self, listener: Listener) -> None:
         Patches._active, self._listener = self, listener
         self._thread: int | None = threading.get_ident()  # None while wlab itself is at work
+        self.is_at_work = False  # wlab's own code is running
+        self.after_telling: Callable[[], None] | None = None  # what it raises goes to the script
         self._inside = False  # a forward pass of the model
         self._scaled: tuple[object, Any] = (None, None)
         self._uncompiled = torch.compiler.disable(lambda method, *args: method(*args))
@@ -95,6 +97,7 @@ class Patches:
     @_eager
     def tell(self, method: Callable[..., Any], *args: Any) -> Any:
         """Call wlab's own code. Returns None if that failed."""
+        was_at_work, self.is_at_work = self.is_at_work, True
         before, self._thread = self._thread, None
         try:
             # Between two graphs of a compiled function, torch.compile would trace wlab's code as well.
@@ -104,6 +107,9 @@ class Patches:
             return None
         finally:
             self._thread = before if Patches._active is self else None
+            self.is_at_work = was_at_work
+            if self.after_telling and not was_at_work:
+                self._uncompiled(self.after_telling)
 
     @_eager
     def _muted_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -28,7 +29,8 @@ def serve(
     as_json: bool = False,
     tensorboard: bool = False,
     remarks: Sequence[str] = (),
-) -> None:
+) -> int:
+    """Returns the exit status."""
     Target.parse(options.file)  # refuses a missing file before the ranks connect
     json_out = sys.stdout if as_json else None
     control_group = None
@@ -43,7 +45,8 @@ def serve(
             control_group = ControlGroup.launched(pick_device(options.device))
             stack.callback(dist.destroy_process_group)
             if control_group.rank:
-                return _run_worker(options, control_group)
+                _run_worker(options, control_group)
+                return 0
         if listener_client := debugger_options and EventListenerClient(debugger_options):
             stack.callback(listener_client.stop)
             options = replace(options, paused=True)
@@ -55,7 +58,7 @@ def serve(
             on_failure.pop_all()
         stack.callback(host.close)
         run = host.run
-        _stop_on_signals(run)
+        received = _stop_on_signals(run)
         rows = summary.of_model_file(file, run.state, control_group.size if control_group else 1)
         host.serve(rows, json_out, remarks, owns_terminal=True)
         if listener_client:
@@ -77,12 +80,15 @@ def serve(
             "Serve it again without --exit to look into it.",
             code="fault",
         )
-    return None
+    limit = run.state.settings.limit
+    if received and options.exit and (limit is None or run.state.step < limit):
+        return 128 + received[0]  # so that a job script can tell it from a run that has finished
+    return 0
 
 
 def _run_worker(options: Options, control_group: ControlGroup) -> None:
     """Train on a rank other than 0. It ignores signals, since rank 0 gets them too, saves, and then stops it."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     if worker := join(options, control_group):
         try:
@@ -96,13 +102,27 @@ def _stop_workers(control_group: ControlGroup) -> None:
         control_group.send(None)
 
 
-def _stop_on_signals(run: Run) -> None:
+def _stop_on_signals(run: Run) -> list[int]:
+    """Returns the list to which each signal that stops the run is added."""
+    received: list[int] = []
+
     def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
         run.request_stop()
         if number == signal.SIGINT:  # a second Ctrl-C gets out of a step that hangs
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
+    def save_and_pass_on(number: int, frame: FrameType | None) -> None:
+        run.request_checkpoint()
+        own_handler(number, frame)
+
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # a dropped SSH connection, unless under nohup
-        signal.signal(signal.SIGHUP, stop)
+    # SIGHUP is a dropped SSH connection, unless under nohup. SIGUSR1 is Slurm's warning that the time is nearly up.
+    own_handler: Any = signal.getsignal(signal.SIGUSR1)
+    for number in (signal.SIGHUP, signal.SIGUSR1):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, stop)
+    if callable(own_handler):  # the model file's
+        signal.signal(signal.SIGUSR1, save_and_pass_on)
+    return received

@@ -732,7 +732,7 @@ class EditRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ..., optimizer: _Optional[_Union[OptimizerEdit, _Mapping]] = ..., recipe: _Optional[_Union[RecipeEdit, _Mapping]] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("action", "steps", "node")
+    __slots__ = ("action", "steps", "node", "force")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[ControlRequest.Action]
@@ -756,10 +756,12 @@ class ControlRequest(_message.Message):
     ACTION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     action: ControlRequest.Action
     steps: int
     node: str
-    def __init__(self, action: _Optional[_Union[ControlRequest.Action, str]] = ..., steps: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, action: _Optional[_Union[ControlRequest.Action, str]] = ..., steps: _Optional[int] = ..., node: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class LayerChange(_message.Message):
     __slots__ = ("layer", "name", "neurons", "neurons_before", "neurons_after", "inputs_before", "inputs_after")

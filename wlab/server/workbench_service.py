@@ -168,7 +168,9 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
     def Control(self, request: pb.ControlRequest, context: Context) -> pb.Reply:
         action = translation.member(pb.ControlRequest.Action, request.action, "action")
         return translation.reply(
-            self._handle.ask(commands.Control(action, request.steps, request.node.strip()), context)
+            self._handle.ask(
+                commands.Control(action, request.steps, request.node.strip(), force=request.force), context
+            )
         )
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:

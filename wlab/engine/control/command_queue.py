@@ -21,6 +21,7 @@ class CommandQueue:
         self._queue: SimpleQueue[QueuedCommand | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
+        self.waiting = False  # the training thread has nothing to do
         self._answers: list[tuple[Future[Any], Any]] = []
 
     def post(self, command: Command) -> Future[Any]:
@@ -42,10 +43,13 @@ class CommandQueue:
         if wait and not available:
             available = 1
         for _ in range(available):
+            self.waiting = wait
             try:
                 queued = self._queue.get(timeout=0.25)  # a signal that another thread took is handled on waking
             except Empty:
                 return
+            finally:
+                self.waiting = False
             if queued is not None:
                 yield queued
 

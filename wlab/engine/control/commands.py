@@ -15,6 +15,7 @@ class Control:
     steps: int = 0
     node: str = ""  # for "node": the module to stop after. If empty, the next one that runs
     strict: bool = True  # refuse an unknown node, rather than keep training
+    force: bool = False  # for "stop": end the run even if it cannot be saved
 
 
 @dataclass(frozen=True)

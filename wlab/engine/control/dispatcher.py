@@ -30,6 +30,7 @@ class Dispatcher:
         self._queue, self._evaluator = components.command_queue, components.evaluator
         self._deferred: list[QueuedCommand] = []  # commands that cannot be carried out yet
         self._stop_waiters: list[Future[Any]] = []
+        self.stop_is_forced = False
         self.reads_only = False
 
     def take_ready(self, *, wait: bool) -> list[QueuedCommand]:
@@ -46,6 +47,14 @@ class Dispatcher:
     @property
     def skip_is_waiting(self) -> bool:
         return any(command == Control("skip") for command, _ in self._deferred)
+
+    @property
+    def stop_may_be_refused(self) -> bool:
+        return bool(self._stop_waiters) and not self.stop_is_forced
+
+    def refuse_stop(self, refusal: Refused) -> None:
+        while self._stop_waiters:
+            self._queue.answer(self._stop_waiters.pop(), refusal)
 
     def close(self, outcome: Reply | WlabError) -> None:
         """Tell whoever asked for the stop how it went, and refuse all other commands."""
@@ -89,7 +98,7 @@ class Dispatcher:
             return not (self.reads_only and command.runs_model)
         if command == Control("pause"):
             return not self._debugger.inside  # a pause takes a suspended step back, so it needs the boundary
-        return isinstance(command, Watch) or command == Control("stop")
+        return isinstance(command, Watch) or (isinstance(command, Control) and command.action == "stop")
 
     def _must_wait(self, command: Command) -> bool:
         job = self._control.job
@@ -235,6 +244,7 @@ class Dispatcher:
                 self._evaluator.waiters.append(future)
             case "stop":
                 self._stop_waiters.append(future)
+                self.stop_is_forced |= command.force
                 self._control.stopping = True
         return None
 

@@ -5,7 +5,7 @@ Between two steps the run answers commands, evaluates, saves and waits. Nothing 
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,6 +60,7 @@ class Run:
         self.step_hooks = StepHooks(self.state, nan_tracing.diagnose, self.rank_sync)
         self._unattended = unattended
         self._closed = False
+        self._must_stop = False  # whether or not the run can be saved
         self._between_steps = False  # only then do the other ranks listen
         self._command_queue = CommandQueue()
         self._control = RunControl(history, self._command_queue, paused=paused)
@@ -86,7 +87,12 @@ class Run:
 
     def request_stop(self) -> None:
         """Safe in a signal handler. The run saves and ends at the next boundary."""
-        self._control.stopping = True
+        self._must_stop = self._control.stopping = True
+        self._command_queue.wake()
+
+    def request_checkpoint(self) -> None:
+        """Safe in a signal handler. The run saves at the next boundary, and goes on."""
+        self._control.checkpoint_due = True
         self._command_queue.wake()
 
     @property
@@ -96,6 +102,11 @@ class Run:
     @property
     def job(self) -> Job | None:
         return self._control.job
+
+    @property
+    def is_waiting(self) -> bool:
+        """For a command, while it is paused."""
+        return self._command_queue.waiting
 
     @property
     def paused(self) -> bool:
@@ -131,6 +142,8 @@ class Run:
         self._between_steps = True
         while True:
             self._answer_commands(wait=False)
+            if self._dispatcher.stop_may_be_refused and not self._must_stop:
+                self._perform(self._save_or_refuse_stop)
             stepping = not self._control.stopping
             if stepping and (work := self._next_work()):
                 stepping = False
@@ -224,6 +237,18 @@ class Run:
         finally:
             self._dispatcher.reads_only = False
 
+    def save_for_signal(self, name: str, *, resume: bool) -> None:
+        try:
+            number = self._perform(partial(self.history.checkpoints.save, "exit"))
+        except Refused as error:
+            self.history.log("warning", f"{name} has come, but the run could not be saved. {error}")
+        else:
+            self.history.log("run", f"{name} has come. The run is saved in checkpoint {number}.")
+        if resume and not self._control.at_limit:
+            self._control.resume()
+            self.debugger.continue_step()
+        self.history.write_metrics()
+
     # Starting and ending
 
     def resume_from_disk(self) -> None:
@@ -264,11 +289,34 @@ class Run:
             self._dispatcher.close(outcome)
             self._publish()
 
+    def _save_or_refuse_stop(self) -> None:
+        """If the save fails, memory holds the only copy of the run, and so the server must stay up."""
+        control = self._control
+        if isinstance(control.job, RecoveryJob):  # the folder holds all that there is to keep
+            return
+        if control.job:
+            control.job.abort()
+        try:
+            self.history.checkpoints.save("exit")
+        except Refused as error:
+            control.stopping = self._must_stop
+            control.pause()
+            message = (
+                f"The run was paused and not stopped, because it could not be saved. {error}\n"
+                "Make room and run `wlab stop` again, or save the weights elsewhere with `wlab export FILE`. "
+                "`wlab stop --force` ends the run without saving."
+            )
+            self.history.log("warning", message)
+            self._dispatcher.refuse_stop(Refused(message, code=error.code))
+
     def _save_at_exit(self, save: bool) -> Reply:
         checkpoints, job = self.history.checkpoints, self._control.job
         checkpoints.wait()
+        number = None
         if save and (job is None or job.abort()):
-            number = checkpoints.save("exit")
+            with suppress(Refused) if self._dispatcher.stop_is_forced else nullcontext():
+                number = checkpoints.save("exit")
+        if number is not None:
             what = "The run is saved" if self.state.has("network") else "wlab's records, but no weights, are saved"
             reply = Reply(f"Stopped. {what} in checkpoint {number}.", checkpoint=number)
         else:
@@ -296,7 +344,7 @@ class Run:
         if self._evaluator.busy:
             return self._evaluate_a_batch
         if control.fault is not None:
-            return self._idle
+            return self._save_periodic_checkpoint if control.checkpoint_due and not job else self._idle
         if state.eval_due:
             return self._evaluator.start
         if control.checkpoint_due:

@@ -104,6 +104,7 @@ def _as_is(value: Any) -> Any:
 
 def _prepare_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the trainer ends its workers
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # and so may Slurm's warning
     if sys.platform == "linux":  # an orphan would hold the port for seconds after the server was killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if user_init_fn:
