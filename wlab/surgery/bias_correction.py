@@ -93,11 +93,8 @@ class _ResetWeights:
             if group["multiply_weight_decay_factor_by_learning_rate"]:
                 decay = decay * group["lr"]
             before = before * (1 - decay)
-        weights = (
-            torch.from_numpy(np.where(needs_correction, factors, 1.0))
-            .to(before)
-            .index_select(0, self._cohort_of_weight)
-        )
+        by_cohort = torch.from_numpy(np.where(needs_correction, factors, 1.0)).to(before.dtype)
+        weights = by_cohort.to(before.device, non_blocking=True).index_select(0, self._cohort_of_weight)
         flat = self._flat(parameter)
         flat.index_copy_(0, self._index, torch.lerp(before, flat.index_select(0, self._index), weights))
 

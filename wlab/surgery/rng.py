@@ -98,7 +98,10 @@ class RNGState(NamedTuple):
         _numpy.set(self.numpy)
         random.setstate(self.python)
         if self.accelerator is not None and device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+            module = torch.get_device_module(device)
+            # Setting CUDA's state makes cuDNN reseed the dropout of a recurrent layer, even if it is the same state.
+            if not torch.equal(module.get_rng_state(device), self.accelerator):
+                module.set_rng_state(self.accelerator, device)
 
 
 def derive_seed(*key: int | str) -> int:
@@ -113,9 +116,24 @@ def seed_rngs(seed: int) -> None:
     random.seed(seed)
 
 
+def _device_in_use() -> torch.device:
+    """The accelerator if this process has begun to use it, since asking for its RNG state would initialise it."""
+    device = torch.accelerator.current_accelerator()
+    if (
+        device is None
+        or not getattr(torch.get_device_module(device), "is_initialized", torch.accelerator.is_available)()
+    ):
+        return CPU
+    return device
+
+
 @contextmanager
 def fork_rng(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
-    """Restore the RNG state after the block. With `seed`, seed the RNGs first."""
+    """Restore the RNG state after the block. With `seed`, seed the CPU's RNGs first.
+
+    The accelerator's is restored in any case, since a dataset may draw random numbers there.
+    """
+    device = _device_in_use() if device.type == "cpu" else device
     state = RNGState.capture(device)
     try:
         if seed is not None:

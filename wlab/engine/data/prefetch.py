@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.surgery.layers import Ints
@@ -49,7 +50,9 @@ class Prefetcher:
             spec = next(self._plan, None)
             if spec is None:
                 return None
-            return spec, self._source.load(spec.ids, spec.seed, augment=True)
+            data = self._source.load(spec.ids, spec.seed, augment=True)
+            pins = self._source.worker_options().get("pin_memory") and torch.cuda.is_available()
+            return spec, pin_memory(data) if pins else data
         try:
             generation = None
             while generation != self._generation:

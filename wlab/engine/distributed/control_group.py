@@ -108,7 +108,9 @@ class ControlGroup:
         except RuntimeError as error:
             if self.was_left:
                 raise Refused("It has detached on another rank.", code="rank_detached") from None
+            # A collective may also fail for a reason of its own.
+            cause = f" The collective raised: {str(error).splitlines()[0][:300]}" if rank is None else ""
             if rank is None and self.size <= 2:
                 rank = 1 - self.rank
             who = "A rank" if rank is None else f"Rank {rank}"
-            raise RankLost(f"{who} has gone, or does not answer.") from error
+            raise RankLost(f"{who} has gone, or does not answer.{cause}") from error

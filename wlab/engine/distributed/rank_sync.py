@@ -97,8 +97,7 @@ class RankSync:
                 if kind == _DENSE:
                     by_type[parameter.dtype][0].append(parameter.grad)  # type: ignore[arg-type]
                 elif kind and (gradient := parameter.grad) is not None:
-                    parameter.grad = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce() * share
-                    dist.all_reduce(parameter.grad)
+                    parameter.grad = _sum_sparse(gradient * share)
             for buffer in state.network.model.buffers():
                 if buffer.is_floating_point() and buffer.layout == torch.strided and 0 not in buffer.stride():
                     by_type[buffer.dtype][1].append(buffer)
@@ -211,6 +210,17 @@ class WorkerRankSync(RankSync):
         return agreement
 
 
+def _sum_sparse(gradient: Tensor) -> Tensor:
+    """NCCL reduces only dense tensors."""
+    if gradient.is_cpu:
+        total = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
+        dist.all_reduce(total)
+        return total
+    total = gradient.to_dense()
+    dist.all_reduce(total)
+    return total.to_sparse(1)
+
+
 def _most_informative(faults: list[Fault]) -> Fault:
     best = max(faults, key=lambda fault: (bool(fault.samples), bool(fault.module)))
     return replace(best, samples=sorted({sample for fault in faults for sample in fault.samples}))
@@ -219,7 +229,7 @@ def _most_informative(faults: list[Fault]) -> Fault:
 def _for_sending(task: Task, step: StepResult) -> StepResult:
     """Keep only what the sample records need, as arrays. Scores are left out unless they are class scores."""
     losses = step.losses
-    if task.classes is None and task.has_sample_losses:
+    if task.has_sample_losses:  # here, since the loss may have class weights on this rank's device
         losses = task.sample_losses(Forward(torch.empty(()), step.scores, step.target, losses))
     return step._replace(
         scores=_to_array(step.scores if task.classes else None),

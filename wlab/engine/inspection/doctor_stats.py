@@ -95,7 +95,7 @@ def _measure_layers(state: State) -> list[LayerStats]:
         gradient = None
         if learns and (grad := layer.weight.grad) is not None:
             sizes = (grad.coalesce().values() if grad.is_sparse else grad).abs()
-            gradient = float(sizes.sum(dtype=torch.float64) / (sizes != 0).sum().clamp(min=1))
+            gradient = float((sizes.float() / (sizes != 0).sum().clamp(min=1)).sum())
         # An update that was measured at a learning rate of 0 says nothing about another learning rate.
         update = state.neurons.updates.get(layer.id) if learns and (lr_when_measured or not lr) else None
         if update and lr_when_measured:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_map, tree_map_only
 
 from wlab.engine.training.state import State
 from wlab.errors import Refused
@@ -149,12 +150,15 @@ def _write_program(network: Network, file: io.BytesIO) -> list[str]:
             if is_dynamic is policies[-1]:
                 raise
     program._example_inputs = None  # they are training data
+    if network.device.type != "cpu":  # so that the file loads on any machine
+        program = move_to_device_pass(program, "cpu")
+        args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
     torch.export.save(program, file)
 
     file.seek(0)
     seed_rngs(0)
     found = tensors_in(torch.export.load(file).module()(*args, **kwargs))
-    before, after = ([t.double() for t in side] for side in (expected, found))
+    before, after = ([t.cpu().double() for t in side] for side in (expected, found))
     drift = output_probe.distance(before, after)
     scale = output_probe.distance(before, [0 * t for t in before])
     tolerance = output_probe.rounding(network.device, network.graph.precision) * scale + 1e-6

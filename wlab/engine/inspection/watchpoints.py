@@ -162,7 +162,8 @@ class Watchpoint:
 
     def _measure(self, rows: Tensor) -> Tensor:
         rows = rows.abs() if rows.is_complex() else rows
-        return _MEASURES[self.condition.split()[0]][1](rows if rows.dtype == torch.float64 else rows.float()).double()
+        _, reduce = _MEASURES[self.condition.split()[0]]
+        return reduce(rows if rows.dtype == torch.float64 else rows.float()).cpu().double()  # MPS has no float64
 
     def _passes(self, measure: Tensor) -> Tensor:
         _, sign, threshold = self.condition.split()

@@ -1,6 +1,7 @@
 """Catches a non-finite loss or gradient before the update."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -58,14 +59,25 @@ def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
     """Return the loss as a float, or raise NonFinite if it or any gradient is not finite. Costs one device sync."""
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
     sizes: Iterable[float]
-    if loss.is_cpu:  # there is no sync to save, and sums cost less than norms
+    if loss.is_cpu and all(
+        gradient.is_cpu for gradient in gradients
+    ):  # there is no sync to save, and sums cost less than norms
         value = loss.item()
         sizes = map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
     else:
-        value, *sizes = torch.stack([loss.detach(), *torch._foreach_norm(gradients or [loss.detach()])]).tolist()
+        value, *sizes = torch.cat([loss.detach().reshape(1), *_norms(gradients, loss.device)]).tolist()
     if not math.isfinite(value):
         raise NonFinite(f"the loss is {value}")
     # A sum of finite values can overflow, so confirm on the gradients themselves.
     if not math.isfinite(sum(sizes)) and not all(g.isfinite().all() for g in gradients):
         raise NonFinite("a gradient is not finite")
     return float(value)
+
+
+def _norms(gradients: list[Tensor], device: torch.device) -> list[Tensor]:
+    """For each device that the model is on, its gradients' norms, moved to this device."""
+    by_device = defaultdict(list)
+    for gradient in gradients:
+        by_device[gradient.device].append(gradient)
+    norms = (torch.stack(torch._foreach_norm(group)) for group in by_device.values())
+    return [group.to(device, non_blocking=device.type != "cpu") for group in norms]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from wlab.engine.training.host_copies import to_host, to_host_soon
 from wlab.surgery import values
 from wlab.surgery.freezing import NEW, Floats, carry
 from wlab.surgery.layers import Ints, Layer
@@ -103,17 +104,17 @@ class ActivationCounter:
     def clear(self) -> None:
         self._seen = []
 
+    def start_copying(self, device: torch.device) -> None:
+        """Copy the counts on this device to the host without waiting. The caller must sync it before `take`."""
+        self._seen = [(*rest, to_host_soon(sums, device)) for *rest, sums in self._seen]  # type: ignore[misc]
+
     def take(self, batch_size: int) -> Counts:
         seen, self._seen = self._seen, []
         counts: Counts = {}
-        if seen:
-            table = torch.cat([sums for *_, sums in seen], dim=1).cpu().numpy()
-            start = 0
-            for layer, outputs, samples, sums in seen:
-                count = counts.setdefault(layer.id, np.zeros((sums.shape[1], 4)))
-                count[:, POSITIVE::2] += table[:, start : start + len(count)].T  # POSITIVE and TRIGGERED
-                count[:, OUTPUTS::2] += outputs, samples  # OUTPUTS and SAMPLES
-                start += len(count)
+        for (layer, outputs, samples, _), sums in zip(seen, to_host([sums for *_, sums in seen])):
+            count = counts.setdefault(layer.id, np.zeros((sums.shape[1], 4)))
+            count[:, POSITIVE::2] += sums.numpy().T  # POSITIVE and TRIGGERED
+            count[:, OUTPUTS::2] += outputs, samples  # OUTPUTS and SAMPLES
         for count in counts.values():
             if count[0, SAMPLES] > batch_size:  # it was called several times, or on the positions of a sequence
                 count[:, TRIGGERED:] *= batch_size / count[0, SAMPLES]
@@ -180,22 +181,27 @@ class NeuronStats:
     def _measure_updates(self, now: dict[int, dict[str, Tensor]], step: int, lr: float) -> None:
         before, self._before_step = self._before_step, {}
         self.updates_lr = lr
+        ratios = {}
         for layer, sampled in before.items():
             if (old := sampled.get("weight_difference")) is not None:
                 change = (now[layer]["weight_difference"] - old).abs()
                 moved = change.any(dim=1) | ~change.any()  # frozen and dead neurons would dilute the mean
-                self.updates[layer] = float(change[moved].sum() / old[moved].abs().sum().clamp(min=1e-30))
+                ratios[layer] = change.sum() / (old.abs().sum(1) * moved).sum().clamp(min=1e-30)
+        self.updates.update(zip(ratios, map(float, to_host(list(ratios.values())))))
         if moving := [ratio for ratio in self.updates.values() if ratio]:
             self.peak_update = max(self.peak_update, (median_low(moving), lr, step))
 
     def _close_window(self, sampled: dict[int, dict[str, Tensor]]) -> None:
+        differences = {}
         for layer in self._network.layers:
             now = sampled[layer.id]
             for name, new in now.items():
-                old = self._references[layer.id][name]
+                old = self._references[layer.id][name].to(new.device)
                 scale = torch.maximum(old.norm(dim=1), new.norm(dim=1)).clamp(min=1e-30)
-                self._arrays[layer.id][name] = ((new - old).norm(dim=1) / scale).cpu().numpy().astype(np.float64)
+                differences[layer.id, name] = (new - old).norm(dim=1) / scale
             self._references[layer.id] = now
+        for (layer_id, name), difference in zip(differences, to_host(list(differences.values()))):
+            self._arrays[layer_id][name] = difference.numpy().astype(np.float64)
 
     def follow(self, tx: Transaction, layer: Layer, origins: Ints | None, age: int) -> None:
         """Update the statistics after an edit of a layer. `origins` gives each neuron's old position, or NEW."""

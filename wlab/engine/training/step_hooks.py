@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from wlab import frames
 from wlab.engine.data.batches import Batch
 from wlab.engine.training import nan_guard
+from wlab.engine.training.host_copies import to_host_soon
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.neuron_stats import ActivationCounter, Counts
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
 from wlab.engine.training.step_timer import StepTimer
-from wlab.engine.training.task import Forward
+from wlab.engine.training.task import Forward, scores_of
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import BufferBackup, preserve_state
 from wlab.surgery.rng import RNGState, fork_rng
@@ -72,6 +73,8 @@ class StepHooks:
     def before_update(self, batch: Batch, forward: Forward | None) -> None:
         """Raises if the update must not happen. Any user code that wlab needs for its records runs here."""
         state, self._batch = self._state, batch
+        if self._model:
+            self.attempt(_STATISTICS, self._model.finish_counting, batch, forward)
         self._result = forward and self._check(batch, forward)
         self._counts = (self._model and self.attempt(_STATISTICS, self._model.take_counts, batch)) or {}
         if self._ranks:
@@ -83,6 +86,9 @@ class StepHooks:
 
     def _check(self, batch: Batch, forward: Forward) -> StepResult:
         state, task = self._state, self._state.task
+        on_host = None
+        if not forward.loss.is_cpu and task.pure_sample_loss:
+            on_host = self._start_copying(forward)  # the guard's sync, which is the step's only one, completes that
         metrics = {"train-loss": nan_guard.checked_loss(forward.loss, self._model.parameters if self._model else ())}
         if not task.has_loss:
             metrics = {}
@@ -93,7 +99,16 @@ class StepHooks:
             with isolated:
                 metrics |= {f"train-{k}": v for k, v in task.user_metrics(forward.output, forward.target).items()}
                 forward = forward._replace(losses=task.sample_losses(forward))
-        return StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, forward)
+        return StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, on_host or forward)
+
+    def _start_copying(self, forward: Forward) -> Forward:
+        """What the sample records need. It must be copied anyway, since CUDA graphs reuse an output's memory."""
+        task = self._state.task
+        scores = scores_of(forward.output) if task.classes else None
+        has_labels = isinstance(target := forward.target, Tensor) and target.ndim > 0 and target.numel() == len(target)
+        losses = task.sample_losses(forward) if task.has_sample_losses else None
+        wanted = (scores, target if has_labels else None, losses)
+        return Forward(forward.loss, *(t if t is None else to_host_soon(t, forward.loss.device) for t in wanted))
 
     def after_update(self, batch: Batch) -> StepResult | None:
         """Returns the step's result for the metrics log, or None on a rank other than 0."""
@@ -200,14 +215,18 @@ class _ModelHooks:
     def measured(self) -> AbstractContextManager[None]:
         return self._counter.attached() if self._measuring and not self._network.compiled else nullcontext()
 
-    def take_counts(self, batch: Batch) -> Counts:
+    def finish_counting(self, batch: Batch, forward: Forward | None) -> None:
         if not self._measuring:
-            return {}
+            return
         if self._network.compiled and batch.size:  # hooks would break the compiled graph, so it takes an eager pass
             with self._counter.attached(), preserve_state(self._modules, self._state.device), torch.no_grad():
                 for part in batch.parts or [batch]:
                     self._state.task.forward(part.data)
-        return self._counter.take(batch.size)
+        if forward and not forward.loss.is_cpu:
+            self._counter.start_copying(forward.loss.device)
+
+    def take_counts(self, batch: Batch) -> Counts:
+        return self._counter.take(batch.size) if self._measuring else {}
 
     def update_statistics(self, counts: Counts) -> None:
         state = self._state

@@ -39,7 +39,9 @@ class StepResult(NamedTuple):
     ) -> "StepResult":
         scores = scores_of(result.output)
         target = result.target.detach() if isinstance(result.target, Tensor) else None
-        return cls(step, age, ids, size, metrics, None if scores is None else scores.detach(), target, result.losses)
+        if scores is not None:  # CUDA graphs reuse an output's memory
+            scores = scores.detach() if scores.is_cpu else scores.detach().clone()
+        return cls(step, age, ids, size, metrics, scores, target, result.losses)
 
     @property
     def signature(self) -> list[Any]:

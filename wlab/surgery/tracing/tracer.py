@@ -104,6 +104,9 @@ class _Recorder(TorchDispatchMode):
                 self.known.planes.setdefault(id(slot.tensor), []).append(Plane((slot.axis,), slot.labels))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.linear.default and not self.suspended:  # MPS has a kernel for the whole of it
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if self.suspended:
             return result

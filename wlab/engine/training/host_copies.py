@@ -1,0 +1,26 @@
+"""Brings tensors from an accelerator to the host with as few syncs as possible."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tensors of one dtype, with one sync for each device that they are on."""
+    positions = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            positions[tensor.device].append(position)
+    copies = list(tensors)
+    for group in positions.values():
+        flat = torch.cat([tensors[position].reshape(-1) for position in group]).cpu()
+        for position, piece in zip(group, flat.split([tensors[position].numel() for position in group])):
+            copies[position] = piece.view(tensors[position].shape)
+    return copies
+
+
+def to_host_soon(tensor: Tensor, device: torch.device) -> Tensor:
+    """Start a copy whose values are there after the next sync of `device`. A tensor elsewhere is copied at once."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return copy.copy_(tensor.detach(), non_blocking=tensor.device == device)
