@@ -234,4 +234,6 @@ def _serve(flags: dict[str, Any], remarks: tuple[str, ...] = ()) -> None:
         if address is not None:
             debugger = DebuggerOptions(address, chunks, ca, access.insecure, access.admits_only_owner)
         tensorboard = flags.pop("tensorboard", False)
-        serve.serve(Options(**flags), access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)
+        options = Options(**flags)
+        status = serve.serve(options, access, debugger, as_json=as_json, tensorboard=tensorboard, remarks=remarks)
+    raise typer.Exit(status)

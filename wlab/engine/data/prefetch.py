@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.surgery.layers import Ints
@@ -49,7 +50,9 @@ class Prefetcher:
             spec = next(self._plan, None)
             if spec is None:
                 return None
-            return spec, self._source.load(spec.ids, spec.seed, augment=True)
+            data = self._source.load(spec.ids, spec.seed, augment=True)
+            pins = self._source.worker_options().get("pin_memory") and torch.cuda.is_available()
+            return spec, pin_memory(data) if pins else data
         try:
             generation = None
             while generation != self._generation:
@@ -104,6 +107,7 @@ def _as_is(value: Any) -> Any:
 
 def _prepare_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the trainer ends its workers
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # and so may Slurm's warning
     if sys.platform == "linux":  # an orphan would hold the port for seconds after the server was killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if user_init_fn:
