@@ -20,6 +20,7 @@ from wlab.integrations.data.label_column import LabelColumn
 from wlab.integrations.loss_ops import Loss
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.tracing.tracer import tensors_in
+from wlab.surgery.transaction import Transaction
 
 _EXAMPLE_SIZE = 3
 
@@ -59,6 +60,7 @@ class LoopTask(Task):
         self.label_column = LabelColumn()
         self.class_scores = ClassScores(model)
         self.why_no_relabel: str | None = None
+        self.mixes = False  # the samples of a batch, at least on some steps
         self._call: Call | None = None  # the latest
         self._loss: Loss | None = None
 
@@ -116,6 +118,22 @@ class LoopTask(Task):
         elif scores.shape[1] > 1:
             self.classes = scores.shape[1]
 
+    def state_dict(self) -> dict[str, Any]:
+        """What the loop has shown of its labels. A resumed run needs it ahead of its first step."""
+        task = {"classes": self.classes, "threshold": self._threshold, "mixes": self.mixes}
+        return self.label_column.state_dict() | task
+
+    def load_state_dict(self, saved: dict[str, Any] | None, tx: Transaction) -> None:
+        if saved and self.classes is None and saved.get("classes"):
+            tx.preserve_attributes(self)
+            self.classes, self._threshold, self.mixes = saved["classes"], saved["threshold"], saved["mixes"]
+        self.label_column.load_state_dict(saved, tx)
+
+    def labels(self, target: Any) -> NDArray[np.int32] | None:
+        """A dataset may keep its classes as floats."""
+        has_classes = self.classes is not None and self._threshold is None and isinstance(target, Tensor)
+        return super().labels(target.long() if has_classes else target)
+
     def fits(self, scores: Tensor) -> bool:
         """Whether these could be the task's class scores."""
         if self._threshold is not None:
@@ -130,8 +148,10 @@ class LoopTask(Task):
             if isinstance(target, Tensor) and target.ndim == 1 and not target.is_floating_point():
                 return inputs, None  # it may be an index, or one of several labels
             return inputs, target
-        if labels is not target and isinstance(column.key, int) and column.key > 0:
-            inputs = data[0] if column.key == 1 else tuple(data[: column.key])
+        if labels is not target and isinstance(column.key, int):
+            has_inputs_first = any(tensor.ndim > 1 for tensor in tensors_in(data[: column.key]))
+            others = data[: column.key] if has_inputs_first else [*data[: column.key], *data[column.key + 1 :]]
+            inputs = others[0] if len(others) == 1 else tuple(others)
         return inputs, column.to_classes(labels)
 
     def known_labels(self, source: DataSource) -> NDArray[np.int32] | None:

@@ -22,6 +22,7 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.transaction import Transaction
 
 MAX_EPOCH = 2**24  # the most samples to draw from a sampler that has no length, and so may never end
+_COLLATE_SEEDS = 12  # under which a collate_fn is tried on a few samples
 
 
 class Order(NamedTuple):
@@ -196,11 +197,18 @@ class DataSource:
         ids = np.unique(np.linspace(0, self.size - 1, 16).astype(np.int64))
         try:
             with fork_rng():
-                forward, backward = (tensors_in(self.load(order.copy(), 0)) for order in (ids, ids[::-1]))
+                forward, backward = (self._rows(order, 0) for order in (ids, ids[::-1]))
+                # It may mix only some batches, or mix each row with its mirror image.
+                first, *others = (self._rows(ids[::3], seed) for seed in range(_COLLATE_SEEDS))
         except LoadFailure:  # training will report it
             return True
-        rows = [(a, b) for a, b in zip(forward, backward) if a.shape[:1] == ids.shape and not a.equal(a.flip(0))]
-        return not rows or any(a.equal(b.flip(0)) for a, b in rows)
+        rows = [(a, b) for a, b in zip(forward, backward) if not a.equal(a.flip(0))]
+        is_in_order = not rows or any(a.equal(b.flip(0)) for a, b in rows)
+        return is_in_order and (not first or all(any(map(torch.equal, first, other)) for other in others))
+
+    def _rows(self, ids: Ints, seed: int) -> list[torch.Tensor]:
+        """The tensors of a batch that have a row for each sample."""
+        return [tensor for tensor in tensors_in(self.load(ids.copy(), seed)) if tensor.shape[:1] == ids.shape]
 
     def known_targets(self, position: int = -1) -> torch.Tensor | None:
         """Every sample's target, at this position of its tuple, where that is certain without loading the samples."""

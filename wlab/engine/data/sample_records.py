@@ -73,6 +73,7 @@ class Samples:
         # What an own loop has shown.
         self.why_unmatched: str | None = None  # its batches cannot be matched to these samples
         self.why_no_results: str | None = None  # many of its steps give no results for their samples
+        self.out_of_reach: Callable[[Ints], Ints] = lambda ids: ids[:0]  # those that it will never load again
         if labelled and (labels := task.known_labels(source)) is not None:
             self.label[:] = labels
 

@@ -64,6 +64,13 @@ def resolve_samples(state: State, edit: SampleEdit) -> SampleChange:
         if "label" in where.fields_of(where.parse(edit.where, where.SAMPLE_FIELDS)):
             samples.read_labels(None, math.inf)
         ids = where.select(columns_of(samples.copy_columns()), edit.where)
+    if not edit.deny and len(lost := samples.out_of_reach(ids[samples.denied[ids]])):
+        raise Refused(
+            "That would have no effect: the loop reuses the batches that it has stored, and they were loaded without "
+            f"{count(len(lost), 'sample')} ({ranges(lost.tolist())}). Start the script again with --resume, and allow "
+            "them ahead of its first step.",
+            code="batches_unmatched",
+        )
     return SampleChange(edit.deny, ids.tolist())
 
 

@@ -65,7 +65,7 @@ class WeightsView(NamedTuple):
 
 class SampleView(NamedTuple):
     record: Columns
-    input: Tensor | None  # the first tensor of the input
+    input: Tensor | None  # the first tensor of the input that is more than one number
     target: Any
     original_label: int | None  # the dataset's, if the run has another
 
@@ -133,7 +133,8 @@ def sample(state: State, origin: str, number: int) -> SampleView:
         raise Refused(f"Loading {origin} sample {number} failed:\n{failure}", code="user_code_failed") from None
     inputs, target = state.task.split(samples.relabelled(ids, data) if samples.relabels else data)
     samples.read_labels(ids, 1.0)
-    first = next((tensor for tensor in tensors_in(inputs) if tensor.ndim), None)
+    tensors = [tensor for tensor in tensors_in(inputs) if tensor.ndim]
+    first = min(tensors, key=lambda tensor: tensor.numel() == 1, default=None)  # a single number may be an index
     if first is not None:
         # The batch has one sample, on its first axis or, in a sequence, on its second.
         batch_axis = 1 if len(first) > 1 and first.ndim > 1 else 0

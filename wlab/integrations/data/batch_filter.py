@@ -22,6 +22,7 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import Note
 
 _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
+_TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
 _UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
 
@@ -97,11 +98,13 @@ class BatchFilter:
         self._mode_at_pass: weakref.WeakKeyDictionary[TrackedLoader, bool] = weakref.WeakKeyDictionary()
         self._latest: FetchedBatch | None = None
         self._reuses = False  # the loop keeps its batches and comes back to them, as `itertools.cycle` does
-        self._unmatched = 0
+        self._on_stored = False  # and it has loaded none since
+        self._unmatched = self._in_doubt = 0
         self._any_denied: tuple[Mask | None, bool] = (None, False)
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
         self.last_data: Any = None
+        self._samples.out_of_reach = self._out_of_reach
         if tracked:
             if type(tracked.dataset) is list:  # the script may shuffle it in place
                 state.train.source.dataset = list(tracked.dataset)
@@ -176,6 +179,17 @@ class BatchFilter:
         relabels = self._samples.relabels
         return {i: relabels[i] for i in ids.tolist() if i in relabels} if relabels else {}
 
+    def _out_of_reach(self, ids: Ints) -> Ints:
+        """Those that a loop which lives off its stored batches has in none of them."""
+        if not self._on_stored or self.tracked is None or self.tracked.in_pass:
+            return ids[:0]
+        stored = [
+            numbering.ids(batch.drawn)
+            for tracked, batch in self._loaders.live_batches()
+            if tracked.trains and batch.drawn is not None and (numbering := self._numbering(tracked))
+        ]
+        return np.setdiff1d(ids, np.concatenate(stored)) if stored else ids[:0]
+
     def hand_out(self, proxy: SamplerProxy, indices: Ints | None, data: Any) -> tuple[Any] | None:
         """A training batch as the loop gets it. One that was loaded ahead of a denial is skipped, or loaded again."""
         numbering, relabels = self._numbering(proxy.tracked), {}
@@ -194,7 +208,7 @@ class BatchFilter:
                 except Refused as error:  # the batch keeps its old labels, so its update will be left out
                     self._notices.warn_once(str(error))
         self._loaders.add(proxy, indices, data).relabels = relabels
-        self.last_data = data
+        self.last_data, self._on_stored = data, False
         return (data,)
 
     def _identify(self, tracked: TrackedLoader, batch: FetchedBatch) -> Ints | None:
@@ -212,16 +226,24 @@ class BatchFilter:
 
     def rewrite_held(self) -> None:
         """Write the latest edits into the batches that the loop has been given already."""
-        current = (self._samples.denied, self._samples.relabels, self._reuses)
+        may_reuse = self._reuses or self._unmatched > 0
+        current = (self._samples.denied, self._samples.relabels, may_reuse)
         if all(now is before for now, before in zip(current, self._rewritten_for)):
             return
         self._rewritten_for = current
         for tracked, batch in self._loaders.live_batches():
             is_held = batch in tracked.held
-            if tracked.trains and (is_held or self._reuses):
+            if tracked.trains and (is_held or may_reuse):
                 self._rewrite(tracked, batch)
-                if self._reuses:  # the loop takes it from its store when it needs it, so it has no copy
-                    batch.rows_rewritten = batch.labels_rewritten = False
+                if not is_held and (batch.rows_rewritten or batch.labels_rewritten):
+                    self._in_doubt = _TAKEN_AHEAD + 1
+
+    def _count_down_doubt(self) -> None:
+        """After a few passes, the loop has taken its batch from its store since the rewrite, so it has no old copy."""
+        self._in_doubt -= 1
+        for tracked, batch in () if self._in_doubt else self._loaders.live_batches():
+            if batch not in tracked.held:
+                batch.rows_rewritten = batch.labels_rewritten = False
 
     def before_forward(self, inputs: Callable[[], Sequence[Tensor]]) -> None:
         """The loop may come back to a batch that it was given before an edit."""
@@ -256,6 +278,8 @@ class BatchFilter:
     def claim(self, inputs: Callable[[], Sequence[Tensor]], target: Tensor | None) -> Claim:
         if (tracked := self.tracked) is None:
             return Claim(None, obeys=True, is_new=True)
+        if self._in_doubt:
+            self._count_down_doubt()
         found: tuple[TrackedLoader, FetchedBatch] | None
         newest = self._loaders.newest
         if len(tracked.held) == 1 and newest and newest[1] is tracked.held[0] and not self._reuses:
@@ -275,11 +299,14 @@ class BatchFilter:
             while tracked.held.popleft() is not batch:  # the loop has passed over those before it
                 pass
         elif batch is not latest:
-            self._reuses, starts_epoch = True, batch.first
+            self._reuses = self._on_stored = True
+            starts_epoch = batch.first
+        tracked.ahead = len(tracked.held)
         if self._unmatched:
             self._set_unmatched(0)
         self._identify(tracked, batch)
         obeys = self._obeys(batch) and self._saw_the_rewrite(batch, inputs, target)
+        batch.disobeyed = not obeys
         return Claim(batch, obeys, batch is not latest, starts_epoch)
 
     def _match(self, inputs: Sequence[Tensor], target: list[Tensor]) -> tuple[TrackedLoader, FetchedBatch] | None:
@@ -301,6 +328,9 @@ class BatchFilter:
             if pair[1].has_values_of(inputs):
                 return pair
         for pair in held + earlier:
+            if pair[1].has_sums_of(inputs):
+                return pair
+        for pair in held + earlier:
             if pair[1].has_column_of([*target, *inputs]):
                 return pair
         return held[0] if len(held) == 1 else None
@@ -313,7 +343,7 @@ class BatchFilter:
             tracked.held.popleft()
         self._latest = None
         self._set_unmatched(self._unmatched + 1)
-        obeys = all(self._obeys(batch) and not batch.rows_rewritten for batch in suspects)
+        obeys = not self._in_doubt and all(self._obeys(batch) and not batch.rows_rewritten for batch in suspects)
         return Claim(None, obeys, is_new=True)
 
     def _set_unmatched(self, passes: int) -> None:
@@ -336,9 +366,12 @@ class BatchFilter:
         """The loop may have made its own copies of a batch before wlab wrote into it."""
         rows, labels = batch.rows_rewritten, batch.labels_rewritten
         batch.rows_rewritten = batch.labels_rewritten = False
-        if rows and not batch.has_values_of(inputs()):
+        if rows and not (batch.has_values_of(inputs()) or batch.has_sums_of(inputs())):
             return False
-        if target is None or not (rows or labels):
+        if not (rows or labels):
             return True
+        if target is None:  # its labels cannot be seen, so go by whether the loop works on copies
+            has_own = any(batch is found for _, found in self._loaders.batches_with(inputs()))
+            return not labels or (has_own and self._task.label_column.is_plain)
         classes = [self._task.label_column.to_classes(column) for column in batch.columns.values()]
         return any(alike(own, target) for own in (*batch.tensors, *classes))

@@ -1,7 +1,4 @@
-"""Finds the class scores of a loop with a hand-written loss, by the gradient that reaches them.
-
-Whatever the loss, the gradient of a row of scores is lowest at the class that the row is trained toward.
-"""
+"""Finds the class scores of a loop with a hand-written loss, by the gradient that reaches them."""
 
 import math
 from collections import deque
@@ -12,51 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wlab.integrations.data.class_gradients import ClassGradient, is_probability
 from wlab.integrations.data.fetched_batch import FetchedBatch, Key
-from wlab.integrations.data.label_column import candidates
+from wlab.integrations.data.label_column import Table, candidates, shift_of
 from wlab.surgery.tracing.tracer import tensors_in
 
 Source = int | nn.Module  # a position among the tensors that the model returns, or a module within the model
 _LAST_MODULES = 4  # whose outputs are considered
 _SIGNIFICANT = 3.9  # standard deviations above the agreement that chance would give
-_STRONG_SECOND = 0.1  # of the lowest entry of a gradient
+_SIGNIFICANT_BITS = 12  # of evidence for a table of labels, from those that came again with the same class
 
 
 class Found(NamedTuple):
     source: Source
     key: Key
-    shift: int
-
-
-def is_probability(scores: Tensor) -> bool:
-    """Whether a softmax or a sigmoid has been applied already."""
-    node = scores.grad_fn
-    while node is not None and node.name().startswith(("Squeeze", "View", "Reshape", "ToCopy")):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("Softmax", "Sigmoid"))
-
-
-def log_probabilities(scores: Tensor, *, probability: bool) -> Tensor:
-    """With a column for each class, also where the model has one output for two classes."""
-    scores = scores.detach().float().reshape(len(scores), -1)
-    if scores.shape[1] == 1:
-        scores = torch.cat([1 - scores if probability else torch.zeros_like(scores), scores], 1)
-    return scores.log() if probability else scores.log_softmax(1)
-
-
-def _by_class(gradient: Tensor) -> Tensor:
-    gradient = gradient.detach().float().reshape(len(gradient), -1).cpu()
-    return torch.cat([-gradient, gradient], 1) if gradient.shape[1] == 1 else gradient
-
-
-def has_other_targets(gradient: Tensor, log_probability: Tensor, classes: Tensor) -> bool:
-    """Whether many rows are trained toward a second class, or not toward their own. Learnt rows cannot tell."""
-    gradient, classes = _by_class(gradient), classes.reshape(-1, 1).long().cpu()
-    known = classes.clamp(0, gradient.shape[1] - 1)
-    unsure = (log_probability.cpu().gather(1, known) < math.log(0.5)) & (classes == known)
-    own, lowest_other = gradient.gather(1, known), gradient.scatter(1, known, torch.inf).amin(1, keepdim=True)
-    diverted = int((unsure & (lowest_other < 0) & (lowest_other < _STRONG_SECOND * own)).sum())
-    return diverted >= 2 and diverted > 0.3 * int(unsure.sum())
+    mapping: int | Table  # from labels to classes: a shift, or a table
 
 
 class ClassScores:
@@ -66,7 +33,9 @@ class ClassScores:
         self.probability = False
         self.searching = False  # among the model's modules too
         self._outputs: deque[tuple[nn.Module, Tensor]] = deque(maxlen=_LAST_MODULES)
-        self._tallies: dict[Found, tuple[int, int]] = {}  # rows that agreed, and rows, over recent batches
+        # Over recent batches. By shift: the rows that agreed, and all rows. And the tables, with their rows.
+        self._tallies: dict[tuple[Source, Key, int], tuple[int, int]] = {}
+        self._tables: dict[tuple[Source, Key], tuple[Table, int]] = {}
 
     def capturing(self) -> AbstractContextManager[None]:
         """Wraps a forward pass. A task module may return only its loss, and then the scores are a submodule's."""
@@ -103,50 +72,61 @@ class ClassScores:
     def forget(self) -> None:
         self._outputs.clear()
 
-    def search(
-        self, batch: FetchedBatch, scores: dict[Source, Tensor], gradients: dict[Source, Tensor]
-    ) -> Found | None:
+    def use(self, source: Source, scores: Tensor) -> None:
+        self.source, self.probability = source, is_probability(scores)
+
+    def search(self, batch: FetchedBatch, gradients: dict[Source, ClassGradient]) -> Found | None:
         """Compare one step's gradients with each column of its batch. It may take a few steps to be sure."""
-        tallies, best, best_score = {}, None, _SIGNIFICANT
-        for source, tensor in scores.items():
-            if source not in gradients or not gradients[source].isfinite().all():
-                continue
-            gradient = _by_class(gradients[source])
-            chance = 1 / gradient.shape[1]
-            for guess, agreed, rows in _agreements(source, tensor, gradient, batch):
-                # A regression toward 0 and 1 agrees for most rows, so one output must agree for nearly all.
-                needed = 0.95 if tensor.numel() == len(tensor) else chance + 0.6 * (1 - chance)
-                if rows and agreed >= needed * rows:
-                    earlier_agreed, earlier_rows = self._tallies.get(guess, (0, 0))
-                    agreed, rows = tallies[guess] = agreed + earlier_agreed, rows + earlier_rows
-                    score = (agreed - rows * chance) / math.sqrt(rows * chance * (1 - chance))
-                    if score > best_score and agreed >= 4 and (best is None or best.source == source):
-                        best, best_score = guess, score
-        self._tallies = tallies
-        if best:
-            self.source, self.probability = best.source, is_probability(scores[best.source])
-        return best
+        columns = {key: labels for key, column in candidates(batch).items() if (labels := _whole(column)) is not None}
+        for source, gradient in gradients.items():
+            mappings = {key: self._mapping((source, key), gradient, labels) for key, labels in columns.items()}
+            if fitting := [(*mapping, key) for key, mapping in mappings.items() if mapping]:
+                _, mapping, key = max(fitting, key=lambda fit: fit[0])
+                return Found(source, key, mapping)
+        return None
+
+    def _mapping(
+        self, place: tuple[Source, Key], gradient: ClassGradient, labels: Tensor
+    ) -> tuple[float, int | Table] | None:
+        """How these labels give the classes, and how sure that is. A shift is surer than any table."""
+        if gradient.has_one_output and len(labels.unique()) > 2:  # a regression
+            return None
+        table, rows = self._extend_table(place, labels, gradient.clear_classes())
+        repeats = rows - len(table)
+        if len(set(table.values())) > 1 and shift_of(table) is None and repeats >= len(table):
+            is_sure = repeats * math.log2(len(set(table.values()))) >= _SIGNIFICANT_BITS
+            return (0.0, table) if is_sure else None
+        shifts = {0, int((gradient.lowest_class - labels).mode().values)} if len(labels.unique()) > 1 else {0}
+        scores = [(self._tally((*place, shift), gradient, labels + shift), shift) for shift in sorted(shifts, key=abs)]
+        best = max(scores, key=lambda pair: pair[0])
+        return best if best[0] > _SIGNIFICANT else None
+
+    def _extend_table(self, place: tuple[Source, Key], labels: Tensor, classes: Tensor) -> tuple[Table, int]:
+        """It starts anew whenever a label is trained as a second class."""
+        table, rows = self._tables.pop(place, ({}, 0))
+        pairs = [(label, trained) for label, trained in zip(labels.tolist(), classes.tolist()) if trained >= 0]
+        if any(table.setdefault(label, trained) != trained for label, trained in pairs):
+            return {}, 0
+        self._tables[place] = table, rows + len(pairs)
+        return self._tables[place]
+
+    def _tally(self, guess: tuple[Source, Key, int], gradient: ClassGradient, classes: Tensor) -> float:
+        """By how many standard deviations the agreement of an unbroken series of batches is above chance."""
+        earlier_agreed, earlier_rows = self._tallies.pop(guess, (0, 0))
+        agreed, rows = gradient.agreement(classes)
+        chance = 1 / gradient.classes
+        # A regression toward 0 and 1 agrees for most rows, so one output must agree for nearly all.
+        needed = 0.95 if gradient.has_one_output else chance + 0.6 * (1 - chance)
+        if not rows or agreed < needed * rows:
+            return 0.0
+        agreed, rows = self._tallies[guess] = agreed + earlier_agreed, rows + earlier_rows
+        return (agreed - rows * chance) / math.sqrt(rows * chance * (1 - chance)) if agreed >= 4 else 0.0
 
 
-def _agreements(
-    source: Source, scores: Tensor, gradient: Tensor, batch: FetchedBatch
-) -> Iterator[tuple[Found, int, int]]:
-    """For each column and shift, the rows that are trained toward their label or have learnt it, and all rows."""
-    lowest, trained_toward = gradient.min(1)
-    confidence, predicted = log_probabilities(scores, probability=is_probability(scores)).cpu().max(1)
-    is_sure = (confidence > math.log(0.8)) & (scores.numel() > len(scores))
-    for key, column in candidates(batch).items():
-        labels = column.reshape(-1).real.cpu().long()
-        if not labels.to(column).equal(column.reshape(-1)):  # they are no whole numbers
-            continue
-        shifts = {0}
-        if len(labels.unique()) > 1:
-            shifts.add(int((trained_toward - labels).mode().values))
-        for shift in sorted(shifts, key=abs):
-            learnt = is_sure & (predicted == labels + shift)
-            counted = learnt | (lowest < 0)
-            agreed = counted & (learnt | (trained_toward == labels + shift))
-            yield Found(source, key, shift), int(agreed.sum()), int(counted.sum())
+def _whole(column: Tensor) -> Tensor | None:
+    """None unless the column holds whole numbers."""
+    labels = column.reshape(-1).real.cpu().long()
+    return labels if labels.to(column).equal(column.reshape(-1)) else None
 
 
 def _may_be_a_head(module: nn.Module) -> bool:

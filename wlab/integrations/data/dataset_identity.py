@@ -1,6 +1,7 @@
 """Recognises a dataset by what it holds, since a script may build it anew, reorder it or take another subset of it."""
 
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from wlab.surgery.rng import fork_rng
 
 _PROBES = 8  # samples that are loaded from both datasets when nothing else can be compared
 _CHUNK_BYTES = 2**22
+_PLAIN = (str, bytes, int, float, np.generic, os.PathLike)
 
 
 def translation(dataset: Any, reference: Any) -> Ints | None:
@@ -77,14 +79,20 @@ def _match(dataset: Any, reference: Any) -> Ints | None:
         return _match_rows((dataset,), (reference,))
     if type(dataset) is list:  # the same items, perhaps shuffled
         keys, reference_keys = (np.array([id(item) for item in items]) for items in (dataset, reference))
-        if (found := _positions(keys, reference_keys)).min() >= 0:
+        found = _positions(keys, reference_keys)
+        if found.min() >= 0 or (found.max() >= 0 and not isinstance(dataset[0], _PLAIN)):  # Python shares plain values
             return found
-    if len(dataset) != len(reference):
+    ours, theirs = _entries(dataset), _entries(reference)
+    if ours.keys() != theirs.keys():
         return None
-    same = _have_same_attributes(dataset, reference)
-    if same is None:
-        same = _give_same_samples(dataset, reference)
-    return same_order if same else None
+    are_equal = len(dataset) == len(reference) and _equal(list(ours.values()), list(theirs.values()))
+    if _texts(dataset) != _texts(reference) or all(_is_one_integer(entries[0]) for entries in ours.values()):
+        # The entries do not say which samples these are: they may be mere labels, or files in another folder.
+        return same_order if are_equal and _give_same_samples(dataset, reference) else None
+    if are_equal:
+        return same_order
+    keys, reference_keys = (_entry_hashes(list(entries.values())) for entries in (ours, theirs))
+    return _positions(keys, reference_keys) if _are_distinct(reference_keys) else None
 
 
 def _match_rows(tensors: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> Ints | None:
@@ -93,9 +101,14 @@ def _match_rows(tensors: tuple[Tensor, ...], reference: tuple[Tensor, ...]) -> I
     if _equal(tensors[0], reference[0]):  # the labels may have been made anew
         return np.arange(len(tensors[0]))
     keys, reference_keys = _row_hashes(tensors), _row_hashes(reference)
-    if len(keys) != len(reference_keys) and len(np.unique(reference_keys)) < 0.9 * len(reference_keys):
-        return None  # among so few distinct rows, an equal row need not be the same sample
+    if len(keys) != len(reference_keys) and not _are_distinct(reference_keys):
+        return None
     return _positions(keys, reference_keys)
+
+
+def _are_distinct(keys: Ints) -> bool:
+    """Among few distinct rows, an equal row need not be the same sample."""
+    return len(np.unique(keys)) >= 0.9 * len(keys)
 
 
 def _row_hashes(tensors: tuple[Tensor, ...]) -> Ints:
@@ -112,17 +125,34 @@ def _row_hashes(tensors: tuple[Tensor, ...]) -> Ints:
     return hashes
 
 
-def _have_same_attributes(dataset: Any, reference: Any) -> bool | None:
-    """Compare the arrays and lists with an entry for each sample, and so not the transforms. None if there are none."""
-    ours, theirs = getattr(dataset, "__dict__", {}), getattr(reference, "__dict__", {})
-    by_sample = [name for name, value in ours.items() if _has_entries(value, len(dataset))]
-    if not all(_equal(ours[name], theirs.get(name)) for name in by_sample):
-        return False
-    texts = [name for name, value in ours.items() if isinstance(value, str | os.PathLike)]
-    only_labels = all(_is_one_integer(ours[name][0]) for name in by_sample)
-    if only_labels or any(ours[name] != theirs.get(name) for name in texts):
-        return None
-    return True
+def _entries(dataset: Any) -> dict[str, Any]:
+    """The arrays and lists with an entry for each sample, and so not the transforms."""
+    attributes = sorted(getattr(dataset, "__dict__", {}).items())
+    return {name: value for name, value in attributes if _has_entries(value, len(dataset))}
+
+
+def _texts(dataset: Any) -> dict[str, Any]:
+    attributes = getattr(dataset, "__dict__", {}).items()
+    return {name: value for name, value in attributes if isinstance(value, str | os.PathLike)}
+
+
+def _entry_hashes(attributes: list[Any]) -> Ints:
+    columns = []
+    for entries in attributes:
+        if isinstance(entries, np.ndarray) and not entries.dtype.hasobject:
+            entries = np.ascontiguousarray(entries).reshape(len(entries), -1).view(np.uint8)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about an array that is read-only
+                entries = torch.from_numpy(entries)
+        columns.append(entries if isinstance(entries, Tensor) else torch.tensor(list(map(_hash, entries))))
+    return _row_hashes(tuple(columns))
+
+
+def _hash(entry: Any) -> int:
+    """Of a plain value, and otherwise of which object it is."""
+    if isinstance(entry, tuple | list):
+        return hash(tuple(map(_hash, entry)))
+    return hash(repr(entry)) if isinstance(entry, _PLAIN) else id(entry)
 
 
 def _has_entries(value: Any, length: int) -> bool:
@@ -160,4 +190,4 @@ def _equal(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_equal, a, b))
     if isinstance(a, dict):
         return _equal(tree_leaves(dict(a)), tree_leaves(dict(b)))
-    return isinstance(a, str | bytes | int | float | np.generic | os.PathLike) and bool(a == b)
+    return isinstance(a, _PLAIN) and bool(a == b)

@@ -12,6 +12,7 @@ from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.tracing.tracer import tensors_in
 
 Key = int | str  # a place in a batch: a position in a tuple, or a key in a dict
+_MANY_WRITES = 8  # a buffer that the loop reuses is written to at every step
 
 
 def alike(a: Tensor, b: Tensor) -> bool:
@@ -78,16 +79,36 @@ class FetchedBatch:
         self.first = False  # of its pass
         self.relabels: dict[int, tuple[int, int]] = {}  # those of the run that are written into it
         self.rows_rewritten = self.labels_rewritten = False  # since it was last trained on
+        self.disobeyed = False  # by the pass that last trained on it, whose update is left out
         self._overwritten: tuple[Ints, Ints, list[Tensor]] | None = None  # rows, with the ids and values that they had
 
     @property
     def tensors(self) -> list[Tensor]:
         return [tensor for ref in self.refs if (tensor := ref()) is not None]
 
+    @property
+    def _inputs(self) -> list[Tensor]:
+        return [own for own in self.tensors if own.numel() > self.size] or self.tensors
+
     def has_values_of(self, tensors: Sequence[Tensor]) -> bool:
         """Whether one of these is one of the batch's inputs, or a copy of it."""
-        inputs = [own for own in self.tensors if own.numel() > self.size] or self.tensors
-        return any(alike(own, other) for own in inputs for other in tensors if own.numel() > 1)
+        return any(alike(own, other) for own in self._inputs for other in tensors if own.numel() > 1)
+
+    def has_sums_of(self, tensors: Sequence[Tensor]) -> bool:
+        """Like `has_values_of`, but also if the rows have been mixed with each other, which keeps their sum."""
+        for own, other in self._pairs_of_one_shape(tensors):
+            if own.is_floating_point():
+                ours, theirs = own.detach().to(other.device, torch.float32), other.detach().float()
+                if ((ours - theirs).sum(0).abs() <= 1e-4 * ours.abs().sum(0)).all():
+                    return True
+        return False
+
+    def has_shape_of(self, tensors: Sequence[Tensor]) -> bool:
+        return bool(self._pairs_of_one_shape(tensors))
+
+    def _pairs_of_one_shape(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        dense = [tensor for tensor in tensors if _is_dense(tensor) and tensor.ndim]
+        return [(own, other) for own in self._inputs if _is_dense(own) for other in dense if own.shape == other.shape]
 
     def has_column_of(self, tensors: Sequence[Tensor]) -> bool:
         return self.size > 1 and any(alike(own, other) for own in self.columns.values() for other in tensors)
@@ -99,6 +120,12 @@ class FetchedBatch:
             if own is not None and own.numel() > self.size and not own.is_inference() and own._version != version:
                 return False
         return self.has_values_of(tensors)
+
+    def origins_of(self, tensors: Sequence[Tensor]) -> list[tuple[bool, int]]:
+        """For each input among these: whether it is the batch's own, and how often it has been written to."""
+        own = set(map(id, self.tensors))
+        inputs = [tensor for tensor in tensors if _is_dense(tensor) and tensor.numel() > self.size]
+        return [(id(t) in own, 0 if t.is_inference() else min(t._version, _MANY_WRITES)) for t in inputs]
 
     def is_reordered_in(self, tensors: Sequence[Tensor]) -> bool:
         """Whether one of these holds the rows of one of the batch's tensors, in another order."""

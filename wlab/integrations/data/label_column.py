@@ -1,5 +1,6 @@
 """Where a batch keeps its labels, and which class each label is trained as."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from wlab.engine.api import TARGET_KEYS
 from wlab.integrations.data.fetched_batch import FetchedBatch, Key
 from wlab.surgery.transaction import Transaction
 
+Table = dict[float, int]  # the class of each label
+
 
 class LabelColumn:
     """A script may train label 1 as class 0. wlab shows and takes classes, and writes the dataset's own labels."""
@@ -17,8 +20,8 @@ class LabelColumn:
         self.key: Key | None = None
         self.confirmed = False  # by what a step trained toward; until then the key is a guess
         self._shift: int | None = 0  # class minus label, or None if only the table tells
-        self._table: dict[float, int] = {}  # the class of each label that has been seen
-        self.revision = 0  # changes whenever `to_classes` may give another result
+        self._table: Table = {}  # of the labels that have been seen
+        self.on_change: Callable[[], object] = lambda: None  # called whenever `to_classes` may give another result
 
     @property
     def is_plain(self) -> bool:
@@ -31,9 +34,24 @@ class LabelColumn:
         if len(named or keys) == 1:
             (self.key,) = named or keys
 
-    def confirm(self, key: Key, shift: int) -> None:
-        self.key, self.confirmed, self._shift, self._table = key, True, shift, {}
-        self.revision += 1
+    def drop_guess(self) -> None:
+        if not self.confirmed and self.key is not None:
+            self.key = None
+            self.on_change()
+
+    def confirm(self, key: Key, mapping: int | Table) -> None:
+        """`mapping` is a shift or a table."""
+        self.key, self.confirmed = key, True
+        self._shift, self._table = (mapping, {}) if isinstance(mapping, int) else (shift_of(mapping), dict(mapping))
+        self.on_change()
+
+    def learn(self, new: Table) -> None:
+        """Add labels whose class has not been seen yet."""
+        if not new.keys() <= self._table.keys():
+            before, self._table = self._shift, self._table | new
+            self._shift = shift_of(self._table)
+            if self._shift is None or self._shift != before:
+                self.on_change()
 
     def find(self, batch: FetchedBatch, classes: Tensor, *, binary: bool) -> bool:
         """Look for the column that the loop made these classes from."""
@@ -45,10 +63,9 @@ class LabelColumn:
                 self.confirm(key, 0)
                 return True
         fitting = {key: table for key in candidates(batch) if varied and (table := _table_of(columns[key], trained))}
-        for key, table in sorted(fitting.items(), key=lambda item: (_shift_of(item[1]) is None, len(item[1]))):
-            if _shift_of(table) is not None or len(table) < len(trained):  # without a repeat, any column would fit
-                self.confirm(key, 0)
-                self._shift, self._table = _shift_of(table), table
+        for key, table in sorted(fitting.items(), key=lambda item: (shift_of(item[1]) is None, len(item[1]))):
+            if shift_of(table) is not None or len(table) < len(trained):  # without a repeat, any column would fit
+                self.confirm(key, table)
                 return True
         return False
 
@@ -62,14 +79,9 @@ class LabelColumn:
         new = _table_of(labels, trained)
         if new is None or any(self._table.get(label, known) != known for label, known in new.items()):
             return False
-        if not self._table and _shift_of(new) != self._shift:
+        if not self._table and shift_of(new) != self._shift:
             return False
-        if not new.keys() <= self._table.keys():
-            self._table = self._table | new
-            shift = _shift_of(self._table)
-            if shift is None or shift != self._shift:
-                self.revision += 1
-            self._shift = shift
+        self.learn(new)
         return True
 
     def to_classes(self, labels: Tensor) -> Tensor:
@@ -89,7 +101,11 @@ class LabelColumn:
         return {"key": self.key, "confirmed": self.confirmed, "shift": self._shift, "table": list(self._table.items())}
 
     def load_state_dict(self, saved: dict[str, Any] | None, tx: Transaction) -> None:
-        if saved and saved["confirmed"] and not self.confirmed:
+        """What this process has seen for itself stands."""
+        if self.confirmed:
+            if not saved or (saved["key"], saved["shift"]) != (self.key, self._shift) or self._shift is None:
+                tx.on_commit(self.on_change)  # the labels that are loaded along with this are outdated
+        elif saved and saved["confirmed"]:
             tx.preserve_attributes(self)
             self.key, self.confirmed, self._shift = saved["key"], True, saved["shift"]
             self._table = dict(saved["table"])
@@ -101,13 +117,13 @@ def candidates(batch: FetchedBatch) -> dict[Key, Tensor]:
     return {key: column for key, column in batch.columns.items() if column.reshape(-1).tolist() != drawn}
 
 
-def _table_of(labels: list[float], classes: list[float]) -> dict[float, int] | None:
+def _table_of(labels: list[float], classes: list[float]) -> Table | None:
     """None if one label stands for two classes."""
     table = {label: round(trained) for label, trained in zip(labels, classes)}
     return table if [table[label] for label in labels] == [round(trained) for trained in classes] else None
 
 
-def _shift_of(table: dict[float, int]) -> int | None:
+def shift_of(table: Table) -> int | None:
     shifts = {trained - label for label, trained in table.items()}
     if len(shifts) == 1 and float(shift := shifts.pop()).is_integer():
         return int(shift)

@@ -17,6 +17,7 @@ from wlab.integrations.variables import CallSite, call_site
 from wlab.surgery.layers import Ints, Mask
 
 _MAX_HELD = 512  # batches that a loop may fetch ahead
+_MAX_KEPT = 4  # of those, that wlab keeps alive so as to recognise their copies
 _SMALLEST_BATCH = 2  # that a denial leaves, since a BatchNorm cannot train on one sample
 _numbers = count()
 
@@ -49,6 +50,7 @@ class TrackedLoader:
         self.has_ids &= getattr(loader, "in_order", True)
         self.drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))
         self.held: deque[FetchedBatch] = deque(maxlen=_MAX_HELD)  # handed out, and not yet used
+        self.ahead = 0  # how many were held when the loop last trained on one
         self.site: CallSite = ()  # where its latest pass began
         self.iterating: Callable[[], object] = lambda: None  # gives the SamplerProxy of the pass that is under way
         self.finished_a_pass = False
@@ -131,6 +133,7 @@ class Loaders:
         self._tensor_ids: dict[int, int] = {}  # by id of the weak reference
         self.newest: tuple[TrackedLoader, FetchedBatch] | None = None
         self.newest_data: Any = None
+        self._kept: deque[Any] = deque(maxlen=_MAX_KEPT)
 
     def __iter__(self) -> Iterator[TrackedLoader]:
         return iter(list(self._tracked))
@@ -152,8 +155,13 @@ class Loaders:
     def add(self, proxy: SamplerProxy, ids: Ints | None, data: Any) -> FetchedBatch:
         tracked, batch = proxy.tracked, FetchedBatch(ids, data, self._forget)
         batch.pass_token, batch.first = proxy.token, proxy.fresh
+        if self.newest and (held := self.newest[0].held) and held[-1] is self.newest[1]:
+            self._kept.append(self.newest_data)
+        elif self._kept:
+            self._kept.popleft()
         if proxy.fresh:
-            tracked.held.clear()
+            while len(tracked.held) > tracked.ahead:  # a prefetcher goes on into the next pass
+                tracked.held.popleft()
             tracked.iterating, proxy.fresh = weakref.ref(proxy), False
         tracked.held.append(batch)
         for ref in batch.refs:

@@ -1,5 +1,6 @@
 """Reads each sample's label, scores and loss off a backward pass, and checks them against what was really trained."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from wlab.engine.api import Forward, State, reordered_note, scores_of
-from wlab.integrations.data.class_scores import Source, has_other_targets, log_probabilities
+from wlab.integrations.data.class_gradients import ClassGradient, log_probabilities
+from wlab.integrations.data.class_scores import Source
 from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
@@ -18,6 +20,7 @@ from wlab.text import Note
 
 # The checks cost a device sync, so after the first passes only one in so many is checked.
 _FIRST_PASSES, _CHECK_EVERY = 32, 16
+_FIRST_OF_A_FORM = 8  # passes that are checked when a loop starts to work in another way
 _NO_LOSSES = Note(
     "There is no per-sample loss: wlab saw neither class scores nor a single torch loss with a value for each sample.",
     "no_sample_losses",
@@ -60,10 +63,17 @@ class SampleReader:
         self._state, self._samples, self._task, self._notices = state, state.train, task, notices
         self._column, self._class_scores = task.label_column, task.class_scores
         self._passes = 0
-        self._revision = self._column.revision
-        self._own_labels = False
-        self.mixes = False
+        self._forms: Counter[object] = Counter()
+        self._passes_of_form = 0  # that the latest pass has
+        self._saw_unmixed = False  # a pass with intact inputs, or with a torch loss and one label for each row
         self.shows_cross_entropy = False
+        self._column.on_change = self._samples.forget_labels
+        if task.mixes:  # the run has been resumed
+            self._note_mixing()
+
+    @property
+    def mixes(self) -> bool:
+        return self._task.mixes
 
     @property
     def checks_next(self) -> bool:
@@ -77,7 +87,9 @@ class SampleReader:
             reading.targets = list({id(target): target for target in same_scores}.values())
             self._class_scores.searching = False
             self._class_scores.forget()
-        elif reading.batch and reading.batch.columns and (reading.checked or self._class_scores.source is not None):
+        elif reading.batch and reading.batch.columns and (reading.checked or self._task.classes is not None):
+            if self._column.confirmed:
+                reading.checked |= self._is_new_form(reading, losses) | self._has_new_labels(reading.batch)
             reading.scores = self._class_scores.take(output, size)
             for source, scores in reading.scores.items():
                 if reading.checked and scores.requires_grad:
@@ -85,8 +97,21 @@ class SampleReader:
         if self._passes == _FIRST_PASSES:
             self._class_scores.searching = False
 
+    def _is_new_form(self, reading: Reading, losses: list[Loss]) -> bool:
+        """Mixing that starts late mostly shows, without a sync, in the kinds of loss or in how the inputs were made."""
+        assert reading.batch
+        form = (*((loss.name, loss.target.ndim) for loss in losses), *reading.batch.origins_of(reading.inputs()))
+        self._forms[form] = self._passes_of_form = self._forms[form] + 1
+        return self._passes_of_form <= _FIRST_OF_A_FORM
+
+    def _has_new_labels(self, batch: FetchedBatch) -> bool:
+        labels = batch.columns.get(self._column.key)  # type: ignore[arg-type]
+        return not self._column.is_plain and labels is not None and bool((self._column.to_classes(labels) < 0).any())
+
     def after_backward(self, reading: Reading, value: Tensor) -> Forward:
         """The tensors of the result are copies, since the script may write into its own."""
+        if reading.batch and reading.batch.disobeyed:  # the loop has trained on an older state of it
+            return Forward(value, None, None, None)
         checks_order = reading.checked and reading.alone and self._samples.in_order
         if checks_order and reading.batch and reading.batch.is_reordered_in(reading.inputs()):
             self._stop_records()
@@ -94,9 +119,6 @@ class SampleReader:
             scores, classes, unmixed = self._from_torch_loss(reading)
         else:
             scores, classes, unmixed = self._from_gradient(reading)
-        if self._revision != self._column.revision:
-            self._revision = self._column.revision
-            self._samples.forget_labels()
         if not unmixed:
             return Forward(value, None, None, None)
         losses = self._losses(reading, scores, classes)
@@ -116,7 +138,8 @@ class SampleReader:
         loss, batch, task = reading.loss, reading.batch, self._task
         assert loss
         threshold = THRESHOLDS.get(loss.name)
-        if task.classes is None and reading.checked and self._is_classification(reading, binary=threshold is not None):
+        is_open = task.classes is None or (not self._column.confirmed and task.fits(loss.scores))
+        if is_open and reading.checked and self._is_classification(reading, binary=threshold is not None):
             task.set_classes(loss.scores, threshold)
         if len(reading.targets) > 1 and not all(map(loss.target.equal, reading.targets)):
             self._note_mixing()
@@ -124,11 +147,12 @@ class SampleReader:
         if task.classes is None or not task.fits(loss.scores):
             return None, None, reading.alone or (reading.torch_losses == 1 and self._is_about_the_batch(reading))
         must_check = reading.checked or not reading.alone or not self._column.is_plain or bool(batch and batch.relabels)
-        can_check = self._column.confirmed and self._samples.in_order and not self._own_labels
+        can_check = self._column.confirmed and self._samples.in_order and not task.why_no_relabel
         if batch and must_check and can_check and not self._column.explains(batch, loss.target):
             if not reading.alone:
                 return None, None, False
             self._labels_differ(reading, batch)
+        self._saw_unmixed = True
         return loss.scores, loss.target, True
 
     def _is_classification(self, reading: Reading, *, binary: bool) -> bool:
@@ -139,17 +163,25 @@ class SampleReader:
         if self._column.confirmed:
             return any(self._column.explains(batch, target) for target in targets)
         if any(self._column.find(batch, target, binary=binary) for target in targets):
+            self._task.why_no_relabel = None
+            self._notices.note("labels", None)
             return True
-        if reading.alone and batch.is_reordered_in(targets) and not batch.is_intact_in(reading.inputs()):
+        if not reading.alone or not _could_be_classes(targets[0]):
+            return False
+        if batch.is_reordered_in(targets) and not batch.is_intact_in(reading.inputs()):
             self._stop_records()
-            return True
-        return False
+        elif batch.columns and not self._task.why_no_relabel:
+            self._note_own_labels()
+        return True
 
     def _labels_differ(self, reading: Reading, batch: FetchedBatch) -> None:
-        if not batch.is_intact_in(reading.inputs()):
+        if batch.is_intact_in(reading.inputs()):
+            self._note_own_labels()
+        else:
             self._stop_records()
-            return
-        self._own_labels = True
+
+    def _note_own_labels(self) -> None:
+        self._column.drop_guess()
         self._task.why_no_relabel = _OWN_LABELS
         message = f"`wlab relabel` has no effect in this run: {_OWN_LABELS}."
         self._notices.note("labels", Note(message, "labels_replaced"))
@@ -162,7 +194,7 @@ class SampleReader:
         self._notices.note("order", reordered_note("loop"))
 
     def _note_mixing(self) -> None:
-        self.mixes = True
+        self._task.mixes = True
         self._samples.why_no_results = _MIXED
         message = f"Only steps with unmixed samples give predictions, per-sample losses and train-acc: {_MIXED}."
         self._notices.note("mixing", Note(message, "samples_mixed"))
@@ -170,31 +202,56 @@ class SampleReader:
     # Any other loss
 
     def _from_gradient(self, reading: Reading) -> tuple[Tensor | None, Tensor | None, bool]:
-        batch, class_scores = reading.batch, self._class_scores
-        if batch is None or not self._samples.in_order:
-            return None, None, reading.alone
-        if class_scores.source is None and (found := class_scores.search(batch, reading.scores, reading.gradients)):
-            if not self._column.confirmed:
-                self._column.confirm(found.key, found.shift)
-            scores = reading.scores[found.source]
-            if self._task.classes is None:
-                threshold = 0.5 if class_scores.probability else 0.0
-                self._task.set_classes(scores, threshold if scores.numel() == len(scores) else None)
-        source, key = class_scores.source, self._column.key
+        batch, task = reading.batch, self._task
+        if batch is None or not self._samples.in_order or task.why_no_relabel:
+            return None, None, reading.alone and not self.mixes
+        gradients = {source: ClassGradient(reading.scores[source], g) for source, g in reading.gradients.items()}
+        if self._class_scores.source is None:
+            self._find_scores(reading, batch, gradients)
+        source, key = self._class_scores.source, self._column.key
         if source is None or source not in reading.scores or key is None or key not in batch.columns:
-            return None, None, not self.mixes and self._is_about_the_batch(reading)
-        scores, classes = reading.scores[source], self._column.to_classes(batch.columns[key]).reshape(-1)
-        if not self._is_about_the_batch(reading) or not self._task.fits(scores):
+            return None, None, task.classes is None and not self.mixes and self._is_about_the_batch(reading)
+        scores, labels, gradient = reading.scores[source], batch.columns[key].reshape(-1), gradients.get(source)
+        if not self._is_about_the_batch(reading) or not task.fits(scores):
             return None, None, False
-        if not (self.mixes or source in reading.gradients) or batch.is_intact_in(reading.inputs()):
-            return scores, classes, True
-        if not self.mixes:
-            log_probability = log_probabilities(scores, probability=class_scores.probability)
-            if not has_other_targets(reading.gradients[source], log_probability, classes):
-                return scores, classes, True
-            self._samples.forget_results()  # since earlier steps may have been mixed too
+        if self.mixes and not batch.is_intact_in(reading.inputs()):
+            return None, None, False
+        if gradient and not self._is_trained_toward(
+            labels.cpu(), gradient, intact=batch.is_intact_in(reading.inputs())
+        ):
+            return None, None, False
+        return scores, self._column.to_classes(labels), True
+
+    def _find_scores(self, reading: Reading, batch: FetchedBatch, gradients: dict[Source, ClassGradient]) -> None:
+        task, scores = self._task, reading.scores
+        likely = {s: gradients[s] for s in scores if s in gradients and gradients[s].could_be_of_classes()}
+        if self._column.confirmed and task.classes is not None:  # an earlier loss has shown them, or an earlier run
+            if (source := next((s for s in likely if task.fits(scores[s])), None)) is not None:
+                self._class_scores.use(source, scores[source])
+        elif found := self._class_scores.search(batch, likely):
+            self._class_scores.use(found.source, own := scores[found.source])
+            threshold = 0.5 if self._class_scores.probability else 0.0
+            task.set_classes(own, threshold if own.numel() == len(own) else None)
+            if not self._column.confirmed:
+                self._column.confirm(found.key, found.mapping)
+
+    def _is_trained_toward(self, labels: Tensor, gradient: ClassGradient, *, intact: bool) -> bool:
+        """The check of a pass. `intact` says whether the model has got the inputs as they were loaded."""
+        trained, classes = gradient.clear_classes(), self._column.to_classes(labels)
+        if not self._column.is_plain:
+            new = (classes < 0) & (trained >= 0)
+            self._column.learn(dict(zip(labels[new].tolist(), trained[new].tolist())))
+            classes = self._column.to_classes(labels)
+        if intact:
+            self._saw_unmixed = True
+            if (differ := int(((trained >= 0) & (trained != classes)).sum())) >= 4 and differ > len(classes) / 2:
+                self._note_own_labels()
+            return not self._task.why_no_relabel
+        if gradient.has_other_targets(classes) or (self._saw_unmixed and gradient.favours_a_second_class(classes)):
+            if self._passes_of_form > 1 or not self._saw_unmixed:  # earlier passes may have been mixed too
+                self._samples.forget_results()
             self._note_mixing()
-        return None, None, False
+        return not self.mixes
 
     # Losses
 
@@ -215,6 +272,12 @@ class SampleReader:
         elif not self._task.has_sample_losses:
             self._notices.note("losses", _NO_LOSSES)
         return losses
+
+
+def _could_be_classes(target: Tensor) -> bool:
+    """The target of a contrastive loss is a row's position, or the same for all rows."""
+    target = target.detach().reshape(-1)
+    return len(target.diff().unique()) > 1 and target.equal(target.round() if target.is_floating_point() else target)
 
 
 def cross_entropies(log_probability: Tensor, classes: Tensor) -> Tensor:
