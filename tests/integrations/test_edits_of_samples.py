@@ -258,6 +258,23 @@ def test_edits_are_refused_once_the_loop_trains_on_other_data(tmp_path):
                 edit()
 
 
+@pytest.mark.parametrize("own_class", [False, True])
+def test_edits_are_refused_once_a_dataset_is_shuffled_within(own_class, tmp_path):
+    def batches(model):
+        x, y = X.clone(), Y.clone()
+        loader = loader_of(Augmented(x, y, noise(0)) if own_class else TensorDataset(x, y))
+        while True:
+            yield from loader
+            rows = torch.randperm(SIZE)
+            x[:], y[:] = x[rows], y[rows]
+
+    with witnessed(tmp_path, batches) as (run, _):
+        run.step(6)
+        assert {record.encounters for record in run.samples()} == {1}
+        with refused("batches_unmatched", "reordered"):
+            run.deny([1])
+
+
 def test_a_denial_holds_for_the_first_batch(tmp_path):
     with witnessed(tmp_path, lambda _: epochs(loader_of(shuffle=False))) as (run, witness):
         run.deny([0, 17])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wlab.engine.api import DataSource, LoadFailure, State
 from wlab.errors import Refused
-from wlab.integrations.data.dataset_identity import translation
+from wlab.integrations.data.dataset_identity import has_moved, marks_of, translation
 from wlab.integrations.data.fetched_batch import FetchedBatch, alike, count_rows, items_of
 from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
 from wlab.integrations.loop_task import LoopTask
@@ -25,6 +25,7 @@ _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wl
 _TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
 _UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
+_MOVED = "the script has reordered or replaced the samples within its dataset"
 
 
 class Claim(NamedTuple):
@@ -104,6 +105,7 @@ class BatchFilter:
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
         self.last_data: Any = None
+        self._marks, self._has_moved = marks_of(tracked.dataset if tracked else None), False
         self._samples.out_of_reach = self._out_of_reach
         if tracked:
             if type(tracked.dataset) is list:  # the script may shuffle it in place
@@ -116,6 +118,8 @@ class BatchFilter:
     # Loaders
 
     def _numbering(self, tracked: TrackedLoader) -> _Numbering | None:
+        if self._has_moved:
+            return None
         if tracked not in self._numberings:
             source, table = self._samples.source, None
             if source.stream:  # there are no ids to translate
@@ -144,10 +148,19 @@ class BatchFilter:
     def pass_begins(self, tracked: TrackedLoader) -> None:
         """A new loader is taken for the training loader if it has the same data, at the same place in the script."""
         self._mode_at_pass[tracked] = mode = self._task.model.training
-        if tracked.trains and type(tracked.dataset) is list and (numbering := self._numbering(tracked)):
+        if self._has_moved or has_moved(self._samples.source.dataset, self._marks):
+            self._lose_ids()
+        elif tracked.trains and type(tracked.dataset) is list and (numbering := self._numbering(tracked)):
             numbering.table = translation(tracked.dataset, self._samples.source.dataset)
         elif not tracked.trains and self._sites.get(tracked.site) == mode and self._numbering(tracked):
             self._adopt(tracked)
+
+    def _lose_ids(self) -> None:
+        """An edit would now hit another sample than the one that it was made for."""
+        self._has_moved = True
+        for tracked in self._loaders:
+            tracked.denied = lambda: None
+        self._report(_MOVED)
 
     def release(self) -> None:
         for tracked in self._loaders:
@@ -348,14 +361,15 @@ class BatchFilter:
 
     def _set_unmatched(self, passes: int) -> None:
         self._unmatched = passes
-        if self._samples.source.stream:
-            return
-        if passes < _MAX_UNMATCHED:
-            self._samples.why_unmatched = None
+        if not (self._samples.source.stream or self._has_moved):
+            self._report(_UNMATCHED if passes >= _MAX_UNMATCHED else None)
+
+    def _report(self, why: str | None) -> None:
+        self._samples.why_unmatched = why
+        if why is None:
             self._notices.note("batches", None)
             return
-        self._samples.why_unmatched = _UNMATCHED
-        message = f"Sample records stand still, and denials and relabels may not apply: {_UNMATCHED}."
+        message = f"Sample records stand still, and denials and relabels may not apply: {why}."
         self._notices.note("batches", Note(message, "batches_unmatched"))
         if self._has_edits:
             self._notices.warn_once(message)

@@ -45,6 +45,25 @@ def is_subset_of(dataset: Any, reference: Any) -> bool:
     return _without_subsets(dataset)[0] is _without_subsets(reference)[0]
 
 
+def marks_of(dataset: Any) -> list[Ints]:
+    """For each array or list of inputs, hashes of a few entries. They change if the script shuffles it in place."""
+    if not _has_ids(dataset) or type(dataset) is list:
+        return []
+    base = dataset
+    while type(base) is Subset and _has_ids(base.dataset):
+        base = base.dataset
+    ids = [i % len(base) for i in range(_PROBES)]  # the first ones, since a dataset may grow
+    attributes = base.tensors if type(base) is TensorDataset else _entries(base).values()
+    inputs = [entries for entries in attributes if entries[0] is not None and not _is_one_integer(entries[0])]
+    return [_entry_hashes([e[ids] if isinstance(e, Tensor | np.ndarray) else [e[i] for i in ids]]) for e in inputs]
+
+
+def has_moved(dataset: Any, marks: list[Ints]) -> bool:
+    """Whether its indices no longer stand for the samples that they did when the marks were taken."""
+    now = marks_of(dataset) if marks else []
+    return bool(now) and len(now) == len(marks) and all((a != b).mean() > 0.5 for a, b in zip(now, marks))
+
+
 def _has_ids(dataset: Any) -> bool:
     return not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__") and len(dataset) > 0
 

@@ -195,6 +195,8 @@ class SampleReader:
 
     def _note_mixing(self) -> None:
         self._task.mixes = True
+        if not self._task.has_sample_losses:
+            self._notices.note("losses", None)
         self._samples.why_no_results = _MIXED
         message = f"Only steps with unmixed samples give predictions, per-sample losses and train-acc: {_MIXED}."
         self._notices.note("mixing", Note(message, "samples_mixed"))
