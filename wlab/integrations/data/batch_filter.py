@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wlab.engine.api import DataSource, LoadFailure, State
 from wlab.errors import Refused
-from wlab.integrations.data.dataset_identity import translation
+from wlab.integrations.data.dataset_identity import has_moved, marks_of, translation
 from wlab.integrations.data.fetched_batch import FetchedBatch, alike, count_rows, items_of
 from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
 from wlab.integrations.loop_task import LoopTask
@@ -22,8 +22,10 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import Note
 
 _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
+_TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
 _UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
+_MOVED = "the script has reordered or replaced the samples within its dataset"
 
 
 class Claim(NamedTuple):
@@ -97,11 +99,14 @@ class BatchFilter:
         self._mode_at_pass: weakref.WeakKeyDictionary[TrackedLoader, bool] = weakref.WeakKeyDictionary()
         self._latest: FetchedBatch | None = None
         self._reuses = False  # the loop keeps its batches and comes back to them, as `itertools.cycle` does
-        self._unmatched = 0
+        self._on_stored = False  # and it has loaded none since
+        self._unmatched = self._in_doubt = 0
         self._any_denied: tuple[Mask | None, bool] = (None, False)
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
         self.last_data: Any = None
+        self._marks, self._has_moved = marks_of(tracked.dataset if tracked else None), False
+        self._samples.out_of_reach = self._out_of_reach
         if tracked:
             if type(tracked.dataset) is list:  # the script may shuffle it in place
                 state.train.source.dataset = list(tracked.dataset)
@@ -113,6 +118,8 @@ class BatchFilter:
     # Loaders
 
     def _numbering(self, tracked: TrackedLoader) -> _Numbering | None:
+        if self._has_moved:
+            return None
         if tracked not in self._numberings:
             source, table = self._samples.source, None
             if source.stream:  # there are no ids to translate
@@ -141,10 +148,19 @@ class BatchFilter:
     def pass_begins(self, tracked: TrackedLoader) -> None:
         """A new loader is taken for the training loader if it has the same data, at the same place in the script."""
         self._mode_at_pass[tracked] = mode = self._task.model.training
-        if tracked.trains and type(tracked.dataset) is list and (numbering := self._numbering(tracked)):
+        if self._has_moved or has_moved(self._samples.source.dataset, self._marks):
+            self._lose_ids()
+        elif tracked.trains and type(tracked.dataset) is list and (numbering := self._numbering(tracked)):
             numbering.table = translation(tracked.dataset, self._samples.source.dataset)
         elif not tracked.trains and self._sites.get(tracked.site) == mode and self._numbering(tracked):
             self._adopt(tracked)
+
+    def _lose_ids(self) -> None:
+        """An edit would now hit another sample than the one that it was made for."""
+        self._has_moved = True
+        for tracked in self._loaders:
+            tracked.denied = lambda: None
+        self._report(_MOVED)
 
     def release(self) -> None:
         for tracked in self._loaders:
@@ -176,6 +192,17 @@ class BatchFilter:
         relabels = self._samples.relabels
         return {i: relabels[i] for i in ids.tolist() if i in relabels} if relabels else {}
 
+    def _out_of_reach(self, ids: Ints) -> Ints:
+        """Those that a loop which lives off its stored batches has in none of them."""
+        if not self._on_stored or self.tracked is None or self.tracked.in_pass:
+            return ids[:0]
+        stored = [
+            numbering.ids(batch.drawn)
+            for tracked, batch in self._loaders.live_batches()
+            if tracked.trains and batch.drawn is not None and (numbering := self._numbering(tracked))
+        ]
+        return np.setdiff1d(ids, np.concatenate(stored)) if stored else ids[:0]
+
     def hand_out(self, proxy: SamplerProxy, indices: Ints | None, data: Any) -> tuple[Any] | None:
         """A training batch as the loop gets it. One that was loaded ahead of a denial is skipped, or loaded again."""
         numbering, relabels = self._numbering(proxy.tracked), {}
@@ -194,7 +221,7 @@ class BatchFilter:
                 except Refused as error:  # the batch keeps its old labels, so its update will be left out
                     self._notices.warn_once(str(error))
         self._loaders.add(proxy, indices, data).relabels = relabels
-        self.last_data = data
+        self.last_data, self._on_stored = data, False
         return (data,)
 
     def _identify(self, tracked: TrackedLoader, batch: FetchedBatch) -> Ints | None:
@@ -212,16 +239,24 @@ class BatchFilter:
 
     def rewrite_held(self) -> None:
         """Write the latest edits into the batches that the loop has been given already."""
-        current = (self._samples.denied, self._samples.relabels, self._reuses)
+        may_reuse = self._reuses or self._unmatched > 0
+        current = (self._samples.denied, self._samples.relabels, may_reuse)
         if all(now is before for now, before in zip(current, self._rewritten_for)):
             return
         self._rewritten_for = current
         for tracked, batch in self._loaders.live_batches():
             is_held = batch in tracked.held
-            if tracked.trains and (is_held or self._reuses):
+            if tracked.trains and (is_held or may_reuse):
                 self._rewrite(tracked, batch)
-                if self._reuses:  # the loop takes it from its store when it needs it, so it has no copy
-                    batch.rows_rewritten = batch.labels_rewritten = False
+                if not is_held and (batch.rows_rewritten or batch.labels_rewritten):
+                    self._in_doubt = _TAKEN_AHEAD + 1
+
+    def _count_down_doubt(self) -> None:
+        """After a few passes, the loop has taken its batch from its store since the rewrite, so it has no old copy."""
+        self._in_doubt -= 1
+        for tracked, batch in () if self._in_doubt else self._loaders.live_batches():
+            if batch not in tracked.held:
+                batch.rows_rewritten = batch.labels_rewritten = False
 
     def before_forward(self, inputs: Callable[[], Sequence[Tensor]]) -> None:
         """The loop may come back to a batch that it was given before an edit."""
@@ -256,6 +291,8 @@ class BatchFilter:
     def claim(self, inputs: Callable[[], Sequence[Tensor]], target: Tensor | None) -> Claim:
         if (tracked := self.tracked) is None:
             return Claim(None, obeys=True, is_new=True)
+        if self._in_doubt:
+            self._count_down_doubt()
         found: tuple[TrackedLoader, FetchedBatch] | None
         newest = self._loaders.newest
         if len(tracked.held) == 1 and newest and newest[1] is tracked.held[0] and not self._reuses:
@@ -275,11 +312,14 @@ class BatchFilter:
             while tracked.held.popleft() is not batch:  # the loop has passed over those before it
                 pass
         elif batch is not latest:
-            self._reuses, starts_epoch = True, batch.first
+            self._reuses = self._on_stored = True
+            starts_epoch = batch.first
+        tracked.ahead = len(tracked.held)
         if self._unmatched:
             self._set_unmatched(0)
         self._identify(tracked, batch)
         obeys = self._obeys(batch) and self._saw_the_rewrite(batch, inputs, target)
+        batch.disobeyed = not obeys
         return Claim(batch, obeys, batch is not latest, starts_epoch)
 
     def _match(self, inputs: Sequence[Tensor], target: list[Tensor]) -> tuple[TrackedLoader, FetchedBatch] | None:
@@ -301,6 +341,9 @@ class BatchFilter:
             if pair[1].has_values_of(inputs):
                 return pair
         for pair in held + earlier:
+            if pair[1].has_sums_of(inputs):
+                return pair
+        for pair in held + earlier:
             if pair[1].has_column_of([*target, *inputs]):
                 return pair
         return held[0] if len(held) == 1 else None
@@ -313,19 +356,20 @@ class BatchFilter:
             tracked.held.popleft()
         self._latest = None
         self._set_unmatched(self._unmatched + 1)
-        obeys = all(self._obeys(batch) and not batch.rows_rewritten for batch in suspects)
+        obeys = not self._in_doubt and all(self._obeys(batch) and not batch.rows_rewritten for batch in suspects)
         return Claim(None, obeys, is_new=True)
 
     def _set_unmatched(self, passes: int) -> None:
         self._unmatched = passes
-        if self._samples.source.stream:
-            return
-        if passes < _MAX_UNMATCHED:
-            self._samples.why_unmatched = None
+        if not (self._samples.source.stream or self._has_moved):
+            self._report(_UNMATCHED if passes >= _MAX_UNMATCHED else None)
+
+    def _report(self, why: str | None) -> None:
+        self._samples.why_unmatched = why
+        if why is None:
             self._notices.note("batches", None)
             return
-        self._samples.why_unmatched = _UNMATCHED
-        message = f"Sample records stand still, and denials and relabels may not apply: {_UNMATCHED}."
+        message = f"Sample records stand still, and denials and relabels may not apply: {why}."
         self._notices.note("batches", Note(message, "batches_unmatched"))
         if self._has_edits:
             self._notices.warn_once(message)
@@ -336,9 +380,12 @@ class BatchFilter:
         """The loop may have made its own copies of a batch before wlab wrote into it."""
         rows, labels = batch.rows_rewritten, batch.labels_rewritten
         batch.rows_rewritten = batch.labels_rewritten = False
-        if rows and not batch.has_values_of(inputs()):
+        if rows and not (batch.has_values_of(inputs()) or batch.has_sums_of(inputs())):
             return False
-        if target is None or not (rows or labels):
+        if not (rows or labels):
             return True
+        if target is None:  # its labels cannot be seen, so go by whether the loop works on copies
+            has_own = any(batch is found for _, found in self._loaders.batches_with(inputs()))
+            return not labels or (has_own and self._task.label_column.is_plain)
         classes = [self._task.label_column.to_classes(column) for column in batch.columns.values()]
         return any(alike(own, target) for own in (*batch.tensors, *classes))
