@@ -39,6 +39,7 @@ manual: .venv/dev-installed
 soak: .venv/dev-installed
 	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/slow/test_crashes.py tests/slow/test_fuzz.py
 	WLAB_TEST_SIGNALS=200 $(BIN)/pytest -q tests/slow/test_signals.py
+	WLAB_TEST_LOOPS=1000 $(BIN)/pytest -q tests/integrations/test_loop_shapes.py
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed

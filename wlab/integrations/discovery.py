@@ -118,6 +118,7 @@ class Discovery:
             [tracked for tracked, _ in loaders.batches_with(inputs)],
             [tracked for tracked in with_batches if any(batch.has_values_of(inputs) for batch in tracked.held)],
             [tracked for tracked in with_batches if tracked.in_pass],
+            [tracked for tracked in with_batches if tracked.held[-1].has_shape_of(inputs)],  # next(iter(loader))
         ):
             if found:
                 return min(found, key=_rank_of)

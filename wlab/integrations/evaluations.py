@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from wlab.engine.api import Forward, State, accuracy, scores_of
-from wlab.integrations.data.class_scores import log_probabilities
+from wlab.integrations.data.class_gradients import log_probabilities
 from wlab.integrations.data.dataset_identity import is_subset_of, share_in
 from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.data.loaders import TrackedLoader, plain_loader

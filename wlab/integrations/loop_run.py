@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ class LoopRun:
                 loader=tracked.loader if tracked else None,
                 has_ids=tracked is None or tracked.has_ids,
                 has_labels=task.label_column.key is not None,
-                parts={"labels": task.label_column},
+                parts={"labels": task},
                 batch_size=size,
                 steps_taken=steps_taken,
             )
@@ -101,8 +102,13 @@ class LoopRun:
         changes: list[Any] = []
         listeners = self.tracker.run.state.change_listeners
         listeners.append(changes.append)
+        model = self.tracker.task.model
         try:
-            self.tracker.boundary()
+            with ExitStack() as stack:  # a dry run puts the weights back, and must leave the graph valid too
+                for tensor in (*model.parameters(), *model.buffers()):
+                    if not tensor.is_inference():
+                        stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
+                self.tracker.boundary()
         finally:
             listeners.remove(changes.append)
         return self._resumes or any(change is None or change.row.kind == "weights" for change in changes)
