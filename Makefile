@@ -11,10 +11,11 @@ demo: .venv/installed
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
-# Surgery and `attach` again, on a second torch and with torchvision. That environment takes about 6 GB.
+# Surgery and `attach` again, on a second torch and with torchvision, and the public training scripts if
+# ../shared/scripts has them. That environment takes about 6 GB.
 test-zoo: .venv-zoo/installed
-	.venv-zoo/bin/pytest -q -n 2 tests/slow/test_libraries.py tests/integrations/test_attach.py \
-		tests/surgery/test_architectures.py tests/surgery/test_survival.py
+	.venv-zoo/bin/pytest -q -n 2 tests/slow/test_public_scripts.py tests/slow/test_libraries.py \
+		tests/integrations/test_attach.py tests/surgery/test_architectures.py tests/surgery/test_survival.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("harness", "loops")
+pytest.register_assert_rewrite("harness", "loops", "styles", "witnessed")
 from harness import Process, Served, write_model  # noqa: E402
 
 

@@ -94,3 +94,23 @@ def test_a_quick_part_of_the_zoo(name):
             outcome, detail = subject.ours(layer, operation)
             shuffled = name.startswith("shuffle") and operation != "sort" and layer.name.endswith("branch2.5")
             assert outcome == "works" or (outcome == "refused" and shuffled), (str(layer), operation, detail)
+
+
+def test_a_model_file_with_timms_lookahead_resumes_to_the_same_bits(serve):
+    pytest.importorskip("timm", reason="it needs the second environment: make test-zoo")
+    source = """
+        from timm.optim import create_optimizer_v2
+        model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10), nn.ReLU(), nn.Linear(10, 3))
+        optimizer = create_optimizer_v2(model, "lookahead_adam", lr=0.01)
+    """
+
+    def weights(run):
+        return [parameter.tolist() for parameter in run.model.parameters()]
+
+    unbroken = serve(source, folder="unbroken")
+    unbroken.step(16)
+    wanted = weights(unbroken)
+    serve(source).step(8)
+    resumed = serve()
+    resumed.step(8)
+    assert resumed.status().step == 16 and weights(resumed) == wanted

@@ -134,10 +134,10 @@ class LoopDetector:
             return None
         inner = module if module in self._members or not module._modules else unwrap(module, checked=False)
         with_gradients = torch.is_grad_enabled() and not torch._C._is_tracing()
-        if self.tracker and inner not in self._members:
-            if not (with_gradients and self._has_new_optimizer and self._is_next_model(inner)):
-                return self._enters_another(inner, args, kwargs)
+        if self._has_new_optimizer and with_gradients and self.tracker and self._is_next_model(inner):
             self._move_on("another model")
+        if self.tracker and inner not in self._members:
+            return self._enters_another(inner, args, kwargs)
         if self.tracker is None:
             if not self._may_be_the_model(inner):
                 return None
@@ -362,6 +362,8 @@ class LoopDetector:
         self._strangers.add(module)
         optimizers, model = self.tracker.optimizers, self.tracker.task.model
         new = [optimizer for optimizer in self._optimizers.that_train(module) if optimizer not in optimizers.followed]
+        if new and module in self._members:
+            return optimizers.has_other_parameters  # a new head, say
         if not new or not set(module.parameters()).isdisjoint(model.parameters()):
             return False
         return optimizers.main_is_gone or (type(module) is type(model) and optimizers.main_variable is None)

@@ -1,6 +1,7 @@
 """The optimizers of a user's own loop. The updates of the main one are the run's steps."""
 
 import weakref
+from statistics import fmean
 from typing import Any
 
 from torch import nn
@@ -31,9 +32,10 @@ class FollowedOptimizer:
     def __init__(self, optimizer: Optimizer, name: str, *, in_network: bool) -> None:
         self.optimizer, self.name = optimizer, name
         self.in_network = in_network  # edits and checkpoints cover its state
-        self.patience = _PATIENCE
+        self.patience, self.groups = _PATIENCE, len(optimizer.param_groups)
         self.pending = PendingPasses(optimizer)
         self.losses: list[float] = []  # of its updates since the last step, unless it is the main one
+        self.leads = False  # in the loop its updates come ahead of the main one's, so they belong to the next step
         self.updating = False
 
     @property
@@ -48,7 +50,7 @@ class LoopOptimizers:
         self.followed: dict[Optimizer, FollowedOptimizer] = {}
         self.main, *_ = (self._add(optimizer, in_network=True) for optimizer in optimizers)
         self.main_variable = variable_of(self.main.optimizer)
-        self._decided = main_is_named
+        self._decided, self._main_has_stepped = main_is_named, False
         self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.since_main: list[Optimizer] = []  # the others, in the order in which they have stepped since it did
         self.updates_since_main = 0
@@ -67,6 +69,20 @@ class LoopOptimizers:
         """Whether the script has dropped it, or given its variable to another."""
         return self.main_variable is not None and variable_of(self.main.optimizer) is None
 
+    @property
+    def has_other_parameters(self) -> bool:
+        """Whether the model has gained or lost some since the run began."""
+        return set(self._model.parameters()) != self._model_parameters
+
+    @property
+    def has_lost_parameters(self) -> bool:
+        return not self._model_parameters <= set(self._model.parameters())
+
+    def losses(self, *, leading: bool) -> dict[str, float]:
+        """The mean loss of each other optimizer that leads, or that does not."""
+        chosen = (followed for followed in self.followed.values() if followed.losses and followed.leads == leading)
+        return {f"train-loss-{followed.name}": fmean(followed.losses) for followed in chosen}
+
     def _add(self, optimizer: Optimizer, *, in_network: bool) -> FollowedOptimizer:
         taken = {followed.name for followed in self.followed.values()}
         names = [variable_of(optimizer), *(f"optimizer{len(taken) + i}" for i in range(1, len(taken) + 2))]
@@ -77,19 +93,21 @@ class LoopOptimizers:
     def will_step(self, optimizer: Optimizer) -> FollowedOptimizer | None:
         """None if the script has gone on to another model."""
         followed = self.followed.get(optimizer)
-        if followed is None:
-            if set(self._model.parameters()) != self._model_parameters:  # a new head, say
+        if followed is None or followed.groups != len(optimizer.param_groups):
+            if self.has_lost_parameters if followed else self.has_other_parameters:  # a new head, say
                 self.since_main = [optimizer]
                 return None
-            followed = self._adopt(optimizer)
+            followed = followed or self._adopt(optimizer)
+            followed.groups = len(optimizer.param_groups)
         elif followed is not self.main:
-            takes_over = self.updates_since_main > 0 and followed.parameters >= self.main.parameters
+            takes_over = optimizer in self.since_main and followed.parameters >= self.main.parameters
             if not self._decided or takes_over:
                 self._make_main(followed)
         self._decided = True
         if followed is self.main:
-            self.since_main, self.updates_since_main = [], 0
+            self.since_main, self.updates_since_main, self._main_has_stepped = [], 0, True
             return followed
+        followed.leads |= not self._main_has_stepped
         self.updates_since_main += 1
         if optimizer not in self.since_main:
             self.since_main.append(optimizer)

@@ -180,6 +180,9 @@ class Patches:
             if not outermost or not isinstance(loss, Tensor):
                 return backward(tensors, *args, **kwargs)
             unscaled = self._scaled[1] if loss is self._scaled[0] else loss
+            weights = args[0] if args else kwargs.get("grad_tensors")
+            if weights is not None or (loss is not tensors and len(tensors) > 1):
+                unscaled = _weighted_sum(tensors, weights, unscaled)
             self._scaled = (None, None)
             retains_graph = any((*args[1:3], kwargs.get("retain_graph"), kwargs.get("create_graph")))
             if tell(listener.before_backward, unscaled, retains_graph) is not SKIP:
@@ -272,6 +275,18 @@ class Patches:
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not is_compiling() and self._thread == threading.get_ident():
             self.tell(self._listener.after_update, optimizer, _stepping(sys._getframe(1).f_back))
+
+
+@_eager
+def _weighted_sum(tensors: Any, weights: Any, first: Tensor) -> Tensor:
+    """What `backward(-one)` or `autograd.backward([a, b])` minimises. `first` stands for the first of the tensors."""
+    losses = [first, *tensors[1:]] if isinstance(tensors, tuple | list) else [first]
+    weights = list(weights) if isinstance(weights, tuple | list) else [weights] * len(losses)
+    given = [*losses, *(weight for weight in weights if weight is not None)]
+    if not all(isinstance(tensor, Tensor) and tensor.numel() == 1 for tensor in given):
+        return first
+    terms = [(loss if w is None else loss * w.to(loss.device)).sum() for loss, w in zip(losses, weights)]
+    return sum((term.to(first.device) for term in terms[1:]), terms[0])
 
 
 @_eager

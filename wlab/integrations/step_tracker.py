@@ -9,7 +9,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -59,6 +58,7 @@ class StepTracker:
         self._untraced_calls = self._debugger_has_step = self._stepped = False
         self._optimizers_revision = optimizers.revision
         self._skips = 0
+        self._recorded: tuple[int, dict[str, float]] = (0, {})
         self._batch: Batch | None = None  # set while the main optimizer makes its update
         self._graphs = PendingGraphs()
         # Since the last backward pass.
@@ -97,13 +97,15 @@ class StepTracker:
         self.run.step_hooks.after_other_updates(stepped=self._stepped)
         if self.main_run:
             self.main_run.debugger.abandon()
-            losses = {f"train-loss-{f.name}": fmean(f.losses) for f in self.optimizers.followed.values() if f.losses}
-            if losses and self._stepped:
-                self.main_run.record(losses)
-        if self._stepped:
-            for followed in self.optimizers.followed.values():
-                followed.losses.clear()
+        if self._stepped or self.closed:
+            self._record_other_losses(leading=False)
         self._stepped = False
+
+    def _record_other_losses(self, *, leading: bool) -> None:
+        losses = self.optimizers.losses(leading=leading)
+        if self.main_run and losses and (self._state.step, losses) != self._recorded:
+            self._recorded = self._state.step, losses
+            self.main_run.record(losses)
 
     def _trace_new_calls(self) -> None:
         self._untraced_calls = False
@@ -313,6 +315,7 @@ class StepTracker:
             self._notices.note("loss", None)
         batch, result = join(passes, self._state.epoch, averages=not several)
         if several:
+            self._record_other_losses(leading=False)  # those that came after the boundary
             for each in passes:
                 each.is_main_loss = True
             for other in self._sharing(passes):
@@ -365,7 +368,11 @@ class StepTracker:
         if followed is self.optimizers.main and (batch := self._batch):
             self.run.after_step(batch)
             self._batch, self.due, self.begun, self._stepped = None, True, False, True
-            self._graphs.count_step()
+            if self.optimizers.several:
+                self._record_other_losses(leading=True)
+                for each in self.optimizers.followed.values():
+                    each.losses.clear()
+                self._graphs.count_step()
             self.forget()
         elif updated:
             self.run.step_hooks.after_other_update(followed.optimizer)
@@ -405,6 +412,8 @@ class StepTracker:
                 f"Steps, train-loss and `wlab set lr` are those of `{main.name}`. wlab also follows "
                 f"{', '.join(f'`{followed.name}`' for followed in others)}."
             )
+            if self.run.rank_sync:
+                text += " Their losses are those of rank 0."
             if outside := [f"`{followed.name}`" for followed in others if not followed.in_network]:
                 text += f" What {', '.join(outside)} trains is not among the layers, nor in the checkpoints."
             note = Note(text, "several_optimizers")

@@ -1,4 +1,4 @@
-"""Presents several optimizers, each with its own parameters, as one."""
+"""Presents several optimizers as one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +15,13 @@ def parts_of(optimizer: Optimizer) -> list[Optimizer]:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trainers_of(optimizer: Optimizer, parameter: Tensor) -> list[Optimizer]:
+    """The parts that update this parameter, each with state of its own. A script may give it to several."""
+    if not isinstance(optimizer, CombinedOptimizer):
+        return [optimizer]
+    return [part for part in optimizer.parts if any(p is parameter for p in trained_by(part))]
 
 
 class _CombinedState(Mapping[Tensor, Any]):

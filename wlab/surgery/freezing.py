@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
+from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on
 from wlab.surgery.optimizer_state import initial_value, slow_weights, state_along
 
@@ -131,7 +132,7 @@ class UpdateScaler:
 
     def __init__(self, part: Part, frozen: Mask, factor: Floats, optimizer: Optimizer) -> None:
         self.part = part
-        self._optimizer = optimizer
+        self._optimizers = trainers_of(optimizer, part.tensor)
         ids = np.flatnonzero((factor != 1).reshape(len(factor), -1).any(axis=1))
         frozen, factor = frozen[ids], factor[ids]
         self._index = index_on(part.tensor, ids)
@@ -154,7 +155,7 @@ class UpdateScaler:
 
     def save(self) -> None:
         self._values = self.part.take(self._index)
-        self._state = {key: self.part.take(self._index, state) for key, state in self._frozen_state()}
+        self._state = {(owner, key): self.part.take(self._index, state) for owner, key, state in self._frozen_state()}
 
     def apply(self) -> None:
         part, index, values = self.part, self._index, self._values
@@ -165,13 +166,13 @@ class UpdateScaler:
             blended = torch.where(self._factor_is_one, new, values + self._factor * (new - values))
             values = torch.where(self._factor_is_zero, values, blended)
         part.put(index, values)
-        for slow in slow_weights(self._optimizer, part.tensor):
+        for slow in (slow for optimizer in self._optimizers for slow in slow_weights(optimizer, part.tensor)):
             part.put(index, torch.where(self._factor_is_zero, values.to(slow), part.take(index, slow)), slow)
-        for key, state in self._frozen_state():
+        for optimizer, key, state in self._frozen_state():
             assert self._frozen is not None
-            old = self._state.get(key)
+            old = self._state.get((optimizer, key))
             if old is None:  # this update created the state tensor
-                old = torch.full_like(part.take(index, state), initial_value(self._optimizer, part.tensor, key))
+                old = torch.full_like(part.take(index, state), initial_value(optimizer, part.tensor, key))
             if not self._all_frozen:
                 frozen = self._frozen
                 for axis in range(1, old.ndim):
@@ -180,8 +181,11 @@ class UpdateScaler:
                 old = torch.where(frozen, old, part.take(index, state))
             part.put(index, old, state)
 
-    def _frozen_state(self) -> list[tuple[str, Tensor]]:
-        return [] if self._frozen is None else list(state_along(self._optimizer, self.part.tensor, self.part.axis))
+    def _frozen_state(self) -> list[tuple[Optimizer, str, Tensor]]:
+        if self._frozen is None:
+            return []
+        tensor, axis = self.part.tensor, self.part.axis
+        return [(optimizer, *item) for optimizer in self._optimizers for item in state_along(optimizer, tensor, axis)]
 
 
 def scalers_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[UpdateScaler]:

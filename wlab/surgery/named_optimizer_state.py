@@ -1,12 +1,13 @@
 """Matches stored optimizer state by parameter name, since a script may add groups and replace its optimizers."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of
+from wlab.surgery.combined_optimizer import parts_of, trained_by
 from wlab.surgery.optimizer_loading import load_in_place
 from wlab.surgery.transaction import ABSENT, Transaction
 from wlab.surgery.wrapped_optimizers import innermost
@@ -14,17 +15,33 @@ from wlab.text import Note
 
 Layout = list[dict[str, Any]]  # for each parameter group, its optimizer's "class" and its parameters' "names"
 _NOT_LOADED = ("params", "param_names", "lr")  # the script's scheduler is not rewound, so its learning rate stays
+_NUMBERED = " of optimizer "
+
+
+class _Keys:
+    """Gives a parameter's name the first time. For a further optimizer that has it too, a number is added."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def next_for(self, name: str) -> str:
+        self._counts[name] += 1
+        return name if self._counts[name] == 1 else f"{name}{_NUMBERED}{self._counts[name]}"
+
+
+def name_in(key: str) -> str:
+    return key.partition(_NUMBERED)[0]
 
 
 class NamedOptimizerState:
     def __init__(self) -> None:
-        # By name, the "class" and the "state" of stored parameters that no optimizer trains yet.
+        # By key, the "class" and the "state" of stored parameters that no optimizer trains yet.
         self.waiting: dict[str, dict[str, Any]] = {}
 
     def load(self, tx: Transaction, optimizer: Optimizer, saved: dict[str, Any], named: dict[str, Tensor]) -> None:
         """`saved` is a network's state dict. A parameter that it has no state for starts afresh."""
         names = {tensor: name for name, tensor in named.items()}
-        entries = _entries(saved, optimizer, named)
+        entries, keys = _entries(saved, optimizer, named), _Keys()
         for place, part in enumerate(_parts(optimizer)):
             own = part.state_dict()
             kind = type(part).__name__
@@ -34,7 +51,7 @@ class NamedOptimizerState:
             for group, packed in zip(part.param_groups, own["param_groups"]):
                 settings: dict[str, Any] = {}
                 for parameter, number in zip(group["params"], packed["params"]):
-                    entry = entries.pop(names[parameter], None)
+                    entry = entries.pop(keys.next_for(names[parameter]), None)
                     if entry is None or entry["class"] != kind:
                         entry = {"state": {}}
                     settings = settings or entry.get("settings", {})
@@ -50,12 +67,13 @@ class NamedOptimizerState:
 
     def hand_over(self, tx: Transaction, optimizer: Optimizer, named: dict[str, Tensor]) -> None:
         """Give the waiting state to the parameters that the optimizer has gained."""
-        trainers = {p: part for part in _parts(optimizer) for group in part.param_groups for p in group["params"]}
-        for name, entry in list(self.waiting.items()):
-            if name in named and (part := trainers.get(named[name])):
-                tx.set_item(self.waiting, name, ABSENT)
-                if entry["class"] == type(part).__name__ and _fits(entry["state"], named[name]):
-                    tx.set_item(part.state, named[name], entry["state"])
+        names, keys = {tensor: name for name, tensor in named.items()}, _Keys()
+        for part in _parts(optimizer):
+            for parameter in trained_by(part):
+                if entry := self.waiting.get(key := keys.next_for(names[parameter])):
+                    tx.set_item(self.waiting, key, ABSENT)
+                    if entry["class"] == type(part).__name__ and _fits(entry["state"], parameter):
+                        tx.set_item(part.state, parameter, entry["state"])
 
 
 def layout_of(optimizer: Optimizer, named: dict[str, Tensor]) -> Layout:
@@ -69,9 +87,8 @@ def layout_of(optimizer: Optimizer, named: dict[str, Tensor]) -> Layout:
 
 def lost_state(optimizer: Optimizer, saved: dict[str, Any], named: dict[str, Tensor]) -> list[str]:
     """A note for each class of optimizer whose stored state the script's present optimizer cannot use."""
-    now = {name: group["class"] for group in layout_of(optimizer, named) for name in group["names"]}
-    stored = ((group["class"], name) for group in saved.get("optimizer_layout", ()) for name in group["names"])
-    changes = dict.fromkeys((kind, now[name]) for kind, name in stored if now.get(name, kind) != kind)
+    now, stored = _classes(layout_of(optimizer, named)), _classes(saved.get("optimizer_layout", []))
+    changes = dict.fromkeys((kind, now[key]) for key, kind in stored.items() if now.get(key, kind) != kind)
     return [
         Note(
             f"The checkpoint has the state of {old}, and the script now uses {new}. "
@@ -82,6 +99,11 @@ def lost_state(optimizer: Optimizer, saved: dict[str, Any], named: dict[str, Ten
     ]
 
 
+def _classes(layout: Layout) -> dict[str, str]:
+    keys = _Keys()
+    return {keys.next_for(name): group["class"] for group in layout for name in group["names"]}
+
+
 def _parts(optimizer: Optimizer) -> list[Optimizer]:
     return [innermost(part) for part in parts_of(optimizer)]
 
@@ -90,11 +112,12 @@ def _entries(saved: dict[str, Any], optimizer: Optimizer, named: dict[str, Tenso
     """The stored class, state and group settings of each parameter. Without a stored layout, they go by position."""
     groups, states = saved["optimizer"]["param_groups"], saved["optimizer"]["state"]
     entries = dict(saved.get("optimizer_waiting", {}))
-    first = 0
+    first, keys = 0, _Keys()
     for group, layout in zip(groups, saved.get("optimizer_layout") or layout_of(optimizer, named)):
         if len(layout["names"]) == len(group["params"]):
             for number, name in enumerate(layout["names"], first):
-                entries[name] = {"class": layout["class"], "state": states.get(number, {}), "settings": group}
+                entry = {"class": layout["class"], "state": states.get(number, {}), "settings": group}
+                entries[keys.next_for(name)] = entry
         first += len(group["params"])
     return entries
 

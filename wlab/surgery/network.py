@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from wlab.errors import Refused
 from wlab.surgery.bias_correction import BiasCorrection
-from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.combined_optimizer import trained_by, trainers_of
 from wlab.surgery.copies.evidence import Pair
 from wlab.surgery.copies.following import Followers
 from wlab.surgery.copies.registry import CopyRegistry
@@ -23,7 +23,7 @@ from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for
 from wlab.surgery.isolation import own_attributes, preserve_state
 from wlab.surgery.layers import Ints, Layer, ModelGroup, find_layers, head_layers, plain_name, unwrap
-from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, lost_state
+from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, lost_state, name_in
 from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
@@ -91,7 +91,7 @@ class Network:
     def before_update(self, optimizer: Optimizer | None = None) -> None:
         """With one of several optimizers, this is for its parameters alone."""
         chosen = self._updated_by(optimizer)
-        self.bias_correction.save(chosen)
+        self.bias_correction.save(self._corrected_by(optimizer))
         for scaler in self._scalers:
             if chosen(scaler.part.tensor):
                 scaler.save()
@@ -99,16 +99,22 @@ class Network:
     def after_update(self, optimizer: Optimizer | None = None) -> None:
         """Apply bias correction, freezes and factors, and update the EMA. Call it before the learning rate changes."""
         chosen = self._updated_by(optimizer)
-        self.bias_correction.apply(chosen)
+        self.bias_correction.apply(self._corrected_by(optimizer))
         for scaler in self._scalers:
             if chosen(scaler.part.tensor) or not isinstance(scaler.part.tensor, nn.Parameter):
                 scaler.apply()
         self.ema.update()
 
     def _updated_by(self, optimizer: Optimizer | None) -> Callable[[Tensor], bool]:
-        if optimizer is None or optimizer is self.optimizer or not (self._scalers or self.bias_correction.active):
+        if optimizer is None or optimizer is self.optimizer or not self._scalers:
             return lambda tensor: True
         return set(trained_by(optimizer)).__contains__
+
+    def _corrected_by(self, optimizer: Optimizer | None) -> Callable[[Tensor], bool]:
+        """The ages of reset weights count the updates of the first optimizer that has them."""
+        if optimizer is None or optimizer is self.optimizer:
+            return lambda tensor: True
+        return lambda tensor: trainers_of(self.optimizer, tensor)[:1] == [optimizer]
 
     @property
     def has_freezes(self) -> bool:
@@ -157,7 +163,8 @@ class Network:
         named = self._tensors()
         pairs = [
             Pair(named[name], value)
-            for name, entry in self._named_state.waiting.items()
+            for key, entry in self._named_state.waiting.items()
+            for name in [name_in(key)]
             for value in entry["state"].values()
             if name in named and isinstance(value, Tensor) and value.shape == named[name].shape
         ]

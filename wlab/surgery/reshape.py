@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from wlab.errors import Refused
 from wlab.frames import user_line
 from wlab.surgery import sizes, verify
+from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.copies.following import Reindexing
 from wlab.surgery.ema import RESTART
 from wlab.surgery.freezing import NEW
@@ -89,7 +90,8 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
     check = verify.Check(network, plan, [move for move in plan.moves.values() if move.slot.axis >= 0], renormalises)
 
     for move in tensor_moves:
-        require_sliceable(network.optimizer, move.slot.tensor, move.slot.name)
+        for optimizer in trainers_of(network.optimizer, move.slot.tensor):
+            require_sliceable(optimizer, move.slot.tensor, move.slot.name)
     _move(network, tx, tensor_moves)
     left = _move_hidden_state(network, tx, plan)
     updated = _update_sizes(network, tx, survivors, {id(tensor) for tensor, _ in shapes.values()})
@@ -167,15 +169,16 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
     """Re-index each tensor, along with its gradient, optimizer state, EMA and bias correction."""
     for move in moves:
         tensor, axis = move.slot.tensor, move.slot.axis
-        states = list(state_along(network.optimizer, tensor, axis))
+        trainers = trainers_of(network.optimizer, tensor)
+        states = [(optimizer, *item) for optimizer in trainers for item in state_along(optimizer, tensor, axis)]
         grad = tensor.grad
         ages = network.bias_correction.ages(tensor) if move.copy.any() or tensor in network.bias_correction else None
         tx.resize(tensor, _selected(move, tensor, None))
         if grad is not None and grad.layout == torch.strided:
             tensor.grad = laid_out_like(tensor, _selected(move, grad, 0.0))
-        for key, state in states:
-            values = _selected(move, state, initial_value(network.optimizer, tensor, key))
-            tx.set_item(state_of(network.optimizer, tensor), key, laid_out_like(tensor, values))
+        for optimizer, key, state in states:
+            values = _selected(move, state, initial_value(optimizer, tensor, key))
+            tx.set_item(state_of(optimizer, tensor), key, laid_out_like(tensor, values))
         if (average := network.ema.of.get(tensor)) is not None:
             tx.set_item(network.ema.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
         if ages is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from wlab.errors import Refused
+from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.ema import RESTART
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
@@ -137,8 +138,9 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
     """Yield the part's tensor and its optimizer state, EMA and ages for writing, each with its reset value."""
     yield tx.writable(part.tensor), 0.0
-    for key, state in state_along(network.optimizer, part.tensor, part.axis):
-        yield tx.writable(state), initial_value(network.optimizer, part.tensor, key)
+    for optimizer in trainers_of(network.optimizer, part.tensor):
+        for key, state in state_along(optimizer, part.tensor, part.axis):
+            yield tx.writable(state), initial_value(optimizer, part.tensor, key)
     if (average := network.ema.of.get(part.tensor)) is not None:
         yield tx.writable(average), RESTART
     if (ages := network.bias_correction.ages(part.tensor)) is not None:
