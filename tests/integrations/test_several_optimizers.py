@@ -269,7 +269,7 @@ STYLES = {
     ),
     "wgan": Style(LOADER + GAN + WGAN, "opt_d opt_g", BOTH, 4, NORMS),
     "pix2pix": Style(LOADER + PIX2PIX, "opt_d opt_g", {"netD.0": "netD[0]", "netG.0": "netG[0]"}, 4),
-    "warm_start": Style(LOADER + GAN + WARM_START, "opt_g opt_d", BOTH, 4, NORMS),
+    "warm_start": Style(LOADER + GAN + WARM_START, "opt_g opt_d", BOTH, 4, NORMS, steps=3),
     "td3": Style(REPLAY + TD3, "q_optimizer actor_optimizer", {"qf1.net.0": "qf1.net[0]", "actor.0": "actor[0]"}, 6),
 }
 
@@ -282,6 +282,17 @@ def test_a_style(name, check, tmp_path):
     if name == "grad_scaler" and check.__name__ == "check_nan_guard":
         pytest.skip("a GradScaler leaves such updates out by itself")
     check(STYLES[name], tmp_path)
+
+
+def test_a_network_that_has_yet_to_run_can_be_frozen_and_says_why_it_cannot_be_pruned(tmp_path):
+    with Witnessed(write_script(tmp_path, LOADER, GAN, DCGAN), ENDLESS, ["--paused"]) as process:
+        run, neuron = process.connect(), "[t[2].tolist() for t in (G[0].weight, G[1].weight, G[1].running_mean)]"
+        with refused("cannot_reshape"):
+            run.prune("G.0", [0])
+        run.freeze("G.0", [2])
+        before = process.peek(neuron)
+        run.step(3)
+        assert process.peek(neuron) == before
 
 
 @pytest.mark.parametrize("main", ["opt_d", "opt_g"])

@@ -55,7 +55,7 @@ class Style(NamedTuple):
         """The script's weights, buffers and optimizer state, as numbers."""
         return process.peek(
             "({name: [t.tolist() for t in v.state_dict().values()] for name, v in globals().items() "
-            "if isinstance(v, nn.Module)}, "
+            "if isinstance(v, nn.Module) and name != 'self'}, "
             "{name: [sorted((k, torch.as_tensor(t).tolist()) for k, t in o.state.get(p, {}).items()) "
             "for g in o.param_groups for p in g['params']] for name, v in globals().items() "
             "if isinstance(v, torch.optim.Optimizer) for o in [getattr(v, 'base_optimizer', v)]})"
@@ -118,13 +118,34 @@ def check_edits(style, folder):
         process.stop()
 
 
+def check_resume_after_a_kill(style, folder):
+    """The last thing that the run does is an edit, so no checkpoint has it."""
+    path, (layer, module) = write_script(folder, style.source), [*style.edited.items()][-1]
+    with Witnessed(path, ENDLESS, ["--paused"]) as process:
+        run = process.connect()
+        run.step(2 * style.steps)
+        run.freeze(f"name:{layer}", [2])
+        run.prune(f"name:{layer}", [0])
+        weights, norms = process.peek(f"{module}.weight"), [f"{norm}.running_mean[1]" for norm in style.norms[-1:]]
+        statistics = list(map(process.peek, norms))
+    with Witnessed(path, ENDLESS, ["--paused", "--resume"]) as process:
+        run = process.connect()
+        assert process.peek(f"{module}.weight") == weights
+        run.step(2 * style.steps)
+        now = process.peek(f"{module}.weight")
+        assert now[1] == weights[1] and now != weights and list(map(process.peek, norms)) == statistics
+
+
 def check_nan_guard(style, folder):
     """In turn, the gradients of each edited layer are NaN."""
     with Witnessed(write_script(folder, style.source), ENDLESS, ["--paused"]) as process:
         run = process.connect()
         run.step(2 * style.steps)
         for module in style.edited.values():
-            process.peek(f"setattr(torch, 'poison', {module}.weight.register_hook(lambda g: g * torch.nan))")
+            weight = f"{module}.weight"
+            trainable = process.peek(f"{weight}.requires_grad")
+            process.peek(f"setattr(torch, 'poison', {weight}.requires_grad_().register_hook(lambda g: g * torch.nan))")
+            process.peek(f"{weight}.requires_grad_({trainable})")
             with pytest.raises(Exception, match="not finite"):
                 run.step(2 * style.steps)
             assert run.status().state == "fault" and "nan" not in repr(style.state(process))
@@ -134,4 +155,4 @@ def check_nan_guard(style, folder):
         process.stop()
 
 
-CHECKS = [check_left_alone, check_edits, check_nan_guard]
+CHECKS = [check_left_alone, check_edits, check_resume_after_a_kill, check_nan_guard]

@@ -1,5 +1,6 @@
 """Hears what the patches see. It opens a run when training starts, and from then on tells that run's tracker."""
 
+import gc
 import inspect
 import traceback
 import weakref
@@ -330,6 +331,8 @@ class LoopDetector:
             trained: Trained | None = with_other_optimizers(*self._given, self._optimizers)
         else:
             assert self._discovery
+            if self.runs:
+                gc.collect()  # the last run may be all that keeps a replaced module alive
             called = self._trained_module_called()
             trained = self._discovery.trained(self._optimizers, called, self._launcher.earlier_parameters)
         if trained is None:
