@@ -232,6 +232,12 @@ def test_a_new_head_in_the_same_optimizer_starts_a_run_that_can_be_edited(tmp_pa
         freeze_and_prune(process, run, "0", "model[0]")
 
 
+def test_a_check_of_shapes_ahead_of_the_loader_does_not_hinder_a_resume(tmp_path):
+    path = write_script(tmp_path, MODEL, "model(X)\nwith torch.no_grad():\n    model(X)\n", LOADER, LOOP)
+    run_to_end(path, SHORT, [])
+    assert list(run_to_end(path, SHORT, ["--resume"]).curves()["train-loss"]) == list(range(1, 25))
+
+
 def test_the_first_rollout_after_a_resume_has_the_saved_weights(tmp_path):
     path = write_script(
         tmp_path, PPO.replace("    for rows in", "    first = values if iteration == 0 else first\n    for rows in")

@@ -1,6 +1,5 @@
-"""Hears what the patches see. It opens a run when training starts, and from then on tells that run's tracker."""
+"""Hears what the patches see. It tells the opener until a run is open, and from then on that run's tracker."""
 
-import gc
 import inspect
 import traceback
 import weakref
@@ -15,9 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from wlab.errors import Refused, UsageError, WlabError
-from wlab.integrations import opening
-from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader, plain_loader
-from wlab.integrations.discovery import Discovery, Optimizers, Trained, alive, with_other_optimizers
+from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
+from wlab.integrations.discovery import Discovery
 from wlab.integrations.evaluations import Evaluations
 from wlab.integrations.loop_optimizers import plain_optimizer
 from wlab.integrations.loop_run import LoopRun, Owner, device_of
@@ -25,55 +23,35 @@ from wlab.integrations.loop_task import Call
 from wlab.integrations.loss_ops import Loss
 from wlab.integrations.notices import Notices, explain
 from wlab.integrations.patches import SKIP, Patches
+from wlab.integrations.run_opener import RunOpener
 from wlab.integrations.step_tracker import StepTracker
 from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 
 MAX_RUNS = 32  # of one script. One that makes a model for every task or client would otherwise fill the disk
-_MAX_UNEXPLAINED_UPDATES = 10
 _EVALUATION = "the figures of your script's evaluation"
-_NO_OPTIMIZER = (
-    "The script changes its weights without a torch optimizer, so wlab cannot tell where a step ends, and does not "
-    "attach. Make the update with one from torch.optim, such as SGD."
-)
-_NO_MODULE = (
-    "The script's optimizer makes updates, but wlab has seen no backward pass through an nn.Module that it trains. "
-    "So there is no model to follow, and wlab does not attach."
-)
 
 
 class LoopDetector:
     def __init__(self, launcher: OwnLoopLauncher, discovery: Discovery | None, notices: Notices, owner: Owner) -> None:
         """Without a `discovery`, it waits for `follow`."""
-        self._launcher, self._discovery, self._notices, self._owner = launcher, discovery, notices, owner
+        self._launcher, self._notices, self._owner = launcher, notices, owner
         self._loaders = Loaders()
         self._loaders.on_pass = self._pass_begins
-        self._optimizers = Optimizers(() if discovery else alive(Optimizer))
-        self._given: tuple[nn.Module, Optimizer] | None = None
-        self._given_loader: TrackedLoader | None = None
+        self._opener = RunOpener(launcher, discovery, self._loaders, notices, owner, self._opened)
+        self.follow = self._opener.follow
         self._members: set[nn.Module] = set()
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # other modules that have been looked at
         self._has_new_optimizer = False
-        self._early, self._manual_updates = opening.EarlyPasses(), opening.ManualUpdates()
-        self._opens_after_update = False
-        self._unexplained_updates = 0
         self._listeners: tuple[bool, bool] = (False, False)  # of the current forward pass: training, and evaluation
-        self._loop: LoopRun | None = None
         self.tracker: StepTracker | None = None
         self._evaluations: Evaluations | None = None
-        self.runs = 0
-        self._has_explained = False
         self.patches = Patches(self)
 
     @property
     def saw_training(self) -> bool:
         """Or has said why it could not follow it."""
-        return self.runs > 0 or self._has_explained
-
-    def follow(self, model: nn.Module, optimizer: Any, loader: Any) -> None:
-        self._given = unwrap(model, checked=False), plain_optimizer(optimizer)
-        self._members = set(self._given[0].modules())
-        self._given_loader = None if loader is None else self._loaders.track(plain_loader(loader))
+        return self._opener.runs > 0 or self._opener.has_explained
 
     def _evaluation(self, method: Callable[..., Any], *args: Any) -> Any:
         return self._notices.attempt(_EVALUATION, method, *args)
@@ -96,7 +74,7 @@ class LoopDetector:
             return
         if self._evaluations.is_under_way:
             if self._evaluations.had_gradients:
-                self.tracker.forget()
+                self.tracker.passes.forget()
             self._evaluation(self._evaluations.end_round)
         self.tracker.boundary()
 
@@ -112,7 +90,7 @@ class LoopDetector:
         if (given := tracker.batch_filter.hand_out(proxy, indices, data)) is None:
             return SKIP
         tracker.run.step_hooks.timer.loaded()
-        if tracker.blind:
+        if tracker.passes.blind:
             tracker.begin()
         return given[0]
 
@@ -140,20 +118,16 @@ class LoopDetector:
         if self.tracker and inner not in self._members:
             return self._enters_another(inner, args, kwargs)
         if self.tracker is None:
-            if not self._may_be_the_model(inner):
+            if not self._opener.may_be_the_model(inner):
                 return None
-            self._listeners = with_gradients, False
             if with_gradients:
-                self._enters_early(Call.now(inner, args, kwargs, device_of(inner)), module)
+                self._opener.enters(Call.now(inner, args, kwargs, device_of(inner)), module)
+            elif not torch._C._is_tracing():
+                self._opener.enters_without_gradients(Call.now(inner, args, kwargs, device_of(inner)), module)
             if self.tracker is None or inner not in self._members:
                 self._listeners = with_gradients and self.tracker is None, False
                 return nullcontext()
         return self._enters_the_model(inner, args, kwargs, with_gradients=with_gradients)
-
-    def _may_be_the_model(self, module: nn.Module) -> bool:
-        if self._discovery is None:
-            return module in self._members
-        return next(module.parameters(), None) is not None
 
     def _enters_the_model(
         self, module: nn.Module, args: Any, kwargs: Any, *, with_gradients: bool
@@ -201,38 +175,38 @@ class LoopDetector:
         if evaluating and self._evaluations:
             self._evaluation(self._evaluations.left, output)
         if training and self.tracker:
-            self.tracker.left(output)
+            self.tracker.passes.left(output)
         elif training:
-            self._early.output = output
+            self._opener.early.output = output
 
     def loss(self, loss: Loss) -> None:
         if self._evaluations and self._evaluations.tracked:
             self._evaluation(self._evaluations.loss, loss)
         if loss.result.requires_grad:
-            (self.tracker or self._early).loss(loss)
+            (self.tracker.passes if self.tracker else self._opener.early).loss(loss)
 
     # Gradients and updates
 
     def before_backward(self, loss: Tensor, retains_graph: bool) -> object:
         if self.tracker is None:
-            self._open_at_backward()
+            self._opener.at_backward()
         if (tracker := self.tracker) is None:
             return None
         if self._evaluations and self._evaluations.tracked:
             self._evaluations.discard()
             self._evaluations.had_gradients = False
         if tracker.stale:
-            tracker.skip_backward()
+            tracker.passes.skip_backward()
             return SKIP
         tracker.before_backward(loss, retains_graph=retains_graph)
         return None
 
     def after_backward(self) -> None:
         if self.tracker:
-            self.tracker.after_backward()
+            self.tracker.passes.after_backward()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        self._optimizers.add(optimizer)
+        self._opener.optimizer_made(optimizer)
         self._has_new_optimizer = self.tracker is not None
         self._strangers.clear()
 
@@ -250,13 +224,7 @@ class LoopDetector:
     def after_update(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
         """`around` has the optimizers whose own steps this one is a part of."""
         if (tracker := self.tracker) is None:
-            self._optimizers.add(optimizer)
-            if self._opens_after_update and not around:
-                self._open(steps_taken=1)
-            elif self._discovery and not self.runs and not self._has_explained:
-                self._unexplained_updates += 1
-                if self._unexplained_updates == _MAX_UNEXPLAINED_UPDATES:
-                    self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
+            self._opener.after_update(optimizer, outermost=not around)
             return
         if optimizer not in around and (followed := tracker.optimizers.followed.get(optimizer)):
             tracker.after_update(followed)
@@ -267,95 +235,14 @@ class LoopDetector:
         if self.tracker:
             self.tracker.scaler_updated()
 
-    # Opening
+    # From one run to the next
 
-    def _enters_early(self, call: Call, called: nn.Module) -> None:
-        """The run opens ahead of the forward pass if training has surely begun, or if it cannot wait any longer."""
-        self._early.enters(call, called)
-        if not called.training or self._opens_after_update:
-            return
-        if self._discovery:
-            if not self._optimizers.that_train(call.module):
-                return
-            cannot_wait = self._launcher.acts_before_first_step
-            if not (opening.has_a_batch(self._loaders, call) or (cannot_wait and opening.has_no_loader())):
-                return
-        if opening.is_ready(call.module):
-            self._open()
-
-    def _open_at_backward(self) -> None:
-        early = self._early
-        if self._discovery is None:
-            if self._given is None or not (early.calls or self._given_loader):
-                return
-        elif not self._optimizers.plain() or (early.calls and self._trained_module_called() is None):
-            self._explain_why_not()
-            self._early = opening.EarlyPasses()
-            return
-        if self._launcher.has_other_ranks:  # they get rank 0's weights, which cannot be loaded under a live graph
-            self._opens_after_update = True
-            return
-        self._open()
-        if (tracker := self.tracker) is None or self._loop is None:
-            return
-        if self._launcher.acts_before_first_step:
-            tracker.stale = self._loop.boundary_changes_weights()
-            if tracker.closed:
-                return
-        tracker.due = False
-        for call, _ in early.calls:
-            if call.module in self._members:
-                tracker.enters(call)
-        tracker.left(early.output)
-        for loss in early.losses:
-            tracker.loss(loss)
-
-    def _trained_module_called(self) -> nn.Module | None:
-        modules = (call.module for call, _ in reversed(self._early.calls))
-        return next((module for module in modules if self._optimizers.that_train(module)), None)
-
-    def _explain_why_not(self) -> None:
-        if self._early.calls and not self.runs and self._manual_updates.seen_in(self._early.calls[-1][0].module):
-            self._cannot_attach(Refused(_NO_OPTIMIZER, code="no_training"))
-
-    def _cannot_attach(self, error: Refused) -> None:
-        """It goes on listening, since the script may train a model later."""
-        if self._notices.strict:
-            raise error
-        self._has_explained = True
-        self._notices.warn_once(f"{error} The script runs on.")
-
-    def _open(self, steps_taken: int = 0) -> None:
-        calls = self._early.calls
-        if self._given:
-            trained: Trained | None = with_other_optimizers(*self._given, self._optimizers)
-        else:
-            assert self._discovery
-            if self.runs:
-                gc.collect()  # the last run may be all that keeps a replaced module alive
-            called = self._trained_module_called()
-            trained = self._discovery.trained(self._optimizers, called, self._launcher.earlier_parameters)
-        if trained is None:
-            self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
-            return
-        members = set(trained.model.modules())
-        own_calls = [pair for pair in calls if pair[0].module in members]
-        if (calls and not own_calls) or not opening.is_ready(trained.model):
-            return
-        tracked = self._given_loader
-        if self._discovery:
-            tracked = self._discovery.loader(self._loaders, [tensor for call, _ in calls for tensor in call.tensors])
-        self._loop = LoopRun(
-            self._launcher, trained, self._loaders, tracked, own_calls, self._notices, self._owner, steps_taken
-        )
-        self._members, self.tracker, self._evaluations = members, self._loop.tracker, self._loop.evaluations
-        self._early, self._opens_after_update, self._has_new_optimizer = opening.EarlyPasses(), False, False
-        self.runs += 1
+    def _opened(self, loop: LoopRun, called: nn.Module | None) -> None:
+        self._members, self.tracker, self._evaluations = loop.members, loop.tracker, loop.evaluations
+        self._has_new_optimizer = False
         self._owner.record({})
-        if own_calls and own_calls[-1][0].module is not trained.model:
-            self._look_for_forward(trained.model)
-
-    # Ending
+        if called is not None and called is not loop.tracker.task.model:
+            self._look_for_forward(loop.tracker.task.model)
 
     def _is_next_model(self, module: nn.Module) -> bool:
         """Whether the script has left its model for this one, as for the next fold of a cross-validation."""
@@ -364,7 +251,11 @@ class LoopDetector:
             return False
         self._strangers.add(module)
         optimizers, model = self.tracker.optimizers, self.tracker.task.model
-        new = [optimizer for optimizer in self._optimizers.that_train(module) if optimizer not in optimizers.followed]
+        new = [
+            optimizer
+            for optimizer in self._opener.optimizers.that_train(module)
+            if optimizer not in optimizers.followed
+        ]
         if new and module in self._members:
             return optimizers.has_other_parameters  # a new head, say
         if not new or not set(module.parameters()).isdisjoint(model.parameters()):
@@ -373,18 +264,17 @@ class LoopDetector:
 
     def _move_on(self, what: str) -> None:
         assert self.tracker
-        if self._discovery is None or self._launcher.has_other_ranks or self.runs == MAX_RUNS:
-            limit = f" A script has at most {MAX_RUNS} runs." if self.runs == MAX_RUNS else ""
+        if self._opener.discovery is None or self._launcher.has_other_ranks or self._opener.runs == MAX_RUNS:
+            limit = f" A script has at most {MAX_RUNS} runs." if self._opener.runs == MAX_RUNS else ""
             self._notices.warn(f"The loop has gone on with {what}, so wlab detaches.{limit}")
             self._owner.detach()
-            self._discovery = self._given = None
-            self._members = set()
+            self._opener.give_up()
             return
         self._notices.warn(f"The script has gone on with {what}, so this run ends and a new one starts.")
         optimizers, run = self.tracker.optimizers, self.tracker.main_run
         for optimizer in optimizers.followed:
             if optimizer not in optimizers.since_main:
-                self._optimizers.retire(optimizer)
+                self._opener.optimizers.retire(optimizer)
         paused = run is not None and run.paused
         self.close_run()
         self._launcher.start_another(paused=paused)
@@ -395,7 +285,7 @@ class LoopDetector:
             if evaluations:
                 self._evaluation(evaluations.end_round)
         finally:
-            self._loop = self.tracker = self._evaluations = None
+            self.tracker = self._evaluations = None
             self._members = set()
             try:
                 if tracker:
@@ -405,14 +295,14 @@ class LoopDetector:
 
     def failed(self, error: Exception) -> None:
         """wlab's own code has raised. That ends the script only where the user asked for what cannot be done."""
-        opening_failed = self.tracker is None and not self.runs
+        opening_failed = self.tracker is None and not self._opener.runs
         insisted = opening_failed and (self._launcher.resumes or isinstance(error, UsageError))
         lost = isinstance(error, WlabError) and error.code == "rank_lost" and not opening_failed
         if self._notices.strict or insisted or (lost and not self._launcher.another_rank_has_left):
             raise error
         if lost:
             error = Refused("It has failed on another rank.", code="rank_lost")
-        self._has_explained = True
+        self._opener.has_explained = True
         what = "cannot attach" if opening_failed else "detaches, so freezes, denials and `wlab set lr` end here"
         self._notices.warn(f"wlab {what}. The script runs on. {explain(error)}")
         self._launcher.leave_ranks()

@@ -11,6 +11,7 @@ from wlab.integrations.backward_passes import PendingPasses
 from wlab.integrations.variables import name_of
 from wlab.surgery.combined_optimizer import CombinedOptimizer, trained_by
 from wlab.surgery.wrapped_optimizers import innermost
+from wlab.text import Note
 
 # Updates of other optimizers in a row, after which the script is taken to have left the main one. One that was there
 # from the start may be a GAN's critic.
@@ -77,6 +78,20 @@ class LoopOptimizers:
     @property
     def has_lost_parameters(self) -> bool:
         return not self._model_parameters <= set(self._model.parameters())
+
+    def note(self, *, on_ranks: bool) -> Note | None:
+        """What `wlab status` says about them."""
+        if not (others := [followed for followed in self.followed.values() if followed is not self.main]):
+            return None
+        text = (
+            f"Steps, train-loss and `wlab set lr` are those of `{self.main.name}`. wlab also follows "
+            f"{', '.join(f'`{followed.name}`' for followed in others)}."
+        )
+        if on_ranks:
+            text += " Their losses are those of rank 0."
+        if outside := [f"`{followed.name}`" for followed in others if not followed.in_network]:
+            text += f" What {', '.join(outside)} trains is not among the layers, nor in the checkpoints."
+        return Note(text, "several_optimizers")
 
     def losses(self, *, leading: bool) -> dict[str, float]:
         """The mean loss of each other optimizer that leads, or that does not."""

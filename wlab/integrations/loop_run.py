@@ -16,6 +16,7 @@ from wlab.integrations.data.batch_filter import BatchFilter
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
 from wlab.integrations.discovery import Trained, alive
 from wlab.integrations.evaluations import Evaluations
+from wlab.integrations.known_calls import KnownCalls
 from wlab.integrations.loop_optimizers import LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.notices import Notices
@@ -54,6 +55,7 @@ class LoopRun:
     ) -> None:
         """Each call comes with the module as it was called. There is none if compiled code has hidden them."""
         model, self._resumes = trained.model, launcher.resumes
+        self.members = set(model.modules())
         task = LoopTask(model, device_of(model))
         optimizers = LoopOptimizers(trained.optimizers, model, main_is_named=trained.main_is_named)
         first_batch = tracked.held[0] if tracked and tracked.held else None
@@ -68,6 +70,9 @@ class LoopRun:
         if network:
             network.compiled |= not calls or any("_orig_mod" in m._modules for _, c in calls for m in c.modules())
         task.class_scores.searching = bool(first_batch and first_batch.columns and network and not network.compiled)
+        known_calls = KnownCalls(task, network)
+        if not torch.is_grad_enabled() and calls:
+            known_calls.provisional.update(task.examples)
         run = launcher.open(
             LoopObjects(
                 task=task,
@@ -77,7 +82,7 @@ class LoopRun:
                 loader=tracked.loader if tracked else None,
                 has_ids=tracked is None or tracked.has_ids,
                 has_labels=task.label_column.key is not None,
-                parts={"labels": task.label_column},
+                parts={"labels": task.label_column, "calls": known_calls},
                 batch_size=size,
                 steps_taken=steps_taken,
             )
@@ -85,16 +90,16 @@ class LoopRun:
         notices.use(run if isinstance(run, Run) else None)
         run.step_hooks.attempt = notices.attempt
         if run.rank_sync:
-            members = set(model.modules())
-            wrappers = [ddp for ddp in alive(DistributedDataParallel) if not members.isdisjoint(ddp.modules())]
+            wrappers = [ddp for ddp in alive(DistributedDataParallel) if not self.members.isdisjoint(ddp.modules())]
             run.rank_sync.after_resize = partial(parallel_wrappers.rebuild, wrappers)
         # These go by len(loader), so an epoch must not lose a batch.
         keeps_count = bool(run.rank_sync) or any(name in sys.modules for name in _LIGHTNING) or _is_accelerates(tracked)
         batch_filter = BatchFilter(run.state, task, loaders, tracked, notices, keeps_count=keeps_count)
-        self.tracker = tracker = StepTracker(run, task, optimizers, batch_filter, notices, owner.stopped)
-        tracker.blind = not calls
+        self.tracker = tracker = StepTracker(run, task, optimizers, batch_filter, known_calls, notices, owner.stopped)
+        passes = tracker.passes
+        passes.blind = not calls
         record = partial(owner.record, own=True)
-        self.evaluations = Evaluations(run.state, task, tracker.reader, tracker.training_loss, notices, record)
+        self.evaluations = Evaluations(run.state, task, passes.reader, passes.training_loss, notices, record)
 
     def boundary_changes_weights(self) -> bool:
         """The first boundary of a run that was opened after a forward pass."""

@@ -40,6 +40,10 @@ def is_ready(module: nn.Module) -> bool:
     return not any(map(is_lazy, (*module.parameters(), *module.buffers())))
 
 
+def names_in(model: nn.Module) -> set[str]:
+    return {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+
+
 def has_a_batch(loaders: Loaders, call: Call) -> bool:
     """Whether the script is in the middle of its data. A forward pass on a peeked batch only checks the shapes."""
     if any(tracked.held and tracked.in_pass for tracked in loaders):

@@ -5,8 +5,6 @@ the loop's scheduler and logging have run; or at once, if no fetch will come ahe
 several optimizers it also waits until no graph is left that one of them will still backpropagate.
 """
 
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,24 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wlab.engine.api import Batch, Fault, Faulted, Forward, Interrupted, NonFinite, RankLost, Run, WorkerRun, scores_of
-from wlab.integrations.backward_passes import BackwardPass, PendingGraphs, join, total_loss
-from wlab.integrations.data.batch_filter import BatchFilter, Claim
-from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss
+from wlab.engine.api import Batch, Fault, Faulted, Forward, Interrupted, NonFinite, RankLost, Run, WorkerRun
+from wlab.integrations.backward_passes import BackwardPass, join, total_loss
+from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.known_calls import KnownCalls
 from wlab.integrations.loop_optimizers import FollowedOptimizer, LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
-from wlab.integrations.loss_ops import MEAN, Loss
-from wlab.integrations.loss_terms import TrainingLoss
 from wlab.integrations.notices import Notices
+from wlab.integrations.pass_recorder import PassRecorder
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.rng import fork_rng
-from wlab.surgery.tracing.tracer import tensors_in
-from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
 MAX_SKIPS = 20  # updates in a row that a GradScaler may leave out
-_MAX_CALLS, _MAX_LOSSES = 16, 8  # that are remembered for one backward pass
-_RECORDS = "per-sample records"
+_TRACING = "the tracing of further modules"
+_NO_BACKWARD = "There is no train-loss: the loop does not call `backward`."
 _DISOBEYS = "the loop held a batch with a denied sample or an outdated label"
 
 
@@ -42,6 +37,7 @@ class StepTracker:
         task: LoopTask,
         optimizers: LoopOptimizers,
         batch_filter: BatchFilter,
+        known_calls: KnownCalls,
         notices: Notices,
         stop: Callable[[], object],
     ) -> None:
@@ -49,24 +45,17 @@ class StepTracker:
         self._state, self._notices, self._stop = run.state, notices, stop
         self.main_run = run if isinstance(run, Run) else None  # None on a rank other than 0
         self._has_network = run.state.has("network")
-        self.reader, self.training_loss = SampleReader(run.state, task, notices), TrainingLoss()
+        self.passes, self._known_calls = PassRecorder(run.state, task, optimizers, batch_filter, notices), known_calls
         self.due = True  # the boundary
         self.begun = False  # the step
-        self.blind = False  # the model's call is hidden in compiled code
         self.closed = False
         self.stale = False  # the weights have changed since the forward pass that the run was opened after
-        self._untraced_calls = self._debugger_has_step = self._stepped = False
+        self._debugger_has_step = self._stepped = False
         self._optimizers_revision = optimizers.revision
         self._skips = 0
         self._recorded: tuple[int, dict[str, float]] = (0, {})
         self._batch: Batch | None = None  # set while the main optimizer makes its update
-        self._graphs = PendingGraphs()
-        # Since the last backward pass.
-        self._calls: deque[Call] = deque(maxlen=_MAX_CALLS)
-        self._output: Any = None
-        self._losses: list[Loss] = []
-        self._under_way: tuple[BackwardPass, Reading | None] | None = None
-        self._note_optimizers()
+        self._notices.note("optimizers", self.optimizers.note(on_ranks=self.run.rank_sync is not None))
 
     # The boundary
 
@@ -76,8 +65,8 @@ class StepTracker:
         self.due = self.begun = False
         if self.optimizers.several:
             self._finish_other_updates()
-        if self._untraced_calls:
-            self._trace_new_calls()
+        if self._known_calls.untraced:
+            self._notices.attempt(_TRACING, self._known_calls.trace)
         if not self.run.between_steps():
             self._stop()
             return
@@ -88,7 +77,7 @@ class StepTracker:
         """A module that is called again no longer needs the graph of its last output."""
         if self.due and self.optimizers.several:
             waiting = (each for followed in self.optimizers.followed.values() for each in followed.pending.passes)
-            if self._graphs.exist(apart_from=calling) or (calling is None and not all(p.used for p in waiting)):
+            if self.passes.graphs.exist(apart_from=calling) or (calling is None and not all(p.used for p in waiting)):
                 return
         self.boundary()
 
@@ -107,12 +96,6 @@ class StepTracker:
             self._recorded = self._state.step, losses
             self.main_run.record(losses)
 
-    def _trace_new_calls(self) -> None:
-        self._untraced_calls = False
-        self._state.network.trace_new_calls()
-        with Transaction() as tx:
-            self._state.network.set_rates(tx, {})
-
     def answer_while_idle(self) -> None:
         """The script is evaluating, or collecting data."""
         if self.main_run is None or self.begun:
@@ -128,7 +111,7 @@ class StepTracker:
             self.begun = False
             self.run.step_hooks.timer.begin()
 
-    # Forward passes
+    # Forward and backward passes
 
     def begin(self) -> None:
         if not self.begun and not self.closed:  # a Trainer takes one more step after a stop
@@ -137,7 +120,7 @@ class StepTracker:
 
     def enters(self, call: Call) -> AbstractContextManager[None]:
         """A forward pass with gradients."""
-        self.blind = False
+        self.passes.blind = False
         if self._batch:  # LBFGS calls its closure many times
             return nullcontext()
         if self.due and not (self.optimizers.several and any(tensor.grad_fn for tensor in call.tensors)):
@@ -145,24 +128,15 @@ class StepTracker:
         if self.closed:
             return nullcontext()
         self.batch_filter.before_forward(lambda: call.tensors)
-        if self._has_network and call.module not in self.task.examples:
-            self._notices.attempt("the tracing of further modules", self._learn, call)
+        if self._known_calls.is_new(call.module):
+            self._notices.attempt(_TRACING, self._known_calls.learn, call)
         self.begin()
         self._show_to_debugger(call)
-        self._calls.append(call)
+        self.passes.calls.append(call)
         measured = self.run.step_hooks.measured() if call.module.training else nullcontext()
         if self.task.class_scores.searching or isinstance(self.task.class_scores.source, nn.Module):
             return _both(measured, self.task.class_scores.capturing())
         return measured
-
-    def _learn(self, call: Call) -> None:
-        self.task.learn(call, call.size)
-        network = self._state.network
-        self._untraced_calls = True
-        if network.has_freezes:  # which must hold for the norms that go with the new layers too
-            network.restore_frozen_buffers()
-            self._trace_new_calls()
-            network.before_update()
 
     def _show_to_debugger(self, call: Call) -> None:
         run = self.main_run
@@ -178,93 +152,15 @@ class StepTracker:
             run.debugger.begin(batch)
         self._debugger_has_step = True
 
-    def left(self, output: Any) -> None:
-        if self._calls:
-            self._output = output
-            if self.optimizers.several:
-                self._graphs.add(self._calls[-1].module, tensors_in(output))
-
-    def loss(self, loss: Loss) -> None:
-        if loss.reduction is not None and len(self._losses) < _MAX_LOSSES and not self._batch:
-            self._losses.append(loss)
-            compiled = self.blind or not self._has_network or self._state.network.compiled
-            if not self.training_loss.is_whole and self.reader.checks_next and not compiled:
-                self.training_loss.follower.follow(loss.result)
-
-    def forget(self) -> None:
-        """What has run since the last backward pass is not part of a step."""
-        self._calls.clear()
-        self._output, self._losses = None, []
-        self.training_loss.follower.release()
-
-    # Backward passes
-
     def before_backward(self, value: Tensor, *, retains_graph: bool) -> None:
         if self._batch or self.closed:
             return
-        if self.blind and self.batch_filter.last_data is not None:
+        if self.passes.blind and self.batch_filter.last_data is not None:
             self.boundary()
             self.begin()
-            self._calls.append(self.task.guess(self.batch_filter.last_data))
-            self._show_to_debugger(self._calls[-1])
-        several = self.optimizers.several
-        self._graphs.retaining = retains_graph
-        for followed in self.optimizers.followed.values():
-            followed.pending.before_backward(may_be_anothers=several or not self._calls)
-        new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
-        self._under_way = new, self._describe(new, value) if self._calls else None
-        self.forget()
-
-    def _describe(self, new: BackwardPass, value: Tensor) -> Reading:
-        calls, output, losses = list(reversed(self._calls)), self._output, self._losses
-        call, several = calls[0], self.optimizers.several
-
-        def inputs() -> list[Tensor]:
-            return [tensor for each in calls for tensor in each.tensors]
-
-        claim = self.batch_filter.claim(inputs, losses[0].target if losses else None)
-        if claim.starts_epoch:
-            self._state.observed_epoch += 1
-        own = scores_of(output)
-        size = _size_of(claim, call, own)
-        loss = main_loss(losses, output, size)
-        training, checked = self.training_loss, self.reader.checks_next
-        if checked:
-            training.note(loss, value)
-            training.of_output = loss is not None and own is not None and loss.scores.data_ptr() == own.data_ptr()
-        is_direct = loss is not None and (own is loss.scores or getattr(output, "loss", None) is not None)
-        target: Any = loss and loss.target
-        self.task.saw(call, loss if is_direct and len(losses) == 1 else None, repeatable=not several)
-        if several:  # its passes cannot be run again, so a NaN is looked for in the batch itself
-            target = claim.batch and claim.batch.tensors
-        new.batch = Batch((call.args, call.kwargs, target), claim.ids, size)
-        new.obeys = claim.obeys
-        new.is_new_batch = claim.is_new and (claim.batch is not None or not several)
-        new.is_batch_mean = loss is not None and training.is_unscaled and loss.reduction == MEAN
-        new.first_input = next((weakref.ref(arg) for arg in call.args if isinstance(arg, Tensor)), None)
-        alone = claim.is_new and (not several or call.module is self.task.model)
-        reading = Reading(inputs, claim.batch, size, checked, alone, loss, len(losses), training.is_whole)
-        self._notices.attempt(_RECORDS, self.reader.before_backward, reading, output, losses)
-        return reading
-
-    def after_backward(self) -> None:
-        if self._under_way is None:
-            return
-        (new, reading), self._under_way = self._under_way, None
-        if reading:
-            new.result = (
-                self._notices.attempt(_RECORDS, self.reader.after_backward, reading, new.result.loss) or new.result
-            )
-        for followed in self.optimizers.followed.values():
-            followed.pending.after_backward(new)
-
-    def skip_backward(self) -> None:
-        """In place of a backward pass through a stale graph. A GradScaler insists on gradients."""
-        for followed in self.optimizers.followed.values():
-            for parameter in trained_by(followed.optimizer):
-                if parameter.requires_grad and parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-        self.forget()
+            self.passes.calls.append(call := self.task.guess(self.batch_filter.last_data))
+            self._show_to_debugger(call)
+        self.passes.before_backward(value, retains_graph=retains_graph)
 
     # Updates
 
@@ -283,9 +179,7 @@ class StepTracker:
                 self.stale = followed is not self.optimizers.main
                 self._notices.warn("The first batch makes no update: the weights were changed after its forward pass.")
                 raise Interrupted
-            if not all(each.obeys for each in passes):
-                self._notices.warn(f"Step {self._state.step + 1:,} makes no update: {_DISOBEYS}.")
-                raise Interrupted
+            self._require_obedience(passes)
             if followed is self.optimizers.main:
                 self._before_main_update(passes)
             else:
@@ -294,6 +188,11 @@ class StepTracker:
             self._drop(error, followed, passes)
             if isinstance(error, RankLost):
                 self.boundary()
+
+    def _require_obedience(self, passes: list[BackwardPass]) -> None:
+        if not all(each.obeys for each in passes):
+            self._notices.warn(f"Step {self._state.step + 1:,} makes no update: {_DISOBEYS}.")
+            raise Interrupted
 
     def _has_nothing_to_do(self, followed: FollowedOptimizer) -> bool:
         """Some scripts call `step` without gradients, to silence a scheduler's warning."""
@@ -309,7 +208,9 @@ class StepTracker:
         self._skips = 0
         hooks, several = self.run.step_hooks, self.optimizers.several
         if not passes:  # the script has set the gradients itself
-            passes = self._pass_without_backward()
+            self._notices.note("loss", Note(_NO_BACKWARD, "no_train_loss"))
+            passes, self.task.has_loss = [self.passes.without_backward()], False
+            self._require_obedience(passes)
         elif not self.task.has_loss:
             self.task.has_loss = True
             self._notices.note("loss", None)
@@ -322,21 +223,7 @@ class StepTracker:
                 hooks.check_other_update(batch, other.optimizer, result.loss)
             hooks.before_other_update(self.optimizers.main.optimizer)
         self.run.before_update(batch, result)
-        self._batch = batch
-
-    def _pass_without_backward(self) -> list[BackwardPass]:
-        self._notices.note("loss", Note("There is no train-loss: the loop does not call `backward`.", "no_train_loss"))
-        batch, obeys = None, True
-        if calls := list(self._calls):
-            claim = self.batch_filter.claim(lambda: [tensor for call in calls for tensor in call.tensors], None)
-            size, obeys = _size_of(claim, calls[-1], None), claim.obeys
-            batch = Batch((calls[-1].args, calls[-1].kwargs, None), claim.ids, size)
-            self.task.saw(calls[-1], None, repeatable=False)
-        if not obeys:
-            self._notices.warn(f"Step {self._state.step + 1:,} makes no update: {_DISOBEYS}.")
-            raise Interrupted
-        self.task.has_loss = False
-        return [BackwardPass(Forward(torch.zeros(()), None, None, None), batch)]
+        self._batch, self.passes.muted = batch, True
 
     def _before_other_update(self, followed: FollowedOptimizer, passes: list[BackwardPass]) -> None:
         hooks = self.run.step_hooks
@@ -368,12 +255,13 @@ class StepTracker:
         if followed is self.optimizers.main and (batch := self._batch):
             self.run.after_step(batch)
             self._batch, self.due, self.begun, self._stepped = None, True, False, True
+            self.passes.muted = False
             if self.optimizers.several:
                 self._record_other_losses(leading=True)
                 for each in self.optimizers.followed.values():
                     each.losses.clear()
-                self._graphs.count_step()
-            self.forget()
+                self.passes.graphs.count_step()
+            self.passes.forget()
         elif updated:
             self.run.step_hooks.after_other_update(followed.optimizer)
             if self.optimizers.updates_since_main > len(self.optimizers.followed) and not self.run.rank_sync:
@@ -401,27 +289,11 @@ class StepTracker:
     def _follow_new_optimizers(self) -> None:
         self._optimizers_revision = self.optimizers.revision
         self.run.step_hooks.use_optimizer(self.optimizers.combined())
-        self._note_optimizers()
-
-    def _note_optimizers(self) -> None:
-        note = None
-        if self.optimizers.several:
-            main = self.optimizers.main
-            others = [followed for followed in self.optimizers.followed.values() if followed is not main]
-            text = (
-                f"Steps, train-loss and `wlab set lr` are those of `{main.name}`. wlab also follows "
-                f"{', '.join(f'`{followed.name}`' for followed in others)}."
-            )
-            if self.run.rank_sync:
-                text += " Their losses are those of rank 0."
-            if outside := [f"`{followed.name}`" for followed in others if not followed.in_network]:
-                text += f" What {', '.join(outside)} trains is not among the layers, nor in the checkpoints."
-            note = Note(text, "several_optimizers")
-        self._notices.note("optimizers", note)
+        self._notices.note("optimizers", self.optimizers.note(on_ranks=self.run.rank_sync is not None))
 
     def close(self) -> None:
         self.closed = True
-        self.forget()
+        self.passes.forget()
         self.batch_filter.release()
         self._state.schedule.unscale_groups()
         updating = self.run.step_hooks.updating or any(f.updating for f in self.optimizers.followed.values())
@@ -430,12 +302,6 @@ class StepTracker:
         if self.main_run:
             self.main_run.debugger.abandon()
             self.main_run.close(save=not updating)  # otherwise some weights may have moved
-
-
-def _size_of(claim: Claim, call: Call, scores: Tensor | None) -> int:
-    if claim.batch:
-        return claim.batch.size
-    return scores.size(0) if scores is not None and scores.ndim else call.size
 
 
 @contextmanager

@@ -98,6 +98,11 @@ class OwnLoopLauncher:
         return set(self._host.earlier["fingerprint"]["shapes"]) if self._host and self._host.earlier else set()
 
     @property
+    def earlier_had_samples(self) -> bool:
+        """Whether the run that will be resumed had a DataLoader with a length."""
+        return bool(self._host and self._host.earlier and self._host.earlier["fingerprint"]["train_samples"])
+
+    @property
     def address(self) -> str | None:
         return self._host.address if self._host else None
 

@@ -48,11 +48,12 @@ _LOAD_ORDER = (
     "schedule",
     "neurons",
     "labels",
+    "calls",
     "samples",
     "loss",
     "random",
 )
-_OPTIONAL = ("labels",)  # older checkpoints lack these
+_OPTIONAL = ("labels", "calls")  # older checkpoints lack these
 
 
 class Part(Protocol):

@@ -1,0 +1,140 @@
+"""Notes the forward passes and losses of a user's own loop, and describes each backward pass by them."""
+
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wlab.engine.api import (
+    Batch,
+    Forward,
+    State,
+    scores_of,
+)
+from wlab.integrations.backward_passes import BackwardPass, PendingGraphs
+from wlab.integrations.data.batch_filter import BatchFilter, Claim
+from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss
+from wlab.integrations.loop_optimizers import LoopOptimizers
+from wlab.integrations.loop_task import Call, LoopTask
+from wlab.integrations.loss_ops import MEAN, Loss
+from wlab.integrations.loss_terms import TrainingLoss
+from wlab.integrations.notices import Notices
+from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.tracing.tracer import tensors_in
+
+_MAX_CALLS, _MAX_LOSSES = 16, 8  # that are remembered for one backward pass
+_RECORDS = "per-sample records"
+
+
+class PassRecorder:
+    def __init__(
+        self, state: State, task: LoopTask, optimizers: LoopOptimizers, batch_filter: BatchFilter, notices: Notices
+    ) -> None:
+        self._state, self._task, self._optimizers = state, task, optimizers
+        self._batch_filter, self._notices = batch_filter, notices
+        self.reader, self.training_loss = SampleReader(state, task, notices), TrainingLoss()
+        self.graphs = PendingGraphs()
+        self.blind = False  # the model's call is hidden in compiled code
+        self.muted = False  # the main optimizer is making its update, in which LBFGS calls its closure many times
+        # Since the last backward pass.
+        self.calls: deque[Call] = deque(maxlen=_MAX_CALLS)
+        self._output: Any = None
+        self._losses: list[Loss] = []
+        self._under_way: tuple[BackwardPass, Reading | None] | None = None
+
+    def left(self, output: Any) -> None:
+        if self.calls:
+            self._output = output
+            if self._optimizers.several:
+                self.graphs.add(self.calls[-1].module, tensors_in(output))
+
+    def loss(self, loss: Loss) -> None:
+        if loss.reduction is not None and len(self._losses) < _MAX_LOSSES and not self.muted:
+            self._losses.append(loss)
+            compiled = self.blind or not self._state.has("network") or self._state.network.compiled
+            if not self.training_loss.is_whole and self.reader.checks_next and not compiled:
+                self.training_loss.follower.follow(loss.result)
+
+    def forget(self) -> None:
+        """What has run since the last backward pass is not part of a step."""
+        self.calls.clear()
+        self._output, self._losses = None, []
+        self.training_loss.follower.release()
+
+    def before_backward(self, value: Tensor, *, retains_graph: bool) -> None:
+        several = self._optimizers.several
+        self.graphs.retaining = retains_graph
+        for followed in self._optimizers.followed.values():
+            followed.pending.before_backward(may_be_anothers=several or not self.calls)
+        new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
+        self._under_way = new, self._describe(new, value) if self.calls else None
+        self.forget()
+
+    def _describe(self, new: BackwardPass, value: Tensor) -> Reading:
+        calls, output, losses = list(reversed(self.calls)), self._output, self._losses
+        call, several = calls[0], self._optimizers.several
+
+        def inputs() -> list[Tensor]:
+            return [tensor for each in calls for tensor in each.tensors]
+
+        claim = self._batch_filter.claim(inputs, losses[0].target if losses else None)
+        if claim.starts_epoch:
+            self._state.observed_epoch += 1
+        own = scores_of(output)
+        size = _size_of(claim, call, own)
+        loss = main_loss(losses, output, size)
+        training, checked = self.training_loss, self.reader.checks_next
+        if checked:
+            training.note(loss, value)
+            training.of_output = loss is not None and own is not None and loss.scores.data_ptr() == own.data_ptr()
+        is_direct = loss is not None and (own is loss.scores or getattr(output, "loss", None) is not None)
+        target: Any = loss and loss.target
+        self._task.saw(call, loss if is_direct and len(losses) == 1 else None, repeatable=not several)
+        if several:  # its passes cannot be run again, so a NaN is looked for in the batch itself
+            target = claim.batch and claim.batch.tensors
+        new.batch = Batch((call.args, call.kwargs, target), claim.ids, size)
+        new.obeys = claim.obeys
+        new.is_new_batch = claim.is_new and (claim.batch is not None or not several)
+        new.is_batch_mean = loss is not None and training.is_unscaled and loss.reduction == MEAN
+        new.first_input = next((weakref.ref(arg) for arg in call.args if isinstance(arg, Tensor)), None)
+        alone = claim.is_new and (not several or call.module is self._task.model)
+        reading = Reading(inputs, claim.batch, size, checked, alone, loss, len(losses), training.is_whole)
+        self._notices.attempt(_RECORDS, self.reader.before_backward, reading, output, losses)
+        return reading
+
+    def after_backward(self) -> None:
+        if self._under_way is None:
+            return
+        (new, reading), self._under_way = self._under_way, None
+        if reading:
+            new.result = (
+                self._notices.attempt(_RECORDS, self.reader.after_backward, reading, new.result.loss) or new.result
+            )
+        for followed in self._optimizers.followed.values():
+            followed.pending.after_backward(new)
+
+    def skip_backward(self) -> None:
+        """In place of a backward pass through a stale graph. A GradScaler insists on gradients."""
+        for followed in self._optimizers.followed.values():
+            for parameter in trained_by(followed.optimizer):
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        self.forget()
+
+    def without_backward(self) -> BackwardPass:
+        """Stands in for a backward pass, where the script has set the gradients itself."""
+        new = BackwardPass(Forward(torch.zeros(()), None, None, None))
+        if calls := list(self.calls):
+            claim = self._batch_filter.claim(lambda: [tensor for call in calls for tensor in call.tensors], None)
+            new.batch = Batch((calls[-1].args, calls[-1].kwargs, None), claim.ids, _size_of(claim, calls[-1], None))
+            new.obeys = claim.obeys
+            self._task.saw(calls[-1], None, repeatable=False)
+        return new
+
+
+def _size_of(claim: Claim, call: Call, scores: Tensor | None) -> int:
+    if claim.batch:
+        return claim.batch.size
+    return scores.size(0) if scores is not None and scores.ndim else call.size

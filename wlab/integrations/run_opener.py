@@ -1,0 +1,186 @@
+"""Watches a script that has no run, and opens one when training starts."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from wlab.errors import Refused
+from wlab.integrations import opening
+from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
+from wlab.integrations.discovery import Discovery, Optimizers, Trained, alive, with_other_optimizers
+from wlab.integrations.loop_optimizers import plain_optimizer
+from wlab.integrations.loop_run import LoopRun, Owner
+from wlab.integrations.loop_task import Call
+from wlab.integrations.notices import Notices
+from wlab.launch.own_loop import OwnLoopLauncher
+from wlab.surgery.layers import unwrap
+
+_MAX_UNEXPLAINED_UPDATES = 10
+_NO_OPTIMIZER = (
+    "The script changes its weights without a torch optimizer, so wlab cannot tell where a step ends, and does not "
+    "attach. Make the update with one from torch.optim, such as SGD."
+)
+_NO_MODULE = (
+    "The script's optimizer makes updates, but wlab has seen no backward pass through an nn.Module that it trains. "
+    "So there is no model to follow, and wlab does not attach."
+)
+
+
+class RunOpener:
+    def __init__(
+        self,
+        launcher: OwnLoopLauncher,
+        discovery: Discovery | None,
+        loaders: Loaders,
+        notices: Notices,
+        owner: Owner,
+        opened: Callable[[LoopRun, nn.Module | None], None],
+    ) -> None:
+        """Without a `discovery`, it waits for `follow`. `opened` gets each run, and the module that was last called."""
+        self._launcher, self.discovery, self._loaders = launcher, discovery, loaders
+        self._notices, self._owner, self._opened = notices, owner, opened
+        self.optimizers = Optimizers(() if discovery else alive(Optimizer))
+        self.early, self._manual_updates = opening.EarlyPasses(), opening.ManualUpdates()
+        self.runs = 0
+        self.has_explained = False  # why it cannot attach
+        self._given: tuple[nn.Module, Optimizer] | None = None
+        self._given_modules: set[nn.Module] = set()
+        self._given_loader: TrackedLoader | None = None
+        self._tried: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the last optimizer was made
+        self._opens_after_update = False
+        self._unexplained_updates = 0
+
+    def follow(self, model: nn.Module, optimizer: Any, loader: Any) -> None:
+        self._given = unwrap(model, checked=False), plain_optimizer(optimizer)
+        self._given_modules = set(self._given[0].modules())
+        self._given_loader = None if loader is None else self._loaders.track(plain_loader(loader))
+
+    def give_up(self) -> None:
+        self.discovery = self._given = None
+        self._given_modules = set()
+
+    def may_be_the_model(self, module: nn.Module) -> bool:
+        if self.discovery is None:
+            return module in self._given_modules
+        return next(module.parameters(), None) is not None
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self.optimizers.add(optimizer)
+        self._tried.clear()
+
+    def enters(self, call: Call, called: nn.Module) -> None:
+        """The run opens ahead of the forward pass if training has surely begun, or if it cannot wait any longer."""
+        self.early.enters(call, called)
+        if not called.training or self._opens_after_update:
+            return
+        if self.discovery:
+            if not self.optimizers.that_train(call.module):
+                return
+            cannot_wait = self._launcher.acts_before_first_step
+            if not (opening.has_a_batch(self._loaders, call) or (cannot_wait and self._expects_no_loader())):
+                return
+        if opening.is_ready(call.module):
+            self._open()
+
+    def enters_without_gradients(self, call: Call, called: nn.Module) -> None:
+        """A resumed script must collect its first rollout, or make its first evaluation, with the saved weights."""
+        launcher, module = self._launcher, call.module
+        if not (self.discovery and launcher.resumes) or launcher.has_other_ranks or module in self._tried:
+            return
+        self._tried.add(module)
+        if torch.is_inference_mode_enabled() or not self.optimizers.that_train(module) or not self._expects_no_loader():
+            return
+        trained = self.discovery.trained(self.optimizers, module, launcher.earlier_parameters)
+        if (
+            trained
+            and opening.is_ready(trained.model)
+            and opening.names_in(trained.model) == launcher.earlier_parameters
+        ):
+            self.early = opening.EarlyPasses()
+            self.early.enters(call, called)
+            self._open()
+
+    def at_backward(self) -> None:
+        """If the run opens now, it is told of the forward passes that it has missed."""
+        early = self.early
+        if self.discovery is None:
+            if self._given is None or not (early.calls or self._given_loader):
+                return
+        elif not self.optimizers.plain() or (early.calls and self._trained_module_called() is None):
+            if early.calls and not self.runs and self._manual_updates.seen_in(early.calls[-1][0].module):
+                self._cannot_attach(Refused(_NO_OPTIMIZER, code="no_training"))
+            self.early = opening.EarlyPasses()
+            return
+        if self._launcher.has_other_ranks:  # they get rank 0's weights, which cannot be loaded under a live graph
+            self._opens_after_update = True
+            return
+        if (loop := self._open()) is None:
+            return
+        tracker = loop.tracker
+        if self._launcher.acts_before_first_step:
+            tracker.stale = loop.boundary_changes_weights()
+            if tracker.closed:
+                return
+        tracker.due = False
+        for call, _ in early.calls:
+            if call.module in loop.members:
+                tracker.enters(call)
+        tracker.passes.left(early.output)
+        for loss in early.losses:
+            tracker.passes.loss(loss)
+
+    def after_update(self, optimizer: Optimizer, *, outermost: bool) -> None:
+        self.optimizers.add(optimizer)
+        if self._opens_after_update and outermost:
+            self._open(steps_taken=1)
+        elif self.discovery and not self.runs and not self.has_explained:
+            self._unexplained_updates += 1
+            if self._unexplained_updates == _MAX_UNEXPLAINED_UPDATES:
+                self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
+
+    def _expects_no_loader(self) -> bool:
+        return not self._launcher.earlier_had_samples and opening.has_no_loader()
+
+    def _trained_module_called(self) -> nn.Module | None:
+        modules = (call.module for call, _ in reversed(self.early.calls))
+        return next((module for module in modules if self.optimizers.that_train(module)), None)
+
+    def _cannot_attach(self, error: Refused) -> None:
+        """It goes on listening, since the script may train a model later."""
+        if self._notices.strict:
+            raise error
+        self.has_explained = True
+        self._notices.warn_once(f"{error} The script runs on.")
+
+    def _open(self, steps_taken: int = 0) -> LoopRun | None:
+        calls = self.early.calls
+        if self._given:
+            trained: Trained | None = with_other_optimizers(*self._given, self.optimizers)
+        else:
+            assert self.discovery
+            if self.runs:
+                gc.collect()  # the last run may be all that keeps a replaced module alive
+            called = self._trained_module_called()
+            trained = self.discovery.trained(self.optimizers, called, self._launcher.earlier_parameters)
+        if trained is None:
+            self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
+            return None
+        members = set(trained.model.modules())
+        own_calls = [pair for pair in calls if pair[0].module in members]
+        if (calls and not own_calls) or not opening.is_ready(trained.model):
+            return None
+        tracked = self._given_loader
+        if self.discovery:
+            tracked = self.discovery.loader(self._loaders, [tensor for call, _ in calls for tensor in call.tensors])
+        loop = LoopRun(
+            self._launcher, trained, self._loaders, tracked, own_calls, self._notices, self._owner, steps_taken
+        )
+        self.early, self._opens_after_update = opening.EarlyPasses(), False
+        self.runs += 1
+        self._opened(loop, own_calls[-1][0].module if own_calls else None)
+        return loop
