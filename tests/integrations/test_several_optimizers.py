@@ -319,6 +319,56 @@ def test_a_nan_in_the_data_reaches_neither_network(main, loop, tmp_path):
         process.stop()
 
 
+def test_an_overflow_in_gradients_that_no_update_uses_is_no_fault(tmp_path):
+    source = """
+        scaler = torch.amp.GradScaler("cpu")
+        for real, _ in loader:
+            opt_g.zero_grad()
+            with D[0].weight.register_hook(lambda g: g * torch.inf):
+                scaler.scale(bce(D(fake := G(torch.randn(8, 4))), 1)).backward()
+            scaler.step(opt_g)
+            opt_d.zero_grad()
+            scaler.scale(bce(D(real), 1) + bce(D(fake.detach()), 0)).backward()
+            scaler.step(opt_d)
+            scaler.update()
+    """
+    path = write_script(tmp_path, LOADER, GAN, source)
+    assert run_to_end(path, SHORT, []).events() == run_to_end(path, SHORT).events()
+
+
+PROBE = """
+def probe():
+    head = nn.Linear(3, 3)
+    head_optimizer = SGD(head.parameters(), 0.1)
+    with torch.no_grad():
+        features = model(X)
+    for _ in range(50):
+        update(head_optimizer, F.cross_entropy(head(features), Y))
+
+model = mlp(6, 3)
+adam = Adam(model.parameters(), 0.01)
+for epoch in range(EPOCHS):
+    for x, _ in loader:
+        update(adam, F.mse_loss(model(x), model(x + torch.randn(8, 6))))
+    probe()
+"""
+
+
+def test_a_linear_probe_after_each_epoch_does_not_end_the_run(tmp_path):
+    with Witnessed(write_script(tmp_path, LOADER, PROBE), ENDLESS, ["--paused"]) as process:
+        freeze_and_prune(process, process.connect(), "0", "model[0]", steps=5)
+        curves = process.stop().curves()
+    losses = [sum(values) for name, values in process.updates() if name == "adam"]
+    assert curves["train-loss"] == pytest.approx(dict(enumerate(losses, 1)))
+    assert {name for name in curves if "loss-" in name} == {"train-loss-head_optimizer"}
+
+
+def test_a_second_stage_after_the_loop_is_a_new_run(tmp_path):
+    process = run_to_end(write_script(tmp_path, LOADER, PROBE.replace("    probe()", "probe()")), SHORT, [])
+    folders = list((tmp_path / "wlab-runs").iterdir())
+    assert sorted(len(process.curves(folder)["train-loss"]) for folder in folders) == [12, 30]
+
+
 LIGHTNING_GAN = """
 import lightning
 

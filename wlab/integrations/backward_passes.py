@@ -21,6 +21,7 @@ class BackwardPass:
     is_new_batch: bool = False
     is_batch_mean: bool = False  # the value is a torch loss's mean, which the loop has not divided
     first_input: "weakref.ref[Tensor] | None" = None
+    scaled: bool = False  # by a GradScaler
     used: bool = False  # by an update
     is_main_loss: bool = False  # and by one of the main optimizer
 

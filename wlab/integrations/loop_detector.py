@@ -187,7 +187,7 @@ class LoopDetector:
 
     # Gradients and updates
 
-    def before_backward(self, loss: Tensor, retains_graph: bool) -> object:
+    def before_backward(self, loss: Tensor, retains_graph: bool, scaled: bool) -> object:
         if self.tracker is None:
             self._opener.at_backward()
         if (tracker := self.tracker) is None:
@@ -198,7 +198,7 @@ class LoopDetector:
         if tracker.stale:
             tracker.passes.skip_backward()
             return SKIP
-        tracker.before_backward(loss, retains_graph=retains_graph)
+        tracker.before_backward(loss, retains_graph=retains_graph, scaled=scaled)
         return None
 
     def after_backward(self) -> None:

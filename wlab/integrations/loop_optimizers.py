@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from wlab.integrations.backward_passes import PendingPasses
-from wlab.integrations.variables import name_of
+from wlab.integrations.variables import CallSite, call_site, in_one_loop, name_of
 from wlab.surgery.combined_optimizer import CombinedOptimizer, trained_by
 from wlab.surgery.wrapped_optimizers import innermost
 from wlab.text import Note
@@ -51,7 +51,8 @@ class LoopOptimizers:
         self.followed: dict[Optimizer, FollowedOptimizer] = {}
         self.main, *_ = (self._add(optimizer, in_network=True) for optimizer in optimizers)
         self.main_variable = variable_of(self.main.optimizer)
-        self._decided, self._main_has_stepped = main_is_named, False
+        self._decided = main_is_named
+        self._main_site: CallSite = ()  # of its first update
         self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.since_main: list[Optimizer] = []  # the others, in the order in which they have stepped since it did
         self.updates_since_main = 0
@@ -120,13 +121,17 @@ class LoopOptimizers:
                 self._make_main(followed)
         self._decided = True
         if followed is self.main:
-            self.since_main, self.updates_since_main, self._main_has_stepped = [], 0, True
+            self.since_main, self.updates_since_main = [], 0
+            self._main_site = self._main_site or call_site()
             return followed
-        followed.leads |= not self._main_has_stepped
+        followed.leads |= not self._main_site
         self.updates_since_main += 1
         if optimizer not in self.since_main:
             self.since_main.append(optimizer)
-        return followed if self.updates_since_main < followed.patience else None
+        if self.updates_since_main % followed.patience:
+            return followed
+        will_come_back = not self.main_is_gone and in_one_loop(self._main_site, call_site())  # as from a linear probe
+        return followed if will_come_back else None
 
     def _make_main(self, followed: FollowedOptimizer) -> None:
         self.main, self.revision = followed, self.revision + 1
@@ -134,6 +139,9 @@ class LoopOptimizers:
 
     def _adopt(self, optimizer: Optimizer) -> FollowedOptimizer:
         parameters, main = set(trained_by(optimizer)), self.main
+        for earlier in [f.optimizer for f in self.followed.values() if not f.in_network and f is not main]:
+            if earlier not in self.since_main and variable_of(earlier) is None:
+                del self.followed[earlier]  # the script has dropped it, and this one may take its name
         trains_the_model = not parameters.isdisjoint(self._model_parameters)
         old = next((f for f in (main, *self.followed.values()) if not parameters.isdisjoint(f.parameters)), None)
         if old is None and trains_the_model and self.main_is_gone:

@@ -63,12 +63,13 @@ class PassRecorder:
         self._output, self._losses = None, []
         self.training_loss.follower.release()
 
-    def before_backward(self, value: Tensor, *, retains_graph: bool) -> None:
+    def before_backward(self, value: Tensor, *, retains_graph: bool, scaled: bool) -> None:
         several = self._optimizers.several
         self.graphs.retaining = retains_graph
         for followed in self._optimizers.followed.values():
             followed.pending.before_backward(may_be_anothers=several or not self.calls)
         new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
+        new.scaled = scaled
         self._under_way = new, self._describe(new, value) if self.calls else None
         self.forget()
 

@@ -152,7 +152,7 @@ class StepTracker:
             run.debugger.begin(batch)
         self._debugger_has_step = True
 
-    def before_backward(self, value: Tensor, *, retains_graph: bool) -> None:
+    def before_backward(self, value: Tensor, *, retains_graph: bool, scaled: bool) -> None:
         if self._batch or self.closed:
             return
         if self.passes.blind and self.batch_filter.last_data is not None:
@@ -160,7 +160,7 @@ class StepTracker:
             self.begin()
             self.passes.calls.append(call := self.task.guess(self.batch_filter.last_data))
             self._show_to_debugger(call)
-        self.passes.before_backward(value, retains_graph=retains_graph)
+        self.passes.before_backward(value, retains_graph=retains_graph, scaled=scaled)
 
     # Updates
 
@@ -219,8 +219,9 @@ class StepTracker:
             self._record_other_losses(leading=False)  # those that came after the boundary
             for each in passes:
                 each.is_main_loss = True
-            for other in self._sharing(passes):
-                hooks.check_other_update(batch, other.optimizer, result.loss)
+            if not any(each.scaled for each in passes):  # scaled gradients may overflow, which the scaler deals with
+                for other in self._sharing(passes):
+                    hooks.check_other_update(batch, other.optimizer, result.loss)
             hooks.before_other_update(self.optimizers.main.optimizer)
         self.run.before_update(batch, result)
         self._batch, self.passes.muted = batch, True
@@ -228,14 +229,13 @@ class StepTracker:
     def _before_other_update(self, followed: FollowedOptimizer, passes: list[BackwardPass]) -> None:
         hooks = self.run.step_hooks
         batch, _ = join(passes or [BackwardPass(Forward(torch.zeros(()), None, None, None))], 0, averages=False)
-        try:
-            loss = hooks.check_other_update(
-                batch, followed.optimizer, total_loss(passes) if passes else torch.zeros(())
-            )
+        loss = total_loss(passes) if passes else torch.zeros(())
+        try:  # all ranks must decide alike, and they share only the gradients
+            hooks.check_other_update(batch, followed.optimizer, torch.zeros_like(loss) if self.run.rank_sync else loss)
         except NonFinite as error:
             raise NonFinite(f"{error} in the update of `{followed.name}`") from None
         if passes and not all(each.is_main_loss for each in passes):
-            followed.losses.append(loss)
+            followed.losses.append(loss.item())
             self.task.loss_measures_progress = False
         hooks.before_other_update(followed.optimizer)
 

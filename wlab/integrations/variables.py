@@ -1,9 +1,10 @@
 """The variables of the script's frames on the stack, through which wlab finds and names its objects."""
 
+import dis
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from wlab import frames
@@ -36,6 +37,26 @@ def name_of(wanted: Any, kind: type, plain: Callable[[Any], Any]) -> str | None:
 def call_site() -> CallSite:
     """The line that each frame on the stack is at. A loop is at the same site in every epoch."""
     return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+
+
+def in_one_loop(first: CallSite, second: CallSite) -> bool:
+    """Whether a loop of the script's holds both sites, so that it may come back from the second to the first."""
+    for (code, line), (other_code, other_line) in zip(reversed(first), reversed(second)):
+        if code is not other_code or not isinstance(code, CodeType):
+            break
+        is_scripts = frames.is_users(code.co_filename) and "-packages" not in code.co_filename
+        if is_scripts and any({line, other_line} <= lines for lines in _loops(code)):
+            return True
+        if line != other_line:
+            break
+    return False
+
+
+def _loops(code: CodeType) -> Iterator[set[int | None]]:
+    """The lines of each loop. A loop ends in a jump backwards."""
+    for jump in dis.get_instructions(code):
+        if "JUMP" in jump.opname and jump.argval < jump.offset and "NO_INTERRUPT" not in jump.opname:
+            yield {line for start, end, line in code.co_lines() if end > jump.argval and start <= jump.offset}
 
 
 class ScriptVariables:

@@ -115,10 +115,10 @@ class StepHooks:
 
     # An own loop may have other optimizers beside the one whose updates are the steps.
 
-    def check_other_update(self, batch: Batch, optimizer: Optimizer, loss: Tensor) -> float:
-        """Returns the loss. It raises if that or a gradient is not finite."""
+    def check_other_update(self, batch: Batch, optimizer: Optimizer, loss: Tensor) -> None:
+        """Raises if the loss or a gradient is not finite."""
         self._batch = batch
-        return nan_guard.checked_loss(loss, trained_by(optimizer) if self._model else ())
+        nan_guard.checked_loss(loss, trained_by(optimizer) if self._model else ())
 
     def before_other_update(self, optimizer: Optimizer) -> None:
         if self._model:
