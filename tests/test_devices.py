@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import forks  # noqa: F401  # it has the fork server import torch
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import wlab
+from wlab.server.history_service import FolderChannel
 
 DEVICE = stand_in_device.NAME
 _TESTS = {}
@@ -162,6 +164,23 @@ def test_steering_an_own_loop(tmp_path):
         assert all(row.loss < 5 for row in run.samples())
         average, lines = syncs_per_step(run)
         assert 1 <= average <= 1.25, lines
+
+
+@on_device
+def test_the_model_may_leave_the_device_before_the_last_checkpoint(tmp_path):
+    """As Lightning's does."""
+    model, optimizer, loader = parts()
+    model.to(DEVICE)
+    with wlab.attach(model, optimizer, loader, port=0, run_dir=tmp_path) as run, ThreadPoolExecutor() as pool:
+        edit = None
+        while not (edit and edit.done()):
+            for x, y in loader:
+                F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                edit = edit or pool.submit(wlab.connect(run.address).reinit, 0, [1])
+        model.cpu()
+    assert wlab.Client(FolderChannel(tmp_path)).checkpoints()[-1].step > edit.result().step
 
 
 class OnTwoDevices(nn.Module):

@@ -368,6 +368,25 @@ def test_a_stream_and_a_second_optimizer(attached):
             run.deny([1])
 
 
+@pytest.mark.parametrize("divided", [False, True])
+def test_accumulated_losses_give_the_mean_whether_or_not_the_loop_divides_them(divided, attached):
+    means = []
+
+    def loop(model, optimizer, loader, epochs):
+        for i, (x, y) in enumerate(batch for _ in epochs for batch in loader):
+            loss = F.cross_entropy(model(x), y)
+            means.append(loss.item())
+            if divided:
+                loss /= 2
+            loss.backward()
+            if i % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    with attached(loop, *parts()) as run:
+        assert run.step(3).values["train-loss"] == pytest.approx(sum(means[4:6]) / 2)
+
+
 def test_bad_arguments():
     model, optimizer, loader = parts()
     with refused("invalid_value", "AdamW.*Module", kind=wlab.UsageError):

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 
 import pytest
+from forked_scripts import Witnessed, freeze_and_prune, run_to_end
 from harness import wait_for
 from styles import CHECKS, ENDLESS, LOADER, SHORT, Style, write_script
-from forked_scripts import Witnessed, freeze_and_prune, run_to_end
 
 import wlab
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 from harness import ROOT, Process, refused, wait_for
 from styles import CHECKS, ENDLESS, LOADER, SHORT, Style, write_script
-from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 
 GAN = """
 D, G = mlp(6, 1, norm=True), mlp(4, 6, norm=True)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 from harness import ROOT, refused
 from PIL import Image
-from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 
 PUBLIC = ROOT.parent / "shared" / "scripts"
 pytestmark = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"the public scripts are not in {PUBLIC}")

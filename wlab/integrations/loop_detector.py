@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from wlab.errors import Refused, UsageError, WlabError
+from wlab.errors import UsageError, WlabError
 from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
 from wlab.integrations.discovery import Discovery
 from wlab.integrations.evaluations import Evaluations
@@ -298,10 +298,8 @@ class LoopDetector:
         opening_failed = self.tracker is None and not self._opener.runs
         insisted = opening_failed and (self._launcher.resumes or isinstance(error, UsageError))
         lost = isinstance(error, WlabError) and error.code == "rank_lost" and not opening_failed
-        if self._notices.strict or insisted or (lost and not self._launcher.another_rank_has_left):
+        if self._notices.strict or insisted or lost:
             raise error
-        if lost:
-            error = Refused("It has failed on another rank.", code="rank_lost")
         self._opener.has_explained = True
         what = "cannot attach" if opening_failed else "detaches, so freezes, denials and `wlab set lr` end here"
         self._notices.warn(f"wlab {what}. The script runs on. {explain(error)}")

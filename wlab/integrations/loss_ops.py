@@ -37,6 +37,7 @@ class Loss(NamedTuple):
     kwargs: dict[str, Any]
     place: int
     result: Tensor
+    node: Any  # the result's autograd node, before the script did anything to it in place
 
     @property
     def name(self) -> str:
@@ -64,8 +65,8 @@ class Loss(NamedTuple):
 
     def is_all_of(self, value: Tensor) -> bool:
         """Whether `value` is this loss times a constant, with no other term."""
-        node, own = value.grad_fn, self.result.grad_fn
-        while node is not None and node is not own:
+        node = value.grad_fn
+        while node is not None and node is not self.node:
             inputs = [source for source, _ in node.next_functions if source is not None]
             if len(inputs) != 1 or not node.name().startswith(_SCALING_NODES):
                 return False
@@ -93,4 +94,4 @@ class Loss(NamedTuple):
 
     def detached(self) -> "Loss":
         args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args)
-        return Loss(self.op, args, self.kwargs, self.place, self.result.detach())
+        return Loss(self.op, args, self.kwargs, self.place, self.result.detach(), None)

@@ -7,12 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wlab.engine.api import (
-    Batch,
-    Forward,
-    State,
-    scores_of,
-)
+from wlab.engine.api import Batch, Forward, State, scores_of
 from wlab.integrations.backward_passes import BackwardPass, PendingGraphs
 from wlab.integrations.data.batch_filter import BatchFilter, Claim
 from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss

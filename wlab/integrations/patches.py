@@ -163,7 +163,7 @@ class Patches:
             def loss(*args: Any, **kwargs: Any) -> Tensor:
                 result = op(*args, **kwargs)
                 if not is_compiling() and self._thread == threading.get_ident() and type(result) is Tensor:
-                    tell(listener.loss, Loss(op, args, kwargs, place, result))
+                    tell(listener.loss, Loss(op, args, kwargs, place, result, result.grad_fn))
                 return result
 
             loss.__name__ = op.__name__

@@ -149,10 +149,6 @@ class OwnLoopLauncher:
         if control_group:
             control_group.leave()
 
-    @property
-    def another_rank_has_left(self) -> bool:
-        return self._control_group is not None and self._control_group.was_left
-
     def close(self) -> None:
         host, self._host = self._host, None
         if host:

@@ -58,7 +58,8 @@ class _ResetWeights:
 
     def ages(self) -> Tensor:
         ages = torch.full_like(self.parameter, MATURE, dtype=torch.int32)
-        self._flat(ages)[self._index] = torch.from_numpy(self._ages).to(ages)[self._cohort_of_weight]
+        index, cohorts = self._index.to(ages.device), self._cohort_of_weight.to(ages.device)  # the model may have moved
+        self._flat(ages)[index] = torch.from_numpy(self._ages).to(ages)[cohorts]
         return ages
 
     def _needs_correction(self) -> Any:

@@ -71,8 +71,7 @@ class ControlGroup:
         dist.destroy_process_group(self._group)
         del self._group
 
-    @property
-    def was_left(self) -> bool:
+    def _was_left(self) -> bool:
         try:
             return bool(self._store.check([self._left_key]))
         except RuntimeError:  # the store has gone with the rank that held it
@@ -106,7 +105,7 @@ class ControlGroup:
         try:
             yield
         except RuntimeError as error:
-            if self.was_left:
+            if self._was_left():
                 raise Refused("It has detached on another rank.", code="rank_detached") from None
             # A collective may also fail for a reason of its own.
             cause = f" The collective raised: {str(error).splitlines()[0][:300]}" if rank is None else ""
