@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from wlab.engine.control.commands import Watch
 from wlab.integrations.attachment import Attachment, attach
-from wlab.integrations.discovery import Discovery
+from wlab.integrations.opening.discovery import Discovery
 from wlab.integrations.patches import Patches
 from wlab.launch.options import AttachOptions, VariableNames
 

@@ -20,9 +20,9 @@ from wlab.integrations.attachment import Attachment
 from wlab.integrations.data.batch_filter import BatchFilter
 from wlab.integrations.data.loaders import Loaders
 from wlab.integrations.data.sample_reader import SampleReader
-from wlab.integrations.discovery import Discovery
 from wlab.integrations.evaluations import Evaluations
-from wlab.integrations.step_tracker import StepTracker
+from wlab.integrations.opening.discovery import Discovery
+from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.launch.options import AttachOptions, VariableNames
 from wlab.server.history_service import FolderChannel
 from wlab.surgery.network import Network
@@ -158,7 +158,7 @@ def test_after_an_error_on_one_rank_all_train_on(rank, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(
         textwrap.dedent(f"""
         import torch
-        from wlab.integrations.step_tracker import StepTracker
+        from wlab.integrations.steps.step_tracker import StepTracker
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from wlab.integrations.attachment import Attachment
-from wlab.integrations.discovery import Discovery
+from wlab.integrations.opening.discovery import Discovery
 from wlab.launch.options import AttachOptions, VariableNames
 from wlab.text import code_of
 

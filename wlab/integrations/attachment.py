@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader
 from wlab.engine.api import format_metrics
 from wlab.errors import Refused, UsageError
 from wlab.integrations.data.loaders import plain_loader
-from wlab.integrations.discovery import Discovery
 from wlab.integrations.loop_detector import LoopDetector
-from wlab.integrations.loop_run import Owner
 from wlab.integrations.metric_names import MAX_METRIC_NAME, MAX_METRICS, is_metric_name, stored_name
 from wlab.integrations.notices import Notices, explain
+from wlab.integrations.opening.discovery import Discovery
+from wlab.integrations.opening.loop_run import Owner
 from wlab.integrations.patches import Patches
 from wlab.integrations.script_loggers import ScriptLoggers
 from wlab.integrations.signals import Activity, Signals

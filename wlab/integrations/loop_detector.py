@@ -15,16 +15,16 @@ from torch.utils.data import DataLoader
 
 from wlab.errors import UsageError, WlabError
 from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
-from wlab.integrations.discovery import Discovery
 from wlab.integrations.evaluations import Evaluations
-from wlab.integrations.loop_optimizers import plain_optimizer
-from wlab.integrations.loop_run import LoopRun, Owner, device_of
 from wlab.integrations.loop_task import Call
 from wlab.integrations.loss_ops import Loss
 from wlab.integrations.notices import Notices, explain
+from wlab.integrations.opening.discovery import Discovery
+from wlab.integrations.opening.loop_run import LoopRun, Owner, device_of
+from wlab.integrations.opening.run_opener import RunOpener
 from wlab.integrations.patches import SKIP, Patches
-from wlab.integrations.run_opener import RunOpener
-from wlab.integrations.step_tracker import StepTracker
+from wlab.integrations.steps.loop_optimizers import plain_optimizer
+from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 

@@ -36,8 +36,8 @@ def run(
 
     def attach() -> None:
         from wlab.integrations.attachment import Attachment
-        from wlab.integrations.discovery import Discovery
         from wlab.integrations.notices import explain
+        from wlab.integrations.opening.discovery import Discovery
 
         try:
             attached.append(stack.enter_context(Attachment(options, Discovery(variables), json_out=json_out)))

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from wlab.engine.api import Batch, Forward, State, scores_of
-from wlab.integrations.backward_passes import BackwardPass, PendingGraphs
 from wlab.integrations.data.batch_filter import BatchFilter, Claim
 from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss
-from wlab.integrations.loop_optimizers import LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.loss_ops import MEAN, Loss
 from wlab.integrations.loss_terms import TrainingLoss
 from wlab.integrations.notices import Notices
+from wlab.integrations.steps.backward_passes import BackwardPass, PendingGraphs
+from wlab.integrations.steps.loop_optimizers import LoopOptimizers
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.tracing.tracer import tensors_in
 

@@ -10,13 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.integrations import opening
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
-from wlab.integrations.discovery import Discovery, Optimizers, Trained, alive, with_other_optimizers
-from wlab.integrations.loop_optimizers import plain_optimizer
-from wlab.integrations.loop_run import LoopRun, Owner
 from wlab.integrations.loop_task import Call
 from wlab.integrations.notices import Notices
+from wlab.integrations.opening import early_passes
+from wlab.integrations.opening.discovery import Discovery, Optimizers, Trained, alive, with_other_optimizers
+from wlab.integrations.opening.loop_run import LoopRun, Owner
+from wlab.integrations.steps.loop_optimizers import plain_optimizer
 from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 
@@ -45,7 +45,7 @@ class RunOpener:
         self._launcher, self.discovery, self._loaders = launcher, discovery, loaders
         self._notices, self._owner, self._opened = notices, owner, opened
         self.optimizers = Optimizers(() if discovery else alive(Optimizer))
-        self.early, self._manual_updates = opening.EarlyPasses(), opening.ManualUpdates()
+        self.early, self._manual_updates = early_passes.EarlyPasses(), early_passes.ManualUpdates()
         self.runs = 0
         self.has_explained = False  # why it cannot attach
         self._given: tuple[nn.Module, Optimizer] | None = None
@@ -82,9 +82,9 @@ class RunOpener:
             if not self.optimizers.that_train(call.module):
                 return
             cannot_wait = self._launcher.acts_before_first_step
-            if not (opening.has_a_batch(self._loaders, call) or (cannot_wait and self._expects_no_loader())):
+            if not (early_passes.has_a_batch(self._loaders, call) or (cannot_wait and self._expects_no_loader())):
                 return
-        if opening.is_ready(call.module):
+        if early_passes.is_ready(call.module):
             self._open()
 
     def enters_without_gradients(self, call: Call, called: nn.Module) -> None:
@@ -98,10 +98,10 @@ class RunOpener:
         trained = self.discovery.trained(self.optimizers, module, launcher.earlier_parameters)
         if (
             trained
-            and opening.is_ready(trained.model)
-            and opening.names_in(trained.model) == launcher.earlier_parameters
+            and early_passes.is_ready(trained.model)
+            and early_passes.names_in(trained.model) == launcher.earlier_parameters
         ):
-            self.early = opening.EarlyPasses()
+            self.early = early_passes.EarlyPasses()
             self.early.enters(call, called)
             self._open()
 
@@ -114,7 +114,7 @@ class RunOpener:
         elif not self.optimizers.plain() or (early.calls and self._trained_module_called() is None):
             if early.calls and not self.runs and self._manual_updates.seen_in(early.calls[-1][0].module):
                 self._cannot_attach(Refused(_NO_OPTIMIZER, code="no_training"))
-            self.early = opening.EarlyPasses()
+            self.early = early_passes.EarlyPasses()
             return
         if self._launcher.has_other_ranks:  # they get rank 0's weights, which cannot be loaded under a live graph
             self._opens_after_update = True
@@ -144,7 +144,7 @@ class RunOpener:
                 self._cannot_attach(Refused(_NO_MODULE, code="cannot_attach"))
 
     def _expects_no_loader(self) -> bool:
-        return not self._launcher.earlier_had_samples and opening.has_no_loader()
+        return not self._launcher.earlier_had_samples and early_passes.has_no_loader()
 
     def _trained_module_called(self) -> nn.Module | None:
         modules = (call.module for call, _ in reversed(self.early.calls))
@@ -172,7 +172,7 @@ class RunOpener:
             return None
         members = set(trained.model.modules())
         own_calls = [pair for pair in calls if pair[0].module in members]
-        if (calls and not own_calls) or not opening.is_ready(trained.model):
+        if (calls and not own_calls) or not early_passes.is_ready(trained.model):
             return None
         tracked = self._given_loader
         if self.discovery:
@@ -180,7 +180,7 @@ class RunOpener:
         loop = LoopRun(
             self._launcher, trained, self._loaders, tracked, own_calls, self._notices, self._owner, steps_taken
         )
-        self.early, self._opens_after_update = opening.EarlyPasses(), False
+        self.early, self._opens_after_update = early_passes.EarlyPasses(), False
         self.runs += 1
         self._opened(loop, own_calls[-1][0].module if own_calls else None)
         return loop

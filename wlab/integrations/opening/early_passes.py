@@ -8,9 +8,9 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from wlab.integrations.data.loaders import Loaders
-from wlab.integrations.discovery import alive
 from wlab.integrations.loop_task import Call
 from wlab.integrations.loss_ops import Loss
+from wlab.integrations.opening.discovery import alive
 
 _MAX_EVENTS = 64
 

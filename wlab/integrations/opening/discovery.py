@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from wlab.errors import UsageError
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
-from wlab.integrations.loop_optimizers import plain_optimizer
+from wlab.integrations.steps.loop_optimizers import plain_optimizer
 from wlab.integrations.variables import name_of, variables
 from wlab.launch.options import VariableNames
 from wlab.surgery.combined_optimizer import trained_by

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from wlab.integrations.backward_passes import PendingPasses
+from wlab.integrations.steps.backward_passes import PendingPasses
 from wlab.integrations.variables import CallSite, call_site, in_one_loop, name_of
 from wlab.surgery.combined_optimizer import CombinedOptimizer, trained_by
 from wlab.surgery.wrapped_optimizers import innermost

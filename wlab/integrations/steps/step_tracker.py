@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from wlab.engine.api import Batch, Fault, Faulted, Forward, Interrupted, NonFinite, RankLost, Run, WorkerRun
-from wlab.integrations.backward_passes import BackwardPass, join, total_loss
 from wlab.integrations.data.batch_filter import BatchFilter
-from wlab.integrations.known_calls import KnownCalls
-from wlab.integrations.loop_optimizers import FollowedOptimizer, LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.notices import Notices
-from wlab.integrations.pass_recorder import PassRecorder
+from wlab.integrations.steps.backward_passes import BackwardPass, join, total_loss
+from wlab.integrations.steps.known_calls import KnownCalls
+from wlab.integrations.steps.loop_optimizers import FollowedOptimizer, LoopOptimizers
+from wlab.integrations.steps.pass_recorder import PassRecorder
 from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.rng import fork_rng
 from wlab.text import Note

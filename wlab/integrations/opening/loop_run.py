@@ -15,13 +15,13 @@ from wlab.errors import Refused
 from wlab.integrations import parallel_wrappers
 from wlab.integrations.data.batch_filter import BatchFilter
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
-from wlab.integrations.discovery import Trained, alive
 from wlab.integrations.evaluations import Evaluations
-from wlab.integrations.known_calls import KnownCalls
-from wlab.integrations.loop_optimizers import LoopOptimizers
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.integrations.notices import Notices
-from wlab.integrations.step_tracker import StepTracker
+from wlab.integrations.opening.discovery import Trained, alive
+from wlab.integrations.steps.known_calls import KnownCalls
+from wlab.integrations.steps.loop_optimizers import LoopOptimizers
+from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.integrations.variables import ScriptVariables
 from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
 from wlab.surgery.network import Network
