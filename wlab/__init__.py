@@ -9,19 +9,35 @@ from wlab.errors import NoServer, Refused, UsageError, WlabError
 
 if TYPE_CHECKING:
     from wlab.client.api import Client, connect
+    from wlab.client.folders import clean
     from wlab.client.replay import replay
     from wlab.integrations.attachment import attach
+    from wlab.storage.repair import repair
     from wlab.surgery.exported_weights import load_into
 
 __version__ = "0.1.0"
-__all__ = ["Client", "NoServer", "Refused", "UsageError", "WlabError", "attach", "connect", "load_into", "replay"]
+__all__ = [
+    "Client",
+    "NoServer",
+    "Refused",
+    "UsageError",
+    "WlabError",
+    "attach",
+    "clean",
+    "connect",
+    "load_into",
+    "repair",
+    "replay",
+]
 
 # Deferred, so that `import wlab` loads neither gRPC nor torch.
 _HOMES = {
     "Client": "wlab.client.api",
     "attach": "wlab.integrations.attachment",
+    "clean": "wlab.client.folders",
     "connect": "wlab.client.api",
     "load_into": "wlab.surgery.exported_weights",
+    "repair": "wlab.storage.repair",
     "replay": "wlab.client.replay",
 }
 

@@ -23,6 +23,7 @@ COMMANDS = {
     "history": ("undo", "history", "replay"),
     "debugging": ("watch", "tensor", "graph", "debug"),
     "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
+    "folder": ("clean", "repair"),
 }
 _LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
 _SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")

@@ -21,6 +21,7 @@ from wlab.launch.model_file import ModelFile, Target
 from wlab.launch.recipe_flags import StartingRecipe
 from wlab.launch.run_host import Origin, RunHost, name_from
 from wlab.server.port import Access
+from wlab.sizes import parse_size
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
 from wlab.surgery.transaction import Transaction
@@ -44,6 +45,7 @@ class Options:
     fresh: bool = False
     resume: bool = False
     deterministic: bool = False
+    disk_budget: int | str | None = None
     config: str | None = None
     optimizer: str | None = None
     fine_tune: str | None = None
@@ -81,6 +83,7 @@ def launch(
         tensorboard=tensorboard,
         token=token,
         script=target.path,
+        disk_budget=parse_size(options.disk_budget, "--disk-budget"),
     )
     with ExitStack() as on_failure:
         on_failure.callback(host.close)
@@ -99,7 +102,7 @@ def _open(
 ) -> ModelFile:
     earlier = host.earlier
     directory = os.getcwd()  # the model file may change it
-    seed = earlier["fingerprint"]["seed"] if options.resume else options.seed
+    seed = earlier["fingerprint"]["seed"] if options.resume and host.knows_origin else options.seed
     earlier_flags = earlier.get("flags", {})
     recipe = recipe.after(recipe_flags.stored(earlier_flags))
     if control_group:
@@ -133,7 +136,9 @@ def _open(
         meta={"flags": flags, "launch": for_replay},
     )
     host.check_resumable(state, origin)  # before the flags, whose refusal would hide the real cause
-    if earlier:
+    if earlier and not earlier_flags and not host.knows_origin:  # its checkpoints have had these flags applied
+        earlier_flags = flags | {"steps": None}
+    if host.knows_origin:
         host.remarks += _resume_remarks(earlier, options, origin, state, control_group.size if control_group else 1)
 
     edits = start_flags.flag_edits(flags, earlier_flags or {"file": flags["file"]})

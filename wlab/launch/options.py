@@ -7,6 +7,7 @@ from pathlib import Path
 from wlab.errors import UsageError
 from wlab.protocol import DEFAULT_HOST, DEFAULT_PORT
 from wlab.server.port import Access
+from wlab.sizes import parse_size
 
 File = str | os.PathLike[str] | None
 
@@ -26,10 +27,16 @@ class AttachOptions:
     insecure: bool = False
     # An error in wlab's own code ends the script, and so does a loop that wlab cannot attach to.
     strict: bool = field(default_factory=lambda: os.environ.get("WLAB_STRICT") == "1")
+    disk_budget: int | str | None = None  # for the checkpoints: bytes, or a size such as "20G"
 
     def __post_init__(self) -> None:
+        parse_size(self.disk_budget, "The disk budget")
         if self.port is not None and (type(self.port) is not int or not 0 <= self.port <= 65535):
             raise UsageError(f"port must be a whole number from 0 to 65535, not {self.port!r}.", code="invalid_value")
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return parse_size(self.disk_budget, "The disk budget")
 
     @property
     def access(self) -> Access:

@@ -65,10 +65,10 @@ def replay(
         metrics = MetricsReader(reader)
         meta = reader.meta()
         saved = queries.checkpoints_on(reader, metrics.lineage.path)
+        if reason := meta.get("no_replay"):
+            capabilities.require({"replay": reason}, "replay")
         entries = edits_since(reader, 0, metrics.lineage.path)
         losses = metrics.curve("train-loss")
-    if reason := meta.get("no_replay"):
-        capabilities.require({"replay": reason}, "replay")
     if not saved:
         raise Refused(f"{run_dir} has no checkpoint, so there is nothing to compare with.", code="no_such_checkpoint")
     end = max([*(edit.step for edit in entries), *(checkpoint.step for checkpoint in saved), *losses])

@@ -10,7 +10,7 @@ import os
 import shlex
 import uuid
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -29,8 +29,10 @@ from wlab.launch.console import Display, server_rows
 from wlab.server.grpc_server import GrpcServer
 from wlab.server.port import Access
 from wlab.server.tensorboard import TensorBoardWriter, require_tensorboard
-from wlab.storage.database import Database
+from wlab.storage import checkpoint_index
+from wlab.storage.database import DatabaseReader
 from wlab.storage.run_folder import Folder
+from wlab.storage.writer import Database
 
 
 @dataclass
@@ -76,6 +78,7 @@ class RunHost:
         may_change_port: bool = False,
         may_change_folder: bool = False,
         port_changed: bool = False,
+        disk_budget: int | None = None,
     ) -> None:
         """With `fresh`, an earlier run is moved aside. With `resume` there must be one, and its file may have changed.
 
@@ -83,6 +86,7 @@ class RunHost:
         that the user did not ask for: if one is in use, the run takes another, and a remark says so.
         """
         self._resume, self._tensorboard = resume, tensorboard
+        self._fresh, self._disk_budget = fresh, disk_budget
         self._database: Database | None = None
         self._server: GrpcServer | None = None
         self.port_changed = port_changed  # from the default, which was taken
@@ -95,13 +99,10 @@ class RunHost:
             if access:
                 self._server = self._take_port(access, token, may_change=may_change_port)
                 stack.callback(self._server.stop)
-            self.folder = self._take_folder(run_dir, may_change=may_change_folder and not resume)
-            self._storage.callback(self.folder.close, tidy=True)
+            self._folder = self._take_folder(run_dir, may_change=may_change_folder and not resume)
+            self._storage.callback(self._folder.close, tidy=True)
             if self.folder.has_run and not fresh:
-                database = self._open_database()
-                if database.last_id("checkpoints"):
-                    database.verify()
-                    self.earlier = database.meta()
+                self.earlier = checkpoint_index.examine(self.folder.path)
             if resume and not self.earlier:
                 raise Refused(
                     f"There is no run to resume in {self.folder.path}. Start without resuming.", code="no_such_run"
@@ -160,15 +161,24 @@ class RunHost:
         assert self._server
         return self._server.address
 
-    def _open_database(self) -> Database:
-        self._database = Database(self.folder)
-        self._storage.callback(self._database.close)
-        return self._database
+    @property
+    def folder(self) -> Folder:
+        """Where the run is now."""
+        return self._database.folder if self._database else self._folder
+
+    @property
+    def knows_origin(self) -> bool:
+        """Whether there is an earlier run that says what it was started from. A repair cannot always tell."""
+        return "file" in self.earlier.get("fingerprint", {})
 
     def check_resumable(self, state: State, origin: Origin) -> None:
-        if self.earlier:
-            old = self.earlier["fingerprint"]
-            fingerprints.require_match(old, origin.fingerprint, self.folder, state, resume=self._resume)
+        if not self.earlier:
+            return
+        old = self.earlier["fingerprint"]
+        if not self.knows_origin:  # then only the shapes in its first checkpoint can tell
+            shapes = origin.fingerprint["shapes"]
+            old = origin.fingerprint | {"shapes": {name: old["shapes"].get(name) or shapes[name] for name in shapes}}
+        fingerprints.require_match(old, origin.fingerprint, self.folder, state, resume=self._resume)
 
     def open(
         self,
@@ -184,22 +194,42 @@ class RunHost:
         if self.earlier:
             capabilities.require(unsupported, "restore")
             self.check_resumable(state, origin)
-        elif self._database is None and self.folder.has_run:
+        if not self.folder.locate():
+            self._folder = self.folder.successor()
+            self._storage.callback(self._folder.close, tidy=True)
+        if self.earlier:
+            self._require_same_run()
+        if self._fresh and self.folder.has_run:
             self.remarks.append(f"The earlier run is now in {self.folder.move_aside()}.")
-        database = self._database or self._open_database()
+        database = self._database = Database(self.folder)
+        self._storage.callback(database.close)
         history = RunHistory(state, database, exact=origin.exact)
+        history.checkpoints.budget = self._disk_budget
         self._first_event = history.metrics_log.last_event + 1
         self.run = Run(
             history, origin.notes, unsupported, paused=paused, unattended=unattended, control_group=control_group
         )
+        if "replay" in unsupported:
+            database.set_meta_soon({"no_replay": unsupported["replay"]})
         if self.earlier:
             self.run.resume_from_disk()
             database.set_meta({"fingerprint": origin.fingerprint})
+            if not self.knows_origin:
+                self.remarks.append("The repair could not tell the run's model file and seed, so they are not checked.")
+                environment = fingerprints.environment(state.device, ranks)
+                database.set_meta({"environment": environment, "file": str(origin.file.resolve())})
         else:
             self._start_new(history, origin, ranks)
-        if "replay" in unsupported:
-            database.set_meta({"no_replay": unsupported["replay"]})
+        for warning in history.checkpoints.warnings:
+            history.log("warning", warning)
+        self._storage.callback(history.metrics_log.close)
         return self.run
+
+    def _require_same_run(self) -> None:
+        """Building the model can take minutes, in which the folder may have been replaced."""
+        with closing(DatabaseReader.of(self.folder.path)) as reader:
+            if reader.meta().get("id") != self.earlier["id"]:
+                raise Refused(f"The run in {self.folder.path} was replaced just now.", code="run_folder_lost")
 
     @staticmethod
     def _start_new(history: RunHistory, origin: Origin, ranks: int) -> None:

@@ -25,7 +25,7 @@ class HistoryService:
 
     def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Any) -> pb.Checkpoints:
         return pb.Checkpoints(
-            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(self._metrics_log.reader)]
+            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.available(self._metrics_log.reader)]
         )
 
     def GetHistory(self, request: pb.HistoryRequest, context: Any) -> pb.History:
@@ -36,8 +36,9 @@ class HistoryService:
         return pb.History(
             branch=branches[-1].id,
             branches=[_fields(branch, pb.Branch) for branch in branches],
-            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.checkpoints(reader) if c.branch <= branches[-1].id],
+            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.available(reader) if c.branch <= branches[-1].id],
             edits=[_fields(entry, pb.JournalEntry) | {"in_force": entry.id in in_force} for entry in entries],
+            disk_bytes=queries.disk_bytes(reader.path),
         )
 
     def StreamMetrics(self, request: pb.MetricsRequest, context: Any) -> Iterator[pb.MetricBatch]:

@@ -1,30 +1,32 @@
-"""Checkpoint files, their index, and which of them are kept."""
+"""Writing and reading checkpoint files."""
 
 import json
-import math
-import os
-import re
-import threading
+import stat
 import time
 import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.storage import codec, queries
-from wlab.storage.database import FORMAT, Database, WriteFailed
-from wlab.storage.metrics_log import MetricsLog
+from wlab.storage import codec, headers, shared_tensors
+from wlab.storage.database import WriteFailed
+from wlab.storage.headers import Shared
 from wlab.storage.queries import Checkpoint
-from wlab.storage.run_folder import CHECKPOINTS
+from wlab.storage.shared_tensors import PATCH, Bytes
+from wlab.storage.writer import Database
 
-KEEP_AUTOMATIC = 10
-KEEP_EDITS = 20
+# A file carries the newest journal entries, within these bounds, so that a repair can bring them back.
+_CARRIED_ENTRIES = 50
+_CARRIED_BYTES = 2**16
 
 
 class StateCopy(NamedTuple):
@@ -42,14 +44,23 @@ class StateCopy(NamedTuple):
         return saved
 
 
+class Place(NamedTuple):
+    """Where a checkpoint stands in the run's history."""
+
+    number: int
+    branch: int
+    entry: int
+    kind: str
+    keep_seconds: float  # from the recipe, for `wlab clean`
+
+
 class PendingCheckpoint(NamedTuple):
     """A checkpoint whose file is being written."""
 
     number: int
-    place: tuple[int, int, int, str]  # its branch, step, journal entry and kind
+    revision: int
     age: int
-    metrics: dict[str, float]
-    file: Future[tuple[int, int]]  # its size and checksum
+    file: Future[Checkpoint]
 
 
 class Damaged(Refused):
@@ -62,154 +73,125 @@ class Damaged(Refused):
         self.problem = problem
 
 
-class CheckpointFiles:
-    def __init__(self, database: Database, metrics_log: MetricsLog) -> None:
-        self._database, self._metrics_log = database, metrics_log
-        self._folder = database.folder.path / CHECKPOINTS
-
-    def find(self, number: int) -> Checkpoint:
-        found = queries.checkpoints(self._database, "id = ?", number)
-        if not found or found[0].gone:
-            problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
-            code = "checkpoint_gone" if found else "no_such_checkpoint"
-            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
-        return found[0]
-
-    def begin(self, copy: StateCopy, kind: str, entry: int, *, in_background: bool) -> PendingCheckpoint:
-        """Start writing the file. Only one may be under way at a time, and `finish` adds it to the index."""
-        number = self._database.last_id("checkpoints") + 1
-        file = Future[tuple[int, int]]()
-
-        def write() -> None:
-            try:
-                file.set_result(self._write(copy, self._path(number)))
-            except Exception as error:  # `finish` raises it on the training thread
-                file.set_exception(error)
-
-        if in_background:
-            threading.Thread(target=write, name="wlab-checkpoint").start()
-        else:
-            write()
-        place = (self._metrics_log.branch, copy.step, entry, kind)
-        return PendingCheckpoint(number, place, copy.age, copy.metrics, file)
-
-    def _write(self, copy: StateCopy, path: Path) -> tuple[int, int]:
-        partial = path.with_suffix(".partial")
-        try:
-            self._folder.mkdir(exist_ok=True)
-            save_file(copy.tensors, partial, {"wlab.format": str(FORMAT), "wlab.state": json.dumps(copy.tree)})
-            size = partial.stat().st_size
-            crc = _crc32(partial)
-            _sync(partial)
-            partial.replace(path)
-            _sync(self._folder)
-        except (OSError, SafetensorError, MemoryError) as error:
-            with suppress(OSError):  # the next start removes it
-                partial.unlink()
-            reason = getattr(error, "strerror", None) or str(error) or "out of memory"
-            raise WriteFailed(f"Cannot write the checkpoint {path}: {reason}. Older ones are intact.") from None
-        return size, crc
-
-    def finish(self, pending: PendingCheckpoint) -> int:
-        """Wait until the file is complete and on disk, and only then add it to the index."""
-        number = pending.number
-        _, step, _, kind = pending.place
-        size, crc = pending.file.result()
-        row = (number, *pending.place, time.time(), size, crc, json.dumps(pending.metrics))
-        with self._metrics_log.write() as db:
-            db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
-        self._metrics_log.log(step, pending.age, "checkpoint", f"Saved checkpoint {number} ({kind}).", number)
-        return number
-
-    def mark_damaged(self, checkpoints: list[Checkpoint]) -> None:
-        """Take them off the list of checkpoints, but leave their files for inspection."""
-        with self._database.write() as db:
-            db.executemany("UPDATE checkpoints SET gone = 'is damaged' WHERE id = ?", [(c.id,) for c in checkpoints])
-
-    def trim(self, every: float = 0) -> None:
-        """Delete the checkpoints that are no longer needed.
-
-        It keeps the one at step 0, the user's own, the newest automatic ones, one automatic one per `every` seconds,
-        the recent heads of branches, and the one before each recent edit.
-        """
-        database = self._database
-        stored = queries.checkpoints(database)
-        current = self._metrics_log.lineage.path
-        automatic = [c for c in stored if c.kind in ("periodic", "exit")]
-        keep = {c.id for c in stored if c.kind in ("start", "manual")}
-        keep |= {c.id for c in automatic[-KEEP_AUTOMATIC:]}
-        due = stored[0].time + every if every and stored else math.inf
-        for checkpoint in automatic:
-            if checkpoint.time >= due:
-                keep.add(checkpoint.id)
-                due = checkpoint.time + every
-        # A head may be all that is left of hours of training. Heads are found through the journal, since a head that
-        # had already been saved has another kind.
-        leaving = queries.journal(database, "WHERE kind IN ('restore', 'undo') ORDER BY id DESC LIMIT 200")
-        heads = dict.fromkeys(entry.checkpoint or 0 for entry in leaving)
-        keep |= set(list(heads)[:KEEP_AUTOMATIC])
-        keep |= {c.id for c in queries.on(stored, current)[-1:]}
-        edits = queries.last_edits(database, KEEP_EDITS) + queries.last_edits(database, KEEP_EDITS, current)
-        recent = {(entry.id, entry.branch) for entry in edits}
-        paths = {branch: queries.on(stored, database.path_to(branch)) for branch in {b for _, b in recent}}
-        for entry, branch in recent:
-            keep |= _last_before(entry, paths[branch])
-            keep |= _last_before(entry, stored)  # the head that a restore left
-        if dropped := [c.id for c in stored if c.id not in keep]:
-            with self._database.write() as db:
-                rows = [(number,) for number in dropped]
-                db.executemany("UPDATE checkpoints SET gone = 'was removed to save space' WHERE id = ?", rows)
-            for number in dropped:
-                self._path(number).unlink(missing_ok=True)
-
-    def remove_leftovers(self) -> None:
-        """Delete what a crash during a save has left behind: files that were never added to the index."""
-        last = self._database.last_id("checkpoints")
-        if not self._folder.is_dir():
-            return
-        for path in self._folder.iterdir():
-            name = re.fullmatch(r"(\d+)\.(partial|safetensors)|\.tmp\w{6}", path.name)
-            if name and (name[2] != "safetensors" or int(name[1]) == last + 1):
-                path.unlink()
-
-    def _path(self, number: int) -> Path:
-        return _path(self._database.path, number)
-
-
-def _last_before(entry: int, checkpoints: list[Checkpoint]) -> set[int]:
-    """The id of the newest checkpoint that does not include this journal entry, if there is one."""
-    earlier = [c.id for c in checkpoints if c.entry < entry]
-    return set(earlier[-1:])
-
-
-def _path(folder: Path, number: int) -> Path:
-    return folder / CHECKPOINTS / f"{number:06d}.safetensors"
-
-
-def read(folder: Path, checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
-    path = _path(folder, checkpoint.id)
+def write(database: Database, copy: StateCopy, place: Place, earlier: Iterable[int]) -> Checkpoint:
+    """Write the file, without the tensors that the `earlier` checkpoints have. Returns its row for the index."""
+    database.check()
+    folder = database.folder.anchor
+    path = headers.path_of(folder, place.number)
+    partial = path.with_suffix(".partial")
+    row = Checkpoint(
+        place.number, place.branch, copy.step, place.entry, place.kind, time.time(), 0, 0, copy.metrics, None
+    )
     try:
-        if path.stat().st_size != checkpoint.size or _crc32(path) != checkpoint.crc32:
+        tensors, shared = _without_shared(folder, copy.tensors, earlier)
+        metadata = {
+            "wlab.format": "2" if shared else "1",
+            "wlab.state": json.dumps(copy.tree),
+            "wlab.index": json.dumps(_record(database, row) | {"keep_seconds": place.keep_seconds}),
+        } | ({"wlab.shared": json.dumps(shared)} if shared else {})
+        metadata["wlab.crc32"] = headers.content_crc(
+            metadata, {name: (list(t.shape), [_bytes(t).data]) for name, t in tensors.items()}
+        )
+        path.parent.mkdir(exist_ok=True)
+        partial.touch()
+        mode = stat.S_IMODE(partial.stat().st_mode)  # by the umask. safetensors makes a file for its owner only
+        save_file(tensors, partial, metadata)
+        with suppress(OSError):  # not every file system has modes
+            partial.chmod(mode)
+        row = row._replace(size=partial.stat().st_size, crc32=headers.crc32(partial))
+        headers.sync(partial)
+        if path.exists():
+            raise FileExistsError(0, "a file of that name has appeared")
+        partial.rename(path)
+        headers.sync(path.parent)
+    except (OSError, SafetensorError, MemoryError) as error:
+        with suppress(OSError):  # the next start removes it
+            partial.unlink()
+        database.check()
+        reason = getattr(error, "strerror", None) or str(error) or "out of memory"
+        shown = headers.path_of(database.path, place.number)
+        raise WriteFailed(f"Cannot write the checkpoint {shown}: {reason}. Older ones are intact.") from None
+    database.check()
+    return row
+
+
+def _record(database: Database, row: Checkpoint) -> dict[str, Any]:
+    """What `wlab repair` needs to index the file without the database."""
+    meta = {key: value for key, value in database.meta().items() if key != "shared"}
+    if "watchpoints" in meta:
+        meta["watchpoints"]["hits"] = []
+    sql = "SELECT * FROM journal WHERE id <= ? AND id > ? AND length(change) + length(reply) < ? ORDER BY id DESC"
+    entries, room = [], _CARRIED_BYTES
+    for entry in database.read(sql, (row.entry, row.entry - _CARRIED_ENTRIES, _CARRIED_BYTES // 2)):
+        if (room := room - len(entry[6]) - len(entry[9])) >= 0:
+            entries.append(entry)
+    return {
+        "id": row.id,
+        "branch": row.branch,
+        "step": row.step,
+        "entry": row.entry,
+        "kind": row.kind,
+        "time": row.time,
+        "metrics": row.metrics,
+        "meta": meta,
+        "branches": database.read("SELECT * FROM branches WHERE id <= ?", (row.branch,)),
+        "journal": entries,
+    }
+
+
+def _bytes(tensor: Tensor) -> Bytes:
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    flat = tensor.detach().cpu().contiguous()
+    data: Bytes = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    return data
+
+
+def _without_shared(
+    folder: Path, tensors: dict[str, Tensor], earlier: Iterable[int]
+) -> tuple[dict[str, Tensor], dict[str, Shared]]:
+    """The tensors and patches to write, and the references that stand for the other tensors."""
+    data = {name: _bytes(tensor) for name, tensor in tensors.items()}
+    own, shared = dict(tensors), {}
+    for name, (base, patch) in shared_tensors.find(folder, data, earlier).items():
+        tensor = own.pop(name)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        shared[name] = Shared(base, dtype, list(tensor.shape), data[name].size, zlib.crc32(data[name].data))
+        if patch.size:
+            own[PATCH + name] = torch.from_numpy(patch)
+    return own, shared
+
+
+def read(
+    folder: Path, checkpoint: Checkpoint, device: torch.device, live: Callable[[], dict[str, Tensor]] = dict
+) -> dict[str, Any]:
+    """`live` gives the tensors in memory, which can stand in for shared ones whose file is lost."""
+    path = headers.path_of(folder, checkpoint.id)
+    try:
+        if path.stat().st_size != checkpoint.size or headers.crc32(path) != checkpoint.crc32:
             raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered.")
+        tensors = shared_with(path, live)
         with safe_open(path, "pt") as file:
-            tree = json.loads(file.metadata()["wlab.state"])
-            state: dict[str, Any] = codec.decode(tree, {k: file.get_tensor(k) for k in file.keys()}, device)  # noqa: SIM118
+            tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            state: dict[str, Any] = codec.decode(json.loads(file.metadata()["wlab.state"]), tensors, device)
     except OSError as error:
         raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}.") from None
+    except (SafetensorError, ValueError, LookupError) as error:  # a repair could not check it
+        raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path}: {error}.") from None
     return state
 
 
-def _crc32(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            crc = zlib.crc32(chunk, crc)
-    return crc
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def shared_with(path: Path, live: Callable[[], dict[str, Tensor]] = dict) -> dict[str, Tensor]:
+    """The tensors that a checkpoint file takes from the files beside it. Any other file has none."""
+    header, tensors = headers.read(path), {}
+    in_memory: dict[str, Tensor] | None = None
+    for name, shared in header.shared.items() if header else ():
+        assert header
+        if (data := shared_tensors.load(path, header, name)) is None:
+            in_memory = live() if in_memory is None else in_memory
+            data = shared_tensors.load(path, header, name, _bytes(in_memory[name])) if name in in_memory else None
+        if data is None:
+            base = path.with_name(f"{shared.base:06d}")
+            raise Damaged(f"{path} shares {name} with {base}.safetensors or .tensors, which is missing or damaged.")
+        tensors[name] = torch.from_numpy(data).view(getattr(torch, shared.dtype)).reshape(shared.shape)
+    return tensors

@@ -1,7 +1,8 @@
-"""The run's SQLite database. docs/run-folder.md describes the format."""
+"""The run's SQLite database, and reading it. docs/run-folder.md describes the format."""
 
 import json
 import pathlib
+import shlex
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from wlab.errors import Refused
-from wlab.storage.run_folder import DATABASE, Folder
+from wlab.storage import headers
+from wlab.storage.run_folder import DATABASE
 
-FORMAT = 1
+FORMAT = 2  # the newest. A folder has format 1 until one of its checkpoints shares tensors with another
 
-_SCHEMA = f"""
+SCHEMA = """
 BEGIN;
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE branches (
@@ -44,7 +46,7 @@ CREATE TABLE events (
     time REAL NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, checkpoint INTEGER
 );
 INSERT INTO branches VALUES (1, NULL, 0, 0, 0);
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 COMMIT;
 """
 
@@ -53,6 +55,17 @@ class WriteFailed(Refused):
     """The run folder cannot be written. What it held before is intact."""
 
     code = "write_failed"
+
+
+def repair_hint(folder: pathlib.Path) -> str:
+    return (
+        f"`wlab repair {shlex.quote(str(folder))}` rebuilds it from the checkpoint files. "
+        "Or put back a copy, or move the run aside with --fresh."
+    )
+
+
+def damaged(folder: pathlib.Path, cause: object) -> Refused:
+    return Refused(f"Cannot use {folder / DATABASE}: {cause}. {repair_hint(folder)}", code="database_damaged")
 
 
 class BranchSegment(NamedTuple):
@@ -74,6 +87,7 @@ class DatabaseReader:
         self.path = folder
         self._reader = connection
         self._read_lock = threading.Lock()
+        self.unindexed: dict[int, tuple[Any, ...]] = {}  # rows of `checkpoints` that are yet to be written
         self.version: int = self.read("PRAGMA user_version")[0][0]
         if self.version > FORMAT:
             raise Refused(
@@ -87,9 +101,15 @@ class DatabaseReader:
         """A run's database, read-only, whether or not it is being served."""
         folder = folder.expanduser().absolute()
         path = folder / DATABASE
+        if not headers.size_of(path) and headers.numbers(folder):
+            raise damaged(folder, "it is empty or missing, but there are checkpoint files beside it")
+        empty = Refused(f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.", code="no_such_run")
         try:
             with path.open("rb") as file:
-                wal_mode = file.read(19)[18:] == b"\2"
+                start = file.read(19)
+            if not start:  # SQLite would delete the WAL
+                raise empty
+            wal_mode = start[18:] == b"\2"
             # A finished run has no WAL file. Opening it as usual would create one, which fails in a read-only folder.
             mode = "immutable=1" if wal_mode and not path.with_name(f"{DATABASE}-wal").exists() else "mode=ro"
             reader = cls(folder, sqlite3.connect(f"{path.as_uri()}?{mode}", 30, uri=True, check_same_thread=False))
@@ -98,13 +118,10 @@ class DatabaseReader:
             hint = f"Did you mean {folder / inside[0]}?" if inside else "Runs are in wlab-runs/<file name>."
             raise Refused(f"There is no run in {folder}: it has no {DATABASE}. {hint}", code="no_such_run") from None
         except (OSError, sqlite3.Error) as error:
-            raise Refused(
-                f"Cannot open {path}: {getattr(error, 'strerror', error)}.", code="database_damaged"
-            ) from None
+            raise damaged(folder, getattr(error, "strerror", error)) from None
         if not reader.version:
-            raise Refused(
-                f"There is no run in {folder}: its {DATABASE} is empty, or is not wlab's.", code="no_such_run"
-            )
+            reader.close()
+            raise damaged(folder, "it has no tables") if headers.numbers(folder) else empty
         return reader
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
@@ -115,10 +132,7 @@ class DatabaseReader:
             raise self.damaged(error) from None
 
     def damaged(self, cause: object) -> Refused:
-        return Refused(
-            f"Cannot read {self.path / DATABASE}: {cause}. Put back a copy, or move the run aside with --fresh.",
-            code="database_damaged",
-        )
+        return damaged(self.path, cause)
 
     @contextmanager
     def decoding(self, table: str) -> Iterator[None]:
@@ -154,41 +168,3 @@ class DatabaseReader:
     def close(self) -> None:
         with self._read_lock:
             self._reader.close()
-
-
-class Database(DatabaseReader):
-    """Only the training thread writes."""
-
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        path = folder.path / DATABASE
-        try:
-            self._writer = sqlite3.connect(path, timeout=30, check_same_thread=False)
-            super().__init__(folder.path, sqlite3.connect(path, timeout=30, check_same_thread=False))
-            self._wal = not folder.on_network
-            self._writer.execute(f"PRAGMA journal_mode = {'WAL' if self._wal else 'DELETE'}")
-            if self.version == 0:
-                self._writer.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            raise Refused(
-                f"Cannot open {path}: {error}. Put back a copy of it, or move the run aside with --fresh.",
-                code="database_damaged",
-            ) from None
-
-    @contextmanager
-    def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """One transaction. Every commit survives a crash of the process, and a durable one also a power cut."""
-        try:
-            self._writer.execute(f"PRAGMA synchronous = {'NORMAL' if self._wal and not durable else 'FULL'}")
-            with self._writer:
-                yield self._writer
-        except sqlite3.Error as error:
-            raise WriteFailed(f"Cannot write to {self.folder.path / DATABASE}: {error}. Free some space.") from None
-
-    def set_meta(self, values: dict[str, Any]) -> None:
-        with self.write() as db:
-            db.executemany("REPLACE INTO meta VALUES (?, ?)", [(k, json.dumps(v)) for k, v in values.items()])
-
-    def close(self) -> None:
-        super().close()
-        self._writer.close()

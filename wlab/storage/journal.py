@@ -2,10 +2,13 @@
 
 import json
 import time
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from wlab.storage.database import BranchPath, BranchSegment, Database, DatabaseReader
+from wlab.storage.database import BranchPath, BranchSegment, DatabaseReader
 from wlab.storage.metrics_log import MetricsLog
+from wlab.storage.queries import LOST
+from wlab.storage.writer import Database
 
 
 class StoredEdit(NamedTuple):
@@ -14,6 +17,7 @@ class StoredEdit(NamedTuple):
     eval_due: bool  # it was applied before its step's scheduled evaluation
     kind: str
     change: dict[str, Any]
+    branch: int
 
 
 class Journal:
@@ -56,17 +60,43 @@ class Journal:
         if fork is not None:
             self._metrics_log.switch(branch)
 
+    def fork(self, point: BranchSegment) -> None:
+        """Start a branch without an entry, for a run that cannot get back to its head."""
+        branch = self._database.last_id("branches") + 1
+        with self._metrics_log.write() as db:
+            db.execute("INSERT INTO branches VALUES (?, ?, ?, ?, ?)", (branch, *point))
+        self._metrics_log.switch(branch)
+
+    def begin_again(self, step: int) -> None:
+        """In a database that has lost its rows, write down the current branch, and that the edits are unknown."""
+        path = self._metrics_log.lineage.path
+        ids = sorted(path)
+        with self._metrics_log.write() as db:
+            rows = [(child, *path[parent]) for parent, child in pairwise(ids)]
+            db.executemany("INSERT INTO branches VALUES (?, ?, ?, ?, ?)", rows)
+            if self.last:
+                row = lost_entry(self.last, (1, ids[-1]), step, self.layout_version, time.time())
+                db.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
     def reply_to(self, request_id: str) -> dict[str, Any] | None:
         rows = self._database.read("SELECT reply FROM journal WHERE request_id = ?", (request_id,))
         return json.loads(rows[0][0]) if rows else None
 
 
+def lost_entry(number: int, branches: tuple[int, int], step: int, layout_version: int, when: float) -> tuple[Any, ...]:
+    """A row for edits that are unknown, and were on a branch within this range. Nothing is rewound across it."""
+    message = f"Unknown: the record of the edits up to step {step:,}, if there were any, is lost."
+    change, reply = json.dumps({"branches": branches}), json.dumps({"message": message, "checkpoint": None})
+    return number, branches[1], step, False, layout_version, LOST, change, when, None, reply
+
+
 def since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[StoredEdit]:
-    """The journal entries on `path` that come after `entry`."""
+    """The journal entries on `path` that come after `entry`, with the lost ones that may be on it."""
     sql = "SELECT id, branch, step, eval_due, kind, change FROM journal WHERE id > ? ORDER BY id"
+    found = []
     with reader.decoding("journal"):
-        return [
-            StoredEdit(number, step, bool(eval_due), kind, json.loads(change))
-            for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,))
-            if branch in path and number <= path[branch].entry
-        ]
+        for number, branch, step, eval_due, kind, change in reader.read(sql, (entry,)):
+            first = json.loads(change)["branches"][0] if kind == LOST else branch
+            if any(b in path and number <= path[b].entry for b in range(first, branch + 1)):
+                found.append(StoredEdit(number, step, bool(eval_due), kind, json.loads(change), branch))
+    return found

@@ -6,14 +6,17 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from wlab.storage import metric_digests
-from wlab.storage.database import BranchPath, Database, DatabaseReader, WriteFailed
+from wlab.storage.database import BranchPath, DatabaseReader, WriteFailed
+from wlab.storage.writer import Busy, Database
+from wlab.text import say
 
 PAGE = 20_000
 _SAVE_SECONDS = 1.0
+_BUSY_SECONDS = 30.0  # another program may hold the database for so long without a warning
 
 
 class Point(NamedTuple):
@@ -55,18 +58,21 @@ class _Log:
         self.unsaved: list[Any] = []
         self.last = self._saved = database.last_id(table)
 
-    def append(self, row: Any) -> None:
-        self.unsaved.append(row)
-        self.last += 1
-
-    def insert(self, db: sqlite3.Connection) -> None:
-        if self.unsaved:
-            db.executemany(f"INSERT INTO {self._table} VALUES ({','.join('?' * len(self.unsaved[0]))})", self.unsaved)
-
-    def committed(self) -> None:
+    def append(self, *fields: Any) -> None:
         with self._lock:
-            self.unsaved = []
-            self._saved = self.last
+            self.unsaved.append((self.last + 1, *fields))
+            self.last += 1
+
+    def insert(self, db: sqlite3.Connection) -> int:
+        """Returns the number of rows, since more may be appended meanwhile."""
+        if rows := self.unsaved[:]:
+            db.executemany(f"INSERT INTO {self._table} VALUES ({','.join('?' * len(rows[0]))})", rows)
+        return len(rows)
+
+    def committed(self, rows: int) -> None:
+        with self._lock:
+            self.unsaved = self.unsaved[rows:]
+            self._saved += rows
 
     def after(self, cursor: int, **only: int | str) -> list[Any]:
         with self._lock:
@@ -135,18 +141,22 @@ class MetricsLog(MetricsReader):
         self._database = database
         self._due = 0.0
         self._failing = False
+        self._saved_at = time.monotonic()
+        self._write_lock = threading.Lock()
+        self._saver: threading.Thread | None = None
         self._digested = metric_digests.end(database)
         self.muted = False  # while retraining steps that are already recorded
         self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # if set, points go here and not to disk
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
+        undone = "FROM metrics WHERE branch = ? AND step > ?"
+        ((first,),) = self._database.read(f"SELECT min(id) {undone}", (self.branch, step))
+        if first is None:
+            return
         with self._database.write() as db:
-            undone = "FROM metrics WHERE branch = ? AND step > ?"
-            (first,) = db.execute(f"SELECT min(id) {undone}", (self.branch, step)).fetchone()
-            if first is not None:
-                db.execute(f"DELETE {undone} AND id >= ?", (self.branch, step, first))
-                db.execute("DELETE FROM digests WHERE since >= ?", (first - first % metric_digests.BLOCK,))
+            db.execute(f"DELETE {undone} AND id >= ?", (self.branch, step, first))
+            db.execute("DELETE FROM digests WHERE since >= ?", (first - first % metric_digests.BLOCK,))
         self._digested = metric_digests.end(self._database)
         self._page = (None, [])
 
@@ -155,37 +165,69 @@ class MetricsLog(MetricsReader):
             self.aside.append((step, age, metrics))
         elif not self.muted:
             for name, value in metrics.items():
-                self._points.append((self._points.last + 1, self.branch, step, age, name, value))
+                self._points.append(self.branch, step, age, name, value)
             if time.monotonic() > self._due:
-                self.save(step, age)
+                self._save_soon(step, age)
 
     def log(self, step: int, age: int, kind: str, message: str, checkpoint: int | None = None) -> None:
-        message = message.encode(errors="backslashreplace").decode()
-        self._events.append((self._events.last + 1, self.branch, step, age, time.time(), kind, message, checkpoint))
-        self.save(step, age)
+        self._add_event(step, age, kind, message, checkpoint)
+        self._save_soon(step, age)
 
-    def save(self, step: int, age: int) -> None:
-        """Write what is unsaved. If that fails, training goes on and the rows wait in memory."""
+    def _add_event(self, step: int, age: int, kind: str, message: str, checkpoint: int | None = None) -> None:
+        message = message.encode(errors="backslashreplace").decode()
+        self._events.append(self.branch, step, age, time.time(), kind, message, checkpoint)
+
+    def _save_soon(self, step: int, age: int) -> None:
+        """With a WAL, a commit waits for neither readers nor the disk. Without one it is left to a thread."""
         self._due = time.monotonic() + _SAVE_SECONDS
-        if not self._points.unsaved and not self._events.unsaved:
-            return
+        if self._database.has_wal and not self._write_lock.locked() and not self._database.unindexed:
+            self.save(step, age)
+        elif self._saver is None or not self._saver.is_alive():
+            self._saver = threading.Thread(target=self.save, args=(step, age), name="wlab-metrics", daemon=True)
+            try:
+                self._saver.start()
+            except RuntimeError:  # the interpreter is shutting down
+                self.save(step, age)
+
+    @property
+    def _has_unsaved(self) -> bool:
+        return bool(self._points.unsaved or self._events.unsaved or self._database.has_unsaved)
+
+    def save(self, step: int, age: int, *, durable: bool = False) -> None:
+        """Write what is unsaved. If that fails, or the database is locked, the rows wait in memory."""
         try:
-            with self.write(durable=False):
-                pass
-            self._failing = False
+            if self._has_unsaved:
+                with self.write(durable=durable, wait=False):
+                    pass
+            else:  # so that a paused run notices too if its folder has moved
+                self._database.check()
+            self._failing, self._saved_at = False, time.monotonic()
         except WriteFailed as error:
-            if not self._failing:
+            brief = isinstance(error, Busy) and time.monotonic() < self._saved_at + _BUSY_SECONDS
+            if not self._failing and not brief:
                 self._failing = True
-                self.log(step, age, "warning", f"{error} Metrics are kept in memory until then.")
+                self._add_event(step, age, "warning", f"{error} Metrics are kept in memory until then.")
+        with suppress(IndexError):
+            self._add_event(step, age, "warning", self._database.remarks.pop(0))
+
+    def close(self) -> None:
+        """Write what is left. Training is over, so this may wait for another program's lock."""
+        try:
+            if self._has_unsaved:
+                with self.write():
+                    pass
+        except WriteFailed as error:
+            say(f"The last metrics and events were not saved. {error}")
 
     @contextmanager
-    def write(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+    def write(self, *, durable: bool = True, wait: bool = True) -> Iterator[sqlite3.Connection]:
         """A transaction that first writes the unsaved points and events, so that no curve has a gap before an edit."""
-        with self._database.write(durable=durable) as db:
-            self._points.insert(db)
-            self._events.insert(db)
-            digested = metric_digests.extend(db, self._digested, self._points.last)
-            yield db
-        self._digested = digested
-        self._points.committed()
-        self._events.committed()
+        with self._write_lock:
+            with self._database.write(durable=durable, wait=wait) as db:
+                newest = self._points.last
+                points, events = self._points.insert(db), self._events.insert(db)
+                digested = metric_digests.extend(db, self._digested, newest)
+                yield db
+            self._digested = digested
+            self._points.committed(points)
+            self._events.committed(events)

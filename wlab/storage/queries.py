@@ -1,9 +1,17 @@
 """Queries on a run's history. They need no torch, and any thread or process may run them."""
 
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from wlab.storage import headers
 from wlab.storage.database import BranchPath, DatabaseReader
+
+# Why a checkpoint is gone.
+DAMAGED = "is damaged"
+REMOVED = "was removed to save space"
+UNPLACED = "unplaced"  # the kind of a checkpoint whose place in the history is not known. Only a restore loads it
+LOST = "lost"  # the kind of a journal entry that stands for edits whose record is lost
 
 
 class Checkpoint(NamedTuple):
@@ -17,6 +25,13 @@ class Checkpoint(NamedTuple):
     crc32: int
     metrics: dict[str, float]
     gone: str | None  # why its file is no longer there to use
+
+    def to_row(self) -> tuple[Any, ...]:
+        return (*self[:8], json.dumps(self.metrics), self.gone)
+
+    @classmethod
+    def from_row(cls, row: tuple[Any, ...]) -> "Checkpoint":
+        return cls(*row)._replace(metrics=dict(json.loads(row[8])))
 
 
 class JournalRow(NamedTuple):
@@ -43,11 +58,25 @@ class Branch(NamedTuple):
     metrics: dict[str, float]  # at its head
 
 
-def checkpoints(reader: DatabaseReader, where: str = "gone IS NULL", *values: int) -> list[Checkpoint]:
-    """The checkpoints, oldest first. By default, only those that can be restored."""
-    rows = reader.read(f"SELECT * FROM checkpoints WHERE {where} ORDER BY id", values)
+def checkpoints(reader: DatabaseReader, where: str = "", *values: int | str) -> list[Checkpoint]:
+    """The checkpoints, oldest first. By default, those that are not known to be gone, even if not yet indexed."""
+    unindexed = {} if where else reader.unindexed
+    rows = reader.read(f"SELECT * FROM checkpoints WHERE {where or 'gone IS NULL'}", values)
+    merged = sorted(({row[0]: row for row in rows} | unindexed).items())
     with reader.decoding("checkpoints"):
-        return [Checkpoint(*row)._replace(metrics=json.loads(row[8])) for row in rows]
+        return [Checkpoint.from_row(row) for _, row in merged if where or row[9] is None]
+
+
+def available(reader: DatabaseReader) -> list[Checkpoint]:
+    """The checkpoints whose files are there now."""
+    return [c for c in checkpoints(reader) if headers.size_of(headers.path_of(reader.path, c.id)) == c.size]
+
+
+def disk_bytes(folder: Path) -> int:
+    """What the checkpoints' files take."""
+    suffixes = (headers.WHOLE, headers.REMAINS)
+    files = [headers.path_of(folder, n, suffix) for suffix in suffixes for n in headers.numbers(folder, suffix)]
+    return sum(headers.size_of(file) or 0 for file in files)
 
 
 def checkpoints_on(reader: DatabaseReader, path: BranchPath) -> list[Checkpoint]:
@@ -55,7 +84,8 @@ def checkpoints_on(reader: DatabaseReader, path: BranchPath) -> list[Checkpoint]
 
 
 def on(checkpoints: list[Checkpoint], path: BranchPath) -> list[Checkpoint]:
-    return [c for c in checkpoints if c.branch in path and c.id <= path[c.branch].checkpoint]
+    found = [c for c in checkpoints if c.branch in path and c.id <= path[c.branch].checkpoint]
+    return [c for c in found if c.kind != UNPLACED or c.id == path[c.branch].checkpoint]
 
 
 def journal(reader: DatabaseReader, which: str = "ORDER BY id", *values: int) -> list[JournalRow]:

@@ -44,6 +44,14 @@ class Read:
     runs_model: bool = False  # if so, inside a suspended step it sees the model as it was at the step's start
 
 
+@dataclass(frozen=True)
+class Clean:
+    """Remove the automatic checkpoints that the run can do without, or as many as it takes to meet a budget."""
+
+    budget: int | None = None  # in bytes
+    dry_run: bool = False
+
+
 @dataclass
 class Try:
     edit: Edit
@@ -55,4 +63,4 @@ class Try:
     steps_total: int = 0  # stays 0 until the run has checked `steps` and accepted the trial
 
 
-Command = Edit | Control | Together | Read | Try | Watch
+Command = Edit | Control | Together | Read | Try | Watch | Clean

@@ -9,7 +9,7 @@ from wlab import frames
 from wlab.engine.control import capabilities
 from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.command_queue import QueuedCommand, closed_error
-from wlab.engine.control.commands import Command, Control, Read, Together, Try, Watch
+from wlab.engine.control.commands import Clean, Command, Control, Read, Together, Try, Watch
 from wlab.engine.control.components import Components
 from wlab.engine.control.recovery_job import RecoveryJob
 from wlab.engine.control.trial import Trial
@@ -121,6 +121,8 @@ class Dispatcher:
                     return command.function(self._state)
             case Watch():
                 return self._history.stamp(self._debugger.watch(command))
+            case Clean():
+                return self._history.stamp(self._clean(command))
             case Try():
                 Trial(self._components, command, future)
                 return _LATER
@@ -257,8 +259,17 @@ class Dispatcher:
         skipped = self._edit(Edit(SkipBatch())) if fault is None or fault.skippable else Reply()
         return replace(skipped, message=f"{skipped.message} {self._control.resume().message}".strip(), notes=[])
 
+    def _clean(self, command: Clean) -> Reply:
+        cleaned = self._history.checkpoints.clean(command.budget, dry_run=command.dry_run)
+        message, changed = cleaned.message(dry_run=command.dry_run), bool(cleaned.removed or cleaned.freed)
+        if changed and not command.dry_run:
+            self._history.log("run", message)
+            self._history.write_metrics()
+        return Reply(message, changed=changed, dry_run=command.dry_run, values=cleaned.values())
+
     def _checkpoint(self, future: Future[Any]) -> None:
-        reply = self._history.stamp(Reply())
+        self._history.checkpoints.wait()
+        reply = self._history.stamp(Reply(notes=self._history.checkpoints.find_a_folder()))
 
         def answer(outcome: int | Refused) -> None:
             if isinstance(outcome, Refused):

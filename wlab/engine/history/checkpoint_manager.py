@@ -3,19 +3,23 @@
 A checkpoint may be written in the background. Every method here whose result depends on it waits for it first.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import Any
 
 from wlab import frames
 from wlab.engine.inspection.watchpoints import Watchpoints
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.storage import checkpoint_files, codec, queries
-from wlab.storage.checkpoint_files import CheckpointFiles, Damaged, PendingCheckpoint, StateCopy
-from wlab.storage.database import BranchPath, Database, WriteFailed
+from wlab.storage import checkpoint_files, checkpoint_index, cleaning, codec, headers, queries
+from wlab.storage.checkpoint_files import Damaged, PendingCheckpoint, Place, StateCopy
+from wlab.storage.database import BranchPath
 from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.queries import Checkpoint
+from wlab.storage.retention import Cleaned, Retention
+from wlab.storage.writer import Database, FolderLost
 from wlab.surgery.transaction import Transaction
 
 
@@ -25,8 +29,11 @@ class CheckpointManager:
     ) -> None:
         self._state, self._database, self._metrics_log = state, database, metrics_log
         self._journal, self._watchpoints = journal, watchpoints
-        self._files = CheckpointFiles(database, metrics_log)
-        self._files.remove_leftovers()
+        self.budget: int | None = None  # in bytes. None is the default of `Retention`
+        self.warnings = checkpoint_index.catch_up(database)  # about the files that were found at the start
+        checkpoint_index.remove_partial_files(database.path)
+        self._last = max([database.last_id("checkpoints"), *database.unindexed])
+        self._known: dict[int, Checkpoint] = {}  # those that were last saved or loaded, newest first
         self._pending: tuple[PendingCheckpoint, Callable[[int | Refused], object]] | None = None
         # The checkpoints that hold one revision of the state, and the one that it was just restored from.
         self._revision: int | None = None
@@ -44,13 +51,29 @@ class CheckpointManager:
 
     def holding(self) -> list[int]:
         self.wait()
-        return list(self._holding) if self._revision == self._state.revision else []
+        return list(filter(self._is_there, self._holding)) if self._revision == self._state.revision else []
+
+    def _is_there(self, number: int) -> bool:
+        """Files can be deleted under a live run, so none is relied on without a look."""
+        return number in self._known and checkpoint_index.is_there(self._database.path, self._known[number])
+
+    def can_recover(self, path: BranchPath | None = None) -> bool:
+        """Whether a restart would find a checkpoint to apply the journal to. This does not wait."""
+        found = queries.checkpoints_on(self._database, path or self._metrics_log.lineage.path)
+        return any(checkpoint_index.is_there(self._database.path, checkpoint) for checkpoint in reversed(found))
 
     def restored_from(self) -> int | None:
         """The checkpoint that holds the present state but for the denials and settings that a restore kept."""
-        return self._restored_from if self._revision == self._state.revision else None
+        number = self._restored_from if self._revision == self._state.revision else None
+        return number if number and self._is_there(number) else None
 
-    def note_loaded(self, number: int, *, identical: bool, restored: bool) -> None:
+    def _remember(self, checkpoint: Checkpoint) -> None:
+        relied_on = {*self._holding, self._restored_from, *list(self._known)[:1]}
+        self._known = {checkpoint.id: checkpoint} | {n: c for n, c in self._known.items() if n in relied_on}
+
+    def note_loaded(self, checkpoint: Checkpoint, *, identical: bool, restored: bool) -> None:
+        number = checkpoint.id
+        self._remember(checkpoint)
         self._revision = self._state.revision
         self._holding = [number] if identical else []
         self._restored_from = number if restored else None
@@ -75,6 +98,8 @@ class CheckpointManager:
 
     def save(self, kind: str) -> int:
         """Returns a checkpoint that holds the present state, which is a new one only if there is none."""
+        self.wait()
+        self.find_a_folder()
         if holding := self.holding():
             return holding[-1]
         number = self.save_copy(self.copy_state(), kind)
@@ -84,9 +109,10 @@ class CheckpointManager:
 
     def save_copy(self, copy: StateCopy, kind: str) -> int:
         self.wait()
-        number = self._files.finish(self._files.begin(copy, kind, self._journal.last, in_background=False))
-        self._note_saved(number, copy.revision)
-        return number
+        checkpoint = self._write(copy, self._next_place(kind))
+        self._note_written(checkpoint, copy.age)
+        self._note_saved(checkpoint.id, copy.revision)
+        return checkpoint.id
 
     def save_in_background(self, kind: str, then: Callable[[int | Refused], object]) -> None:
         """Copy the state, and let training go on while it is written. `then` gets its number, or the error.
@@ -95,73 +121,149 @@ class CheckpointManager:
         """
         if self.holding() and kind != "manual":
             return
-        pending = self._files.begin(self.copy_state(), kind, self._journal.last, in_background=True)
+        self.find_a_folder()
+        copy, place = self.copy_state(), self._next_place(kind)
+        pending = PendingCheckpoint(place.number, copy.revision, copy.age, Future())
+
+        def write() -> None:
+            try:
+                checkpoint = self._write(copy, place)
+                self._remove_old(place.keep_seconds, [place.number])
+                pending.file.set_result(checkpoint)
+            except Exception as error:  # `wait` raises it on the training thread
+                pending.file.set_exception(error)
+
+        threading.Thread(target=write, name="wlab-checkpoint").start()
         self._pending = pending, then
         self._note_saved(pending.number, self._state.revision)
         pending.file.add_done_callback(lambda _: self.call_soon(self._finish_if_written))
+
+    def find_a_folder(self) -> list[str]:
+        """If the run folder is lost, make a new one for the checkpoint that follows. Returns notes."""
+        database = self._database
+        try:
+            database.check()
+        except FolderLost:
+            if not database.save_anew():
+                self._journal.begin_again(self._state.step)
+                self._holding = []
+            note = f"The run folder was deleted or replaced. The run is saved anew in {database.path}."
+            self._warn(note)
+            return [note]
+        return []
+
+    @property
+    def _keep_seconds(self) -> float:
+        return self._state.recipe.keep_seconds if self._state.has("recipe") else 0
+
+    def _next_place(self, kind: str) -> Place:
+        taken = [n for suffix in (headers.WHOLE, headers.REMAINS) for n in headers.numbers(self._database.path, suffix)]
+        number = max([self._last, *taken]) + 1
+        return Place(number, self._metrics_log.branch, self._journal.last, kind, self._keep_seconds)
+
+    def _write(self, copy: StateCopy, place: Place) -> Checkpoint:
+        """On any thread. The file says all that the index needs, so the checkpoint counts even if that must wait."""
+        checkpoint = checkpoint_files.write(self._database, copy, place, list(self._known)[:2])
+        checkpoint_index.add(self._database, [checkpoint])
+        self._metrics_log.save(copy.step, copy.age, durable=True)
+        return checkpoint
+
+    def _note_written(self, checkpoint: Checkpoint, age: int) -> None:
+        number = self._last = checkpoint.id
+        self._remember(checkpoint)
+        message = f"Saved checkpoint {number} ({checkpoint.kind})."
+        self._metrics_log.log(checkpoint.step, age, "checkpoint", message, number)
 
     def _finish_if_written(self) -> None:
         if self._pending and self._pending[0].file.done():
             self.wait()
 
     def wait(self) -> None:
-        """Wait for the checkpoint that is being written, and add it to the index."""
+        """Wait for the checkpoint that is being written."""
         if self._pending is None:
             return
         pending, then = self._pending
         self._pending = None
         try:
-            number = self._files.finish(pending)
+            checkpoint = pending.file.result()
         except Refused as error:
             self._holding = [saved for saved in self._holding if saved != pending.number]
             then(error)
         else:
-            self.remove_old()
-            then(number)
+            self._note_written(checkpoint, pending.age)
+            then(checkpoint.id)
 
-    def remove_old(self) -> None:
-        state = self._state
+    # Removing
+
+    def remove_old(self, spare: int | None = None) -> None:
+        """`spare` is a checkpoint that the reply to an edit is about to name."""
+        self.wait()
+        self._remove_old(self._keep_seconds, [spare] if spare else [])
+
+    def _remove_old(self, keep_seconds: float, spare: Collection[int]) -> None:
         try:
-            self._files.trim(state.recipe.keep_seconds if state.has("recipe") else 0)
-        except (WriteFailed, OSError) as error:
+            Retention(self._database, self._metrics_log.lineage.path, keep_seconds, spare).trim(self.budget)
+        except (Refused, OSError) as error:
             self._warn(f"Old checkpoints could not be removed: {error}")
+        self._metrics_log.save(self._state.step, self._state.age)
+
+    def clean(self, budget: int | None, *, dry_run: bool) -> Cleaned:
+        self.wait()
+        database = self._database
+        retention = Retention(database, self._metrics_log.lineage.path, self._keep_seconds, cleaning.spared(database))
+        return cleaning.clean(retention, database, budget, dry_run=dry_run)
 
     # Finding and loading
 
-    def find(self, number: int) -> Checkpoint:
+    def _rows(self, where: str, *values: int | str) -> list[Checkpoint]:
         self.wait()
-        return self._files.find(number)
+        self._database.flush()
+        return queries.checkpoints(self._database, where, *values)
+
+    def find(self, number: int) -> Checkpoint:
+        found = [checkpoint_index.revive(self._database, row) for row in self._rows("id = ?", number)]
+        if not found or found[0].gone:
+            problem = f"Checkpoint {number} {found[0].gone}" if found else f"There is no checkpoint {number}"
+            code = "checkpoint_gone" if found else "no_such_checkpoint"
+            raise Refused(f"{problem}. See `wlab checkpoints` for those that can be restored.", code=code)
+        return found[0]
 
     def on_path(self, path: BranchPath) -> list[Checkpoint]:
+        """Those whose files are there."""
         self.wait()
-        return queries.checkpoints_on(self._database, path)
+        return queries.on(queries.available(self._database), path)
 
-    def last_before(self, entry: int) -> Checkpoint:
+    def last_before(self, entry: int) -> int:
         """The last one that was saved before this journal entry, whether or not its file is still there."""
-        self.wait()
-        return queries.checkpoints(self._database, "id = (SELECT max(id) FROM checkpoints WHERE entry < ?)", entry)[-1]
+        where = "id = (SELECT max(id) FROM checkpoints WHERE entry < ? AND kind != ? AND size > 0)"
+        return max((row.id for row in self._rows(where, entry, queries.UNPLACED)), default=0)
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return checkpoint_files.read(self._database.path, checkpoint, self._state.device)
+        state = self._state
+        return checkpoint_files.read(self._database.path, checkpoint, state.device, lambda: self.copy_state().tensors)
 
-    def load_newest(self, tx: Transaction, path: BranchPath) -> Checkpoint:
-        """Load the newest checkpoint on the path that is not damaged."""
-        damaged: list[tuple[Checkpoint, str]] = []
-        for checkpoint in reversed(self.on_path(path)):
+    def load_newest(self, tx: Transaction, path: BranchPath) -> tuple[Checkpoint, list[Checkpoint]]:
+        """Load the newest checkpoint on the path that can be read. Returns it, and the newer ones that cannot."""
+        self.wait()
+        folder = self._database.path
+        skipped: list[tuple[Checkpoint, str]] = []
+        for checkpoint in reversed(queries.checkpoints_on(self._database, path)):
             try:
                 saved = self.read(checkpoint)
             except Damaged as error:
-                damaged.append((checkpoint, error.problem))
+                skipped.append((checkpoint, error.problem))
                 continue
             self._state.load_state_dict(saved, tx)
-            self._files.mark_damaged([bad for bad, _ in damaged])
-            for _, problem in damaged:
+            for bad, problem in skipped:
+                file = headers.path_of(folder, bad.id)
+                if file.exists() and not headers.matches(file, bad.size, bad.crc32):  # its file stays, for inspection
+                    checkpoint_index.add(self._database, [bad._replace(gone=queries.DAMAGED)])
                 self._warn(f"{problem} The run goes on from checkpoint {checkpoint.id}.")
-            return checkpoint
-        problem = f" {damaged[0][1]}" if damaged else ""
+            return checkpoint, [bad for bad, _ in skipped]
+        problem = f" {skipped[0][1]}" if skipped else ""
         raise Refused(
-            f"No checkpoint in {self._database.path} can be read.{problem} "
-            "Put back a copy, or start again with --fresh.",
+            f"No checkpoint of this branch in {folder} can be read.{problem} "
+            "Put back a copy, see what `wlab repair` can save, or start again with --fresh.",
             code="checkpoint_damaged",
         )
 

@@ -6,6 +6,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import Edit
 from wlab.engine.history.run_history import RunHistory
 from wlab.storage.checkpoint_files import StateCopy
+from wlab.storage.database import WriteFailed
 from wlab.surgery.transaction import Transaction
 from wlab.text import Note
 
@@ -36,7 +37,7 @@ def record_edit(
     checkpoints = history.checkpoints
     snapshot = _needs_snapshot(history, change)
     if snapshot:
-        reply.checkpoint = checkpoints.save_copy(before, "snapshot") if before else checkpoints.holding()[-1]
+        reply.checkpoint = checkpoints.save_copy(before, "snapshot") if before else _held(history)
         if not history.state.can_repeat_steps:
             way_back = f"`wlab restore {reply.checkpoint}` brings back the weights from just before this."
             reply.notes.append(Note(way_back, "restore_to_go_back"))
@@ -44,14 +45,24 @@ def record_edit(
     history.append(change, reply, request_id, eval_due=eval_due, metrics=found.metrics)
     history.metrics_log.log(reply.step, found.age, "edit", reply.message)
     if before and snapshot:
-        checkpoints.remove_old()
+        checkpoints.remove_old(spare=reply.checkpoint)
     elif before:
         history.recent_states.add(history.journal.last, before)
 
 
+def _held(history: RunHistory) -> int:
+    if holding := history.checkpoints.holding():
+        return holding[-1]
+    raise WriteFailed("The run's last checkpoint was deleted during the edit, so nothing was changed. Repeat it.")
+
+
 def _needs_snapshot(history: RunHistory, change: Change) -> bool:
-    """In a run that is not exact, an undo cannot train its way back, so every edit needs one."""
-    return change.row.destroys_values or (history.state.can_repeat_steps and not history.exact)
+    """In a run that is not exact, an undo cannot train its way back, so every edit needs one.
+
+    So does an edit of a run whose checkpoints were deleted, since the journal alone could not bring it back.
+    """
+    inexact = history.state.can_repeat_steps and not history.exact
+    return change.row.destroys_values or inexact or not history.checkpoints.can_recover()
 
 
 def _copy_for_going_back(history: RunHistory, change: Change) -> StateCopy | None:

@@ -43,9 +43,9 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> Reply:
         fork = BranchSegment(target.branch, target.id, target.step, target.entry)
         history.stamp(reply)
         history.append(change, reply, edit.request_id, eval_due=state.eval_due, metrics=state.metrics, fork=fork)
-    checkpoints.note_loaded(target.id, identical=identical, restored=True)
+    checkpoints.note_loaded(target, identical=identical, restored=True)
     history.log("edit", reply.message)
-    checkpoints.remove_old()
+    checkpoints.remove_old(spare=reply.checkpoint)
     return reply
 
 

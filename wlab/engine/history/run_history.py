@@ -7,10 +7,12 @@ from wlab.engine.history.checkpoint_manager import CheckpointManager
 from wlab.engine.inspection.watchpoints import Watchpoints
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.storage.checkpoint_files import KEEP_EDITS, StateCopy
-from wlab.storage.database import BranchSegment, Database
+from wlab.storage.checkpoint_files import StateCopy
+from wlab.storage.database import BranchSegment
 from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
+from wlab.storage.retention import KEEP_EDITS
+from wlab.storage.writer import Database
 
 MAX_REQUEST_ID = 200
 RECENT_STATES_BYTES = 2**28
@@ -71,6 +73,8 @@ class RunHistory:
                 f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.",
                 code="limit_exceeded",
             )
+        if not edit.dry_run:
+            self.database.check()
         if edit.request_id and not edit.dry_run and (earlier := self.journal.reply_to(edit.request_id)):
             return Reply.from_dict(earlier)
         if edit.layout_version not in (None, self.journal.layout_version):

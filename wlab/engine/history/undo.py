@@ -25,12 +25,12 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
     path = history.database.path_to(fork.branch) | {fork.branch: fork}
     step = int(fork.step)
     in_memory = history.recent_states.get(last.id)
-    start = step if in_memory else max((c.step for c in checkpoints.on_path(path)), default=0)
-    if start < step and not history.exact:
-        raise Refused(
-            "This run is not exact, and the snapshot from before that edit is gone. Restore a checkpoint instead.",
-            code="cannot_undo",
-        )
+    stored = checkpoints.on_path(path)
+    start = step if in_memory else max((c.step for c in stored), default=0)
+    if not stored or (start < step and not history.exact):
+        raise _snapshot_gone(history)
+    if not in_memory:
+        edits_since(history.database, stored[-1].entry, path)  # refuses if one of them is lost
 
     rewound = state.step - step
     way = f"rewinds {count(rewound, 'step')}" if rewound >= 0 else f"goes {count(-rewound, 'step')} forward"
@@ -58,13 +58,24 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
             state.load_state_dict(in_memory.state_dict(state.device), tx)
             loaded_entry = last.id
         else:
-            loaded_entry = checkpoints.load_newest(tx, path).entry
+            loaded, _ = checkpoints.load_newest(tx, path)
+            if loaded.step < step and not history.exact:
+                raise _snapshot_gone(history)
+            loaded_entry = loaded.entry
+            edits_since(history.database, loaded_entry, path)
         eval_due = last.eval_due or last.kind == "restore"
         history.append(change, reply, edit.request_id, eval_due=eval_due, metrics=last.metrics, fork=fork)
     history.recent_states.remove(last.id)
     history.metrics_log.log(step, state.age, "edit", reply.message)
-    checkpoints.remove_old()
+    checkpoints.remove_old(spare=reply.checkpoint)
     return reply, RecoveryPlan(edits_since(history.database, loaded_entry, history.metrics_log.lineage.path), step)
+
+
+def _snapshot_gone(history: RunHistory) -> Refused:
+    why = "no earlier checkpoint is left to retrain from" if history.exact else "this run is not exact"
+    return Refused(
+        f"The snapshot from before that edit is gone, and {why}. Restore a checkpoint instead.", code="cannot_undo"
+    )
 
 
 def _last_edit(history: RunHistory, expected: int | None) -> tuple[JournalRow, BranchSegment]:
@@ -75,15 +86,20 @@ def _last_edit(history: RunHistory, expected: int | None) -> tuple[JournalRow, B
             "There is no edit to undo on this branch. `wlab history` shows the others.", code="nothing_to_undo"
         )
     last = edits[-1]
+    if last.kind == queries.LOST:
+        raise Refused("The record of the last edit is lost. Restore a checkpoint instead.", code="history_lost")
     if expected not in (None, last.id):
         raise Refused(
             f"The last edit is now another one: {last.message} Look again, and repeat the undo.", code="history_changed"
         )
     checkpoint = history.checkpoints.last_before(last.id)
     branch, step = last.branch, last.step
-    if last.kind == "restore":  # its entry is on the branch that it started, and it left that of the entry before
-        branch = queries.journal(database, "WHERE id = ?", last.id - 1)[0].branch if last.id > 1 else 1
-        (head,) = queries.checkpoints(database, "id = ?", last.checkpoint or 0)
+    if last.kind == "restore":  # its entry is on the branch that it started, and the run is always on the newest
+        branch = last.branch - 1
+        if not (heads := queries.checkpoints(database, "id = ? AND size > 0", last.checkpoint or 0)):
+            raise _snapshot_gone(history)
+        head = heads[0]
+        checkpoint = max(checkpoint, head.id)
         step = head.step
         last = last._replace(metrics=head.metrics)
-    return last, BranchSegment(branch, checkpoint.id, step, last.id - 1)
+    return last, BranchSegment(branch, checkpoint, step, last.id - 1)

@@ -13,6 +13,7 @@ from wlab.client.replay import replay
 from wlab.client.results import History, Replay
 from wlab.errors import NoServer, WlabError
 from wlab.operations import OPERATIONS
+from wlab.sizes import byte_size
 from wlab.tui.panes.base import Pane
 from wlab.tui.request import Request
 from wlab.tui.session import Session
@@ -32,11 +33,12 @@ _COLUMNS = (
 class HistoryPane(Pane):
     TITLE = "History"
     ABOUT = "The trunk leads to the current state. The chart adds the branch under the cursor, and the marked ones."
-    STEERING = ("restore",)
+    STEERING = ("restore", "clean")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter,r", "restore", "Restore", tooltip="Go back to the checkpoint, or read the edit"),
         Binding("space", "mark", "Overlay", tooltip="Keep this branch in the chart, or drop it"),
         Binding("m", "metric", "Metric", tooltip="Chart the next metric"),
+        Binding("X", "clean", "Clean", tooltip="Free disk space by removing automatic checkpoints"),
         Binding("P", "replay", "Replay", tooltip="Train the run again, and check that the result is bit-identical"),
     ]
 
@@ -61,6 +63,7 @@ class HistoryPane(Pane):
     def forget(self) -> None:
         self.lines = []
         self.marks = set()
+        self.grid.note = ""
         self.grid.place(0, 0)
 
     def _failed(self, error: WlabError) -> None:
@@ -71,6 +74,7 @@ class HistoryPane(Pane):
     def _show(self, history: History) -> None:
         held = self.lines[self.grid.cursor].node[:2] if self.lines else None
         self.lines = history_tree.lines(history)
+        self.grid.note = "" if history.disk_bytes is None else f"checkpoints take {byte_size(history.disk_bytes)}"
         by_loss = not any("eval-acc" in line.node.metrics for line in self.lines)
         self._measure = "eval-loss" if by_loss else "eval-acc"
         self.grid.columns = (*_COLUMNS[:3], Column("eval", self._measure.replace("-", " ")), _COLUMNS[4])
@@ -110,6 +114,9 @@ class HistoryPane(Pane):
             self.session.steer(request, preview=True)
         elif node and node.kind == "edit":
             self.app.push_screen(Dialog(f"Edit {node.id}, at step {node.step:,}", node.text))
+
+    def action_clean(self) -> None:
+        self.session.steer(Request("Clean the run folder", None, self.session.client.clean), preview=True)
 
     def action_replay(self) -> None:
         session = self.session

@@ -1,0 +1,59 @@
+"""File locks that last as long as the server, and no longer.
+
+A POSIX lock is dropped when its process closes any descriptor of the file, as a copy of the folder does. A lock on an
+open file description is not, and it still excludes POSIX locks. A fork would share it, so a child closes its copies.
+"""
+
+import fcntl
+import os
+import struct
+import sys
+from pathlib import Path
+
+Identity = tuple[int, int]  # a file's device and inode
+_open: set["Handle"] = set()
+
+
+def identity(path: Path | int) -> Identity | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+class Handle:
+    """An open file or folder, which forked processes do not inherit."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self.descriptor = os.open(path, flags, 0o666)
+        _open.add(self)
+        self.identity = identity(self.descriptor)
+
+    def lock(self) -> None:
+        """Raises BlockingIOError or PermissionError if someone else has the file locked."""
+        if sys.platform == "linux":
+            self._lock_range(fcntl.F_WRLCK, 0, 0)
+        else:  # there, flock and POSIX locks exclude each other
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def share(self, start: int, length: int) -> None:
+        """Keep others from taking an exclusive lock on these bytes."""
+        self._lock_range(fcntl.F_RDLCK, start, length)
+
+    def _lock_range(self, kind: int, start: int, length: int) -> None:
+        if sys.platform == "linux":
+            fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
+
+    def close(self) -> None:
+        if self in _open:
+            _open.discard(self)
+            os.close(self.descriptor)
+
+
+def _close_all() -> None:
+    for handle in list(_open):
+        handle.close()
+
+
+os.register_at_fork(after_in_child=_close_all)
