@@ -53,6 +53,14 @@ EvalEvery = Annotated[
 CheckpointEvery = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="Save a checkpoint every N steps; 0 is never. Default: 1000.")
 ]
+DiskBudget = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="Remove automatic checkpoints until all fit in this, such as 20G. "
+        "Default: the automatic ones get 1G, or room for five if that is more.",
+    ),
+]
 
 PLANTED = (
     "This demo has faults on purpose: 40 training labels are wrong, and layers 1 and 3 have dead neurons.",
@@ -81,6 +89,7 @@ def serve(
     batch_size: BatchSize = None,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
+    disk_budget: DiskBudget = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Move an earlier run aside, and start again.")] = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the earlier run even though the model file has changed.")
@@ -147,6 +156,7 @@ def run(
         bool,
         typer.Option("--strict", envvar="WLAB_STRICT", help="End the script if wlab fails, or cannot attach."),
     ] = False,
+    disk_budget: DiskBudget = None,
     model: Variable = None,
     optimizer: Variable = None,
     loader: Variable = None,
@@ -166,10 +176,13 @@ def run(
       wlab run --paused train.py --epochs 3
     """
     with reporting(as_json):
+        from dataclasses import replace
+
         from wlab.integrations.script import run as run_script
         from wlab.launch.options import AttachOptions, VariableNames
 
         options = AttachOptions(host, port, run_dir, paused, resume, tensorboard, tls_cert, tls_key, insecure, strict)
+        options = replace(options, disk_budget=disk_budget)
         status = run_script(script, arguments or [], options, VariableNames(model, optimizer, loader), as_json=as_json)
     raise typer.Exit(status)
 

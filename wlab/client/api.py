@@ -16,6 +16,7 @@ from wlab.client.results import Checkpoint, Event, Layer, Neuron, Page, Reply, S
 from wlab.client.weight_operations import WeightOperations
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.sizes import parse_size
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -151,6 +152,11 @@ class Client(WeightOperations, Debugging, Recipes):
     def checkpoint(self) -> Reply:
         """Save a checkpoint that is never removed automatically. The reply's `checkpoint` is its id."""
         return self._control("CHECKPOINT")
+
+    def clean(self, *, budget: int | str | None = None, dry_run: bool = False) -> Reply:
+        """Remove automatic checkpoints: all that the run can do without, or until they fit a `budget` such as "2G"."""
+        request = build(pb.CleanRequest, budget=parse_size(budget, "The budget"), dry_run=dry_run)
+        return results.read(Reply, self._call("Clean", request, pb.Reply))
 
     def stop(self) -> Reply:
         """Save the run and end the server."""

@@ -23,6 +23,7 @@ _ONLY = "This server has only ExperimentService"
 _UNCHECKED = f"{_ONLY}, so it has not checked this."
 _STALL_SECONDS = 120
 _LACKING = {
+    "Clean": "clean its run folder",
     "Export": "export the model",
     "GetHistory": "show the history",
     "GetSuspects": "find wrong labels. Try `wlab samples --sort loss`",

@@ -234,6 +234,7 @@ class History(NamedTuple):
     branches: list[Branch]
     checkpoints: list[Checkpoint]
     edits: list[JournalEntry]
+    disk_bytes: int | None = None
 
 
 class Suspect(NamedTuple):

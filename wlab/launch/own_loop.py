@@ -68,6 +68,7 @@ class OwnLoopLauncher:
             may_change_port=options.port is None,
             may_change_folder=not options.run_dir,
             port_changed=port_changed,
+            disk_budget=options.budget_bytes,
         )
 
     def start_another(self, *, paused: bool) -> None:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from wlab.engine.edits.requests import OptimizerEdit, RecipeEdit
 from wlab.errors import UsageError
 from wlab.recipe import explain, files, fine_tuning, optimizer_arguments
 from wlab.recipe.config import Recipe, recipe_of
+from wlab.storage import checkpoint_files
 from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
 from wlab.surgery.plan import why_fixed
@@ -82,7 +84,8 @@ class StartingRecipe:
         if self.fine_tune is None or self.recipe is None:
             return []
         outputs = [plain_name(layer.name) for layer in network.layers if why_fixed(network.graph, layer) == OUTPUT]
-        return fine_tuning.load(network.model, self.fine_tune, self.recipe.checkpoint_scope, outputs)
+        shared = checkpoint_files.shared_with(Path(self.fine_tune))
+        return fine_tuning.load(network.model, self.fine_tune, self.recipe.checkpoint_scope, outputs, shared)
 
 
 def stored(flags: Mapping[str, Any]) -> StartingRecipe:

@@ -368,6 +368,14 @@ class Checkpoints(_message.Message):
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
+class CleanRequest(_message.Message):
+    __slots__ = ("budget", "dry_run")
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    budget: int
+    dry_run: bool
+    def __init__(self, budget: _Optional[int] = ..., dry_run: bool = ...) -> None: ...
+
 class HistoryRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -423,20 +431,22 @@ class JournalEntry(_message.Message):
     def __init__(self, id: _Optional[int] = ..., branch: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[str] = ..., time: _Optional[float] = ..., message: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., in_force: bool = ...) -> None: ...
 
 class History(_message.Message):
-    __slots__ = ("refusal", "code", "branch", "branches", "checkpoints", "edits")
+    __slots__ = ("refusal", "code", "branch", "branches", "checkpoints", "edits", "disk_bytes")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     BRANCH_FIELD_NUMBER: _ClassVar[int]
     BRANCHES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     code: str
     branch: int
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     edits: _containers.RepeatedCompositeFieldContainer[JournalEntry]
-    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., branch: _Optional[int] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[JournalEntry, _Mapping]]] = ...) -> None: ...
+    disk_bytes: int
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., branch: _Optional[int] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[JournalEntry, _Mapping]]] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
 
 class SuspectsRequest(_message.Message):
     __slots__ = ("top",)

@@ -19,13 +19,13 @@ _WAY_OUT = "Give another with --fine-tune FILE, or start without one: --fine-tun
 _RUN_PREFIX = "network/tensors/"  # in a checkpoint of wlab's own
 
 
-def load(model: nn.Module, path: str, scope: str, heads: Collection[str]) -> list[str]:
+def load(model: nn.Module, path: str, scope: str, heads: Collection[str], shared: Mapping[str, Tensor]) -> list[str]:
     """Copy in the tensors that fit by name and shape, and return notes for the user.
 
     `scope` is a `Recipe.checkpoint_scope`. `heads` names the output layers: if no child of the model is named like a
-    backbone, everything but them counts as the backbone.
+    backbone, everything but them counts as the backbone. `shared` has what a run's checkpoint takes from other files.
     """
-    saved = _read(path)
+    saved = _read(path) | {n.removeprefix(_RUN_PREFIX): t for n, t in shared.items() if n.startswith(_RUN_PREFIX)}
     live = {plain_name(n): t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
     if all(name.startswith("module.") for name in saved) and not any(name in live for name in saved):
         saved = {name.removeprefix("module."): tensor for name, tensor in saved.items()}

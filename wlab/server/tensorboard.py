@@ -7,6 +7,7 @@ from typing import Any
 from wlab import frames
 from wlab.engine.api import Run
 from wlab.errors import Refused
+from wlab.storage.database import WriteFailed
 from wlab.storage.run_folder import TENSORBOARD
 
 _POLL_SECONDS = 2.0
@@ -48,6 +49,13 @@ class TensorBoardWriter:
             self._run.notes.append(f"Writing to {self.folder} has stopped, with {frames.headline(error)}")
 
     def _copy(self) -> None:
+        database = self._run.history.database
+        try:
+            database.check()
+        except WriteFailed:  # its path may by now be another run's
+            return
+        if self.folder != database.path / TENSORBOARD:
+            self.folder, self._writers = database.path / TENSORBOARD, {}
         while points := self._metrics_log.points_after(self._last_point):
             self._last_point = points[-1].id
             for point in points:

@@ -171,6 +171,10 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
             self._handle.ask(commands.Control(action, request.steps, request.node.strip()), context)
         )
 
+    def Clean(self, request: pb.CleanRequest, context: Context) -> pb.Reply:
+        command = commands.Clean(translation.optional(request, "budget"), request.dry_run)
+        return translation.reply(self._handle.ask(command, context))
+
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
         for _ in self._handle.polls(context, follow=False):
             try:

@@ -24,7 +24,6 @@ from wlab.engine.inspection.tensor_capture import CapturedStep, CapturedTensor, 
 from wlab.engine.inspection.watchpoints import TARGETS, Hit, Values, Watchpoint, parse_condition
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused
-from wlab.storage.database import WriteFailed
 from wlab.surgery.isolation import preserve_state
 from wlab.text import Note, count, plural, ranges, suggest
 
@@ -403,12 +402,9 @@ class Debugger:
     def _record_hits(self, hits: list[Hit]) -> None:
         if not hits:
             return
+        self.watchpoints.record_hits(hits)
         for hit in hits:
             self._history.metrics_log.log(hit.step, self._state.age, "hit", hit.message)
-        try:
-            self.watchpoints.record_hits(hits)
-        except WriteFailed as error:
-            self._history.log("warning", str(error))
 
     def _suspend(self, suspension: Suspension, step: _DebuggedStep) -> None:
         """Answer commands until the step may continue. If one needs the step boundary, leave the step."""

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from wlab.engine.inspection.module_graph import ROOT
 from wlab.errors import Refused
-from wlab.storage.database import Database, WriteFailed
+from wlab.storage.database import WriteFailed
+from wlab.storage.writer import Database
 from wlab.text import suggest
 
 TARGETS = ("activations", "weights", "gradients")
@@ -240,23 +241,16 @@ class Watchpoints:
     def replace(self, watchpoints: list[Watchpoint]) -> None:
         old, self.all = self.all, watchpoints
         try:
-            self._save()
+            self._database.set_meta(self._stored())
         except WriteFailed:
             self.all = old
             raise
 
     def record_hits(self, hits: list[Hit]) -> None:
-        """Store the hits. If the write fails it raises, but they stay in memory."""
+        """The hits are written with the next events, so that training does not wait for the database."""
         self.hits = (self.hits + hits)[-KEPT_HITS:]
-        self._save()
+        self._database.set_meta_soon(self._stored())
 
-    def _save(self) -> None:
-        self._database.set_meta(
-            {
-                "watchpoints": {
-                    "list": self.persistent(),
-                    "hits": [hit.to_dict() for hit in self.hits],
-                    "last": self._last,
-                }
-            }
-        )
+    def _stored(self) -> dict[str, Any]:
+        hits = [hit.to_dict() for hit in self.hits]
+        return {"watchpoints": {"list": self.persistent(), "hits": hits, "last": self._last}}
