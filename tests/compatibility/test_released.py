@@ -14,6 +14,7 @@ from compatibility import inventory, session
 
 RELEASE = "d515848"
 HERE = Path(__file__).parent
+ADDED_KEYS = {"checkpoint header wlab.index", "checkpoint header wlab.crc32"}  # which the release passes over
 
 
 def stored(name):
@@ -34,7 +35,7 @@ def released(tmp_path_factory):
 def test_the_public_surface_is_still_there_and_the_stored_keys_are_the_same(tmp_path):
     json_keys = inventory.run_session(tmp_path)
     assert sorted(stored("surface.txt") - inventory.public_surface(json_keys)) == []
-    assert sorted(inventory.stored_keys(tmp_path / "run")) == sorted(stored("stored_keys.txt"))
+    assert sorted(inventory.stored_keys(tmp_path / "run")) == sorted(stored("stored_keys.txt") | ADDED_KEYS)
 
 
 def train_on(folder, source):
@@ -52,11 +53,13 @@ def test_a_released_run_resumes_to_the_same_bits_and_the_released_client_drives_
     json_keys = inventory.run_session(tmp_path / "old", server=released, client=released)
     shutil.copytree(tmp_path / "old", tmp_path / "upgraded")
     assert set(json_keys) <= set(inventory.run_session(tmp_path / "new", client=released))
+    shutil.copytree(tmp_path / "new", tmp_path / "downgraded")
 
     expected = train_on(tmp_path / "old", released)
     assert "network/tensors/0.weight" in expected
     assert train_on(tmp_path / "upgraded", None) == expected
     assert train_on(tmp_path / "new", None) == expected
+    assert train_on(tmp_path / "downgraded", released) == expected  # a small run stays in format 1
     assert wlab.replay(tmp_path / "upgraded" / "run").same
 
 
@@ -75,3 +78,15 @@ def test_the_stored_run_folder_opens_and_goes_on(serve, tmp_path):
         assert run.restore(checkpoint.id).step == checkpoint.step
         run.step(1)
     run.undo()
+
+
+def test_the_stored_run_folder_of_format_2_opens_and_goes_on(serve, tmp_path):
+    """Its checkpoints share a frozen table, one of them with a patch. The file that has the table is mostly zeros."""
+    shutil.unpack_archive(HERE / "stored" / "2.tar.gz", tmp_path / "a")
+    run = serve(eval_every=None)
+    assert run.until("paused").step == 6 and run.neurons(1)[0].frozen
+    assert [(c.id, c.kind) for c in run.checkpoints()] == [(1, "start"), (2, "manual"), (3, "manual")]
+    for checkpoint, first in ((2, 0.0), (3, 0.5), (1, 0.0)):
+        run.restore(checkpoint)
+        assert run.weights(0, [1]).weights[0][0] == first
+        run.step(1)
