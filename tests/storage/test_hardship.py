@@ -2,6 +2,7 @@
 
 import ctypes
 import resource
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -95,6 +96,8 @@ def test_a_damaged_database_is_named_and_left_as_it_is(serve, damage):
     with refused("database_damaged", r"run\.db"):
         serve()
     assert files == {file: file.read_bytes() for file in run.run_dir.glob("checkpoints/*")}
+    shutil.copytree(run.run_dir.parent, run.run_dir.parent.with_name("b"))
+    assert wlab.repair(run.run_dir.parent.with_name("b") / "run").changed and serve(folder="b").step(1).changed
     assert serve(fresh=True).step(1).step == 1 and (run.run_dir.with_suffix(".1") / "run.db").exists()
 
 

@@ -697,3 +697,18 @@ def test_the_debug_pane(serve, use):
         await user.until(lambda: "▶ » 0 Conv2d" in user.words and "24 NaN" in user.words)
         await user.press("tab", "x")
         assert run.watchpoints() == []
+
+
+def test_the_history_pane_shows_the_disk_use_and_cleans_after_a_preview(serve, use):
+    run = serve(MLP, checkpoint_every=1)
+    run.step(5)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("5")
+        await user.until(f"{run.history().disk_bytes / 2**20:.1f} MiB")
+        await user.press("X")
+        assert (user.confirming, len(run.checkpoints())) == (True, 6)
+        await user.press("enter")
+        assert len(run.checkpoints()) == 2
+        await user.until(f"{run.history().disk_bytes / 2**20:.1f} MiB")

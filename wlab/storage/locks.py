@@ -4,6 +4,7 @@ A POSIX lock is dropped when its process closes any descriptor of the file, as a
 open file description is not, and it still excludes POSIX locks. A fork would share it, so a child closes its copies.
 """
 
+import errno
 import fcntl
 import os
 import struct
@@ -28,12 +29,21 @@ class Handle:
     def __init__(self, path: Path, flags: int) -> None:
         self.descriptor = os.open(path, flags, 0o666)
         _open.add(self)
-        self.identity = identity(self.descriptor)
+
+    @property
+    def identity(self) -> Identity | None:
+        """It is asked for each time, since an overlay file system may change it at the first write."""
+        return identity(self.descriptor)
 
     def lock(self) -> None:
         """Raises BlockingIOError or PermissionError if someone else has the file locked."""
         if sys.platform == "linux":
-            self._lock_range(fcntl.F_WRLCK, 0, 0)
+            try:
+                self._lock_range(fcntl.F_WRLCK, 0, 0)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # some sandboxes have only POSIX locks
+                    raise
+                fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         else:  # there, flock and POSIX locks exclude each other
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 

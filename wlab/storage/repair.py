@@ -56,7 +56,8 @@ def _repair(folder: Path, scratch: Path, readings: list[salvage.Remains]) -> Rep
     with closing(DatabaseReader(folder, sqlite3.connect(scratch / DATABASE))) as new:
         usable = queries.available(new)
         head = cleaning.newest_whole(folder, queries.on(usable, new.path_to(max(index.branches))))
-        unchanged = head is not None and _is_sound_and_same(folder, new)
+        journal_is_same = _is_sound_and_same(folder, new, "journal")
+        unchanged = bool(head) and journal_is_same and _is_sound_and_same(folder, new, "branches", "checkpoints")
     if head is None:
         if (head := cleaning.newest_whole(folder, usable)) is None:
             raise Refused(
@@ -73,6 +74,9 @@ def _repair(folder: Path, scratch: Path, readings: list[salvage.Remains]) -> Rep
     unusable = sorted(set(headers.numbers(folder)) - {checkpoint.id for checkpoint in usable})
     edits = sum(row[5] != queries.LOST for row in index.journal.values())
     warnings += _warnings(index, unusable, edits)
+    if not journal_is_same:
+        last = max((row[2] for row in index.journal.values() if row[0] > head.entry), default=head.step)
+        warnings.append(f"Edits from step {last:,} on, and metrics, may be missing if only the old database had them.")
     has = f"{count(len(usable), 'checkpoint')} and {count(edits, 'edit')}"
     if unchanged:
         message, kept = f"The database of {folder} needs no repair. It has {has}.", None
@@ -153,13 +157,13 @@ def _write_logs(path: Path, index: RebuiltIndex, step: int, message: str) -> Non
         db.execute("INSERT INTO events VALUES (NULL, ?, ?, 0, ?, 'warning', ?, NULL)", event)
 
 
-def _is_sound_and_same(folder: Path, new: DatabaseReader) -> bool:
+def _is_sound_and_same(folder: Path, new: DatabaseReader, *tables: str) -> bool:
     try:
         checkpoint_index.examine(folder)
         with closing(DatabaseReader.of(folder)) as old:
             for table in ("metrics", "digests", "events"):
                 old.read(f"SELECT * FROM {table} LIMIT 1")
-            sql = [f"SELECT * FROM {table} ORDER BY id" for table in ("branches", "journal", "checkpoints")]
+            sql = [f"SELECT * FROM {table} ORDER BY id" for table in tables]
             return old.meta() == new.meta() and all(old.read(query) == new.read(query) for query in sql)
     except Refused:
         return False

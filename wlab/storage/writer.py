@@ -72,7 +72,7 @@ class Database(DatabaseReader):
 
     def _disconnect(self) -> None:
         # The last connection to close moves the WAL into the database, unless the guards keep it from doing so.
-        connections = [self._reader, self._writer]
+        connections: list[sqlite3.Connection | Handle] = [self._reader, self._writer]
         for handle in [*connections, *self._guards] if self._overwritten else [*self._guards, *connections]:
             handle.close()
         self._guards = []

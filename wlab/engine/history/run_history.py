@@ -67,7 +67,7 @@ class RunHistory:
         return reply
 
     def check_safeguards(self, edit: Edit) -> Reply | None:
-        """Refuse an edit that was chosen on another layout. If this request has come before, return its reply."""
+        """Refuse an edit of another layout, or without a run folder. If the request came before, return its reply."""
         if len(edit.request_id) > MAX_REQUEST_ID:
             raise Refused(
                 f"A request id has at most {MAX_REQUEST_ID} characters, not {len(edit.request_id):,}.",
