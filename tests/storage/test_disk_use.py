@@ -1,10 +1,13 @@
 """Shared tensors, the budget, and `wlab clean`."""
 
+import itertools
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+import torch
 from folders import FROZEN_BASE, contents, disk_use, file_of, warnings
 from harness import MLP, command, refused
 
@@ -146,3 +149,21 @@ def test_sizes():
     for size in (-1, "", "1X", "nan", True):
         with pytest.raises(wlab.UsageError):
             parse_size(size, "")
+
+
+def test_an_own_loop_has_a_budget_too(tmp_path):
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with refused("invalid_value", kind=wlab.UsageError):
+        wlab.attach(model, optimizer, disk_budget="much")
+    with wlab.attach(model, optimizer, port=0, run_dir=tmp_path / "run", disk_budget=0) as attached:
+        changed = None
+        with ThreadPoolExecutor() as pool:
+            for step in itertools.count():
+                model(torch.randn(3, 4)).sum().backward()
+                optimizer.step()
+                if not step:
+                    changed = pool.submit(wlab.connect(attached.address).set, checkpoint_every=1)
+                elif changed.done() and len(list(tmp_path.glob("run/checkpoints/00000[5-9].safetensors"))):
+                    break
+    assert len(list(tmp_path.glob("run/checkpoints/*"))) == 2

@@ -210,6 +210,7 @@ class Database(DatabaseReader):
                     yield db
                     content = self._content()
             except sqlite3.Error as error:
+                self.check()  # which gives the better reason if the folder has just gone
                 raise self._failure(error) from None
             with self._unsaved_lock:
                 self._unsaved_meta = {k: v for k, v in self._unsaved_meta.items() if meta.get(k) != v}
