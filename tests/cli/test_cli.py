@@ -236,6 +236,7 @@ def test_names_are_shown_as_text(serve):
 
 
 def test_client_commands_import_neither_torch_nor_textual(serve):
+    ended = serve(CNN, folder="ended").run_dir
     run = serve(CNN)
     script = """if True:
         import sys
@@ -260,6 +261,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         f"config check {Path(wlab.__file__).parent}/examples/boxes.config",
         f"history --run-dir {run.run_dir}",
         f"export {run.run_dir}/model.safetensors",
+        *("clean", f"clean {ended}", f"repair {ended}"),
         "--help",
         "stop",
     ]
