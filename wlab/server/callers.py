@@ -50,6 +50,10 @@ class Callers:
         control = command.then if isinstance(command, commands.Together) else command
         if isinstance(control, commands.Control) and peer.uid is not None and not peer.is_owner:
             log_soon(self._run, "run", f"The command `{control.action}` came from {peer.name}.")
+        if isinstance(command, commands.Clean):
+            if peer.uid is not None and not peer.is_owner and not command.dry_run:
+                log_soon(self._run, "run", f"The command `clean` came from {peer.name}.")
+            return command
         if isinstance(command, requests.Edit | commands.Control):
             return replace(command, user=peer.name)
         if isinstance(command, commands.Together):
