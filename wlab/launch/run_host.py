@@ -245,6 +245,7 @@ class RunHost:
         history.metrics_log.record(state.step, 0, state.metrics)
         history.log("run", origin.first_event)
         history.checkpoints.save("start")
+        history.checkpoints.return_memory()
 
     def start_server(self) -> None:
         assert self._server

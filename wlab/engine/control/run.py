@@ -329,7 +329,10 @@ class Run:
     def _perform(self, work: Callable[[], Any]) -> Any:
         """Everything that is not a step goes through here, so that it finds the records of all earlier steps."""
         self._step_metrics.flush()
-        return work()
+        try:
+            return work()
+        finally:
+            self.history.checkpoints.return_memory()
 
     def _answer_commands(self, *, wait: bool) -> None:
         for command, future in self._dispatcher.take_ready(wait=wait):

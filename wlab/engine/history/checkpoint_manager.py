@@ -10,6 +10,7 @@ from typing import Any
 
 from wlab import frames
 from wlab.engine.inspection.watchpoints import Watchpoints
+from wlab.engine.training.host_copies import return_freed_memory
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage import checkpoint_files, checkpoint_index, cleaning, codec, headers, queries
@@ -21,6 +22,8 @@ from wlab.storage.queries import Checkpoint
 from wlab.storage.retention import Cleaned, Retention
 from wlab.storage.writer import Database, FolderLost
 from wlab.surgery.transaction import Transaction
+
+_WORTH_RETURNING = 2**25  # bytes
 
 
 class CheckpointManager:
@@ -38,6 +41,7 @@ class CheckpointManager:
         # The checkpoints that hold one revision of the state, and the one that it was just restored from.
         self._revision: int | None = None
         self._holding: list[int] = []
+        self._copied_bytes = 0  # since memory was last returned to the system
         self._restored_from: int | None = None
         # Gets a function to call on the training thread, when a background write has ended.
         self.call_soon: Callable[[Callable[[], object]], object] = lambda function: None
@@ -94,7 +98,14 @@ class CheckpointManager:
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
                 code="out_of_memory",
             ) from error
+        self._copied_bytes += sum(tensor.nbytes for tensor in tensors.values())
         return StateCopy(state.step, state.age, dict(state.metrics), tree, tensors, state.revision)
+
+    def return_memory(self) -> None:
+        """Call this after any work that may have copied the state."""
+        if self._copied_bytes > _WORTH_RETURNING and self._pending is None:
+            self._copied_bytes = 0
+            return_freed_memory()
 
     def save(self, kind: str) -> int:
         """Returns a checkpoint that holds the present state, which is a new one only if there is none."""
@@ -122,12 +133,12 @@ class CheckpointManager:
         if self.holding() and kind != "manual":
             return
         self.find_a_folder()
-        copy, place = self.copy_state(), self._next_place(kind)
-        pending = PendingCheckpoint(place.number, copy.revision, copy.age, Future())
+        copies, place = [self.copy_state()], self._next_place(kind)
+        pending = PendingCheckpoint(place.number, copies[0].revision, copies[0].age, Future())
 
         def write() -> None:
             try:
-                checkpoint = self._write(copy, place)
+                checkpoint = self._write(copies.pop(), place)  # so that the copy is freed before the write is reported
                 self._remove_old(place.keep_seconds, [place.number])
                 pending.file.set_result(checkpoint)
             except Exception as error:  # `wait` raises it on the training thread

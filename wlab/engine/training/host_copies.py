@@ -1,5 +1,6 @@
-"""Brings tensors from an accelerator to the host with as few syncs as possible."""
+"""Brings tensors from an accelerator to the host with as few syncs as possible, and gives their memory back."""
 
+import ctypes
 from collections import defaultdict
 
 import torch
@@ -24,3 +25,9 @@ def to_host_soon(tensor: Tensor, device: torch.device) -> Tensor:
     """Start a copy whose values are there after the next sync of `device`. A tensor elsewhere is copied at once."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
     return copy.copy_(tensor.detach(), non_blocking=tensor.device == device)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed in pieces below 32 MiB, so a copy of the state would stay resident for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
