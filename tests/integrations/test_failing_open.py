@@ -22,6 +22,7 @@ from wlab.integrations.data.loaders import Loaders
 from wlab.integrations.data.sample_reader import SampleReader
 from wlab.integrations.evaluations import Evaluations
 from wlab.integrations.opening.discovery import Discovery
+from wlab.integrations.steps.pass_recorder import PassRecorder
 from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.launch.options import AttachOptions, VariableNames
 from wlab.server.history_service import FolderChannel
@@ -70,7 +71,7 @@ CORE = [
     (BatchFilter, "pass_begins", 1),
     (BatchFilter, "claim", 4),
     (StepTracker, "enters", 4),
-    (StepTracker, "after_backward", 4),
+    (PassRecorder, "after_backward", 4),
     (StepHooks, "before_update", 4),
     (StepHooks, "after_update", 4),
 ]
@@ -158,13 +159,13 @@ def test_after_an_error_on_one_rank_all_train_on(rank, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(
         textwrap.dedent(f"""
         import torch
-        from wlab.integrations.steps.step_tracker import StepTracker
+        from wlab.integrations.steps.pass_recorder import PassRecorder
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(9):
             if step == 4 and torch.distributed.get_rank() == {rank}:
-                StepTracker.after_backward = None
+                PassRecorder.after_backward = None
             optimizer.zero_grad()
             model(torch.rand(4, 2)).sum().backward()
             optimizer.step()
