@@ -63,15 +63,28 @@ class Loss(NamedTuple):
             return bool(scores.ndim and scores.numel() == target.numel() == len(scores) == size)
         return self.name in _WITH_CLASS_LABELS and scores.ndim == 2 and target.shape == (size,)
 
-    def is_all_of(self, value: Tensor) -> bool:
-        """Whether `value` is this loss times a constant, with no other term."""
-        node = value.grad_fn
+    def _nodes_up_to(self, value: Tensor) -> list[Any] | None:
+        """The autograd nodes that make `value` out of this loss, or None if they bring in another term."""
+        nodes, node = [], value.grad_fn
         while node is not None and node is not self.node:
             inputs = [source for source, _ in node.next_functions if source is not None]
             if len(inputs) != 1 or not node.name().startswith(_SCALING_NODES):
-                return False
+                return None
+            nodes.append(node)
             node = inputs[0]
-        return node is not None
+        return None if node is None else nodes
+
+    def is_all_of(self, value: Tensor) -> bool:
+        """Whether `value` is this loss times a constant, with no other term."""
+        return self._nodes_up_to(value) is not None
+
+    def is_unscaled_in(self, value: Tensor) -> bool:
+        """Whether that constant is 1. The graph says so even after `loss *= 1`, and without a device sync."""
+        nodes = self._nodes_up_to(value)
+        if nodes is None:
+            return False
+        factors = [node._saved_other for node in nodes if node.name().startswith(("Mul", "Div"))]
+        return all(_is_one(factor) for factor in factors)
 
     @property
     def reduction(self) -> int | None:
@@ -95,3 +108,9 @@ class Loss(NamedTuple):
     def detached(self) -> "Loss":
         args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args)
         return Loss(self.op, args, self.kwargs, self.place, self.result.detach(), None)
+
+
+def _is_one(factor: Tensor | float | None) -> bool:
+    if isinstance(factor, Tensor):
+        return factor.is_cpu and factor.numel() == 1 and factor.item() == 1
+    return factor == 1

@@ -154,8 +154,6 @@ class TrainingLoss:
 
     def note(self, loss: Loss | None, value: Tensor) -> None:
         self.name, self.is_whole = loss and loss.name, loss is not None and loss.is_all_of(value)
-        self.is_unscaled = False
-        if loss and self.is_whole and loss.result.grad_fn is loss.node:
-            self.is_unscaled = value is loss.result or torch.equal(value, loss.result.to(value))
+        self.is_unscaled = loss is not None and loss.is_unscaled_in(value)
         if loss and (path := self.follower.path_to(value, loss)):
             self.template = path
