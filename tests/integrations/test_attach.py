@@ -147,7 +147,12 @@ def test_a_watched_loop_ends_with_the_same_bits(loop, attached):
     with attached(three_epochs, *parts()) as run:
         while len(ends) < 2:
             run.step(4)
-            run.neurons(0), run.samples(), run.sample(5), run.doctor(), run.graph(), run.checkpoint()
+            run.neurons(0)
+            run.samples()
+            run.sample(5)
+            run.doctor()
+            run.graph()
+            run.checkpoint()
             run.prune(0, [1], dry_run=True)
         assert ends[0] == ends[1]
         shown = list(run.metrics()["train-loss"].values())

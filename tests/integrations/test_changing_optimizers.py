@@ -39,7 +39,9 @@ def test_an_added_group_survives_edits_and_restores(kind, tmp_path):
         run.step(4)
         assert [(group.lr, len(group.parameters)) for group in run.optimizers()] == [(0.01, 6), (0.001, 2)]
         assert run.optimizers()[1].parameters == ["0.weight", "0.bias"]
-        run.prune(0, [0]), run.grow(0, 2), run.step(2)
+        run.prune(0, [0])
+        run.grow(0, 2)
+        run.step(2)
         assert torch.equal(model[0].weight[1], frozen) and not torch.equal(model[0].weight[2], other)
         late, everything = run.checkpoint().checkpoint, bits(model, optimizer)
 
@@ -55,13 +57,17 @@ def test_an_added_group_survives_edits_and_restores(kind, tmp_path):
 def test_state_waits_for_its_group_through_two_resumes_and_a_prune(tmp_path):
     model, optimizer, after_step = unfreezing()
     with scripted(tmp_path, model, optimizer, after_step) as run:
-        run.step(6), run.grow(0, 1), run.step(2)
+        run.step(6)
+        run.grow(0, 1)
+        run.step(2)
     moments = optimizer.state[model[0].weight]["exp_avg"]
     with scripted(tmp_path, *unfreezing(), resume=True) as run:
-        run.step(1), run.prune(0, [0])
+        run.step(1)
+        run.prune(0, [0])
     model, optimizer, after_step = unfreezing()
     with scripted(tmp_path, model, optimizer, after_step, resume=True) as run:
-        run.step(3), run.optimizers()
+        run.step(3)
+        run.optimizers()
         assert torch.equal(optimizer.state[model[0].weight]["exp_avg"], moments[1:])
         run.step(1)
         assert optimizer.state[model[0].weight]["step"] == 6
@@ -141,7 +147,12 @@ optimizer = Lookahead(torch.optim.Adam(model.parameters(), 0.01), {own_state})
     for folder in ("unbroken", "resumed"):
         served = serve(MLP, wrapped, folder=folder)
         run = served.client
-        run.step(4), run.freeze(0, [2]), run.prune(0, [0]), run.grow(0, 2), run.zero(0, [3]), run.freeze(0, [3])
+        run.step(4)
+        run.freeze(0, [2])
+        run.prune(0, [0])
+        run.grow(0, 2)
+        run.zero(0, [3])
+        run.freeze(0, [3])
         frozen = list(run.weights(0, [1]).weights[0])
         run.step(4)
         if folder == "resumed":
@@ -149,7 +160,8 @@ optimizer = Lookahead(torch.optim.Adam(model.parameters(), 0.01), {own_state})
             run = served.client
         run.step(5)
         assert list(run.weights(0, [1]).weights[0]) == frozen and not any(run.weights(0, [3]).weights[0])
-        run.unfreeze(0), run.step(5)
+        run.unfreeze(0)
+        run.step(5)
         assert list(run.weights(0, [1]).weights[0]) == pytest.approx(frozen, abs=0.06)
         ends.append(served.read(lambda _, served=served: bits(served.model, served.optimizer.base)))
     assert ends[0] == ends[1]
@@ -162,5 +174,7 @@ for parameter in model.parameters():
     optimizer.state[parameter]["slow_buffer"] = parameter.detach().clone()
 """
     served = serve(MLP, ranger)
-    served.client.grow(0, 2), served.client.prune(0, [0]), served.client.reinit(0, [1])
+    served.client.grow(0, 2)
+    served.client.prune(0, [0])
+    served.client.reinit(0, [1])
     assert all(torch.equal(served.optimizer.state[p]["slow_buffer"], p) for p in served.model.parameters())

@@ -283,7 +283,11 @@ class Steering:
 
     def read(self):
         run = self.run
-        run.layers(), run.neurons(0), run.samples(), run.sample(self.chance.randrange(SIZE)), run.doctor()
+        run.layers()
+        run.neurons(0)
+        run.samples()
+        run.sample(self.chance.randrange(SIZE))
+        run.doctor()
         run.prune(1, [0], dry_run=True)
         with suppress(wlab.Refused):
             run.suspects(top=3)

@@ -446,7 +446,8 @@ def test_a_gan_on_two_ranks(tmp_path):
         state = STYLES["dcgan"].state
         wait_for(lambda: state(first) == state(second))
         assert "nan" not in repr(state(first))
-        first.stop(), second.finish()
+        first.stop()
+        second.finish()
 
 
 def test_a_gans_run_from_the_release_resumes(tmp_path):
@@ -459,7 +460,10 @@ def test_a_gans_run_from_the_release_resumes(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(release)}
     old = Process("run", *flags, path, *ENDLESS, launcher=[sys.executable, "-m", "wlab"], cwd=tmp_path, env=environment)
     try:
-        old.step(3), old.freeze(0, [2]), old.prune(0, [0]), old.step(2)
+        old.step(3)
+        old.freeze(0, [2])
+        old.prune(0, [0])
+        old.step(2)
         weights = [list(row) for row in old.weights(0).weights]
         old.stop()
     finally:

@@ -108,7 +108,8 @@ def test_an_average_follows_every_edit_and_a_restore(kind, tmp_path):
     with scripted(tmp_path, model, adam(model), averaging(model, tensors)) as run:
         run.step(6)
         checkpoint, saved = run.checkpoint().checkpoint, [t.detach().clone() for t in tensors()]
-        run.prune(0, [1], dry_run=True), run.zero(0, [1], dry_run=True)
+        run.prune(0, [1], dry_run=True)
+        run.zero(0, [1], dry_run=True)
         assert same(tensors(), saved)
 
         before = outputs(model, tensors())
@@ -120,7 +121,9 @@ def test_an_average_follows_every_edit_and_a_restore(kind, tmp_path):
         rows = tensors()[0].detach().clone()
         run.prune(0, [0, 1])
         assert torch.equal(tensors()[0], rows[2:])
-        run.zero(0, [0]), run.reinit(0, [1]), run.override(0, [2], weights=[0.5] * 8)
+        run.zero(0, [0])
+        run.reinit(0, [1])
+        run.override(0, [2], weights=[0.5] * 8)
         assert torch.equal(tensors()[0][:3], model[0].weight[:3]) and torch.equal(tensors()[0][3:], rows[5:])
         assert not tensors()[4][:, 1].any()
         run.step(2)
@@ -173,7 +176,9 @@ def test_aliases_stay_aliases_and_statistics_follow_only_shapes(tmp_path):
     with scripted(tmp_path, model, adam(model), lambda step: held) as run:
         run.step(2)
         fisher = held.fisher["0.weight"].clone()
-        run.prune(0, [0]), run.grow(0, 2), run.zero(0, [3])
+        run.prune(0, [0])
+        run.grow(0, 2)
+        run.zero(0, [3])
         run.step(2)
         assert same(held.live.values(), model.state_dict().values())
         assert held.of_twin["0.weight"].data_ptr() == twin[0].weight.data_ptr() and len(twin[0].weight) == 13
@@ -200,7 +205,8 @@ def test_masks_by_layer_follow_and_odd_objects_do_no_harm(tmp_path):
         return by_name, by_module, odd
 
     with scripted(tmp_path, model, adam(model), after_step) as run:
-        run.step(3), run.prune(0, [1])
+        run.step(3)
+        run.prune(0, [1])
         assert by_name["0"].shape == (11, 8) and by_module[model[3]].shape == (10, 11)
         assert [len(weight) for weight in history] == [12] * 3
 
@@ -211,7 +217,10 @@ def test_other_models_are_left_alone_and_a_named_target_is_not(tmp_path):
     before = bits(teacher), bits(sibling)
     with scripted(tmp_path, model, adam(model), lambda step: (held, target_net)) as run:
         run.step(2)
-        run.prune(0, [1]), run.zero(1, [1]), run.restore(1), run.prune(0, [1])
+        run.prune(0, [1])
+        run.zero(1, [1])
+        run.restore(1)
+        run.prune(0, [1])
         assert (bits(teacher), bits(sibling)) == before and same(held.state.values(), teacher.state_dict().values())
         assert target_net[0].out_features == 11
 
@@ -221,7 +230,9 @@ def test_a_deeper_teacher_that_the_model_was_cut_from_is_left_alone(tmp_path):
     teacher = nn.Sequential(copy.deepcopy(model[0]), nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
     before = bits(teacher)
     with scripted(tmp_path, model, adam(model), lambda step: teacher) as run:
-        run.step(1), run.prune(0, [1]), run.zero(1, [1])
+        run.step(1)
+        run.prune(0, [1])
+        run.zero(1, [1])
         assert bits(teacher) == before
 
 
@@ -284,7 +295,8 @@ def test_a_copy_inside_the_model_is_no_layer_and_follows(use, tmp_path):
         assert [layer.name for layer in run.layers()] == ["net.0", "net.3", "net.5"]
         assert run.status().metrics["model-params"] == count(model.net)
         before = copy.deepcopy(model.target).eval()(X)
-        run.sort(0, "trigger_rate"), run.grow(1, 2)
+        run.sort(0, "trigger_rate")
+        run.grow(1, 2)
         torch.testing.assert_close(copy.deepcopy(model.target).eval()(X), before)
         run.prune(0, [1, 2])
         run.step(2)
@@ -305,7 +317,9 @@ class Recurrent(nn.Module):
 def test_a_called_copy_of_a_recurrent_model_follows_with_its_size_attribute(tmp_path):
     model = WithTarget("called", Recurrent)
     with scripted(tmp_path, model, adam(model)) as run:
-        run.step(1), run.prune(0, [1]), run.step(1)
+        run.step(1)
+        run.prune(0, [1])
+        run.step(1)
         assert model.target.hidden == model.target.rnn.hidden_size == 11
 
 
@@ -328,7 +342,12 @@ def test_a_copy_that_is_added_to_the_model_later(tmp_path):
 
         with scripted(tmp_path, model, adam(model), after_step, resume=resume) as run:
             run.step(2)
-            run.prune(0, [1]), run.step(2), run.restore(1), run.step(1), run.prune(0, [1]), run.step(1)
+            run.prune(0, [1])
+            run.step(2)
+            run.restore(1)
+            run.step(1)
+            run.prune(0, [1])
+            run.step(1)
             assert run.status().metrics["model-params"] == count(model.net) == count(model.swa)
 
 
@@ -347,9 +366,12 @@ def test_lookahead_neither_moves_a_frozen_neuron_nor_undoes_an_edit(own_state, t
     base = adam(model)
     with scripted(tmp_path, model, base, stepper=Lookahead(base, own_state)) as run:
         run.step(5)
-        run.freeze(0, [2]), run.zero(0, [3]), run.freeze(0, [3])
+        run.freeze(0, [2])
+        run.zero(0, [3])
+        run.freeze(0, [3])
         frozen = model[0].weight[2].detach().clone()
-        run.prune(0, [0]), run.grow(0, 2)
+        run.prune(0, [0])
+        run.grow(0, 2)
         for _ in range(7):
             run.step(1)
             assert torch.equal(model[0].weight[1], frozen) and not model[0].weight[2].any()

@@ -261,4 +261,5 @@ def test_nanogpt_on_two_ranks(tmp_path):
         first, second = on_two_ranks(stack, path, [*script.endless, "--backend=gloo"], [*STRICT, "--paused"])
         freeze_and_prune(first, first.connect(), layer, module)
         assert first.peek(f"{module}.weight") == second.peek(f"{module}.weight")
-        first.stop(), second.finish()
+        first.stop()
+        second.finish()

@@ -167,7 +167,9 @@ def test_a_run_resumes_after_a_signal_at_any_moment(command, tmp_path):
     chance, step = random.Random(0), 0
     path = write_model(tmp_path, MLP) if command == "serve" else script(tmp_path)
     for round_number in range(SIGNALS // 2):
-        flags = ["--steps", 10**7, "--exit"] if command == "serve" else ["--resume"] * bool(round_number)
+        flags = ["--resume"] if round_number else []
+        if command == "serve":
+            flags = ["--steps", 10**7, "--exit"]
         with Forked(path, *flags, command=command) as server:
             run = server.connect()
             assert run and (seen := run.status().step) >= step, server.err

@@ -47,7 +47,10 @@ def test_one_neuron_edits_cost_little_and_undo_to_the_same_bits_after_their_base
     states = []
     for neuron in range(23):
         states.append(run.bits())
-        run.reinit(0, [neuron % 2]) if neuron % 3 else run.zero(1, [neuron])
+        if neuron % 3:
+            run.reinit(0, [neuron % 2])
+        else:
+            run.zero(1, [neuron])
     whole = (run.run_dir / "checkpoints" / "000002.tensors").stat().st_size
     assert 2 not in [c.id for c in run.checkpoints()] and disk_use(run) < 6 * whole
     run = serve()

@@ -158,7 +158,10 @@ def test_a_checkpoint_that_is_back_can_be_restored_and_does_not_mislead_a_restar
     file, bits = file_of(run, run.checkpoint().checkpoint), run.bits()
     run.close()
     whole = file.read_bytes()
-    file.unlink() if how == "absent" else file.write_bytes(whole[:-1])
+    if how == "absent":
+        file.unlink()
+    else:
+        file.write_bytes(whole[:-1])
     run = serve()
     assert [c.id for c in run.checkpoints()] == [1]
     run.step(5)

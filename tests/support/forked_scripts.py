@@ -138,7 +138,9 @@ def on_two_ranks(stack, script, arguments=(), flags=None):
 def freeze_and_prune(process, run, name, module, *, steps=2, resizes=True):
     """`name` is wlab's for a layer, and `module` the script's. It checks the edits in the script's own tensors."""
     layer = run.layers()[[layer.name for layer in run.layers()].index(name)]
-    weight = f"{module}.weight" + ".transpose(0, 1)" * layer.type.startswith(("ConvTranspose", "Embedding"))
+    weight = f"{module}.weight"
+    if layer.type.startswith(("ConvTranspose", "Embedding")):
+        weight += ".transpose(0, 1)"
     run.freeze(layer.id, [2])
     before = process.peek(weight)
     run.step(steps)

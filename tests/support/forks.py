@@ -39,7 +39,8 @@ class Forked:
     def __init__(self, path, *flags, prepare=None, command="serve"):
         log = path.parent / uuid.uuid4().hex
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
-        self._out.touch(), self._err.touch()
+        self._out.touch()
+        self._err.touch()
         self.run_dir = path.parent / "run"
         line = [command, "--run-dir", self.run_dir, "--port", 0, "--json", *flags, path]
         self.process = _CONTEXT.Process(target=_main, args=([*map(str, line)], log, prepare))

@@ -39,7 +39,9 @@ def install(script, path, questions):
     Each expression that comes through the pipe `questions` is evaluated among the script's variables.
     """
     seed = int(os.environ.get("RANK", 0))
-    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
     backward, fetch, modules = torch.Tensor.backward, _MapDatasetFetcher.fetch, []
 
     def write(*event):
