@@ -13,6 +13,7 @@ from wlab.engine.data.batches import Batch
 from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.engine.data.sample_records import reordered_note
 from wlab.engine.distributed.control_group import RankLost
+from wlab.engine.distributed.sharded_sync import ShardedRankSync
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits import requests
 from wlab.engine.edits.reply import Reply
@@ -45,6 +46,7 @@ __all__ = [  # noqa: RUF022
     "format_metrics",
     # Calling the step boundary from a user's own loop
     "WorkerRun",
+    "ShardedRankSync",
     "Task",
     "Batch",
     "Forward",

@@ -1,13 +1,13 @@
-"""DistributedDataParallel and FSDP, around a model that wlab edits."""
+"""DistributedDataParallel and FSDP1, around a model that wlab edits."""
 
 from typing import Any
 
 from torch import nn
 
 
-def is_sharded(model: nn.Module) -> bool:
+def is_under_fsdp1(model: nn.Module) -> bool:
     names = (kind.__name__ for module in model.modules() for kind in type(module).__mro__)
-    return any(name in ("FullyShardedDataParallel", "FSDPModule") for name in names)
+    return "FullyShardedDataParallel" in names
 
 
 def rebuild(wrappers: list[Any]) -> None:

@@ -15,6 +15,9 @@ from wlab.engine.control.run import Run
 from wlab.engine.data.dataset import DataSource
 from wlab.engine.data.sample_records import Samples, reordered_note
 from wlab.engine.distributed.control_group import ControlGroup, launched_ranks
+from wlab.engine.distributed.sharded_checkpoints import ShardedNetworkPart
+from wlab.engine.distributed.sharded_stats import ShardedNeuronStats
+from wlab.engine.distributed.sharded_sync import ShardedRankSync, ShardedWorkerRun
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training.lr_schedule import Schedule
 from wlab.engine.training.neuron_stats import NeuronStats
@@ -28,6 +31,7 @@ from wlab.launch.options import AttachOptions
 from wlab.launch.run_host import Origin, RunHost, name_from
 from wlab.server.port import Access
 from wlab.surgery.network import Network
+from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.text import Note
 
 
@@ -37,7 +41,7 @@ class LoopObjects(NamedTuple):
     task: Task
     main_optimizer: Callable[[], Optimizer]  # gives the current one whose updates are the steps
     network: Network | None
-    why_no_network: str | None  # None if the model is sharded
+    why_no_network: str  # if it is None
     loader: DataLoader[Any] | None
     has_ids: bool  # wlab can tell which samples each of the loader's batches holds
     has_labels: bool
@@ -108,12 +112,12 @@ class OwnLoopLauncher:
         return self._host.address if self._host else None
 
     def open(self, found: LoopObjects) -> Run | WorkerRun:
-        self._control_group = control_group = self._join_ranks()
-        host = self._host
+        """Call `join_ranks` first."""
+        host, control_group = self._host, self._control_group
         name = name_from(host.folder.path.name if host else "")
         state = _build_state(found, name, control_group.size if control_group else 1)
         if control_group and control_group.rank:
-            return WorkerRun(control_group, state)
+            return (ShardedWorkerRun if state.sharded else WorkerRun)(control_group, state)
         if host is None:
             raise Refused(
                 "RANK is set, but there is no process group. Call init_process_group before training.",
@@ -127,12 +131,22 @@ class OwnLoopLauncher:
             notes=_notes(state),
         )
         run = host.open(state, origin, control_group, paused=self._options.paused)
+        if isinstance(run.rank_sync, ShardedRankSync):
+            run.rank_sync.send_on()
         for note in state.network.load_notes if state.has("network") else ():
             run.history.log("warning", note)
         host.serve(summary.of_own_loop(state), self._json_out, owns_terminal=False)
         return run
 
-    def _join_ranks(self) -> ControlGroup | None:
+    def join_ranks(self, network: Network | None, *, is_sharded: bool) -> Network | None:
+        """Returns the network that the run can use. The ranks of a sharded model must all have the same, or none."""
+        self._control_group = control_group = self._new_control_group(even_alone=isinstance(network, ShardedNetwork))
+        if control_group and is_sharded:
+            shapes = network.shapes() if isinstance(network, ShardedNetwork) else None
+            return network if control_group.all_equal(shapes) else None
+        return network
+
+    def _new_control_group(self, *, even_alone: bool) -> ControlGroup | None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return None
         ranks = launched_ranks()[1]
@@ -142,7 +156,7 @@ class OwnLoopLauncher:
                 "run`, use the Lightning callback, or call wlab.attach on each rank after init_process_group.",
                 code="unsupported_on_ranks",
             )
-        return ControlGroup() if ranks > 1 else None
+        return ControlGroup() if ranks > 1 or even_alone else None
 
     def leave_ranks(self) -> None:
         """After an error in wlab on this rank, make the others detach too."""
@@ -171,9 +185,12 @@ def _build_state(found: LoopObjects, name: str, ranks: int) -> State:
     )
     state.step = found.steps_taken
     state.parts |= found.parts
-    state.why_no_network = found.why_no_network or state.why_no_network
-    if network:
+    state.why_no_network = found.why_no_network
+    if isinstance(network, ShardedNetwork):
+        state.parts |= {"network": ShardedNetworkPart(network), "neurons": ShardedNeuronStats(network)}
+    elif network:
         state.parts |= {"network": NetworkPart(network), "neurons": NeuronStats(network)}
+    if network:
         state.metrics["model-params"] = network.count_parameters()
     return state
 
@@ -184,4 +201,9 @@ def _notes(state: State) -> list[str]:
         notes.append(Note(f"The samples have no ids: the training data is {stream}.", "no_sample_ids"))
     if not state.train.in_order:
         notes.append(reordered_note("collate_fn"))
+    if state.sharded:
+        text = "Under FSDP, edits and checkpoints leave out any copy of the weights that the script keeps, such as an EMA."
+        notes.append(Note(text, "copies_not_followed"))
+        if state.sharded.compiled:
+            notes.append(Note("Under FSDP, the trigger rates of a compiled model are unknown.", "no_trigger_rates"))
     return notes

@@ -1,11 +1,11 @@
 """The start-up summary's rows: what wlab found in the model file or the script, and under which name."""
 
 from wlab.engine.data.dataset import DataSource
-from wlab.engine.training.state import SHARDED, State
+from wlab.engine.training.state import State
 from wlab.launch.model_file import ModelFile
 from wlab.recipe import optimizer_choice
 from wlab.surgery.combined_optimizer import parts_of
-from wlab.surgery.layers import ModelGroup, unwrap
+from wlab.surgery.layers import ModelGroup, class_of, unwrap
 from wlab.text import count, listed
 
 
@@ -52,11 +52,10 @@ def of_own_loop(state: State) -> dict[str, str]:
 
 def _model(state: State) -> str:
     model = unwrap(state.task.model, checked=False)
-    name = " and ".join(model) if isinstance(model, ModelGroup) else type(model).__name__
-    layers = "sharded" if state.why_no_network == SHARDED else "not traced"
-    if state.has("network"):
-        layers = count(len(state.layers), "layer")
-    return f"{name}, {layers}, {count(state.count_parameters(), 'parameter')}"
+    name = " and ".join(model) if isinstance(model, ModelGroup) else class_of(model).__name__
+    layers = count(len(state.layers), "layer") if state.has("network") else "not traced"
+    described = f"{name}, {layers}, {count(state.count_parameters(), 'parameter')}"
+    return f"{described}, sharded" if state.sharded else described
 
 
 def _data(source: DataSource) -> str:

@@ -3,6 +3,8 @@
 Adam keeps one step count per tensor. It would treat a new neuron's zeroed moments as warmed up, and move the neuron by
 several times the learning rate. So each reset weight gets an *age*: the number of updates since its reset. Its update
 is rescaled to the one that a new Adam would make at that step, apart from where epsilon enters.
+
+Of a sharded parameter, each rank keeps the ages of its own shard.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from torch.optim import Optimizer
 
 from wlab.surgery.freezing import UpdateScaler
 from wlab.surgery.optimizer_state import group_of, state_of
+from wlab.surgery.sharding.shards import local
+from wlab.surgery.sharding.loading import own_part
 from wlab.surgery.transaction import ABSENT, Transaction, memory_order
 
 MATURE = 2**30  # the age of a weight that needs no correction
@@ -42,7 +46,7 @@ class _ResetWeights:
     def __init__(self, parameter: Tensor, ages: Tensor, frozen: Tensor | None, optimizer: Optimizer) -> None:
         self.parameter = parameter
         self._optimizer = optimizer
-        self._order = memory_order(parameter)
+        self._order = memory_order(local(parameter))
         self._group = next(i for i, g in enumerate(optimizer.param_groups) if g is group_of(optimizer, parameter))
         ages = self._flat(ages)
         self._index = (ages < MATURE).nonzero()[:, 0]
@@ -54,10 +58,10 @@ class _ResetWeights:
         self._before: Tensor | None = None
 
     def _flat(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().permute(self._order).reshape(-1)
+        return local(tensor).detach().permute(self._order).reshape(-1)
 
     def ages(self) -> Tensor:
-        ages = torch.full_like(self.parameter, MATURE, dtype=torch.int32)
+        ages = torch.full_like(local(self.parameter), MATURE, dtype=torch.int32)
         index, cohorts = self._index.to(ages.device), self._cohort_of_weight.to(ages.device)  # the model may have moved
         self._flat(ages)[index] = torch.from_numpy(self._ages).to(ages)[cohorts]
         return ages
@@ -115,8 +119,9 @@ class BiasCorrection:
         if parameter in self:
             return self._reset[id(parameter)].ages()
         corrects = _has_bias_correction(self._optimizer, parameter)
-        dense = parameter.permute(memory_order(parameter)).is_contiguous() and parameter.is_floating_point()
-        return torch.full_like(parameter, MATURE, dtype=torch.int32) if corrects and dense else None
+        values = local(parameter)
+        dense = values.permute(memory_order(values)).is_contiguous() and values.is_floating_point()
+        return torch.full_like(values, MATURE, dtype=torch.int32) if corrects and dense else None
 
     def set_ages(self, tx: Transaction, parameter: Tensor, ages: Tensor, frozen: Tensor | None = None) -> None:
         reset = _ResetWeights(parameter, ages, frozen, self._optimizer)
@@ -131,7 +136,7 @@ class BiasCorrection:
     def freeze(self, tx: Transaction, scalers: list[UpdateScaler]) -> None:
         """Note which weights are frozen. They do not age, since their moments are not updated."""
         for reset in list(self._reset.values()):
-            frozen = torch.zeros_like(reset.parameter, dtype=torch.bool)
+            frozen = torch.zeros_like(local(reset.parameter), dtype=torch.bool)
             for scaler in scalers:
                 if scaler.part.tensor is reset.parameter:
                     scaler.mark_frozen(frozen)
@@ -154,10 +159,15 @@ class BiasCorrection:
         ages = {name: self._reset[id(tensor)].ages().flatten() for name, tensor in named.items() if tensor in self}
         return {name: ((flat < MATURE).nonzero()[:, 0], flat[flat < MATURE]) for name, flat in ages.items()}
 
-    def load_state(self, tx: Transaction, state: dict[str, tuple[Tensor, Tensor]], named: dict[str, Tensor]) -> None:
+    def load_state(self, tx: Transaction, state: dict[str, Any], named: dict[str, Tensor]) -> None:
+        """An entry is one of `state`, or has the age of every weight, as a sharded model stores it."""
         tx.set_attribute(self, "_reset", {})
-        for name, (positions, values) in state.items():
+        for name, ages in state.items():
             if name not in named or not _has_bias_correction(self._optimizer, named[name]):
                 continue  # the script has another optimizer by now, or has yet to add the parameter to it
-            ages = values.new_full((named[name].numel(),), MATURE).index_copy_(0, positions, values)
-            self.set_ages(tx, named[name], ages.view(named[name].shape).to(named[name].device))
+            parameter = named[name]
+            if isinstance(ages, tuple):
+                positions, values = ages
+                ages = values.new_full((parameter.numel(),), MATURE).index_copy_(0, positions, values)
+                ages = ages.view(parameter.shape)
+            self.set_ages(tx, parameter, own_part(ages, parameter).to(parameter.device))

@@ -185,11 +185,16 @@ class UpdateScaler:
         if self._frozen is None:
             return []
         tensor, axis = self.part.tensor, self.part.axis
-        return [(optimizer, *item) for optimizer in self._optimizers for item in state_along(optimizer, tensor, axis)]
+        return [
+            (optimizer, key, state)
+            for optimizer in self._optimizers
+            for key, state in state_along(optimizer, tensor, axis)
+            if self.part.has_rows_in(state)
+        ]
 
 
 def scalers_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[UpdateScaler]:
     if layer.unsupported:
         return []
-    settings = [(part, *rates.of_part(part)) for part in layer.parts()]
-    return [UpdateScaler(part, frozen, factor, optimizer) for part, frozen, factor in settings if (factor != 1).any()]
+    held = [own for part in layer.parts() for own in part.on_this_rank(*rates.of_part(part))]
+    return [UpdateScaler(part, frozen, factor, optimizer) for part, (frozen, factor) in held if (factor != 1).any()]

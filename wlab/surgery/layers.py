@@ -1,10 +1,11 @@
 """Finds a model's layers, and the tensor slices that belong to each neuron."""
 
 import copy
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ _QKV_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 _PROJECTIONS = ("in_proj_weight", *_QKV_WEIGHTS, "in_proj_bias", "bias_k", "bias_v")
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Part:
     """A tensor that has a slice for each neuron of a layer."""
 
     tensor: Tensor
@@ -48,6 +50,34 @@ class Part(NamedTuple):
     def rows(self, tensor: Tensor | None = None) -> Tensor:
         """The tensor with its neurons on axis 0, for reading. Pass `tensor` to get its gradient or state that way."""
         return self._view(tensor).flatten(0, 1) if self.groups > 1 else self._view(tensor)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one neuron's slice in `rows()`."""
+        shape = self.tensor.shape
+        if self.groups > 1:
+            return shape[0] // self.groups, *shape[2:]
+        others = (*shape[: self.axis], *shape[self.axis + 1 :])
+        return (self.gates, *others) if self.gates > 1 else others
+
+    @property
+    def width(self) -> int:
+        """How many values one neuron has."""
+        return math.prod(self.row_shape)
+
+    def read(self, neurons: Ints, *, gradients: bool = False) -> Tensor:
+        """A copy of these neurons' rows, or of their gradients, on the CPU."""
+        tensor = self.tensor.grad if gradients else self.tensor
+        assert tensor is not None
+        return self.take(index_on(tensor, neurons), tensor.to_dense()).cpu()
+
+    def on_this_rank(self, *settings: NDArray[Any]) -> list[tuple["Part", list[NDArray[Any]]]]:
+        """The parts that this process holds, each with its share of some arrays by neuron, or by neuron and input."""
+        return [(self, list(settings))]
+
+    def has_rows_in(self, state: Tensor) -> bool:
+        """Whether `take` and `put` work on this optimizer state, which has a slice for each neuron."""
+        return True
 
     def take(self, index: Tensor, tensor: Tensor | None = None) -> Tensor:
         return self.rows(tensor).index_select(0, index)
@@ -89,7 +119,7 @@ class Layer:
 
     @property
     def type(self) -> str:
-        return type(self.module).__name__
+        return class_of(self.module).__name__
 
     @property
     def weight(self) -> Tensor:
@@ -174,9 +204,19 @@ class Layer:
         weight = Part(owner.weight, "weight", self.axis, groups=self.groups if self.axis else 1, linked=True)
         return [weight] if bias is None else [weight, Part(bias, "bias")]
 
+    def weight_norms(self) -> Tensor:
+        """The Euclidean norm of each neuron's weights, in float64 on the CPU."""
+        ids = np.arange(self.neurons)
+        rows = [part.read(ids).reshape(len(ids), part.width) for part in self.parts() if part.role == "weight"]
+        norms: Tensor = torch.linalg.vector_norm(torch.cat(rows, dim=1), dim=1, dtype=torch.float64)
+        return norms
+
+    def _copy_on_cpu(self) -> Any:
+        return copy.deepcopy(self.module).cpu()
+
     def fresh_parts(self) -> list[Part]:
         """New weights and biases from the layer's own initialiser, drawn from the global CPU RNG."""
-        module = copy.deepcopy(self.module).cpu()
+        module = self._copy_on_cpu()
         owner = module.out_proj if self.kind == "attention" else module
         if hasattr(owner, "reset_parameters"):
             owner.reset_parameters()
@@ -199,6 +239,13 @@ class Layer:
     def output_axis(self, output: Tensor) -> int:
         """The axis of neurons in the layer's output."""
         return output.ndim - 1 - (len(self.module.kernel_size) if self.kind == "conv" else 0)
+
+
+def class_of(module: nn.Module) -> type[nn.Module]:
+    """The module's class as it was built. `fully_shard` replaces that with a subclass of its own."""
+    bases = type(module).__bases__
+    is_fsdps = len(bases) == 2 and any(kind.__name__ == "FSDPModule" for kind in bases[0].__mro__)
+    return bases[1] if is_fsdps else type(module)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -265,7 +312,7 @@ def _classify(module: nn.Module) -> tuple[Any, int] | None:
         return "attention", 0
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return "recurrent", 0
-    if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):
+    if class_of(module).__name__ == "Conv1D" and hasattr(module, "nf"):
         return "linear", 1
     return None
 

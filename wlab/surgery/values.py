@@ -13,6 +13,7 @@ from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, in
 from wlab.surgery.network import Network
 from wlab.surgery.optimizer_state import initial_value, state_along
 from wlab.surgery.rng import fork_rng
+from wlab.surgery.sharding.shards import local
 from wlab.surgery.transaction import Transaction
 
 
@@ -22,12 +23,10 @@ def read(layer: Layer, role: Role, neurons: Ints, *, gradients: bool = False) ->
     for part in layer.parts():
         if part.role != role:
             continue
-        tensor = part.tensor.grad if gradients else part.tensor
-        if tensor is None:
+        if gradients and part.tensor.grad is None:
             why = "Take a step first: `wlab step`." if part.tensor.requires_grad else "It has requires_grad=False."
             raise Refused(f"There are no gradients for {layer}. {why}", code="tensor_unavailable")
-        rows = part.take(index_on(tensor, neurons), tensor.to_dense())
-        blocks.append(rows.reshape(len(neurons), tensor.numel() // layer.neurons).cpu())
+        blocks.append(part.read(neurons, gradients=gradients).reshape(len(neurons), part.width))
     return torch.cat(blocks, dim=1)
 
 
@@ -47,7 +46,7 @@ def _zero_where(network: Network, tx: Transaction, part: Part, links: Mask) -> N
     neurons = np.flatnonzero(links.any(axis=1))
     index, mask = index_on(part.tensor, neurons), part.spread(links[neurons])
     for tensor, initial in _with_state(network, tx, part):
-        if tensor.shape[:2] == part.tensor.shape[:2]:
+        if tensor.shape[:2] == local(part.tensor).shape[:2]:
             part.put(index, part.take(index, tensor).masked_fill_(mask, initial), tensor)
     network.ema.settle(part.tensor)
     network.followers.write(tx, part, index, mask)
@@ -99,7 +98,7 @@ def outgoing_links(network: Network, layer: Layer, neurons: Ints) -> list[tuple[
 
 def width(layer: Layer, role: Role) -> int:
     """How many weights, or biases, one neuron has."""
-    if not (total := sum(part.rows()[0].numel() for part in layer.parts() if part.role == role)):
+    if not (total := sum(part.width for part in layer.parts() if part.role == role)):
         raise Refused(f"There is no {role} in {layer}.", code="no_such_parameter")
     return total
 
@@ -109,7 +108,7 @@ def override(
 ) -> None:
     """Write a row for each neuron. The optimizer's state is left as it is."""
     parts = [part for part in layer.parts() if part.role == role]
-    widths = [part.rows()[0].numel() for part in parts]
+    widths = [part.width for part in parts]
     table = torch.tensor(values, dtype=torch.float64).reshape(len(neurons), -1)
     bad = ~table.to(parts[0].tensor.dtype).isfinite()
     if bad.any():
@@ -118,8 +117,8 @@ def override(
             code="invalid_value",
         )
     for part, block in zip(parts, table.split(widths, dim=1)):
-        rows = block.reshape(-1, *part.rows().shape[1:]).to(part.tensor.dtype).to(part.tensor.device)
-        part.put(index_on(rows, neurons), rows, tx.writable(part.tensor))
+        rows = block.reshape(-1, *part.row_shape).to(part.tensor.dtype).to(part.tensor.device)
+        part.put(index_on(rows, neurons), rows, tx.writable(local(part.tensor)))
         if (average := network.ema.of.get(part.tensor)) is not None:
             part.put(index_on(rows, neurons), rows, tx.writable(average))
         network.followers.write(tx, part, index_on(rows, neurons))
@@ -130,17 +129,17 @@ def _write(network: Network, tx: Transaction, part: Part, neurons: Ints, values:
     index = index_on(part.tensor, neurons)
     for tensor, initial in _with_state(network, tx, part):
         part.put(index, initial, tensor)
-    part.put(index, values.to(part.tensor) if isinstance(values, Tensor) else values)
+    part.put(index, values.to(local(part.tensor)) if isinstance(values, Tensor) else values)
     network.ema.settle(part.tensor)
     network.followers.write(tx, part, index)
 
 
 def _with_state(network: Network, tx: Transaction, part: Part) -> Iterator[tuple[Tensor, float]]:
     """Yield the part's tensor and its optimizer state, EMA and ages for writing, each with its reset value."""
-    yield tx.writable(part.tensor), 0.0
+    yield tx.writable(local(part.tensor)), 0.0
     for optimizer in trainers_of(network.optimizer, part.tensor):
         for key, state in state_along(optimizer, part.tensor, part.axis):
-            yield tx.writable(state), initial_value(optimizer, part.tensor, key)
+            yield tx.writable(local(state)), initial_value(optimizer, part.tensor, key)
     if (average := network.ema.of.get(part.tensor)) is not None:
         yield tx.writable(average), RESTART
     if (ages := network.bias_correction.ages(part.tensor)) is not None:

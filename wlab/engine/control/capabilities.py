@@ -1,6 +1,6 @@
 """Which commands a run does not offer, and why. docs/own-loop.md has the table for users.
 
-That follows from the parts that its state lacks, and from whether it has several ranks.
+That follows from the parts that its state lacks, from whether its model is sharded, and from whether it has several ranks.
 """
 
 from collections import defaultdict
@@ -10,6 +10,8 @@ from wlab.engine.control.commands import Command, Control, Together, Try, Watch
 from wlab.engine.edits.requests import Edit, SettingsEdit
 from wlab.engine.training.state import OWN_LOOP, State
 from wlab.errors import Refused
+from wlab.operations import WEIGHT_OPERATIONS
+from wlab.surgery.sharding.network import RESHAPING, RUNNING_ALONE
 from wlab.text import Note
 
 Unsupported = dict[str, str]  # from a command, as it is typed after `wlab`, to the reason
@@ -28,6 +30,7 @@ _NEEDS_ONE_PROCESS = (
     (("watch add", "step --node"), "one rank cannot stop within a step while the others go on"),
     (("replay",), "a replay has one process, and the run has several"),
 )
+_RESHAPING = [row.command for row in WEIGHT_OPERATIONS.values() if row.changes_shapes]
 _CONTROL_COMMANDS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint"}
 
 
@@ -35,6 +38,9 @@ def unsupported_by(state: State, ranks: int) -> Unsupported:
     unsupported = {command: reason for part, commands, reason in _NEEDS if not state.has(part) for command in commands}
     if not state.has("network"):
         unsupported |= dict.fromkeys(_NEEDS_NETWORK, state.why_no_network)
+    if state.sharded:
+        unsupported |= dict.fromkeys(_RESHAPING, RESHAPING)
+        unsupported |= dict.fromkeys(("watch add", "step --node", "graph", "tensor"), RUNNING_ALONE)
     if ranks > 1:
         for commands, reason in _NEEDS_ONE_PROCESS:
             for command in commands:

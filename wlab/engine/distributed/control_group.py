@@ -3,25 +3,31 @@
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from wlab import frames
 from wlab.errors import Refused
 
 _FRAME_BYTES = 2**13  # most messages fit in one frame, together with their length, and so cost one send
 _CHUNK_BYTES = 2**28  # the rest of a longer message is sent in chunks
 _LONGEST_PAUSE = timedelta(days=3650)
 _JOIN_SECONDS = 120
+_CONFIRM_SECONDS = 10
 
 
 class RankLost(Refused):
     """Another process of the job has gone, or does not answer."""
 
     code = "rank_lost"
+
+
+class CollectiveFailed(Exception):
+    """A collective has raised on every rank, as when the backend does not support its tensors."""
 
 
 def launched_ranks() -> tuple[int, int]:
@@ -50,7 +56,7 @@ class ControlGroup:
             raise RankLost(
                 f"Not all {self.size} ranks joined wlab within {_JOIN_SECONDS} seconds. Every rank must run it."
             ) from None
-        self._group = dist.new_group(backend="gloo", timeout=_LONGEST_PAUSE)
+        self._group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_PAUSE)
         self._frame = torch.zeros(_FRAME_BYTES, dtype=torch.uint8, device="cpu")
         self._bytes = self._frame.numpy().data
 
@@ -68,8 +74,14 @@ class ControlGroup:
     def leave(self) -> None:
         """This rank trains on without wlab. The others lose their connection to it, and can then ask why."""
         self._store.set(self._left_key, "")
-        dist.destroy_process_group(self._group)
-        del self._group
+        self.close()
+
+    def close(self) -> None:
+        """Any rank that is waiting for this one gets RankLost."""
+        group, self._group = self._group, None
+        if group is not None and dist.is_initialized():
+            with suppress(ValueError):  # the script has destroyed all groups, and made a new default one
+                dist.destroy_process_group(group)
 
     def _was_left(self) -> bool:
         try:
@@ -77,8 +89,11 @@ class ControlGroup:
         except RuntimeError:  # the store has gone with the rank that held it
             return False
 
-    def send(self, message: object, *ranks: int) -> None:
-        """Send to these ranks, or by default to every rank but 0. Blocks until they have received it."""
+    def send(self, message: object, *ranks: int, seconds: float | None = None) -> None:
+        """Send to these ranks, or by default to every rank but 0. Blocks until they have received it.
+
+        If that takes more than `seconds`, the connection is given up for good.
+        """
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         head, rest = data[: _FRAME_BYTES - 8], bytearray(memoryview(data)[_FRAME_BYTES - 8 :])
         self._bytes[: 8 + len(head)] = len(rest).to_bytes(8, "little") + head
@@ -88,28 +103,69 @@ class ControlGroup:
         for rank in ranks or range(1, self.size):
             with self.reaching(rank):
                 for piece in pieces:
-                    self._group.send([piece], rank, 0).wait()
+                    _wait(self._open_group().send([piece], rank, 0), seconds)
 
-    def receive(self, rank: int) -> Any:
+    def receive(self, rank: int, seconds: float | None = None) -> Any:
         with self.reaching(rank):
-            self._group.recv([self._frame], rank, 0).wait()
+            _wait(self._open_group().recv([self._frame], rank, 0), seconds)
             rest = bytearray(int.from_bytes(self._bytes[:8], "little"))
             if rest:
                 for piece in torch.frombuffer(rest, dtype=torch.uint8).split(_CHUNK_BYTES):
                     self._group.recv([piece], rank, 0).wait()
         return pickle.loads(bytes(self._bytes[8:]) + rest)
 
+    def all_equal(self, value: object) -> bool:
+        """Whether every rank has given the same value."""
+        if self.rank:
+            self.send(value, 0)
+            return bool(self.receive(0))
+        others = [self.receive(rank) for rank in range(1, self.size)]
+        self.send(equal := all(other == value for other in others))
+        return equal
+
+    def _open_group(self) -> Any:
+        if self._group is None:
+            raise Refused("wlab has detached from the other ranks.", code="rank_detached")
+        return self._group
+
     @contextmanager
-    def reaching(self, rank: int | None = None) -> Iterator[None]:
-        """Turn a failure to communicate with this rank, or with None any rank, into RankLost."""
+    def reaching(self, rank: int) -> Iterator[None]:
+        """Turn a failure to communicate with this rank into RankLost."""
         try:
             yield
         except RuntimeError as error:
             if self._was_left():
                 raise Refused("It has detached on another rank.", code="rank_detached") from None
-            # A collective may also fail for a reason of its own.
-            cause = f" The collective raised: {str(error).splitlines()[0][:300]}" if rank is None else ""
-            if rank is None and self.size <= 2:
-                rank = 1 - self.rank
-            who = "A rank" if rank is None else f"Rank {rank}"
-            raise RankLost(f"{who} has gone, or does not answer.{cause}") from error
+            raise RankLost(f"Rank {rank} has gone, or does not answer.") from error
+
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        """Tells why a collective has failed: CollectiveFailed if all ranks are there, and otherwise RankLost."""
+        try:
+            yield
+        except RuntimeError as error:
+            cause = frames.headline(error).splitlines()[0][:300]
+            try:
+                self._confirm_failure()
+            except RankLost as lost:
+                raise RankLost(f"{lost} A collective raised {cause}") from error
+            raise CollectiveFailed(cause) from error
+
+    def _confirm_failure(self) -> None:
+        """A rank that is still waiting in the collective cannot answer, and counts as lost."""
+        if self.rank:
+            self.send(CollectiveFailed, 0, seconds=_CONFIRM_SECONDS)
+            answers = {0: self.receive(0, _CONFIRM_SECONDS * self.size)}
+        else:
+            answers = {rank: self.receive(rank, _CONFIRM_SECONDS) for rank in range(1, self.size)}
+            self.send(CollectiveFailed)
+        for rank, answer in answers.items():
+            if answer is not CollectiveFailed:
+                raise RankLost(f"Rank {rank} has gone on alone.")
+
+
+def _wait(work: Any, seconds: float | None) -> None:
+    if seconds is None:
+        work.wait()
+    else:
+        work.wait(timedelta(seconds=seconds))

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wlab.engine.distributed.control_group import ControlGroup, RankLost
+from wlab.engine.distributed.control_group import CollectiveFailed, ControlGroup, RankLost
 from wlab.engine.edits.changes import Change
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.neuron_stats import Counts
@@ -58,12 +58,30 @@ class Agreement(NamedTuple):
     gradients: bytes  # the kind of gradient to all-reduce for each parameter
 
 
+class CheckpointRequest:
+    """A rank of a sharded model cannot save alone, so a signal waits for the checkpoint at the next boundary."""
+
+    def __init__(self) -> None:
+        self.is_waiting = False
+        self._taken = False
+
+    def take(self) -> None:
+        """A boundary begins."""
+        self._taken, self.is_waiting = self.is_waiting, False
+
+    def is_met(self) -> bool:
+        """Make the request. It is met from the end of the next boundary until the one after that."""
+        self.is_waiting = not self._taken
+        return self._taken
+
+
 class RankSync:
     """One rank's part in a step."""
 
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         self.control_group, self._state = control_group, state
         self.after_resize: Callable[[], object] = lambda: None
+        self.checkpoint_request = CheckpointRequest()
         self._agreement = Agreement(0, b"")
         self._reported = True  # whether the reports of the current step have been exchanged
 
@@ -84,13 +102,21 @@ class RankSync:
                 kinds.append(_SPARSE if gradient.is_sparse else _DENSE)
         return Report(result and _for_sending(self._state.task, result), counts, bytes(kinds))
 
-    @torch.no_grad()
     def average(self, size: int) -> None:
         """Average the gradients over all ranks, and copy rank 0's buffers. This rank had `size` samples."""
+        try:
+            with self.control_group.collective():
+                self._average(size)
+        except CollectiveFailed as error:
+            step = self._state.step + 1
+            message = f"Step {step:,}: averaging the gradients over the ranks raised {error}"
+            raise Faulted(Fault(step, message, skippable=False)) from None
+
+    def _average(self, size: int) -> None:
         state, kinds = self._state, self._agreement.gradients
         share = 1.0 if state.task.sums else size / self._agreement.size
         by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        with self.control_group.reaching():
+        with torch.no_grad():
             for parameter, kind in zip(trained_by(state.network.optimizer), kinds):
                 if kind and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -118,9 +144,27 @@ class MainRankSync(RankSync):
         super().__init__(control_group, state)
         # The edits that the other ranks have not had yet. None means that they need the whole state.
         self._unsent: list[Any] = [None]
-        state.change_listeners.append(lambda change: self._unsent.append(change))
+        state.change_listeners.append(self._note_change)
         self._resizes = Transaction.resizes
         self.lost: RankLost | None = None
+
+    def _note_change(self, change: object) -> None:
+        self._unsent.append(change)
+
+    def _whole_state(self) -> dict[str, Any]:
+        return self._state.state_dict()
+
+    # The other ranks of a sharded model have a part in checkpoints, so these are for `ShardedRankSync`.
+
+    def arrive(self) -> bool:
+        """A boundary begins. Returns whether a rank wants a checkpoint."""
+        return False
+
+    def before_closing(self, *, in_step: bool) -> None:
+        """The script has ended, and the run is about to be saved."""
+
+    def close(self) -> None:
+        """The run has been saved for the last time."""
 
     def update(self) -> None:
         """Send the other ranks whatever has changed. Call this between two steps."""
@@ -129,7 +173,7 @@ class MainRankSync(RankSync):
             return
         self._unsent, self._resizes = [], Transaction.resizes
         if None in unsent:
-            tree, tensors = codec.encode(self._state.state_dict())
+            tree, tensors = codec.encode(self._whole_state())
             self._broadcast(Update([], (tree, safetensors.torch.save(tensors)), resized))
         else:
             self._broadcast(Update(unsent, None, resized))
@@ -160,7 +204,11 @@ class MainRankSync(RankSync):
 
     def _collect(self) -> list[Any]:
         self._reported = True
-        return [self.control_group.receive(rank) for rank in range(1, self.control_group.size)]
+        reports = [self.control_group.receive(rank) for rank in range(1, self.control_group.size)]
+        for rank, report in enumerate(reports, 1):
+            if not isinstance(report, Report | Fault):
+                raise RankLost(f"Rank {rank} has left the loop in the middle of a step.")
+        return reports
 
     def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         reports = [self._report(result, counts), *self._collect()]

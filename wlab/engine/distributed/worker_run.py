@@ -1,6 +1,7 @@
 """The step boundary on a rank other than 0. The training loop calls it as it calls a Run, and it follows rank 0."""
 
 from contextlib import suppress
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,7 +12,7 @@ from wlab.engine.distributed.rank_sync import Step, Update, WorkerRankSync
 from wlab.engine.edits import changes
 from wlab.engine.inspection import nan_tracing
 from wlab.engine.training.nan_guard import Fault, Faulted
-from wlab.engine.training.state import State
+from wlab.engine.training.state import SHARDED_PARTS, State
 from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.task import Forward
 from wlab.errors import Refused
@@ -27,19 +28,32 @@ class WorkerRun:
         self._next_step = Step(measuring=False)
 
     def between_steps(self) -> bool:
+        step = self._next_step_or_end()
+        self._next_step = step or Step(measuring=False)
+        self.rank_sync.expect_step()
+        return step is not None
+
+    def _next_step_or_end(self) -> Step | None:
+        step: Step | None = self._after_updates()
+        return step
+
+    def _after_updates(self) -> Any:
+        """Rank 0's next message that is no Update."""
         while isinstance(message := self.rank_sync.control_group.receive(0), Update):
             self._update(message)
             self.rank_sync.control_group.send(None, 0)
-        self._next_step = message
-        self.rank_sync.expect_step()
-        return message is not None
+        return message
+
+    def close(self, *, in_step: bool) -> None:
+        """The script has ended. Only a rank of a sharded model has something left to do."""
 
     def _update(self, update: Update) -> None:
         state, resizes = self.state, Transaction.resizes
         with Transaction() as tx:
             if update.whole:
                 tree, tensors = update.whole
-                state.load_state_dict(codec.decode(tree, safetensors.torch.load(tensors), state.device), tx)
+                saved = codec.decode(tree, safetensors.torch.load(tensors), state.device)
+                state.load_state_dict(saved, tx, without=SHARDED_PARTS if state.sharded else ())
             for change in update.changes:
                 changes.apply(state, tx, change)
         if resizes != Transaction.resizes and not update.resized and not state.can_repeat_steps:

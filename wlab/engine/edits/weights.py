@@ -10,9 +10,11 @@ from wlab.engine.edits.weight_change import Selection, WeightChange
 from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
+from wlab.operations import Operation
 from wlab.surgery import plan, values
 from wlab.surgery.layers import Ints, Layer, Role
 from wlab.surgery.rng import derive_seed
+from wlab.surgery.sharding.network import RESHAPING
 from wlab.surgery.transaction import Transaction
 from wlab.text import count, suggest
 
@@ -33,6 +35,7 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
     """Check the whole request before anything changes."""
     network, operation = state.network, edit.operation
     _check_arguments(edit)
+    _require_same_shapes_if_sharded(state, edit.row)
     change = WeightChange(operation, [], [], incoming=edit.incoming, values=list(edit.values), count=edit.count)
     selected: dict[Layer, list[int]] = {}
     mentions: list[tuple[Layer, int]] = []  # in the order of the request, with any repeats
@@ -78,6 +81,11 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
     if operation in ("grow", "reinit"):
         change.seed = derive_seed(state.seed, "edit", state.step, state.draws)
     return change
+
+
+def _require_same_shapes_if_sharded(state: State, row: Operation) -> None:
+    if row.changes_shapes and state.sharded:
+        raise Refused(f"This run does not offer `{row.command}`: {RESHAPING}.", code="unsupported_by_run")
 
 
 def _check_arguments(edit: WeightEdit) -> None:
@@ -153,6 +161,15 @@ def _sorted(state: State, layer: Layer, name: str) -> list[int]:
 
 
 def apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
+    if state.sharded:
+        _require_same_shapes_if_sharded(state, change.row)
+        return state.sharded.ranks.change(tx, _apply, change)
+    return _apply(state, tx, change)
+
+
+def _apply(state: State, tx: Transaction, change: WeightChange) -> Reply:
+    if state.sharded:
+        state.sharded.before_edit()
     selection = Selection.of(state.network, change)
     if change.operation != "grow" and not any(len(part.neurons) for part in selection.layers):
         return Reply(f"No neuron of {selection.layers[0].layer} is selected, so nothing changed.", changed=False)

@@ -120,7 +120,7 @@ def weights(state: State, key: int | str, ids: Sequence[int] | None, gradients: 
     rows, biases = (
         values.read(layer, role, chosen, gradients=gradients).double().numpy() for role in ("weight", "bias")
     )
-    shape = (width,) if layer.kind == "recurrent" else tuple(layer.parts()[0].rows().shape[1:])
+    shape = (width,) if layer.kind == "recurrent" else layer.parts()[0].row_shape
     return WeightsView(layer_view(state, layer), chosen, shape, rows, biases)
 
 

@@ -3,7 +3,7 @@
 A part's name is its key in a checkpoint. Kinds of run differ in which parts they have, and `control/capabilities.py`
 derives from that what each kind offers.
 
-| Part | `wlab serve` | own loop | own loop under FSDP |
+| Part | `wlab serve` | own loop | own loop, if wlab cannot trace the model |
 |---|---|---|---|
 | counters, settings, metrics, schedule, samples, loss | yes | yes | yes |
 | network, neurons | yes | yes | no |
@@ -12,7 +12,7 @@ derives from that what each kind offers.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
@@ -31,11 +31,12 @@ from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.surgery.layers import Layer, Mask
 from wlab.surgery.network import Network
+from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.transaction import Transaction
 
 T = TypeVar("T")
 OWN_LOOP = "your own loop owns its loader and optimizer"
-SHARDED = "under FSDP no rank has the whole model"
+SHARDED_PARTS = ("network", "neurons")  # under FSDP2, each rank has its own share of these
 # Each part needs those before it: the optimizer's state needs its parameter groups, and the schedule needs both.
 _LOAD_ORDER = (
     "counters",
@@ -124,7 +125,7 @@ class State:
         self.age = 0  # samples trained on
         self.draws = 0  # edits that drew random weights, so that no two draw the same
         self.eval_due = False  # this step's scheduled evaluation has not finished
-        self.why_no_network = SHARDED  # if it has none
+        self.why_no_network = ""  # if it has none
         self.observed_epoch = 0  # of an own loop, which has no position
         self.parts: dict[str, Part] = {
             "counters": _Attributes(self._counters, self._set_counters),
@@ -149,6 +150,11 @@ class State:
     @cached_property
     def network(self) -> Network:
         return self._part("network", NetworkPart, self.why_no_network).network
+
+    @property
+    def sharded(self) -> ShardedNetwork | None:
+        """The network, if each rank has only a shard of it."""
+        return self.network if self.has("network") and isinstance(self.network, ShardedNetwork) else None
 
     @cached_property
     def neurons(self) -> NeuronStats:
@@ -181,10 +187,11 @@ class State:
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.parts.items()}
 
-    def load_state_dict(self, saved: dict[str, Any], tx: Transaction) -> None:
-        if self.has("network") and (ids := self.network.new_layer_ids(saved["network"])):
+    def load_state_dict(self, saved: dict[str, Any], tx: Transaction, without: Collection[str] = ()) -> None:
+        names = self.parts.keys() - without
+        if "network" in names and (ids := self.network.new_layer_ids(saved["network"])):
             saved = with_layer_ids(saved, ids)
-        for name in sorted(self.parts, key=_LOAD_ORDER.index):
+        for name in sorted(names, key=_LOAD_ORDER.index):
             self.parts[name].load_state_dict(saved.get(name) if name in _OPTIONAL else saved[name], tx)
         tx.on_commit(self.record_change)
 

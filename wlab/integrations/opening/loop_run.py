@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from wlab.engine.api import Run
+from wlab.engine.api import Run, ShardedRankSync
 from wlab.errors import Refused
 from wlab.integrations import parallel_wrappers
 from wlab.integrations.data.batch_filter import BatchFilter
@@ -25,6 +25,8 @@ from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.integrations.variables import ScriptVariables
 from wlab.launch.own_loop import LoopObjects, OwnLoopLauncher
 from wlab.surgery.network import Network
+from wlab.surgery.sharding.network import ShardedNetwork, why_unsupported
+from wlab.surgery.sharding.units import Units, units_of
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _LAYERS = "layers, edits of weights and checkpoints"
@@ -64,13 +66,13 @@ class LoopRun:
             task.label_column.guess(first_batch)
         examples = [call for call, _ in calls] or [_guess_call(task, loaders, tracked)]
         size = first_batch.size if first_batch else examples[0].size
-        network, why_no_network = None, None
-        if not parallel_wrappers.is_sharded(model):
-            network = notices.attempt(_LAYERS, _network, task, optimizers, examples, size)
-            why_no_network = "wlab cannot trace the model"
+        network, why_no_network = _network_or_reason(task, optimizers, examples, size, notices)
         if network:
             network.compiled |= not calls or any("_orig_mod" in m._modules for _, c in calls for m in c.modules())
-        task.class_scores.searching = bool(first_batch and first_batch.columns and network and not network.compiled)
+        # The search takes gradients through the model's outputs, which FSDP would take for the backward pass.
+        may_search = network is not None and not network.compiled and not isinstance(network, ShardedNetwork)
+        task.class_scores.searching = bool(first_batch and first_batch.columns and may_search)
+        network = launcher.join_ranks(network, is_sharded=bool(units_of(model)))
         known_calls = KnownCalls(task, network)
         if not torch.is_grad_enabled() and calls:
             known_calls.provisional.update(task.examples)
@@ -90,6 +92,8 @@ class LoopRun:
         )
         notices.use(run if isinstance(run, Run) else None)
         run.step_hooks.attempt = notices.attempt
+        if isinstance(run.rank_sync, ShardedRankSync):
+            run.rank_sync.attempt = notices.attempt
         if run.rank_sync:
             wrappers = [ddp for ddp in alive(DistributedDataParallel) if not self.members.isdisjoint(ddp.modules())]
             run.rank_sync.after_resize = partial(parallel_wrappers.rebuild, wrappers)
@@ -127,9 +131,35 @@ def _guess_call(task: LoopTask, loaders: Loaders, tracked: TrackedLoader | None)
     return task.guess(loaders.newest_data)
 
 
-def _network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int) -> Network:
+def _network_or_reason(
+    task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int, notices: Notices
+) -> tuple[Network | None, str]:
+    """The reason is the one to give if the run has no network."""
+    if parallel_wrappers.is_under_fsdp1(task.model):
+        return None, "wlab cannot reach the weights under FSDP1, but only under `fully_shard`"
+    if not units_of(task.model):
+        return notices.attempt(_LAYERS, _network, task, optimizers, calls, size), "wlab cannot trace the model"
+    units = Units(task.model)
+    if reason := why_unsupported(units, optimizers.combined()):
+        return None, reason
+    network = notices.attempt(_LAYERS, _sharded_network, task, optimizers, calls, size, units)
+    return network, "wlab cannot trace the model, or the ranks under FSDP have different ones"
+
+
+def _learn(task: LoopTask, calls: list[Call], size: int) -> None:
     for call in calls:
         task.learn(call, size if len(calls) == 1 else call.size)
+
+
+def _sharded_network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int, units: Units) -> Network:
+    task.can_run_alone = False
+    with units.with_placeholders():
+        _learn(task, calls, size)
+    return ShardedNetwork(task.model, optimizers.combined(), task.example, task.device, task.example_size, units)
+
+
+def _network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int) -> Network:
+    _learn(task, calls, size)
     return Network(task.model, optimizers.combined(), task.example, task.device, task.example_size, ScriptVariables())
 
 

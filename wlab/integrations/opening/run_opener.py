@@ -19,6 +19,7 @@ from wlab.integrations.opening.loop_run import LoopRun, Owner
 from wlab.integrations.steps.loop_optimizers import plain_optimizer
 from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
+from wlab.surgery.sharding.units import reshard, units_of
 
 _MAX_UNEXPLAINED_UPDATES = 10
 _NO_OPTIMIZER = (
@@ -78,6 +79,7 @@ class RunOpener:
         self.early.enters(call, called)
         if not called.training or self._opens_after_update:
             return
+        reshard(call.module)  # after an evaluation under FSDP2, the model does not have the optimizer's parameters
         if self.discovery:
             if not self.optimizers.that_train(call.module):
                 return
@@ -116,7 +118,8 @@ class RunOpener:
                 self._cannot_attach(Refused(_NO_OPTIMIZER, code="no_training"))
             self.early = early_passes.EarlyPasses()
             return
-        if self._launcher.has_other_ranks:  # they get rank 0's weights, which cannot be loaded under a live graph
+        # Other ranks get rank 0's weights, which cannot be loaded under a live graph. Nor can FSDP drop its own then.
+        if self._launcher.has_other_ranks or any(units_of(call.module) for call, _ in early.calls):
             self._opens_after_update = True
             return
         if (loop := self._open()) is None:
