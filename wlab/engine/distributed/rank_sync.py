@@ -259,14 +259,18 @@ class WorkerRankSync(RankSync):
 
 
 def _sum_sparse(gradient: Tensor) -> Tensor:
-    """NCCL reduces only dense tensors."""
-    if gradient.is_cpu:
-        total = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
-        dist.all_reduce(total)
-        return total
-    total = gradient.to_dense()
-    dist.all_reduce(total)
-    return total.to_sparse(1)
+    """NCCL reduces only dense tensors, so the ranks agree on the rows that any of them has, and add up those."""
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        gradient = gradient.to_dense().to_sparse(1)
+    gradient = gradient.coalesce()
+    own = gradient.indices()[0]
+    has_row = torch.zeros(len(gradient), dtype=torch.int32, device=gradient.device).index_fill_(0, own, 1)
+    dist.all_reduce(has_row)
+    rows = has_row.nonzero()[:, 0]
+    values = gradient.values().new_zeros((len(rows), *gradient.shape[1:]))
+    values.index_copy_(0, torch.searchsorted(rows, own), gradient.values())
+    dist.all_reduce(values)
+    return torch.sparse_coo_tensor(rows[None], values, gradient.shape, is_coalesced=True, check_invariants=False)
 
 
 def _most_informative(faults: list[Fault]) -> Fault:
