@@ -14,7 +14,7 @@ from wlab.engine.distributed.sharded_stats import ShardedNeuronStats
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits.weight_change import WeightChange
 from wlab.engine.training.state import SHARDED_PARTS, State
-from wlab.engine.training.step_hooks import STATISTICS, Attempt
+from wlab.engine.training.step_hooks import Attempt
 from wlab.errors import Refused
 
 # How long a rank whose script has ended waits for the others. In the middle of a step it has probably failed alone.
@@ -45,7 +45,7 @@ class ShardedRankSync(MainRankSync):
         self.checkpoint_request.take()
         if self.orders.listening and isinstance(neurons := self._state.neurons, ShardedNeuronStats):
             with suppress(RankLost):  # it is on record in `lost`, and the boundary ends the run
-                self.attempt(STATISTICS, neurons.catch_up)
+                self.attempt("the measurements of the weights", neurons.catch_up)
         return wants_checkpoint
 
     def _note_change(self, change: object) -> None:
