@@ -87,6 +87,7 @@ class ShardedWorkerRun(WorkerRun):
         assert state.sharded
         state.sharded.ranks = self._orders = WorkerOrders(control_group, state)
         self._dismissed = False
+        self._saved_step: int | None = None  # at this rank's own request
         self._take_orders(wants_checkpoint=False)
 
     def _next_step_or_end(self) -> Step | None:
@@ -95,6 +96,7 @@ class ShardedWorkerRun(WorkerRun):
         request.take()
         step = self._take_orders(wants_checkpoint=wants_checkpoint)
         self._dismissed = step is None
+        self._saved_step = self.state.step if wants_checkpoint else None
         return step
 
     def _take_orders(self, *, wants_checkpoint: bool, seconds: float | None = None) -> Step | None:
@@ -108,7 +110,7 @@ class ShardedWorkerRun(WorkerRun):
         return step
 
     def close(self, *, in_step: bool) -> None:
-        if not self._dismissed and not self.step_hooks.updating:
+        if not (self._dismissed or self.step_hooks.updating or self._saved_step == self.state.step):
             with suppress(Refused):  # rank 0 has gone, and says itself what it could not save
                 self._take_orders(wants_checkpoint=True, seconds=FAILURE_SECONDS if in_step else END_SECONDS)
         self.rank_sync.control_group.close()

@@ -152,7 +152,6 @@ def _learn(task: LoopTask, calls: list[Call], size: int) -> None:
 
 
 def _sharded_network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int, units: Units) -> Network:
-    task.can_run_alone = False
     with units.with_placeholders():
         _learn(task, calls, size)
     return ShardedNetwork(task.model, optimizers.combined(), task.example, task.device, task.example_size, units)
