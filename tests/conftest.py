@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
@@ -13,6 +14,7 @@ for variable in ("WLAB_SERVER", "WLAB_TOKEN", "WLAB_OWNER_ONLY", "PYTHONDONTWRIT
 # The record of live runs. It is set here, and not in a fixture, so that fork servers inherit it too.
 os.environ["XDG_STATE_HOME"] = os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(prefix="wlab-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and so would our children
 
 import pytest  # noqa: E402
 

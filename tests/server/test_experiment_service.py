@@ -235,7 +235,7 @@ def test_the_web_client_types_one_key_at_a_time(pb, serve):
     web.change(is_training=True)
     assert (run.until("paused").step, web.settings()["training_left"]) == (start.step + 6, 0)
     assert len(run.metrics()["eval-loss"]) >= 3
-    assert [c.kind for c in run.checkpoints()].count("periodic") >= 2
+    wait_for(lambda: [c.kind for c in run.checkpoints()].count("periodic") >= 2)  # they are written in the background
 
 
 def test_the_web_clients_buttons_and_queries(pb, serve):

@@ -32,9 +32,10 @@ def test_every_acknowledged_edit_survives_and_the_run_replays(tmp_path):
             if (run := server.connect()) is None:
                 assert server.end() == -9, server.err
                 continue
-            if not early:
-                killer.start()
+            enough = len(acknowledged) + 2
             while True:
+                if len(acknowledged) == enough and killer.ident is None:
+                    killer.start()
                 with contextlib.suppress(wlab.Refused):
                     request_id = uuid.uuid4().hex
                     reply = random_edit(run, chance, request_id=request_id)

@@ -90,8 +90,7 @@ def resumed_step(path):
     ],
 )
 def test_the_step_is_finished_and_saved(place, number, step, tmp_path):
-    handler = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background shell ignores it
-    path = script(tmp_path, handler, AT_STEP_6.format(place, f"os.kill(os.getpid(), {int(number)})"))
+    path = script(tmp_path, AT_STEP_6.format(place, f"os.kill(os.getpid(), {int(number)})"))
     with Forked(path, command="run") as server:
         assert server.end() == 128 + number and "Traceback" not in server.err
     assert resumed_step(path) == step
