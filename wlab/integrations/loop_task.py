@@ -108,7 +108,9 @@ class LoopTask(Task):
 
     def saw(self, call: Call, loss: Loss | None, *, repeatable: bool = True) -> None:
         """`loss` is the torch loss of the call's own output, if there was one."""
-        self._call, self._loss = call, loss and loss.detached()
+        self._call = call
+        if loss is None or self._loss is None or not loss.has_settings_of(self._loss):
+            self._loss = loss and loss.detached()
         self.repeatable = repeatable and call.module in self.examples
 
     def set_classes(self, scores: Tensor, threshold: float | None) -> None:

@@ -1,6 +1,7 @@
 """The ops behind `torch.nn.functional`'s losses. Every way to reach a loss, by module or by alias, ends in one."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ OPS: dict[tuple[Any, str], int] = {
 NONE, MEAN, SUM = range(3)
 THRESHOLDS = {"binary_cross_entropy": 0.5, "binary_cross_entropy_with_logits": 0.0}
 _WITH_CLASS_LABELS = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
+_DEFERRABLE = ("cross_entropy_loss", "nll_loss_nd")  # their arguments are scores, target, weight, reduction and numbers
+_PLAIN_TYPES = frozenset({type(None), bool, int, float})
 # Autograd nodes that only scale, move or reduce a loss, if they have one input that needs a gradient.
 _SCALING_NODES = ("Mul", "Div", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Add", "_DDPSink")
 
@@ -105,9 +108,27 @@ class Loss(NamedTuple):
             return losses.flatten(1).mean(1)
         return losses if losses.ndim else None
 
+    def deferred(self) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """What `by_sample` does, as a function that stays the same from step to step. None if that takes a tensor."""
+        scores, _, weight, *_ = self.args
+        if self.name in _DEFERRABLE and weight is None and not self.kwargs and scores.dtype == torch.float32:
+            return _unreduced(self.op, self.args[4:])
+        return None
+
+    def has_settings_of(self, other: "Loss") -> bool:
+        ours, theirs = self.args[2:], other.args[2:]
+        if self.op is not other.op or self.kwargs or other.kwargs or len(ours) != len(theirs):
+            return False
+        return _PLAIN_TYPES.issuperset(map(type, ours + theirs)) and ours == theirs
+
     def detached(self) -> "Loss":
         args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args)
         return Loss(self.op, args, self.kwargs, self.place, self.result.detach(), None)
+
+
+@lru_cache(maxsize=8)
+def _unreduced(op: Callable[..., Tensor], settings: tuple[Any, ...]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda scores, target: op(scores, target, None, NONE, *settings)
 
 
 def _is_one(factor: Tensor | float | None) -> bool:

@@ -116,6 +116,12 @@ class Debugger:
         return bool(self.watchpoints.all or self._goal or self.listening or self.reentering)
 
     @property
+    def wants_step(self) -> bool:
+        """Whether the next step is captured. The last two of a `wlab step` are, for `wlab tensor`."""
+        stepping = self._control.stepping
+        return not self._control.job and (self.closely or bool(stepping and stepping.end - self._state.step <= 2))
+
+    @property
     def running_to_node(self) -> bool:
         return self._goal is not None
 
@@ -228,13 +234,11 @@ class Debugger:
     # Within a step
 
     def begin(self, batch: Batch) -> None:
-        control, points, state = self._control, self.watchpoints.all, self._state
         self.released = None
-        may_suspend = self.closely
-        # The last two steps of a `wlab step` are captured too, for `wlab tensor`.
-        if control.job or not (may_suspend or (control.stepping and control.stepping.end - state.step <= 2)):
+        if not self.wants_step:
             self._capture.records = []
             return
+        points, state, may_suspend = self.watchpoints.all, self._state, self.closely
         unchanged = [p for p in points if p.condition == "unchanged" and p.target == "weights"]
         needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
         if may_suspend:
@@ -270,8 +274,8 @@ class Debugger:
         self._step = self._interrupted = None
 
     def abandon(self) -> None:
-        self._hooks.close()
         if self._step:
+            self._hooks.close()
             self._step = None
             self._capture.records = self._capture.records[:-1]
 

@@ -44,7 +44,10 @@ class Schedule:
     def lead(self) -> dict[str, Any]:
         """The first parameter group that trains anything. Its learning rate is reported as the run's."""
         groups = self.optimizer.param_groups
-        return next((group for group in groups if group["params"]), groups[0])
+        for group in groups:
+            if group["params"]:
+                return group
+        return groups[0]
 
     def _peak(self) -> float:
         group = self.lead

@@ -87,6 +87,8 @@ class StepHooks:
     def _check(self, batch: Batch, forward: Forward) -> StepResult:
         state, task = self._state, self._state.task
         on_host = None
+        if self._ranks and forward.sample_loss:  # they exchange only tensors
+            forward = forward._replace(losses=task.sample_losses(forward), sample_loss=None)
         if not forward.loss.is_cpu and task.pure_sample_loss:
             on_host = self._start_copying(forward)  # the guard's sync, which is the step's only one, completes that
         metrics = {"train-loss": nan_guard.checked_loss(forward.loss, self._model.parameters if self._model else ())}
@@ -108,7 +110,8 @@ class StepHooks:
         has_labels = isinstance(target := forward.target, Tensor) and target.ndim > 0 and target.numel() == len(target)
         losses = task.sample_losses(forward) if task.has_sample_losses else None
         wanted = (scores, target if has_labels else None, losses)
-        return Forward(forward.loss, *(t if t is None else to_host_soon(t, forward.loss.device) for t in wanted))
+        scores, target, losses = (t if t is None else to_host_soon(t, forward.loss.device) for t in wanted)
+        return Forward(forward.loss, scores, target, losses)
 
     def after_update(self, batch: Batch) -> StepResult | None:
         """Returns the step's result for the metrics log, or None on a rank other than 0."""

@@ -32,22 +32,28 @@ class StepResult(NamedTuple):
     scores: Tensor | None
     target: Tensor | None
     losses: Tensor | None
+    sample_loss: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @classmethod
     def of(
         cls, step: int, age: int, ids: Ints | None, size: int, metrics: dict[str, float], result: Forward
     ) -> "StepResult":
-        scores = scores_of(result.output)
-        target = result.target.detach() if isinstance(result.target, Tensor) else None
-        if scores is not None:  # CUDA graphs reuse an output's memory
-            scores = scores.detach() if scores.is_cpu else scores.detach().clone()
-        return cls(step, age, ids, size, metrics, scores, target, result.losses)
+        scores, target, losses = _kept(scores_of(result.output)), _kept(result.target), _kept(result.losses)
+        return cls(step, age, ids, size, metrics, scores, target, losses, result.sample_loss)
 
     @property
     def signature(self) -> list[Any]:
         """Steps with the same signature can be concatenated."""
         shapes = [t if t is None else t.shape for t in (self.scores, self.target, self.losses)]
-        return [self.ids is None, self.size, *shapes]
+        return [self.ids is None, self.size, *shapes, self.sample_loss]
+
+
+def _kept(tensor: object) -> Tensor | None:
+    if not isinstance(tensor, Tensor):
+        return None
+    if not tensor.is_cpu:  # CUDA graphs reuse an output's memory
+        return tensor.detach().clone()
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def accuracy(results: SampleResults) -> tuple[int, int]:
@@ -98,7 +104,7 @@ class StepMetrics:
             for column in zip(*((s.scores, s.target, s.losses) for s in steps))
         )
         ids = None if steps[0].ids is None else np.concatenate([s.ids for s in steps])
-        results = self._task.judge(Forward(torch.empty(()), scores, target, losses), ids)
+        results = self._task.judge(Forward(torch.empty(()), scores, target, losses, steps[0].sample_loss), ids)
         if ids is not None:
             self._samples.record(ids, results)
         ends = np.cumsum([step.size if step.target is None else step.target.shape[0] for step in steps])

@@ -28,10 +28,13 @@ class Forward(NamedTuple):
     output: Any
     target: Any
     losses: Tensor | None  # one for each sample, if the user's code gave them
+    sample_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # gives `losses` later, for many steps at once
 
 
 def scores_of(output: Any) -> Tensor | None:
     """The main tensor of a model's output."""
+    if output is None or type(output) is Tensor:
+        return output
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("out", next(iter(output.values()), None)))
     elif isinstance(output, tuple | list) and output:
@@ -211,6 +214,8 @@ class Task:
     @torch.no_grad()
     def sample_losses(self, result: Forward) -> Tensor | None:
         """Each sample's loss. With class weights, the batch's loss is not the mean of these."""
+        if result.sample_loss:
+            return result.sample_loss(result.output, result.target)
         if result.losses is not None or self._sample_loss is None:
             return result.losses
         losses = self._sample_loss(scores_of(result.output) if is_torchs(self.loss) else result.output, result.target)

@@ -56,10 +56,11 @@ class _Numbering:
 
     def ids(self, indices: Ints) -> Ints:
         size = self._size if self.table is None else len(self.table)
-        inside = indices.view(np.uint64) < size  # a dataset may grow
-        if self.table is None:
-            return indices if inside.all() else np.where(inside, indices, -1)
-        return np.where(inside, self.table[indices * inside], -1)
+        unsigned = indices.view(np.uint64)
+        if not len(indices) or unsigned.item(unsigned.argmax()) < size:  # this costs far less than `all` or `max`
+            return indices if self.table is None else self.table[indices]
+        inside = unsigned < size  # a dataset may grow
+        return np.where(inside, indices if self.table is None else self.table[indices * inside], -1)
 
     def ids_of_rows(self, indices: Ints, rows: int) -> Ints:
         """Without the samples that the collate_fn has dropped, which are found by loading each by itself."""
@@ -240,10 +241,10 @@ class BatchFilter:
     def rewrite_held(self) -> None:
         """Write the latest edits into the batches that the loop has been given already."""
         may_reuse = self._reuses or self._unmatched > 0
-        current = (self._samples.denied, self._samples.relabels, may_reuse)
-        if all(now is before for now, before in zip(current, self._rewritten_for)):
+        denied, relabels, reused = self._rewritten_for
+        if denied is self._samples.denied and relabels is self._samples.relabels and reused == may_reuse:
             return
-        self._rewritten_for = current
+        self._rewritten_for = self._samples.denied, self._samples.relabels, may_reuse
         for tracked, batch in self._loaders.live_batches():
             is_held = batch in tracked.held
             if tracked.trains and (is_held or may_reuse):

@@ -30,6 +30,8 @@ def items_of(data: Any) -> list[tuple[Key, Any]]:
 
 def count_rows(tensors: Sequence[Tensor], drawn: int | None) -> int:
     """The number of samples in a batch. It is below the number that was `drawn` if the collate_fn dropped some."""
+    if drawn and tensors and _is_dense(tensors[0]) and tensors[0].shape[:1] == (drawn,):
+        return drawn
     shapes = [tensor.shape for tensor in tensors if _is_dense(tensor) and tensor.ndim]
     if drawn is None:
         return shapes[0][0] if shapes else 1
@@ -58,23 +60,20 @@ class FetchedBatch:
 
     def __init__(self, drawn: Ints | None, data: Any, on_free: Callable[[Any], object]) -> None:
         items = items_of(data)
-        if items and all(isinstance(item, Tensor) for _, item in items):
-            tensors = [item for _, item in items]
-        else:
+        tensors = [item for _, item in items if isinstance(item, Tensor)]
+        if not items or len(tensors) < len(items):
             tensors = tensors_in([item for _, item in items] or data)
         self.drawn = drawn  # the ids that the loader's sampler gave
         self.ids: Ints | None = None  # of its rows in the run's training data, with -1 for a sample that is not there
         self.size = count_rows(tensors, None if drawn is None else len(drawn))
         self.refs = [weakref.ref(tensor, on_free) for tensor in tensors]
         self._versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-        self._column_refs = {
-            key: weakref.ref(item)
-            for key, item in items
-            if isinstance(item, Tensor) and _is_dense(item) and item.ndim and item.numel() == self.size
-        }
-        self.columns: dict[Key, Tensor] = {
-            key: item.detach().clone() for key, item in items if key in self._column_refs
-        }
+        self._column_refs: dict[Key, weakref.ref[Tensor]] = {}
+        self.columns: dict[Key, Tensor] = {}
+        for key, item in items:
+            if isinstance(item, Tensor) and _is_dense(item) and item.numel() == self.size and item.ndim:
+                self._column_refs[key] = weakref.ref(item)
+                self.columns[key] = (item.detach() if item.requires_grad else item).clone()
         self.pass_token: object = None  # the same for all the batches of one pass over a loader
         self.first = False  # of its pass
         self.relabels: dict[int, tuple[int, int]] = {}  # those of the run that are written into it

@@ -30,10 +30,10 @@ def plain_loader(loader: Any) -> Any:
 def ids_of(batch: Any) -> Ints | None:
     """None unless the sampler gave whole numbers."""
     try:
-        ids = np.asarray(batch)
+        ids = np.array(batch)
     except (ValueError, TypeError, RuntimeError):
         return None
-    return ids.astype(np.int64) if ids.ndim == 1 and ids.dtype.kind in "iu" else None
+    return ids.astype(np.int64, copy=False) if ids.ndim == 1 and ids.dtype.kind in "iu" else None
 
 
 class TrackedLoader:

@@ -52,10 +52,17 @@ class Reading:
 
 def main_loss(losses: list[Loss], output: Any, size: int) -> Loss | None:
     """The torch loss that says most about the samples: one with class labels, or else the only one."""
+    if len(losses) == 1:
+        return losses[0]
     if labelled := [loss for loss in losses if loss.has_labels(size)]:
         own = scores_of(output)
         return next((loss for loss in labelled if loss.scores is own), labelled[0])
-    return losses[0] if len(losses) == 1 else None
+    return None
+
+
+def _targets_of(scores: Tensor, losses: list[Loss], size: int) -> list[Tensor]:
+    targets = [loss.target for loss in losses if loss.scores is scores and loss.has_labels(size)]
+    return list({id(target): target for target in targets}.values())
 
 
 class SampleReader:
@@ -83,8 +90,7 @@ class SampleReader:
         loss, size = reading.loss, reading.size
         self._passes += 1
         if loss and loss.has_labels(size):
-            same_scores = [other.target for other in losses if other.scores is loss.scores and other.has_labels(size)]
-            reading.targets = list({id(target): target for target in same_scores}.values())
+            reading.targets = [loss.target] if len(losses) == 1 else _targets_of(loss.scores, losses, size)
             self._class_scores.searching = False
             self._class_scores.forget()
         elif reading.batch and reading.batch.columns and (reading.checked or self._task.classes is not None):
@@ -121,11 +127,15 @@ class SampleReader:
             scores, classes, unmixed = self._from_gradient(reading)
         if not unmixed:
             return Forward(value, None, None, None)
-        losses = self._losses(reading, scores, classes)
         if scores is None or classes is None:
-            return Forward(value, None, None, losses)
+            return Forward(value, None, None, self._losses(reading, scores, classes))
+        losses = None
+        if deferred := reading.loss.deferred() if reading.loss and reading.targets else None:
+            self._note_losses(_partial_note(reading))
+        else:
+            losses = self._losses(reading, scores, classes)
         device = self._task.device
-        return Forward(value, scores.detach().to(device, copy=True), classes.detach().to(device, copy=True), losses)
+        return Forward(value, _copy(scores, device), _copy(classes, device), losses, deferred)
 
     def _is_about_the_batch(self, reading: Reading) -> bool:
         """A GAN's second pass has as many rows as the batch, but they are not its samples."""
@@ -261,19 +271,34 @@ class SampleReader:
         loss, losses, note = reading.loss, None, None
         if loss and (reading.is_whole_loss or reading.targets or scores is None):
             losses = loss.by_sample(reading.size)
-            if losses is not None and not reading.is_whole_loss:
-                text = f"The per-sample loss is only the {loss.title} in your script's loss, without its other terms."
-                note = Note(text, "partial_sample_losses")
+            note = _partial_note(reading)
         if losses is None and scores is not None and classes is not None:
             log_probability = log_probabilities(scores, probability=self._class_scores.probability)
             losses, note = cross_entropies(log_probability, classes), _CROSS_ENTROPY
             self.shows_cross_entropy = True
         if losses is not None:
-            self._task.has_sample_losses = True
-            self._notices.note("losses", note)
+            self._note_losses(note)
         elif not self._task.has_sample_losses:
             self._notices.note("losses", _NO_LOSSES)
         return losses
+
+    def _note_losses(self, note: Note | None) -> None:
+        self._task.has_sample_losses = True
+        self._notices.note("losses", note)
+
+
+def _partial_note(reading: Reading) -> Note | None:
+    if reading.is_whole_loss or reading.loss is None:
+        return None
+    text = f"The per-sample loss is only the {reading.loss.title} in your script's loss, without its other terms."
+    return Note(text, "partial_sample_losses")
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.device == device:
+        return tensor.clone()
+    return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
 
 
 def _could_be_classes(target: Tensor) -> bool:

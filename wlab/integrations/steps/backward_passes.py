@@ -41,6 +41,8 @@ def join(passes: list[BackwardPass], epoch: int, *, averages: bool) -> tuple[Bat
 
     With `averages`, it is the mean if the loop has accumulated the means of several batches without dividing them.
     """
+    if len(passes) == 1 and (only := passes[0].batch):
+        return Batch(only.data, only.ids, only.size, epoch, parts=[only]), passes[0].result
     by_batch: list[list[BackwardPass]] = []
     for each in passes:
         if each.batch and (each.is_new_batch or not by_batch):
@@ -52,6 +54,8 @@ def join(passes: list[BackwardPass], epoch: int, *, averages: bool) -> tuple[Bat
     # Of several passes over one batch, the first that has results speaks for it.
     chosen = [max(same, key=lambda p: (p.result.output is not None, p.result.losses is not None)) for same in by_batch]
     batches, results = [each.batch for each in chosen if each.batch], [each.result for each in chosen]
+    if len({result.sample_loss for result in results}) > 1:
+        results = [_with_losses(result) for result in results]
     if len({tuple(value is None for value in result) for result in results}) > 1:
         results = [Forward(result.loss, None, None, None) for result in results]
     result = join_results(results, batches)
@@ -63,6 +67,12 @@ def join(passes: list[BackwardPass], epoch: int, *, averages: bool) -> tuple[Bat
         all_ids = ids[0] if len(ids) == 1 else np.concatenate(ids)
     size = sum(batch.size for batch in batches)
     return Batch(batches[-1].data, all_ids, size, epoch, parts=[each.batch for each in passes if each.batch]), result
+
+
+def _with_losses(result: Forward) -> Forward:
+    if result.sample_loss is None:
+        return result
+    return result._replace(losses=result.sample_loss(result.output, result.target), sample_loss=None)
 
 
 class PendingPasses:
@@ -92,9 +102,15 @@ class PendingPasses:
         else:
             self.passes.append(new)
         self._cleared = []
-        parameters = (p for group in reversed(self.optimizer.param_groups) for p in reversed(group["params"]))
-        self._witness = next(((p, p.grad._version) for p in parameters if p.grad is not None), None)
+        self._witness = self._last_with_gradient()
         self.has_gradients = self._witness is not None
+
+    def _last_with_gradient(self) -> tuple[Tensor, int] | None:
+        for group in reversed(self.optimizer.param_groups):
+            for parameter in reversed(group["params"]):
+                if (gradient := parameter.grad) is not None:
+                    return parameter, gradient._version
+        return None
 
     def take(self) -> list[BackwardPass]:
         passes, self.passes = self.passes, []

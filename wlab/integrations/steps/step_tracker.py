@@ -147,7 +147,8 @@ class StepTracker:
         if self._debugger_has_step:
             run.next_micro_batch(batch)
         else:
-            self.task.saw(call, None)
+            if run.debugger.wants_step:
+                self.task.saw(call, None)
             run.debugger.abandon()
             run.debugger.begin(batch)
         self._debugger_has_step = True
