@@ -51,9 +51,17 @@ class _Seen:
     output: Any = None
     scores: Tensor | None = None
     losses: list[Loss] = field(default_factory=list)
-    means: dict[int, Tensor] = field(
-        default_factory=dict
-    )  # of each loss by id, since the script may add to it in place
+    # Of each loss by id, since the script may add to it in place.
+    means: dict[int, Tensor] = field(default_factory=dict)
+    # By id, each tensor with its copy. The next call of a CUDA graph takes the memory of its last outputs.
+    copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def keep(self, tensor: object) -> None:
+        if isinstance(tensor, Tensor) and not tensor.is_cpu and tensor.ndim <= 2 and id(tensor) not in self.copies:
+            self.copies[id(tensor)] = tensor, tensor.detach().clone()
+
+    def kept(self, tensor: Tensor) -> Tensor:
+        return self.copies[id(tensor)][1] if id(tensor) in self.copies else tensor.detach()
 
 
 class _Result(NamedTuple):
@@ -150,6 +158,9 @@ class Evaluations:
             found = self._task.class_scores.take(output, self._batch.size)
             is_known = self._task.class_scores.source is not None
             seen.output, seen.scores = output, next(iter(found.values()), None) if is_known else scores_of(output)
+            if self._task.classes is not None:
+                seen.keep(seen.scores)
+            seen.keep(getattr(output, "loss", None))
 
     def loss(self, loss: Loss) -> None:
         if not self._seen or loss.reduction is None:
@@ -268,7 +279,7 @@ class Evaluations:
     def _add_loss(self, means: _Means, seen: _Seen, loss: Loss | None, size: int) -> bool:
         training, value = self._training_loss, None
         if isinstance(own := getattr(seen.output, "loss", None), Tensor):  # as a Transformers model returns it
-            value = float(own.detach().mean())
+            value = float(seen.kept(own).mean())
         elif loss is None:
             return False
         elif not training.is_whole and not self._reader.mixes:
@@ -288,9 +299,9 @@ class Evaluations:
         if task.classes is None:
             return
         if loss and loss.has_labels(batch.size) and task.fits(loss.scores):
-            scores, classes = loss.scores.detach(), loss.target
+            scores, classes = seen.kept(loss.scores), loss.target
         elif seen.scores is not None and (labels := self._labels_of(batch)) is not None:
-            scores, classes = seen.scores.detach(), labels
+            scores, classes = seen.kept(seen.scores), labels
             if not task.fits(scores) or len(scores) != batch.size:
                 return
             is_known = self._training_loss.of_output or task.class_scores.source is not None

@@ -30,6 +30,10 @@ from wlab.surgery.layers import unwrap
 
 MAX_RUNS = 32  # of one script. One that makes a model for every task or client would otherwise fill the disk
 _EVALUATION = "the figures of your script's evaluation"
+_CAPTURED = (
+    "The script has captured its training step in a CUDA graph. wlab cannot see the replays of a graph, so it "
+    "detaches, and freezes, denials and `wlab set lr` end here. The script runs on."
+)
 
 
 class LoopDetector:
@@ -127,6 +131,8 @@ class LoopDetector:
             if self.tracker is None or inner not in self._members:
                 self._listeners = with_gradients and self.tracker is None, False
                 return nullcontext()
+        if inner is not module and isinstance(module, nn.DataParallel):
+            self.tracker.task.is_replicated = len(module.device_ids) > 1
         return self._enters_the_model(inner, args, kwargs, with_gradients=with_gradients)
 
     def _enters_the_model(
@@ -234,6 +240,14 @@ class LoopDetector:
     def scaler_updated(self) -> None:
         if self.tracker:
             self.tracker.scaler_updated()
+
+    def step_captured(self) -> None:
+        """This comes ahead of the first replay, so the weights are still those of the last step that wlab saw."""
+        self._opener.has_explained = True
+        self._notices.warn(_CAPTURED)
+        self._launcher.leave_ranks()
+        self._owner.detach()
+        self._opener.give_up()
 
     # From one run to the next
 

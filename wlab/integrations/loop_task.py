@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,7 @@ class LoopTask(Task):
         self.class_scores = ClassScores(model)
         self.why_no_relabel: str | None = None
         self.mixes = False  # the samples of a batch, at least on some steps
+        self._moves_inputs = False  # nn.DataParallel takes inputs on any device, and the model inside it does not
         self._call: Call | None = None  # the latest
         self._loss: Loss | None = None
 
@@ -73,25 +75,32 @@ class LoopTask(Task):
         """Keep a copy of the call for the tracer, cut down to a few samples if the model takes that."""
         whole = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
         few = rows_of(whole, slice(_EXAMPLE_SIZE), size, lists=False)
-        for (args, kwargs), samples in ((few, min(size, _EXAMPLE_SIZE)), (whole, size)):
-            example = call._replace(args=args, kwargs=kwargs)
+        failures = []
+        attempts = [(few, min(size, _EXAMPLE_SIZE)), (whole, size)]
+        ways = [self._moves_inputs] if self.device.type == "cpu" else [self._moves_inputs, True]
+        for moves, ((args, kwargs), samples) in product(ways, attempts):
+            example, moved_before = call._replace(args=args, kwargs=kwargs), self._moves_inputs
+            self._moves_inputs = moves
             try:
                 with preserve_state(self.model, self.device), torch.no_grad():
                     self._run(example)
             except Exception as error:  # the user's model
-                failure = error
+                self._moves_inputs = moved_before
+                failures.append(error)
             else:
                 if call.module is self.model and self.model not in self.examples:  # what showed were its own calls
                     self.examples = {}
                 self.examples[call.module], self.example_size = example, samples
                 return
         raise Refused(
-            f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failure)}",
+            f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failures[1])}",
             code="user_code_failed",
         )
 
     def _run(self, call: Call) -> Any:
         args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
+        if self._moves_inputs:
+            args, kwargs = self.place((args, kwargs))
         with self._as_then(call):
             return call.module(*args, **kwargs)
 

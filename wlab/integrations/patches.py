@@ -1,7 +1,8 @@
 """The places at which wlab sees a user's own loop. They are in torch, so the user's objects carry nothing of wlab's.
 
-Each patch calls what it replaces with the same arguments. Other threads, forked processes, compiled code and wlab's
-own passes go straight through. An error in the listener goes to its `failed`, and not to the script.
+Each patch calls what it replaces with the same arguments. Other threads, forked processes, compiled code, the
+capture of a CUDA graph and wlab's own passes go straight through. An error in the listener goes to its `failed`, and
+not to the script.
 """
 
 import os
@@ -44,6 +45,7 @@ class Listener(Protocol):
     def before_update(self, optimizer: Optimizer) -> None: ...
     def after_update(self, optimizer: Optimizer, around: list[Optimizer]) -> None: ...
     def scaler_updated(self) -> None: ...
+    def step_captured(self) -> None: ...
     def failed(self, error: Exception) -> None: ...
 
 
@@ -62,6 +64,8 @@ class Patches:
         self.is_at_work = False  # wlab's own code is running
         self.after_telling: Callable[[], None] | None = None  # what it raises goes to the script
         self._inside = False  # a forward pass of the model
+        self._capturing = False  # the loop's thread is capturing a CUDA graph, in which a sync is an error
+        self._captured_step = False  # and that has a backward pass or an update in it
         self._scaled: tuple[object, Any] = (None, None)
         self._uncompiled = torch.compiler.disable(lambda method, *args: method(*args))
         self._undo = ExitStack()
@@ -71,6 +75,7 @@ class Patches:
         self._patch_backward()
         self._patch_loaders()
         self._patch_optimizers()
+        self._patch_graphs()
 
     @classmethod
     def require_free(cls) -> None:
@@ -184,6 +189,8 @@ class Patches:
             # Activation checkpointing runs a backward pass within the backward pass.
             outermost = not is_compiling() and not self._inside and self._thread == threading.get_ident()
             if not outermost or not isinstance(loss, Tensor):
+                if not is_compiling():
+                    self._captured_step |= self._capturing
                 return backward(tensors, *args, **kwargs)
             unscaled = self._scaled[1] if loss is self._scaled[0] else loss
             scaled = unscaled is not loss
@@ -258,9 +265,35 @@ class Patches:
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
 
+    def _patch_graphs(self) -> None:
+        begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
+
+        @wraps(begin)
+        @_eager
+        def capture_begin(*args: Any, **kwargs: Any) -> None:
+            begin(*args, **kwargs)
+            if self.is_listening and not self._inside:
+                self._thread, self._capturing, self._captured_step = None, True, False
+
+        @wraps(end)
+        @_eager
+        def capture_end(*args: Any, **kwargs: Any) -> None:
+            was_capturing, self._capturing = self._capturing, False
+            if was_capturing and Patches._active is self:
+                self._thread = threading.get_ident()
+            end(*args, **kwargs)
+            if was_capturing and self._captured_step and self.is_listening:
+                self.tell(self._listener.step_captured)
+
+        self._replace(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
+        self._replace(torch.cuda.CUDAGraph, "capture_end", capture_end)
+
     @_eager
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if is_compiling() or self._thread != threading.get_ident():
+        if is_compiling():
+            return None
+        if self._thread != threading.get_ident():
+            self._captured_step |= self._capturing
             return None
         is_positional = len(args) > 1 and callable(args[1])
         closure = args[1] if is_positional else kwargs.get("closure")

@@ -20,14 +20,20 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.history.run_history import RunHistory
 from wlab.engine.inspection import nan_tracing
 from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of, statistics_of
+from wlab.engine.inspection.queued_tests import QueuedTest, QueuedTests
 from wlab.engine.inspection.tensor_capture import CapturedStep, CapturedTensor, Recompute, TensorCapture, outputs_in
 from wlab.engine.inspection.watchpoints import TARGETS, Hit, Values, Watchpoint, parse_condition
 from wlab.engine.training.nan_guard import Fault
+from wlab.engine.training.task import has_replicas
 from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.text import Note, count, plural, ranges, suggest
 
 UPDATE = "update"  # the name of the stop between the backward pass and the optimizer update
+_REPLICATED = (
+    "nn.DataParallel gives each replica a part of the batch, so only nan, inf, nonfinite, `max >`, `min <` and "
+    "`absmax >` are tested on activations. A hit suspends the step before its update."
+)
 
 
 class Interrupted(BaseException):
@@ -48,6 +54,9 @@ class _Goal(NamedTuple):
 class _DebuggedStep:
     batch: Batch
     record: CapturedStep
+    queues_tests: bool  # of tensors on an accelerator, in place of a sync for each
+    queued: QueuedTests = field(default_factory=QueuedTests)
+    gradient_hits: list[Hit] = field(default_factory=list)
     position: int = 0  # how many possible stops it has passed
     fired: set[int] = field(default_factory=set)  # a watchpoint hits once in a step, at its first module
     # The last output that was tested, and against what. Enclosing modules often return that same tensor.
@@ -86,6 +95,7 @@ class Debugger:
         self._goal: _Goal | None = None
         self._interrupted: _InterruptedStep | None = None
         self._suspension: Suspension | None = None
+        self._repeated_step: int | None = None  # a queued test has hit in it, so it is taken again to stop there
         self.inside = False  # commands are being answered in the middle of a step
         self.listening = False  # a debugger is connected
         # A step of a user's own loop cannot be abandoned, so it runs to its end for a command. This is its number.
@@ -98,6 +108,19 @@ class Debugger:
     @cached_property
     def _capture(self) -> TensorCapture:
         return TensorCapture(self._state, self.modules)
+
+    @cached_property
+    def _originals(self) -> dict[int, nn.Module]:
+        """A replica of nn.DataParallel shares its dict of hooks with the module that it was made from."""
+        return {id(module._forward_hooks): module for module in self.modules.names}
+
+    @property
+    def _is_replicated(self) -> bool:
+        return self._state.task.is_replicated or any(map(has_replicas, self._state.task.model.modules()))
+
+    @property
+    def has_step(self) -> bool:
+        return self._step is not None
 
     @property
     def suspension(self) -> Suspension | None:
@@ -152,6 +175,8 @@ class Debugger:
         else:
             added = self.watchpoints.add(new)
             reply = Reply(f"Added {added}.", values={"id": added.id})
+        if self._is_replicated and new.target == "activations":
+            reply.notes.append(Note(_REPLICATED, "replicated_model"))
         if self._state.network.compiled and new.target == "activations":
             reply.notes.append("The model is compiled, so its activations are watched in an extra, eager pass.")
         return reply
@@ -233,7 +258,7 @@ class Debugger:
 
     # Within a step
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch, *, may_queue_tests: bool = True) -> None:
         self.released = None
         if not self.wants_step:
             self._capture.records = []
@@ -243,7 +268,10 @@ class Debugger:
         needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
         if may_suspend:
             self.modules.graph()  # trace it now, since that takes a forward pass of its own
-        self._step = _DebuggedStep(batch, self._capture.begin(self._history.metrics_log.branch, needed))
+        stops_at_once = self._goal or self.listening or self.reentering or self._repeated_step == state.step + 1
+        self._repeated_step = None
+        record = self._capture.begin(self._history.metrics_log.branch, needed)
+        self._step = _DebuggedStep(batch, record, queues_tests=may_queue_tests and not stops_at_once)
         self._capture.keep(INPUT, outputs_in(batch.data), needed=False)
         weights = parameters_of(state.network) | statistics_of(state.network)
         self._reached(None, "at its start", self._test_parameters("weights", weights.items()))
@@ -263,31 +291,84 @@ class Debugger:
             self._step.batch = part
             self._capture.keep(INPUT, outputs_in(part.data), needed=False)
 
-    def before_update(self) -> None:
-        if self._step is None:
-            return
+    def after_backward(self, device: torch.device) -> None:
+        """The caller must sync this device, and then call `before_update`."""
+        step = self._step
+        assert step
         self._hooks.close()
         self._capture.end_forward()
         parameters = parameters_of(self._state.network)
-        gradients = self._step.record.gradients = {n: p.grad for n, p in parameters.items() if p.grad is not None}
-        self._reached(UPDATE, "before its update", self._test_parameters("gradients", gradients.items()))
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        if self._state.network.compiled:  # CUDA graphs reuse the memory of gradients
+            gradients = {name: g if g.is_cpu else g.clone() for name, g in gradients.items()}
+        step.record.gradients = gradients
+        step.gradient_hits = self._test_parameters("gradients", gradients.items())
+        step.queued.start_copying(device)
+
+    def before_update(self) -> None:
+        step = self._step
+        assert step
+        found = step.queued.take()
+        if any(test.point.target != "gradients" for test, _ in found) and self._will_repeat(step):
+            raise Interrupted
+        self._reached(UPDATE, "before its update", self._queued_hits(step, found) + step.gradient_hits)
         self._step = self._interrupted = None
 
+    def repeats_step(self) -> bool:
+        """Call this when a step has raised. If a queued test has hit before that, the step is to be taken again."""
+        step = self._step
+        if step is None or not (step.queues_tests and self._state.can_repeat_steps):
+            return False
+        return bool(self._take_after_error(step)) and self._will_repeat(step)
+
+    def _will_repeat(self, step: _DebuggedStep) -> bool:
+        if not (step.queues_tests and self._state.can_repeat_steps):
+            return False
+        self._repeated_step = step.record.step
+        return True
+
+    def _take_after_error(self, step: _DebuggedStep) -> list[tuple[QueuedTest, str]]:
+        try:
+            return step.queued.take()
+        except RuntimeError:  # after a failed kernel, a device refuses all work. The step's own error says that
+            return []
+
+    def _queued_hits(self, step: _DebuggedStep, found: list[tuple[QueuedTest, str]]) -> list[Hit]:
+        hits = []
+        for test, finding in found:
+            if test.point.id in step.fired:
+                continue
+            step.fired.add(test.point.id)
+            then = step
+            if test.batch is not step.batch:  # the kept activations are those of a later micro-batch
+                then = replace(step, batch=test.batch, record=CapturedStep(step.record.branch, step.record.step))
+            samples = self._samples(test.point, test.tensor, then)
+            hits.append(self._hit(test.point, test.name, test.module, test.slot, finding, samples))
+        return hits
+
     def abandon(self) -> None:
-        if self._step:
+        if step := self._step:
             self._hooks.close()
+            if not self._state.can_repeat_steps:  # it is too late to suspend the step, but its hits are recorded
+                self._record_hits(self._queued_hits(step, self._take_after_error(step)))
             self._step = None
             self._capture.records = self._capture.records[:-1]
 
     def _forward_hook(self, module: nn.Module, args: object, output: object) -> None:
         name, step = self.modules.names.get(module), self._step
-        if name is None or step is None or self.inside:
+        if step is None or self.inside:
             return
         if torch._C._current_graph_task_id() != -1:  # activation checkpointing, during the backward pass
             return
+        if name is None:
+            if vars(module).get("_is_replica") and (original := self._originals.get(id(module._forward_hooks))):
+                self._test_replica(step, original, output)
+            return
         outputs = outputs_in(output)
         points = [point for point in self.watchpoints.all if point.target == "activations" and point.covers(name)]
+        earlier = step.record.activations.get(name)
         self._capture.keep(name, outputs, needed=any(point.condition == "unchanged" for point in points))
+        kept = None if (now := step.record.activations.get(name)) is earlier else now
         already_tested = (
             isinstance(output, Tensor)
             and module not in self.modules.nodes
@@ -300,11 +381,21 @@ class Debugger:
                 previous = self._previous_record(step).activations.get(name, [])
                 for slot, tensor in enumerate(outputs):
                     before = previous[slot] if slot < len(previous) else None
-                    hits += self._test(points, name, module, slot, Values(tensor, before))
+                    hits += self._test(points, name, module, slot, Values(tensor, before), kept[slot] if kept else None)
             step.tested_output, step.tested_points = output, points
         if hits and name not in step.record.activations:
             self._capture.keep(name, outputs, needed=True)
         self._reached(module, None, hits)
+
+    def _test_replica(self, step: _DebuggedStep, module: nn.Module, output: object) -> None:
+        """It has a part of the batch and a thread of its own, where the step cannot be suspended."""
+        name = self.modules.names[module]
+        points = [point for point in self.watchpoints.all if point.target == "activations" and point.covers(name)]
+        for slot, tensor in enumerate(outputs_in(output)):
+            for point in points:
+                # The other conditions are about the whole batch.
+                if point.holds_for_any_part and (measure := point.measure(Values(tensor, None))) is not None:
+                    step.queued.add(QueuedTest(point, name, module, slot, step.batch, None, 0), measure)
 
     def _previous_record(self, step: _DebuggedStep) -> CapturedStep:
         return self._capture.of_step(step.record.branch, step.record.step - 1)
@@ -325,40 +416,59 @@ class Debugger:
         return hits
 
     def _test(
-        self, points: list[Watchpoint], name: str, module: nn.Module | None, slot: int, values: Values
+        self,
+        points: list[Watchpoint],
+        name: str,
+        module: nn.Module | None,
+        slot: int,
+        values: Values,
+        kept: Tensor | None = None,
     ) -> list[Hit]:
-        """Test one tensor: an output of `module`, or if that is None a parameter or its gradient."""
+        """Test one tensor: an output of `module`, or if that is None a parameter or its gradient.
+
+        `kept` is that output as the step's record has it.
+        """
         step = self._step
         assert step
         if self._interrupted is not None:  # this part of the step was tested before it was interrupted
             return []
+        if step.queues_tests and not values.tensor.is_cpu:
+            if kept is not None and (kept.is_inference() or kept.is_sparse):
+                kept = None
+            for point in points:
+                if (measure := point.measure(values)) is not None:
+                    version = 0 if kept is None else kept._version
+                    step.queued.add(QueuedTest(point, name, module, slot, step.batch, kept, version), measure)
+            return []
         hits = []
         for point in points:
-            if point.id in step.fired or not (finding := point.test(values)):
-                continue
-            step.fired.add(point.id)
-            owner = self.modules.owner(name) if module is None else module
-            samples = self._samples(point, values.tensor, step)
-            message = _hit_message(point, step.record.step, name, self.modules.title(owner), finding, samples)
-            hit = Hit(
-                watchpoint=point.id,
-                condition=point.condition,
-                target=point.target,
-                step=step.record.step,
-                module=self.modules.names[owner],
-                tensor=name,
-                slot=slot,
-                samples=samples,
-                message=message,
-            )
-            hits.append(hit)
+            if point.id not in step.fired and (finding := point.test(values)):
+                step.fired.add(point.id)
+                hits.append(self._hit(point, name, module, slot, finding, self._samples(point, values.tensor, step)))
         return hits
 
-    def _samples(self, point: Watchpoint, tensor: Tensor, step: _DebuggedStep) -> list[int]:
+    def _hit(
+        self, point: Watchpoint, name: str, module: nn.Module | None, slot: int, finding: str, samples: list[int]
+    ) -> Hit:
+        assert self._step
+        step, owner = self._step.record.step, self.modules.owner(name) if module is None else module
+        return Hit(
+            watchpoint=point.id,
+            condition=point.condition,
+            target=point.target,
+            step=step,
+            module=self.modules.names[owner],
+            tensor=name,
+            slot=slot,
+            samples=samples,
+            message=_hit_message(point, step, name, self.modules.title(owner), finding, samples),
+        )
+
+    def _samples(self, point: Watchpoint, tensor: Tensor | None, step: _DebuggedStep) -> list[int]:
         """The ids of the samples that caused a hit. It is empty if they are unknown, or are the whole batch."""
         size = step.batch.size
         rows: list[int] = []
-        table = nan_tracing.by_sample(tensor, size) if point.target == "activations" else None
+        table = nan_tracing.by_sample(tensor, size) if point.target == "activations" and tensor is not None else None
         if table is not None and (mask := point.rows(table)) is not None:
             rows = mask.nonzero().flatten().tolist()
         if point.tests_finiteness and len(rows) in (0, size) and point.target != "weights":

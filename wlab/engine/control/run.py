@@ -35,6 +35,7 @@ from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.step_metrics import StepMetrics
 from wlab.engine.training.task import Forward
 from wlab.errors import NoServer, Refused, WlabError
+from wlab.surgery.rng import CPU
 from wlab.text import count
 
 _STANDING_STILL = ("paused", "suspended", "fault", "stopped")
@@ -142,6 +143,8 @@ class Run:
         self._between_steps = True
         while True:
             self._answer_commands(wait=False)
+            if self.step_hooks.fused.unconfirmed and (self.debugger.wants_step or self._next_work()):
+                self._settle_fused_step()
             if self._dispatcher.stop_may_be_refused and not self._must_stop:
                 self._perform(self._save_or_refuse_stop)
             stepping = not self._control.stopping
@@ -177,10 +180,45 @@ class Run:
 
     def before_update(self, batch: Batch, forward: Forward | None) -> None:
         """Call this after the backward pass. It raises if the loss or a gradient is not finite."""
+        hooks = self.step_hooks
+        if not self._confirm_fused_step():
+            raise Interrupted
+        if self.debugger.has_step:
+            self.debugger.after_backward(forward.loss.device if forward else CPU)
+            hooks.before_update(batch, forward, self._stop_before_update)
+            return
+        self._leave_if_skipped()
+        if forward and not forward.loss.is_cpu and self._control.job is None and hooks.can_skip_sync(batch, forward):
+            hooks.before_fused_update(batch, forward)
+        else:
+            hooks.before_update(batch, forward)
+
+    def _stop_before_update(self) -> None:
         self.debugger.before_update()
+        self._leave_if_skipped()
+
+    def _leave_if_skipped(self) -> None:
         if self.debugger.released and self._dispatcher.skip_is_waiting:
             raise Interrupted
-        self.step_hooks.before_update(batch, forward)
+
+    def _confirm_fused_step(self) -> bool:
+        """Read the flag of a step that had no sync. Returns False if the device has left its update out."""
+        if self.step_hooks.fused.unconfirmed is None:
+            return True
+        if result := self.step_hooks.fused.confirm():
+            self._step_metrics.add(result)
+        return result is not None
+
+    def _settle_fused_step(self) -> None:
+        if not self._confirm_fused_step():
+            self._take_back_fused_step()
+
+    def _take_back_fused_step(self) -> None:
+        """Its fault is reported when it is taken again."""
+        every = self.state.settings.checkpoint_every
+        if every and self.state.step % every == 0:
+            self._control.checkpoint_due = False
+        self.step_hooks.fused.take_back()
 
     def after_step(self, batch: Batch) -> None:
         state, settings, control = self.state, self.state.settings, self._control
@@ -200,9 +238,13 @@ class Run:
         was_updating = self.step_hooks.updating
         if self.rank_sync and isinstance(error, RankLost):
             self.rank_sync.lost = error
+        if isinstance(error, Exception) and not (was_updating or self.rank_sync) and self.debugger.repeats_step():
+            error = Interrupted()  # a watchpoint would have hit before the error
         self.debugger.abandon()
         fault = self.step_hooks.abandon(error)
-        if isinstance(error, RankLost):  # the next boundary ends the run
+        if not self._confirm_fused_step():  # this step should not have begun
+            self._take_back_fused_step()
+        elif isinstance(error, RankLost):  # the next boundary ends the run
             self._control.stopping = True
         elif isinstance(error, Interrupted):
             if error.fault:
@@ -328,6 +370,7 @@ class Run:
 
     def _perform(self, work: Callable[[], Any]) -> Any:
         """Everything that is not a step goes through here, so that it finds the records of all earlier steps."""
+        self._settle_fused_step()
         self._step_metrics.flush()
         try:
             return work()
@@ -452,11 +495,12 @@ class Run:
         if self.rank_sync and self._between_steps and not self._closed:
             self.rank_sync.update()
         state, phase = self.state, self._phase()
+        unconfirmed = self.step_hooks.fused.unconfirmed
         self.status = Status(
             state=phase,
-            step=state.step,
+            step=state.step - 1 if unconfirmed else state.step,
             epoch=state.epoch,
-            age=state.age,
+            age=state.age - unconfirmed.size if unconfirmed else state.age,
             settings=state.settings,
             lr=state.schedule.rate,
             lr_scale=state.schedule.scale,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from wlab.engine.control.debugger import Interrupted
 from wlab.engine.control.run import Run
@@ -58,8 +59,11 @@ def _gradients(run: Boundary, batch: Batch) -> Forward:
     results = []
     for part in parts:
         run.next_micro_batch(part)
-        results.append(task.forward(part.data))
-        mean.backward(results[-1].loss, part.size / batch.size)
+        result = task.forward(part.data)
+        mean.backward(result.loss, part.size / batch.size)
+        if len(parts) > 1 and run.state.network.compiled and not result.loss.is_cpu:
+            result = tree_map_only(Tensor, lambda t: t.detach().clone(), result)  # CUDA graphs reuse their memory
+        results.append(result)
     mean.finish()
     return micro_batches.join_results(results, parts)
 

@@ -51,7 +51,7 @@ class Prefetcher:
             if spec is None:
                 return None
             data = self._source.load(spec.ids, spec.seed, augment=True)
-            pins = self._source.worker_options().get("pin_memory") and torch.cuda.is_available()
+            pins = self._source.worker_options().get("pin_memory") and _can_pin()
             return spec, pin_memory(data) if pins else data
         try:
             generation = None
@@ -99,6 +99,11 @@ class _Fetcher(Dataset[Any]):
             return generation, spec, spec and self._source.load(spec.ids, spec.seed, augment=True)
         except LoadFailure as failure:  # sent as a value, since this batch may be dropped before its turn
             return generation, spec, failure
+
+
+def _can_pin() -> bool:
+    device = torch.accelerator.current_accelerator()
+    return device is not None and device.type in ("cuda", "xpu") and torch.accelerator.is_available()
 
 
 def _as_is(value: Any) -> Any:

@@ -126,6 +126,11 @@ class Watchpoint:
     def tests_finiteness(self) -> bool:
         return self.condition in _NON_FINITE_TESTS
 
+    @property
+    def holds_for_any_part(self) -> bool:
+        """Whether a tensor meets the condition if a part of it does."""
+        return self.tests_finiteness or self.condition.startswith(("max >", "min <", "absmax >"))
+
     def covers(self, name: str) -> bool:
         if self.only is not None:
             return name in self.only
@@ -156,8 +161,30 @@ class Watchpoint:
             return _WITHOUT_THRESHOLD[word] if before is not None and torch.equal(before, tensor) else None
         if self.listener is not None and values.may_be_non_finite and not tensor.isfinite().all():
             return None  # the debugger's protocol leaves such a tensor to the conditions nan and inf
-        measure = self._measure(tensor.reshape(1, -1))
-        return f"has a {_ALL_MEASURES[word][0]} of {measure.item():.6g}" if self._passes(measure) else None
+        return self.finding(self._reduce(tensor.reshape(1, -1)).item())
+
+    def measure(self, values: Values) -> Tensor | None:
+        """The first half of `test`, with no device sync: one number, on the tensor's device, for `finding`."""
+        word, tensor = self.condition.split()[0], values.tensor
+        if not tensor.numel():
+            return None
+        if word in _NON_FINITE_TESTS:
+            return _NON_FINITE_TESTS[word](tensor).any() if tensor.is_floating_point() else None
+        if word == "zero":
+            return tensor.any().logical_not()
+        if word == "unchanged":
+            before = None if values.before is None else Values(values.before, None).tensor
+            if before is None or (before.shape, before.device) != (tensor.shape, tensor.device):
+                return None
+            return (before == tensor).all()
+        return self._reduce(tensor.reshape(1, -1))[0]
+
+    def finding(self, measure: float) -> str | None:
+        word, *comparison = self.condition.split()
+        if not comparison:
+            return _WITHOUT_THRESHOLD[word] if measure else None
+        passes = measure > float(comparison[1]) if comparison[0] == ">" else measure < float(comparison[1])
+        return f"has a {_ALL_MEASURES[word][0]} of {measure:.6g}" if passes else None
 
     def rows(self, rows: Tensor) -> Tensor | None:
         """For each sample's row, whether it meets the condition. None if one sample alone cannot cause a hit."""
@@ -165,13 +192,13 @@ class Watchpoint:
         if word in _NON_FINITE_TESTS:
             return _NON_FINITE_TESTS[word](rows).any(1)
         if self.condition.startswith(("max >", "min <", "absmax >", "mean >")):
-            return self._passes(self._measure(rows))
+            return self._passes(self._reduce(rows).cpu().double())  # MPS has no float64
         return None
 
-    def _measure(self, rows: Tensor) -> Tensor:
+    def _reduce(self, rows: Tensor) -> Tensor:
         rows = rows.abs() if rows.is_complex() else rows
         _, reduce = _ALL_MEASURES[self.condition.split()[0]]
-        return reduce(rows if rows.dtype == torch.float64 else rows.float()).cpu().double()  # MPS has no float64
+        return reduce(rows if rows.dtype == torch.float64 else rows.float())
 
     def _passes(self, measure: Tensor) -> Tensor:
         _, sign, threshold = self.condition.split()

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -55,17 +55,20 @@ class Faulted(WlabError):
         self.fault = fault
 
 
-def checked_loss(loss: Tensor, parameters: Iterable[Tensor]) -> float:
-    """Return the loss as a float, or raise NonFinite if it or any gradient is not finite. Costs one device sync."""
+def checked_loss(loss: Tensor, parameters: Iterable[Tensor], after_sync: Callable[[], object] | None = None) -> float:
+    """Return the loss as a float, or raise NonFinite if it or any gradient is not finite.
+
+    It costs one device sync. `after_sync` is called between that and the verdict.
+    """
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
     sizes: Iterable[float]
-    if loss.is_cpu and all(
-        gradient.is_cpu for gradient in gradients
-    ):  # there is no sync to save, and sums cost less than norms
-        value = loss.item()
+    if loss.is_cpu and all(gradient.is_cpu for gradient in gradients):
+        value = loss.item()  # there is no sync to save, and sums cost less than norms
         sizes = map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
     else:
         value, *sizes = torch.cat([loss.detach().reshape(1), *_norms(gradients, loss.device)]).tolist()
+    if after_sync:
+        after_sync()
     if not math.isfinite(value):
         raise NonFinite(f"the loss is {value}")
     # A sum of finite values can overflow, so confirm on the gradients themselves.

@@ -163,13 +163,20 @@ class NeuronStats:
         for layer, count in counts.items():
             self._arrays[layer]["eval_trigger_rate"] = count[:, POSITIVE] / count[:, OUTPUTS]
 
+    def _measures_next_update(self, step: int, lr: float) -> bool:
+        """The size of an update is measured at the end of some windows, and when the learning rate has moved far."""
+        if _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0):
+            return True
+        return not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
+
+    def rests_after(self, step: int, lr: float) -> bool:
+        """Whether `after_step` has nothing to do."""
+        return not (_ends_window(step) or self._before_step or self._measures_next_update(step, lr))
+
     def after_step(self, step: int, lr: float) -> None:
-        window_ends = _ends_window(step)
-        # The size of an update is measured at the end of some windows, and when the learning rate has moved far.
-        measure_next = _ends_window(step + 1) and (step < 200 or (step + 1) % 200 == 0)
-        measure_next |= not self.updates_lr / 2 <= lr <= self.updates_lr * 2 and not self._before_step
-        if not (window_ends or measure_next or self._before_step):
+        if self.rests_after(step, lr):
             return
+        window_ends, measure_next = _ends_window(step), self._measures_next_update(step, lr)
         now = {layer.id: _sampled(layer) for layer in self._network.layers}
         if window_ends:
             self._close_window(now)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from wlab import frames
 from wlab.engine.data.batches import Batch
 from wlab.engine.training import nan_guard
+from wlab.engine.training.fused_updates import FusedUpdates
 from wlab.engine.training.host_copies import to_host_soon
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.neuron_stats import ActivationCounter, Counts
@@ -48,7 +50,7 @@ class StepHooks:
         self._batch: Batch | None = None
         self._result: StepResult | None = None
         self._counts: Counts = {}
-        self.timer = StepTimer()
+        self.timer, self.fused = StepTimer(), FusedUpdates(state)
         self.updating = False  # the checks have passed, and the step can no longer be taken back
 
     def begin(self, measuring: bool | None = None) -> None:
@@ -70,12 +72,19 @@ class StepHooks:
         self.timer.loaded()
         return self._batch
 
-    def before_update(self, batch: Batch, forward: Forward | None) -> None:
-        """Raises if the update must not happen. Any user code that wlab needs for its records runs here."""
+    def before_update(
+        self, batch: Batch, forward: Forward | None, after_sync: Callable[[], object] | None = None
+    ) -> None:
+        """Raises if the update must not happen. Any user code that wlab needs for its records runs here.
+
+        `after_sync` is called once the loss's device has been synced, and before the step is judged.
+        """
         state, self._batch = self._state, batch
         if self._model:
             self.attempt(_STATISTICS, self._model.finish_counting, batch, forward)
-        self._result = forward and self._check(batch, forward)
+        if forward is None and after_sync:
+            after_sync()
+        self._result = forward and self._check(batch, forward, after_sync)
         self._counts = (self._model and self.attempt(_STATISTICS, self._model.take_counts, batch)) or {}
         if self._ranks:
             self._result, self._counts = self._ranks.agree(self._result, self._counts)
@@ -84,14 +93,28 @@ class StepHooks:
             state.schedule.advance("epoch")
         state.schedule.scale_groups()
 
-    def _check(self, batch: Batch, forward: Forward) -> StepResult:
+    def can_skip_sync(self, batch: Batch, forward: Forward) -> bool:
+        measuring = self._model is None or self._model.measuring
+        return not measuring and not self._ranks and self.fused.is_exact(batch, forward.loss)
+
+    def before_fused_update(self, batch: Batch, forward: Forward) -> None:
+        """In place of `before_update`. It leaves the check to the device."""
+        state, self._batch, self._counts = self._state, batch, {}
+        on_host = self._start_copying(forward)
+        self._result = StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, {}, on_host)
+        self.fused.hand_over_flag(self._result, forward.loss)
+        self.updating = True
+        state.schedule.scale_groups()
+
+    def _check(self, batch: Batch, forward: Forward, after_sync: Callable[[], object] | None) -> StepResult:
         state, task = self._state, self._state.task
         on_host = None
         if self._ranks and forward.sample_loss:  # they exchange only tensors
             forward = forward._replace(losses=task.sample_losses(forward), sample_loss=None)
         if not forward.loss.is_cpu and task.pure_sample_loss:
             on_host = self._start_copying(forward)  # the guard's sync, which is the step's only one, completes that
-        metrics = {"train-loss": nan_guard.checked_loss(forward.loss, self._model.parameters if self._model else ())}
+        parameters = self._model.parameters if self._model else ()
+        metrics = {"train-loss": nan_guard.checked_loss(forward.loss, parameters, after_sync)}
         if not task.has_loss:
             metrics = {}
         if task.metrics or not task.pure_sample_loss:
@@ -114,7 +137,7 @@ class StepHooks:
         return Forward(forward.loss, scores, target, losses)
 
     def after_update(self, batch: Batch) -> StepResult | None:
-        """Returns the step's result for the metrics log, or None on a rank other than 0."""
+        """Returns the step's result for the metrics log, or None on a rank other than 0 and for an unconfirmed step."""
         state, result = self._state, self._result
         if self._model:
             state.network.after_update(state.optimizer)
@@ -129,6 +152,9 @@ class StepHooks:
                 self.attempt(_STATISTICS, self._model.update_statistics, self._counts)
             self.timer.end(result.size)
         self.updating = False
+        if self._model and self.fused.is_under_way:
+            self.fused.after_update(self._model.take_backup().restore, partial(self._rng_state.restore, state.device))
+            return None
         return result
 
     # An own loop may have other optimizers beside the one whose updates are the steps.
@@ -165,6 +191,7 @@ class StepHooks:
     def abandon(self, error: BaseException) -> Fault:
         """Put the buffers and the RNG state back as they were at the step's start, and say what went wrong."""
         self.updating = False
+        self.fused.withdraw_flag()
         self._state.schedule.unscale_groups()
         if self._model:
             self._model.abandon()
@@ -188,12 +215,13 @@ class _ModelHooks:
 
     _modules: nn.Module
     _buffers: BufferBackup
+    _other_buffers: BufferBackup | None
     parameters: list[Tensor]
 
     def __init__(self, state: State, attempt: Attempt) -> None:
         self._state, self._network = state, state.network
         self._counter = ActivationCounter(state.network, attempt)
-        self._measuring = False
+        self.measuring = False
         self._cached_at: tuple[int, int] | None = None
 
     def begin(self, measuring: bool | None) -> None:
@@ -202,12 +230,17 @@ class _ModelHooks:
         if self._cached_at != version:  # an edit, a load or the script may have replaced buffers, or the optimizer
             self._cached_at = version
             self._modules = state.stateful_modules()
-            self._buffers = BufferBackup(self._modules)
+            self._buffers, self._other_buffers = BufferBackup(self._modules), None
             self.parameters = trained_by(state.optimizer)
             self._counter.clear()
         self._buffers.save()
         self._network.before_update()
-        self._measuring = state.neurons.wants(state.step) if measuring is None else measuring
+        self.measuring = state.neurons.wants(state.step) if measuring is None else measuring
+
+    def take_backup(self) -> BufferBackup:
+        """The buffers as they were at this step's start. They are kept until the end of the next step."""
+        self._buffers, self._other_buffers = self._other_buffers or BufferBackup(self._modules), self._buffers
+        return self._other_buffers
 
     def use_optimizer(self, optimizer: Optimizer) -> None:
         self._network.restore_frozen_buffers()
@@ -216,10 +249,10 @@ class _ModelHooks:
         self.parameters = trained_by(self._state.optimizer)
 
     def measured(self) -> AbstractContextManager[None]:
-        return self._counter.attached() if self._measuring and not self._network.compiled else nullcontext()
+        return self._counter.attached() if self.measuring and not self._network.compiled else nullcontext()
 
     def finish_counting(self, batch: Batch, forward: Forward | None) -> None:
-        if not self._measuring:
+        if not self.measuring:
             return
         if self._network.compiled and batch.size:  # hooks would break the compiled graph, so it takes an eager pass
             with self._counter.attached(), preserve_state(self._modules, self._state.device), torch.no_grad():
@@ -229,11 +262,11 @@ class _ModelHooks:
             self._counter.start_copying(forward.loss.device)
 
     def take_counts(self, batch: Batch) -> Counts:
-        return self._counter.take(batch.size) if self._measuring else {}
+        return self._counter.take(batch.size) if self.measuring else {}
 
     def update_statistics(self, counts: Counts) -> None:
         state = self._state
-        if self._measuring:
+        if self.measuring:
             state.neurons.add_training(counts)
         state.neurons.after_step(state.step, state.schedule.rate)
 

@@ -43,7 +43,12 @@ def scores_of(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) else None
 
 
+def has_replicas(module: nn.Module) -> bool:
+    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+
+
 class Task:
+    is_replicated = False  # a script calls the model through nn.DataParallel, on several devices
     repeatable = True  # whether `forward` gives the loss that the step had
     has_loss = True  # False if a script makes its gradients without `backward`
     observed = False  # a script runs the step, so wlab learns the task by watching and can run only the model

@@ -24,6 +24,8 @@ from wlab.text import Note
 _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
 _TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
+# A loop that fetches ahead, and has used this many batches in order, is from then on checked once in so many.
+_IN_ORDER, _CHECK_ORDER_EVERY = 32, 128
 _UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
 _MOVED = "the script has reordered or replaced the samples within its dataset"
 
@@ -102,6 +104,7 @@ class BatchFilter:
         self._reuses = False  # the loop keeps its batches and comes back to them, as `itertools.cycle` does
         self._on_stored = False  # and it has loaded none since
         self._unmatched = self._in_doubt = 0
+        self._in_order = (0, 0)  # how many batches the loop holds, and how often in a row it has used the oldest
         self._any_denied: tuple[Mask | None, bool] = (None, False)
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
@@ -284,7 +287,11 @@ class BatchFilter:
     # Steps
 
     def peek(self, inputs: Sequence[Tensor]) -> FetchedBatch | None:
-        if self.tracked is None or (found := self._match(inputs, [])) is None:
+        if self.tracked is None:
+            return None
+        on_device = not all(tensor.is_cpu for tensor in inputs)
+        expected = self._expected(self.tracked, lambda: inputs) if on_device else None
+        if (found := expected or self._match(inputs, [])) is None:
             return None
         self._identify(*found)
         return found[1]
@@ -294,12 +301,11 @@ class BatchFilter:
             return Claim(None, obeys=True, is_new=True)
         if self._in_doubt:
             self._count_down_doubt()
-        found: tuple[TrackedLoader, FetchedBatch] | None
-        newest = self._loaders.newest
-        if len(tracked.held) == 1 and newest and newest[1] is tracked.held[0] and not self._reuses:
-            found = newest
-        else:
-            found = self._match(inputs(), [] if target is None else [target])
+        found = self._expected(tracked, inputs) or self._match(inputs(), [] if target is None else [target])
+        if len(tracked.held) > 1:
+            usual, streak = self._in_order
+            is_oldest = found is not None and found[1] is tracked.held[0]
+            self._in_order = len(tracked.held), streak + 1 if is_oldest and len(tracked.held) == usual else 0
         if found is None:
             return self._claim_unknown(tracked)
         tracked, batch = found
@@ -322,6 +328,22 @@ class BatchFilter:
         obeys = self._obeys(batch) and self._saw_the_rewrite(batch, inputs, target)
         batch.disobeyed = not obeys
         return Claim(batch, obeys, batch is not latest, starts_epoch)
+
+    def _expected(
+        self, tracked: TrackedLoader, inputs: Callable[[], Sequence[Tensor]]
+    ) -> tuple[TrackedLoader, FetchedBatch] | None:
+        """The batch, where the order of the fetches tells it. To compare values on a device costs a sync."""
+        held, newest = tracked.held, self._loaders.newest
+        if not held or newest is None or newest[1] is not held[-1] or self._reuses:
+            return None
+        if len(held) == 1:
+            return newest
+        usual, streak = self._in_order
+        if len(held) != usual or streak < _IN_ORDER or streak % _CHECK_ORDER_EVERY == 0:
+            return None
+        tensors = inputs()  # Accelerate's loader fetches ahead, and gives the loop copies on the device
+        are_copies = not all(tensor.is_cpu for tensor in tensors) and not self._loaders.batches_with(tensors)
+        return (tracked, held[0]) if are_copies else None
 
     def _match(self, inputs: Sequence[Tensor], target: list[Tensor]) -> tuple[TrackedLoader, FetchedBatch] | None:
         """From the surest sign to the weakest."""

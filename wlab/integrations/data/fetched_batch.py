@@ -19,7 +19,14 @@ def alike(a: Tensor, b: Tensor) -> bool:
     """Whether they hold the same values, whatever their shape, type and device."""
     if not (_is_dense(a) and _is_dense(b)) or a.numel() != b.numel():
         return False
-    return a is b or torch.equal(a.detach().reshape(-1).to(b), b.detach().reshape(-1))
+    return a is b or torch.equal(sent_to(b.device, a.detach().reshape(-1).to(b.dtype)), b.detach().reshape(-1))
+
+
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """Without a sync where that is safe. CUDA has read pageable memory by the time that it returns, and MPS has not."""
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps" and not tensor.is_pinned())
 
 
 def items_of(data: Any) -> list[tuple[Key, Any]]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from torch import Tensor
 from wlab.engine.api import Forward, State, reordered_note, scores_of
 from wlab.integrations.data.class_gradients import ClassGradient, log_probabilities
 from wlab.integrations.data.class_scores import Source
-from wlab.integrations.data.fetched_batch import FetchedBatch
+from wlab.integrations.data.fetched_batch import FetchedBatch, sent_to
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
 from wlab.integrations.notices import Notices
 from wlab.text import Note
 
-# The checks cost a device sync, so after the first passes only one in so many is checked.
-_FIRST_PASSES, _CHECK_EVERY = 32, 16
+# After the first passes only one in so many is checked. On an accelerator a check costs two syncs.
+_FIRST_PASSES, _CHECK_EVERY, _CHECK_EVERY_ON_DEVICE = 32, 16, 32
 _FIRST_OF_A_FORM = 8  # passes that are checked when a loop starts to work in another way
 _NO_LOSSES = Note(
     "There is no per-sample loss: wlab saw neither class scores nor a single torch loss with a value for each sample.",
@@ -49,6 +49,18 @@ class Reading:
     scores: dict[Source, Tensor] = field(default_factory=dict)  # candidates, if the loss has no class labels
     gradients: dict[Source, Tensor] = field(default_factory=dict)
 
+    @cached_property
+    def is_intact(self) -> bool:
+        """Whether the model has got the inputs as they were loaded."""
+        return self.batch is not None and self.batch.is_intact_in(self.inputs())
+
+    @property
+    def is_reordered(self) -> bool:
+        inputs = self.inputs()
+        if not self.targets and len(inputs) == 1 and self.is_intact:  # which the gradient's check asks anyway
+            return False
+        return self.batch is not None and self.batch.is_reordered_in(inputs)
+
 
 def main_loss(losses: list[Loss], output: Any, size: int) -> Loss | None:
     """The torch loss that says most about the samples: one with class labels, or else the only one."""
@@ -70,6 +82,7 @@ class SampleReader:
         self._state, self._samples, self._task, self._notices = state, state.train, task, notices
         self._column, self._class_scores = task.label_column, task.class_scores
         self._passes = 0
+        self._check_every = _CHECK_EVERY if task.device.type == "cpu" else _CHECK_EVERY_ON_DEVICE
         self._forms: Counter[object] = Counter()
         self._passes_of_form = 0  # that the latest pass has
         self._saw_unmixed = False  # a pass with intact inputs, or with a torch loss and one label for each row
@@ -84,7 +97,7 @@ class SampleReader:
 
     @property
     def checks_next(self) -> bool:
-        return self._passes < _FIRST_PASSES or self._passes % _CHECK_EVERY == 0
+        return self._passes < _FIRST_PASSES or self._passes % self._check_every == 0
 
     def before_backward(self, reading: Reading, output: Any, losses: list[Loss]) -> None:
         loss, size = reading.loss, reading.size
@@ -119,7 +132,7 @@ class SampleReader:
         if reading.batch and reading.batch.disobeyed:  # the loop has trained on an older state of it
             return Forward(value, None, None, None)
         checks_order = reading.checked and reading.alone and self._samples.in_order
-        if checks_order and reading.batch and reading.batch.is_reordered_in(reading.inputs()):
+        if checks_order and reading.is_reordered:
             self._stop_records()
         if reading.targets:
             scores, classes, unmixed = self._from_torch_loss(reading)
@@ -161,7 +174,7 @@ class SampleReader:
         if batch and must_check and can_check and not self._column.explains(batch, loss.target):
             if not reading.alone:
                 return None, None, False
-            self._labels_differ(reading, batch)
+            self._labels_differ(reading)
         self._saw_unmixed = True
         return loss.scores, loss.target, True
 
@@ -178,14 +191,14 @@ class SampleReader:
             return True
         if not reading.alone or not _could_be_classes(targets[0]):
             return False
-        if batch.is_reordered_in(targets) and not batch.is_intact_in(reading.inputs()):
+        if batch.is_reordered_in(targets) and not reading.is_intact:
             self._stop_records()
         elif batch.columns and not self._task.why_no_relabel:
             self._note_own_labels()
         return True
 
-    def _labels_differ(self, reading: Reading, batch: FetchedBatch) -> None:
-        if batch.is_intact_in(reading.inputs()):
+    def _labels_differ(self, reading: Reading) -> None:
+        if reading.is_intact:
             self._note_own_labels()
         else:
             self._stop_records()
@@ -226,11 +239,9 @@ class SampleReader:
         scores, labels, gradient = reading.scores[source], batch.columns[key].reshape(-1), gradients.get(source)
         if not self._is_about_the_batch(reading) or not task.fits(scores):
             return None, None, False
-        if self.mixes and not batch.is_intact_in(reading.inputs()):
+        if self.mixes and not reading.is_intact:
             return None, None, False
-        if gradient and not self._is_trained_toward(
-            labels.cpu(), gradient, intact=batch.is_intact_in(reading.inputs())
-        ):
+        if gradient and not self._is_trained_toward(labels.cpu(), gradient, intact=reading.is_intact):
             return None, None, False
         return scores, self._column.to_classes(labels), True
 
@@ -296,9 +307,7 @@ def _partial_note(reading: Reading) -> Note | None:
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.device == device:
-        return tensor.clone()
-    return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
+    return tensor.clone() if tensor.device == device else sent_to(device, tensor)
 
 
 def _could_be_classes(target: Tensor) -> bool:
@@ -309,7 +318,7 @@ def _could_be_classes(target: Tensor) -> bool:
 
 def cross_entropies(log_probability: Tensor, classes: Tensor) -> Tensor:
     """0 for a row whose class is out of range, as with an ignore_index."""
-    classes = classes.reshape(-1, 1).to(log_probability.device, torch.long)
+    classes = sent_to(log_probability.device, classes.reshape(-1, 1).long())
     known = classes.clamp(0, log_probability.shape[1] - 1)
     return torch.where(classes == known, -log_probability.gather(1, known), 0.0)[:, 0]
 

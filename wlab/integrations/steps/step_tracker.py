@@ -150,7 +150,7 @@ class StepTracker:
             if run.debugger.wants_step:
                 self.task.saw(call, None)
             run.debugger.abandon()
-            run.debugger.begin(batch)
+            run.debugger.begin(batch, may_queue_tests=not self.optimizers.several)
         self._debugger_has_step = True
 
     def before_backward(self, value: Tensor, *, retains_graph: bool, scaled: bool) -> None:
