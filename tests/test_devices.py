@@ -388,7 +388,8 @@ def test_a_served_run_keeps_no_output_of_a_cuda_graph(tmp_path):
     run.evaluate()
     run.watch("nan")
     run.step(2)
-    run.apply_recipe("train_config { sync_replicas: true replicas_to_aggregate: 2 }")
+    (tmp_path / "recipe").write_text("sync_replicas: true replicas_to_aggregate: 2")
+    run.set_config(tmp_path / "recipe")
     assert run.step(3).step == 11
     assert all(row.loss < 5 for row in run.samples())
 

@@ -111,9 +111,9 @@ class Loss(NamedTuple):
     def deferred(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         """What `by_sample` does, as a function that stays the same from step to step. None if that takes a tensor."""
         scores, _, weight, *_ = self.args
-        if self.name in _DEFERRABLE and weight is None and not self.kwargs and scores.dtype == torch.float32:
-            return _unreduced(self.op, self.args[4:])
-        return None
+        if self.name not in _DEFERRABLE or weight is not None or self.kwargs or scores.dtype != torch.float32:
+            return None
+        return _unreduced(self.op, self.args[4:]) if _PLAIN_TYPES.issuperset(map(type, self.args[4:])) else None
 
     def has_settings_of(self, other: "Loss") -> bool:
         ours, theirs = self.args[2:], other.args[2:]

@@ -136,7 +136,7 @@ class Debugger:
     @property
     def closely(self) -> bool:
         """Whether the next step may be suspended."""
-        return bool(self.watchpoints.all or self._goal or self.listening or self.reentering)
+        return bool(self.watchpoints.all or self._goal or self.listening or (self._interrupted and self.reentering))
 
     @property
     def wants_step(self) -> bool:
@@ -258,10 +258,17 @@ class Debugger:
 
     # Within a step
 
-    def begin(self, batch: Batch, *, may_queue_tests: bool = True) -> None:
+    def passes_over_step(self) -> bool:
+        """Call this as a step begins. Returns True if the debugger has no use for it, and `begin` is not needed."""
         self.released = None
-        if not self.wants_step:
-            self._capture.records = []
+        if self.wants_step:
+            return False
+        self.abandon()
+        self._capture.records = []
+        return True
+
+    def begin(self, batch: Batch, *, may_queue_tests: bool = True) -> None:
+        if self.passes_over_step():
             return
         points, state, may_suspend = self.watchpoints.all, self._state, self.closely
         unchanged = [p for p in points if p.condition == "unchanged" and p.target == "weights"]

@@ -229,6 +229,8 @@ class Run:
         control.checkpoint_due = bool(settings.checkpoint_every) and state.step % settings.checkpoint_every == 0
         if control.job:
             control.job.after_step(self.step_hooks.timer.last)
+        if state.schedule.scheduler is None:
+            return
         self._advance_schedule("step")
         if batch.last:
             self._advance_schedule("epoch")

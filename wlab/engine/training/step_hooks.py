@@ -80,12 +80,13 @@ class StepHooks:
         `after_sync` is called once the loss's device has been synced, and before the step is judged.
         """
         state, self._batch = self._state, batch
-        if self._model:
-            self.attempt(_STATISTICS, self._model.finish_counting, batch, forward)
+        counter = self._model if self._model and self._model.measuring else None
+        if counter:
+            self.attempt(_STATISTICS, counter.finish_counting, batch, forward)
         if forward is None and after_sync:
             after_sync()
         self._result = forward and self._check(batch, forward, after_sync)
-        self._counts = (self._model and self.attempt(_STATISTICS, self._model.take_counts, batch)) or {}
+        self._counts = (counter and self.attempt(_STATISTICS, counter.take_counts, batch)) or {}
         if self._ranks:
             self._result, self._counts = self._ranks.agree(self._result, self._counts)
         self.updating = True
@@ -111,15 +112,16 @@ class StepHooks:
         on_host = None
         if self._ranks and forward.sample_loss:  # they exchange only tensors
             forward = forward._replace(losses=task.sample_losses(forward), sample_loss=None)
-        if not forward.loss.is_cpu and task.pure_sample_loss:
+        is_pure = task.pure_sample_loss
+        if is_pure and not forward.loss.is_cpu:
             on_host = self._start_copying(forward)  # the guard's sync, which is the step's only one, completes that
         parameters = self._model.parameters if self._model else ()
         metrics = {"train-loss": nan_guard.checked_loss(forward.loss, parameters, after_sync)}
         if not task.has_loss:
             metrics = {}
-        if task.metrics or not task.pure_sample_loss:
+        if task.metrics or not is_pure:
             isolated: AbstractContextManager[None] = fork_rng(None, state.device)
-            if isinstance(task.loss, nn.Module) and not task.pure_sample_loss:
+            if isinstance(task.loss, nn.Module) and not is_pure:
                 isolated = preserve_state(task.loss, state.device)
             with isolated:
                 metrics |= {f"train-{k}": v for k, v in task.user_metrics(forward.output, forward.target).items()}
@@ -252,8 +254,6 @@ class _ModelHooks:
         return self._counter.attached() if self.measuring and not self._network.compiled else nullcontext()
 
     def finish_counting(self, batch: Batch, forward: Forward | None) -> None:
-        if not self.measuring:
-            return
         if self._network.compiled and batch.size:  # hooks would break the compiled graph, so it takes an eager pass
             with self._counter.attached(), preserve_state(self._modules, self._state.device), torch.no_grad():
                 for part in batch.parts or [batch]:
@@ -262,7 +262,7 @@ class _ModelHooks:
             self._counter.start_copying(forward.loss.device)
 
     def take_counts(self, batch: Batch) -> Counts:
-        return self._counter.take(batch.size) if self.measuring else {}
+        return self._counter.take(batch.size)
 
     def update_statistics(self, counts: Counts) -> None:
         state = self._state

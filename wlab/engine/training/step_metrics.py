@@ -44,12 +44,19 @@ class StepResult(NamedTuple):
     @property
     def signature(self) -> list[Any]:
         """Steps with the same signature can be concatenated."""
-        shapes = [t if t is None else t.shape for t in (self.scores, self.target, self.losses)]
-        return [self.ids is None, self.size, *shapes, self.sample_loss]
+        scores, target, losses = self.scores, self.target, self.losses
+        return [
+            self.ids is None,
+            self.size,
+            None if scores is None else scores.shape,
+            None if target is None else target.shape,
+            None if losses is None else losses.shape,
+            self.sample_loss,
+        ]
 
 
 def _kept(tensor: object) -> Tensor | None:
-    if not isinstance(tensor, Tensor):
+    if tensor is None or not isinstance(tensor, Tensor):
         return None
     if not tensor.is_cpu:  # CUDA graphs reuse an output's memory
         return tensor.detach().clone()

@@ -22,6 +22,7 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import Note
 
 _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
+_FEW = 256  # indices, which Python checks in less time than NumPy takes to start
 _TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
 # A loop that fetches ahead, and has used this many batches in order, is from then on checked once in so many.
@@ -58,10 +59,9 @@ class _Numbering:
 
     def ids(self, indices: Ints) -> Ints:
         size = self._size if self.table is None else len(self.table)
-        unsigned = indices.view(np.uint64)
-        if not len(indices) or unsigned.item(unsigned.argmax()) < size:  # this costs far less than `all` or `max`
+        if 0 < len(indices) <= _FEW and min(values := indices.tolist()) >= 0 and max(values) < size:
             return indices if self.table is None else self.table[indices]
-        inside = unsigned < size  # a dataset may grow
+        inside = indices.view(np.uint64) < size  # a dataset may grow
         return np.where(inside, indices if self.table is None else self.table[indices * inside], -1)
 
     def ids_of_rows(self, indices: Ints, rows: int) -> Ints:
@@ -108,6 +108,7 @@ class BatchFilter:
         self._any_denied: tuple[Mask | None, bool] = (None, False)
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
+        self._own_numbering: _Numbering | None = None  # that of `tracked`
         self.last_data: Any = None
         self._marks, self._has_moved = marks_of(tracked.dataset if tracked else None), False
         self._samples.out_of_reach = self._out_of_reach
@@ -124,6 +125,8 @@ class BatchFilter:
     def _numbering(self, tracked: TrackedLoader) -> _Numbering | None:
         if self._has_moved:
             return None
+        if tracked is self.tracked:
+            return self._own_numbering
         if tracked not in self._numberings:
             source, table = self._samples.source, None
             if source.stream:  # there are no ids to translate
@@ -146,7 +149,7 @@ class BatchFilter:
         def denied() -> Callable[[Ints], Mask] | None:
             return is_denied if self._has_denials else None
 
-        self.tracked = tracked
+        self.tracked, self._own_numbering = tracked, numbering
         tracked.trains, tracked.denied, tracked.keeps_count = True, denied, self._keeps_count
 
     def pass_begins(self, tracked: TrackedLoader) -> None:

@@ -2,8 +2,10 @@
 
 import copy
 import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count, tee
 from typing import Any
@@ -29,6 +31,9 @@ def plain_loader(loader: Any) -> Any:
 
 def ids_of(batch: Any) -> Ints | None:
     """None unless the sampler gave whole numbers."""
+    if type(batch) is list and batch and type(batch[0]) is int:
+        with suppress(TypeError, OverflowError):
+            return np.frombuffer(array("q", batch), np.int64)  # NumPy would first search the list for its type
     try:
         ids = np.array(batch)
     except (ValueError, TypeError, RuntimeError):
@@ -165,8 +170,8 @@ class Loaders:
             tracked.iterating, proxy.fresh = weakref.ref(proxy), False
         tracked.held.append(batch)
         for ref in batch.refs:
-            self._by_tensor[id(ref())] = tracked, batch
-            self._tensor_ids[id(ref)] = id(ref())
+            self._tensor_ids[id(ref)] = key = id(ref())
+            self._by_tensor[key] = tracked, batch
         self.newest, self.newest_data = (tracked, batch), data
         return batch
 

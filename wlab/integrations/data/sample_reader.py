@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,6 +62,15 @@ class Reading:
         return self.batch is not None and self.batch.is_reordered_in(inputs)
 
 
+class _Usual(NamedTuple):
+    """A pass with one torch loss on class labels, which is what most loops have."""
+
+    op: Callable[..., Tensor]
+    settings: list[Any]  # the loss's arguments after its weight, of which it has none
+    shape: torch.Size  # of the scores
+    sample_loss: Callable[[Tensor, Tensor], Tensor]
+
+
 def main_loss(losses: list[Loss], output: Any, size: int) -> Loss | None:
     """The torch loss that says most about the samples: one with class labels, or else the only one."""
     if len(losses) == 1:
@@ -85,6 +94,7 @@ class SampleReader:
         self._check_every = _CHECK_EVERY if task.device.type == "cpu" else _CHECK_EVERY_ON_DEVICE
         self._forms: Counter[object] = Counter()
         self._passes_of_form = 0  # that the latest pass has
+        self._usual: _Usual | None = None  # the latest pass that was read in full, if later ones may be like it
         self._saw_unmixed = False  # a pass with intact inputs, or with a torch loss and one label for each row
         self.shows_cross_entropy = False
         self._column.on_change = self._samples.forget_labels
@@ -99,8 +109,21 @@ class SampleReader:
     def checks_next(self) -> bool:
         return self._passes < _FIRST_PASSES or self._passes % self._check_every == 0
 
+    def as_usual(self, loss: Loss, batch: FetchedBatch, value: Tensor) -> Forward | None:
+        """The result of an unchecked pass that is like the last one, at a fraction of the cost. Otherwise None."""
+        usual = self._usual
+        if usual is None or loss.op is not usual.op or self.checks_next or batch.relabels or loss.kwargs:
+            return None
+        scores, target, weight, *settings = loss.args
+        if weight is not None or settings != usual.settings or scores.dtype is not torch.float32:
+            return None
+        if scores.shape != usual.shape or target.shape != (batch.size,):
+            return None
+        self._passes += 1
+        return Forward(value, scores.detach().clone(), target.clone(), None, usual.sample_loss)
+
     def before_backward(self, reading: Reading, output: Any, losses: list[Loss]) -> None:
-        loss, size = reading.loss, reading.size
+        loss, size, self._usual = reading.loss, reading.size, None
         self._passes += 1
         if loss and loss.has_labels(size):
             reading.targets = [loss.target] if len(losses) == 1 else _targets_of(loss.scores, losses, size)
@@ -142,12 +165,14 @@ class SampleReader:
             return Forward(value, None, None, None)
         if scores is None or classes is None:
             return Forward(value, None, None, self._losses(reading, scores, classes))
-        losses = None
-        if deferred := reading.loss.deferred() if reading.loss and reading.targets else None:
+        loss, losses, device = reading.loss, None, self._task.device
+        deferred = loss.deferred() if loss and reading.targets else None
+        if loss and deferred:
             self._note_losses(_partial_note(reading))
+            if self._column.is_plain and scores.device == device:
+                self._usual = _Usual(loss.op, list(loss.args[3:]), scores.shape, deferred)
         else:
             losses = self._losses(reading, scores, classes)
-        device = self._task.device
         return Forward(value, _copy(scores, device), _copy(classes, device), losses, deferred)
 
     def _is_about_the_batch(self, reading: Reading) -> bool:

@@ -48,9 +48,12 @@ class PassRecorder:
     def loss(self, loss: Loss) -> None:
         if loss.reduction is not None and len(self._losses) < _MAX_LOSSES and not self.muted:
             self._losses.append(loss)
-            compiled = self.blind or not self._state.has("network") or self._state.network.compiled
-            if not self.training_loss.is_whole and self.reader.checks_next and not compiled:
+            if not self.training_loss.is_whole and self.reader.checks_next and not self._is_compiled:
                 self.training_loss.follower.follow(loss.result)
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self.blind or not self._state.has("network") or self._state.network.compiled
 
     def forget(self) -> None:
         """What has run since the last backward pass is not part of a step."""
@@ -65,19 +68,33 @@ class PassRecorder:
             followed.pending.before_backward(may_be_anothers=several or not self.calls)
         new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
         new.scaled = scaled
-        self._under_way = new, self._describe(new, value) if self.calls else None
+        self._under_way = new, self._describe(new, value, several=several) if self.calls else None
         self.forget()
 
-    def _describe(self, new: BackwardPass, value: Tensor) -> Reading:
-        calls, output, losses = list(reversed(self.calls)), self._output, self._losses
-        call, several = calls[0], self._optimizers.several
+    def _describe(self, new: BackwardPass, value: Tensor, *, several: bool) -> Reading | None:
+        """Returns None if the description is complete without the gradients."""
+        calls, output, losses = list(self.calls), self._output, self._losses
+        call = calls[-1]
 
         def inputs() -> list[Tensor]:
-            return [tensor for each in calls for tensor in each.tensors]
+            return [tensor for each in reversed(calls) for tensor in each.tensors]
 
-        claim = self._batch_filter.claim(inputs, losses[0].target if losses else None)
+        claim = self._batch_filter.claim(inputs, losses[0].args[1] if losses else None)
         if claim.starts_epoch:
             self._state.observed_epoch += 1
+        new.obeys = claim.obeys
+        for arg in call.args:
+            if isinstance(arg, Tensor):
+                new.first_input = weakref.ref(arg)
+                break
+        batch = claim.batch
+        is_simple = claim.is_new and claim.obeys and not several and len(losses) == 1 and losses[0].args[0] is output
+        if batch and is_simple and (result := self.reader.as_usual(losses[0], batch, new.result.loss)):
+            self._task.saw(call, losses[0])
+            new.result, new.is_new_batch = result, True
+            new.batch = Batch((call.args, call.kwargs, losses[0].args[1]), batch.ids, batch.size)
+            new.is_batch_mean = self.training_loss.is_unscaled and losses[0].reduction == MEAN
+            return None
         own = scores_of(output)
         size = _size_of(claim, call, own)
         loss = main_loss(losses, output, size)
@@ -91,10 +108,8 @@ class PassRecorder:
         if several:  # its passes cannot be run again, so a NaN is looked for in the batch itself
             target = claim.batch and claim.batch.tensors
         new.batch = Batch((call.args, call.kwargs, target), claim.ids, size)
-        new.obeys = claim.obeys
         new.is_new_batch = claim.is_new and (claim.batch is not None or not several)
         new.is_batch_mean = loss is not None and training.is_unscaled and loss.reduction == MEAN
-        new.first_input = next((weakref.ref(arg) for arg in call.args if isinstance(arg, Tensor)), None)
         alone = claim.is_new and (not several or call.module is self._task.model)
         reading = Reading(inputs, claim.batch, size, checked, alone, loss, len(losses), training.is_whole)
         self._notices.attempt(_RECORDS, self.reader.before_backward, reading, output, losses)

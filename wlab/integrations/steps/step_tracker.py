@@ -142,13 +142,15 @@ class StepTracker:
         run = self.main_run
         if run is None or not self._has_network or self.due or (self._debugger_has_step and not run.debugger.closely):
             return
+        if not self._debugger_has_step and run.debugger.passes_over_step():
+            self._debugger_has_step = True
+            return
         fetched = self.batch_filter.peek(call.tensors) if run.debugger.closely else None
         batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
         if self._debugger_has_step:
             run.next_micro_batch(batch)
         else:
-            if run.debugger.wants_step:
-                self.task.saw(call, None)
+            self.task.saw(call, None)
             run.debugger.abandon()
             run.debugger.begin(batch, may_queue_tests=not self.optimizers.several)
         self._debugger_has_step = True
