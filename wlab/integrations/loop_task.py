@@ -117,10 +117,13 @@ class LoopTask(Task):
 
     def saw(self, call: Call, loss: Loss | None, *, repeatable: bool = True) -> None:
         """`loss` is the torch loss of the call's own output, if there was one."""
-        self._call = call
-        if loss is None or self._loss is None or not loss.has_settings_of(self._loss):
-            self._loss = loss and loss.detached()
+        self._call, self._loss = call, loss and loss.detached()
         self.repeatable = repeatable and call.module in self.examples
+
+    def saw_again(self, call: Call, loss: Loss) -> None:
+        """Like `saw`, for a loss with the same settings as that of the pass before."""
+        self._call, self._loss = call, self._loss or loss.detached()
+        self.repeatable = call.module in self.examples
 
     def set_classes(self, scores: Tensor, threshold: float | None) -> None:
         """With a threshold, there is one score for two classes."""

@@ -115,12 +115,6 @@ class Loss(NamedTuple):
             return None
         return _unreduced(self.op, self.args[4:]) if _PLAIN_TYPES.issuperset(map(type, self.args[4:])) else None
 
-    def has_settings_of(self, other: "Loss") -> bool:
-        ours, theirs = self.args[2:], other.args[2:]
-        if self.op is not other.op or self.kwargs or other.kwargs or len(ours) != len(theirs):
-            return False
-        return _PLAIN_TYPES.issuperset(map(type, ours + theirs)) and ours == theirs
-
     def detached(self) -> "Loss":
         args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args)
         return Loss(self.op, args, self.kwargs, self.place, self.result.detach(), None)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from wlab import frames
 from wlab.engine.data.dataset import LoadFailure
 from wlab.errors import WlabError
 from wlab.text import ranges
+
+_is_cpu = attrgetter("is_cpu")
 
 
 class NonFinite(WlabError):
@@ -62,7 +65,7 @@ def checked_loss(loss: Tensor, parameters: Iterable[Tensor], after_sync: Callabl
     """
     gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
     sizes: Iterable[float]
-    if loss.is_cpu and all(gradient.is_cpu for gradient in gradients):
+    if loss.is_cpu and all(map(_is_cpu, gradients)):
         value = loss.item()  # there is no sync to save, and sums cost less than norms
         sizes = map(abs, map(Tensor.item, map(Tensor.sum, gradients)))
     else:

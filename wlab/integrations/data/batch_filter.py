@@ -190,7 +190,10 @@ class BatchFilter:
 
     @property
     def _has_edits(self) -> bool:
-        return self._has_denials or bool(self._samples.relabels)
+        if self._samples.relabels:
+            return True
+        denied, has_denials = self._any_denied
+        return has_denials if denied is self._samples.denied else self._has_denials
 
     def _denied_among(self, ids: Ints) -> Mask:
         return self._samples.denied[ids] & (ids >= 0)

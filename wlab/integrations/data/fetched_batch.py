@@ -73,12 +73,15 @@ class FetchedBatch:
         self.drawn = drawn  # the ids that the loader's sampler gave
         self.ids: Ints | None = None  # of its rows in the run's training data, with -1 for a sample that is not there
         self.size = count_rows(tensors, None if drawn is None else len(drawn))
-        self.refs = [weakref.ref(tensor, on_free) for tensor in tensors]
-        self._versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        self.refs: list[weakref.ref[Tensor]] = []
+        self._versions: list[int] = []
+        for tensor in tensors:
+            self.refs.append(weakref.ref(tensor, on_free))
+            self._versions.append(0 if tensor.is_inference() else tensor._version)
         self._column_refs: dict[Key, weakref.ref[Tensor]] = {}
         self.columns: dict[Key, Tensor] = {}
         for key, item in items:
-            if isinstance(item, Tensor) and _is_dense(item) and item.numel() == self.size and item.ndim:
+            if isinstance(item, Tensor) and item.numel() == self.size and _is_dense(item) and item.ndim:
                 self._column_refs[key] = weakref.ref(item)
                 self.columns[key] = (item.detach() if item.requires_grad else item).clone()
         self.pass_token: object = None  # the same for all the batches of one pass over a loader

@@ -120,7 +120,7 @@ class SampleReader:
         if scores.shape != usual.shape or target.shape != (batch.size,):
             return None
         self._passes += 1
-        return Forward(value, scores.detach().clone(), target.clone(), None, usual.sample_loss)
+        return Forward(value, scores.data.clone(), target.clone(), None, usual.sample_loss)
 
     def before_backward(self, reading: Reading, output: Any, losses: list[Loss]) -> None:
         loss, size, self._usual = reading.loss, reading.size, None

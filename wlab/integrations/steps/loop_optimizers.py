@@ -49,6 +49,7 @@ class LoopOptimizers:
         """Unless the user has named the first as the main one, that is whichever makes the first update."""
         self._model, self._model_parameters = model, set(model.parameters())
         self.followed: dict[Optimizer, FollowedOptimizer] = {}
+        self.several = False  # more than one is followed
         self.main, *_ = (self._add(optimizer, in_network=True) for optimizer in optimizers)
         self.main_variable = variable_of(self.main.optimizer)
         self._decided = main_is_named
@@ -57,10 +58,6 @@ class LoopOptimizers:
         self.since_main: list[Optimizer] = []  # the others, in the order in which they have stepped since it did
         self.updates_since_main = 0
         self.revision = 0  # changes with `combined`, or with the main one
-
-    @property
-    def several(self) -> bool:
-        return len(self.followed) > 1
 
     def combined(self) -> Optimizer:
         parts = [followed.optimizer for followed in self.followed.values() if followed.in_network]
@@ -104,6 +101,7 @@ class LoopOptimizers:
         names = [variable_of(optimizer), *(f"optimizer{len(taken) + i}" for i in range(1, len(taken) + 2))]
         name = next(name for name in names if name and name not in taken)
         self.followed[optimizer] = FollowedOptimizer(optimizer, name, in_network=in_network)
+        self.several = len(self.followed) > 1
         return self.followed[optimizer]
 
     def will_step(self, optimizer: Optimizer) -> FollowedOptimizer | None:

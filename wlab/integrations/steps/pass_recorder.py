@@ -66,8 +66,8 @@ class PassRecorder:
         self.graphs.retaining = retains_graph
         for followed in self._optimizers.followed.values():
             followed.pending.before_backward(may_be_anothers=several or not self.calls)
-        new = BackwardPass(Forward(value.detach().mean() if value.ndim else value.detach().clone(), None, None, None))
-        new.scaled = scaled
+        loss = value.data  # it costs less than `detach`
+        new = BackwardPass(Forward(loss.mean() if loss.ndim else loss.clone(), None, None, None), scaled=scaled)
         self._under_way = new, self._describe(new, value, several=several) if self.calls else None
         self.forget()
 
@@ -90,7 +90,7 @@ class PassRecorder:
         batch = claim.batch
         is_simple = claim.is_new and claim.obeys and not several and len(losses) == 1 and losses[0].args[0] is output
         if batch and is_simple and (result := self.reader.as_usual(losses[0], batch, new.result.loss)):
-            self._task.saw(call, losses[0])
+            self._task.saw_again(call, losses[0])
             new.result, new.is_new_batch = result, True
             new.batch = Batch((call.args, call.kwargs, losses[0].args[1]), batch.ids, batch.size)
             new.is_batch_mean = self.training_loss.is_unscaled and losses[0].reduction == MEAN
