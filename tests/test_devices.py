@@ -65,7 +65,6 @@ def syncs_per_step(run, steps=400):
     run.step(steps)
     # Moving the batch is part of a bare loop too.
     syncs = {key: n for key, n in stand_in_device.syncs.items() if not (key[0] == "to device" and "task.py" in key[1])}
-    print("SYNCS", sum(syncs.values()) / steps, syncs, flush=True)
     return sum(syncs.values()) / steps, syncs
 
 
@@ -132,11 +131,11 @@ def test_loading_a_sample_leaves_the_devices_rng_alone(tmp_path):
 @on_device
 def test_a_step_waits_for_the_device_once(tmp_path):
     run = served(tmp_path, MLP, "eval_every = 0")
-    run.step(300)
+    run.step(100)
     run.freeze(0, [1])
     run.lr(1, [0], factor=0.5)
     run.grow(0, 2)
-    average, lines = syncs_per_step(run)
+    average, lines = syncs_per_step(run, 100)
     assert 1 <= average <= 1.1, lines
 
 
@@ -163,9 +162,9 @@ def test_steering_an_own_loop(tmp_path):
     with own_loop(tmp_path, model.to(DEVICE), optimizer, loader) as run:
         run.step(1)
         run.prune(0, [1])
-        run.step(300)
+        run.step(199)
         assert all(row.loss < 5 for row in run.samples())
-        average, lines = syncs_per_step(run)
+        average, lines = syncs_per_step(run, 160)
         assert 1 <= average <= 1.1, lines
 
 

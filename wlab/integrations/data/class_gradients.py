@@ -33,7 +33,8 @@ class ClassGradient:
 
     def __init__(self, scores: Tensor, gradient: Tensor) -> None:
         self._is_probability = is_probability(scores)
-        self._scores, raw = torch.stack([t.detach().float().reshape(len(t), -1) for t in (scores, gradient)]).cpu()
+        both = torch.stack([tensor.detach().float().reshape(len(tensor), -1) for tensor in (scores, gradient)]).cpu()
+        self._scores, raw = both[0], both[1]
         self.has_one_output = raw.shape[1] == 1
         self._gradient = torch.cat([-raw, raw], 1) if self.has_one_output else raw
         self._log_probability = log_probabilities(self._scores, probability=self._is_probability)
