@@ -22,8 +22,11 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import Note
 
 _MAX_UNMATCHED = 8  # backward passes in a row whose batch is unknown, before wlab says so
+_FEW = 256  # indices, which Python checks in less time than NumPy takes to start
 _TAKEN_AHEAD = 2  # stored batches that a loop may have copied by the time of an edit
 _MAX_UNEXPLAINED = 3  # short batches whose missing samples cannot be found, before wlab stops looking
+# A loop that fetches ahead, and has used this many batches in order, is from then on checked once in so many.
+_IN_ORDER, _CHECK_ORDER_EVERY = 32, 128
 _UNMATCHED = "the loop trains on batches that wlab cannot match to the samples of its first DataLoader"
 _MOVED = "the script has reordered or replaced the samples within its dataset"
 
@@ -56,10 +59,10 @@ class _Numbering:
 
     def ids(self, indices: Ints) -> Ints:
         size = self._size if self.table is None else len(self.table)
+        if 0 < len(indices) <= _FEW and min(values := indices.tolist()) >= 0 and max(values) < size:
+            return indices if self.table is None else self.table[indices]
         inside = indices.view(np.uint64) < size  # a dataset may grow
-        if self.table is None:
-            return indices if inside.all() else np.where(inside, indices, -1)
-        return np.where(inside, self.table[indices * inside], -1)
+        return np.where(inside, indices if self.table is None else self.table[indices * inside], -1)
 
     def ids_of_rows(self, indices: Ints, rows: int) -> Ints:
         """Without the samples that the collate_fn has dropped, which are found by loading each by itself."""
@@ -101,9 +104,11 @@ class BatchFilter:
         self._reuses = False  # the loop keeps its batches and comes back to them, as `itertools.cycle` does
         self._on_stored = False  # and it has loaded none since
         self._unmatched = self._in_doubt = 0
+        self._in_order = (0, 0)  # how many batches the loop holds, and how often in a row it has used the oldest
         self._any_denied: tuple[Mask | None, bool] = (None, False)
         self._rewritten_for: tuple[object, ...] = (None, None, False)
         self.tracked = tracked
+        self._own_numbering: _Numbering | None = None  # that of `tracked`
         self.last_data: Any = None
         self._marks, self._has_moved = marks_of(tracked.dataset if tracked else None), False
         self._samples.out_of_reach = self._out_of_reach
@@ -120,6 +125,8 @@ class BatchFilter:
     def _numbering(self, tracked: TrackedLoader) -> _Numbering | None:
         if self._has_moved:
             return None
+        if tracked is self.tracked:
+            return self._own_numbering
         if tracked not in self._numberings:
             source, table = self._samples.source, None
             if source.stream:  # there are no ids to translate
@@ -142,7 +149,7 @@ class BatchFilter:
         def denied() -> Callable[[Ints], Mask] | None:
             return is_denied if self._has_denials else None
 
-        self.tracked = tracked
+        self.tracked, self._own_numbering = tracked, numbering
         tracked.trains, tracked.denied, tracked.keeps_count = True, denied, self._keeps_count
 
     def pass_begins(self, tracked: TrackedLoader) -> None:
@@ -183,7 +190,10 @@ class BatchFilter:
 
     @property
     def _has_edits(self) -> bool:
-        return self._has_denials or bool(self._samples.relabels)
+        if self._samples.relabels:
+            return True
+        denied, has_denials = self._any_denied
+        return has_denials if denied is self._samples.denied else self._has_denials
 
     def _denied_among(self, ids: Ints) -> Mask:
         return self._samples.denied[ids] & (ids >= 0)
@@ -240,10 +250,10 @@ class BatchFilter:
     def rewrite_held(self) -> None:
         """Write the latest edits into the batches that the loop has been given already."""
         may_reuse = self._reuses or self._unmatched > 0
-        current = (self._samples.denied, self._samples.relabels, may_reuse)
-        if all(now is before for now, before in zip(current, self._rewritten_for)):
+        denied, relabels, reused = self._rewritten_for
+        if denied is self._samples.denied and relabels is self._samples.relabels and reused == may_reuse:
             return
-        self._rewritten_for = current
+        self._rewritten_for = self._samples.denied, self._samples.relabels, may_reuse
         for tracked, batch in self._loaders.live_batches():
             is_held = batch in tracked.held
             if tracked.trains and (is_held or may_reuse):
@@ -283,7 +293,11 @@ class BatchFilter:
     # Steps
 
     def peek(self, inputs: Sequence[Tensor]) -> FetchedBatch | None:
-        if self.tracked is None or (found := self._match(inputs, [])) is None:
+        if self.tracked is None:
+            return None
+        on_device = not all(tensor.is_cpu for tensor in inputs)
+        expected = self._expected(self.tracked, lambda: inputs) if on_device else None
+        if (found := expected or self._match(inputs, [])) is None:
             return None
         self._identify(*found)
         return found[1]
@@ -293,12 +307,11 @@ class BatchFilter:
             return Claim(None, obeys=True, is_new=True)
         if self._in_doubt:
             self._count_down_doubt()
-        found: tuple[TrackedLoader, FetchedBatch] | None
-        newest = self._loaders.newest
-        if len(tracked.held) == 1 and newest and newest[1] is tracked.held[0] and not self._reuses:
-            found = newest
-        else:
-            found = self._match(inputs(), [] if target is None else [target])
+        found = self._expected(tracked, inputs) or self._match(inputs(), [] if target is None else [target])
+        if len(tracked.held) > 1:
+            usual, streak = self._in_order
+            is_oldest = found is not None and found[1] is tracked.held[0]
+            self._in_order = len(tracked.held), streak + 1 if is_oldest and len(tracked.held) == usual else 0
         if found is None:
             return self._claim_unknown(tracked)
         tracked, batch = found
@@ -321,6 +334,22 @@ class BatchFilter:
         obeys = self._obeys(batch) and self._saw_the_rewrite(batch, inputs, target)
         batch.disobeyed = not obeys
         return Claim(batch, obeys, batch is not latest, starts_epoch)
+
+    def _expected(
+        self, tracked: TrackedLoader, inputs: Callable[[], Sequence[Tensor]]
+    ) -> tuple[TrackedLoader, FetchedBatch] | None:
+        """The batch, where the order of the fetches tells it. To compare values on a device costs a sync."""
+        held, newest = tracked.held, self._loaders.newest
+        if not held or newest is None or newest[1] is not held[-1] or self._reuses:
+            return None
+        if len(held) == 1:
+            return newest
+        usual, streak = self._in_order
+        if len(held) != usual or streak < _IN_ORDER or streak % _CHECK_ORDER_EVERY == 0:
+            return None
+        tensors = inputs()  # Accelerate's loader fetches ahead, and gives the loop copies on the device
+        are_copies = not all(tensor.is_cpu for tensor in tensors) and not self._loaders.batches_with(tensors)
+        return (tracked, held[0]) if are_copies else None
 
     def _match(self, inputs: Sequence[Tensor], target: list[Tensor]) -> tuple[TrackedLoader, FetchedBatch] | None:
         """From the surest sign to the weakest."""
