@@ -161,7 +161,9 @@ class Attachment:
         lost = getattr(tracker and tracker.run.rank_sync, "lost", None)
         self.detach()
         if lost:
-            raise Refused(f"{lost} The run is saved, and can be resumed.", code="rank_lost")
+            sharded = tracker and tracker.run.state.sharded
+            then = "can be resumed from its last checkpoint and edit" if sharded else "is saved, and can be resumed"
+            raise Refused(f"{lost} The run {then}.", code="rank_lost")
         self._stop()
 
     def __enter__(self) -> "Attachment":
@@ -190,6 +192,8 @@ class _SignalledLoop:
             return "waiting"
         if self._detector.patches.is_at_work:
             return "busy"
+        if tracker and tracker.run.state.sharded and (rank_sync := tracker.run.rank_sync):
+            return "between steps" if rank_sync.checkpoint_request.is_met() else "unsaved"
         return "in a step" if tracker and tracker.begun else "between steps"
 
     def save(self, number: int, *, script_goes_on: bool) -> None:

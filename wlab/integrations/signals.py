@@ -21,8 +21,9 @@ _RETRY_SECONDS = 0.1
 _SAVING = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 
-# "busy" is wlab's own work. "waiting" is a pause, in which wlab's code is on the stack.
-Activity = Literal["between steps", "in a step", "updating", "busy", "waiting"]
+# "busy" is wlab's own work. "waiting" is a pause, in which wlab's code is on the stack. "unsaved" is any
+# point of a sharded run until the next boundary has made a checkpoint, which needs all ranks.
+Activity = Literal["between steps", "in a step", "updating", "busy", "waiting", "unsaved"]
 
 
 class Loop(Protocol):
@@ -130,8 +131,8 @@ class Signals:
         for number, arrived in list(self._pending.items()):
             activity = self._loop.activity()
             step_seconds = 0 if number == signal.SIGINT else STEP_SECONDS
-            patience = {"in a step": step_seconds, "updating": UPDATE_SECONDS, "busy": math.inf}.get(activity, 0)
-            if self._delivering or time.monotonic() - arrived < patience:
+            patience = {"in a step": step_seconds, "unsaved": STEP_SECONDS, "updating": UPDATE_SECONDS, "busy": math.inf}
+            if self._delivering or time.monotonic() - arrived < patience.get(activity, 0):
                 continue
             self._delivering = True
             try:

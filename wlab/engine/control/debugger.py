@@ -27,6 +27,7 @@ from wlab.engine.training.nan_guard import Fault
 from wlab.engine.training.task import has_replicas
 from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
+from wlab.surgery.sharding.network import RUNNING_ALONE
 from wlab.text import Note, count, plural, ranges, suggest
 
 UPDATE = "update"  # the name of the stop between the backward pass and the optimizer update
@@ -103,6 +104,7 @@ class Debugger:
 
     @cached_property
     def modules(self) -> Modules:
+        self._require_whole_model()
         return Modules(self._state.network)
 
     @cached_property
@@ -248,6 +250,7 @@ class Debugger:
 
     def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> CapturedTensor:
         """Look up a tensor. With `recorded`, a missing activation is not computed, unless the run is at a fault."""
+        self._require_whole_model()
         recompute: Recompute = "if_missing"
         if self._control.fault:
             recompute = "always"  # the next batch is the one that failed
@@ -255,6 +258,10 @@ class Debugger:
             recompute = "never"
         branch = self._history.metrics_log.branch
         return self._capture.find(name, kind, slot, branch, previous=previous, in_step=self.inside, recompute=recompute)
+
+    def _require_whole_model(self) -> None:
+        if self._state.sharded:
+            raise Refused(f"This run does not offer that: {RUNNING_ALONE}.", code="unsupported_by_run")
 
     # Within a step
 

@@ -24,13 +24,14 @@ from wlab.engine.control.status import Status, format_metrics
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
 from wlab.engine.distributed.rank_sync import MainRankSync
+from wlab.engine.distributed.sharded_sync import ShardedRankSync
 from wlab.engine.edits.reply import Reply
 from wlab.engine.history import recovery
 from wlab.engine.history.recovery import RecoveryPlan
 from wlab.engine.history.run_history import RunHistory
 from wlab.engine.inspection import nan_tracing
 from wlab.engine.training.evaluation import Evaluator
-from wlab.engine.training.nan_guard import Fault
+from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.step_metrics import StepMetrics
 from wlab.engine.training.task import Forward
@@ -57,7 +58,8 @@ class Run:
         """An unattended run ends at its step limit, and at a fault."""
         self.history, self.state, self.metrics_log = history, history.state, history.metrics_log
         self.notes = notes + capabilities.notes(unsupported)
-        self.rank_sync = MainRankSync(control_group, self.state) if control_group else None
+        sync = ShardedRankSync if self.state.sharded else MainRankSync
+        self.rank_sync = sync(control_group, self.state) if control_group else None
         self.step_hooks = StepHooks(self.state, nan_tracing.diagnose, self.rank_sync)
         self._unattended = unattended
         self._closed = False
@@ -141,6 +143,8 @@ class Run:
     def between_steps(self) -> bool:
         """The first half of `before_step`, for a loop that runs code of its own before the forward pass."""
         self._between_steps = True
+        if self.rank_sync and self.rank_sync.arrive():
+            self._control.checkpoint_due = True
         while True:
             self._answer_commands(wait=False)
             if self.step_hooks.fused.unconfirmed and (self.debugger.wants_step or self._next_work()):
@@ -237,7 +241,7 @@ class Run:
 
     def abandon_step(self, error: BaseException) -> None:
         """Take back a step that raised, and stop at a fault."""
-        was_updating = self.step_hooks.updating
+        was_updating = self.step_hooks.updating and not isinstance(error, Faulted)  # which comes ahead of the update
         if self.rank_sync and isinstance(error, RankLost):
             self.rank_sync.lost = error
         if isinstance(error, Exception) and not (was_updating or self.rank_sync) and self.debugger.repeats_step():
@@ -316,16 +320,20 @@ class Run:
             job.advance()
         self._publish()
 
-    def close(self, *, save: bool = True) -> None:
+    def close(self, *, save: bool = True, in_step: bool = False) -> None:
         """Save, and refuse the commands that are still waiting. It raises if the checkpoint cannot be written."""
         outcome: Reply | WlabError = closed_error()
         try:
+            if self.rank_sync and save and not self.history.checkpoints.is_saved:
+                self.rank_sync.before_closing(in_step=in_step)
             outcome = self._perform(partial(self._save_at_exit, save))
         except WlabError as error:
             outcome = error
             raise
         finally:
             self._closed = True
+            if self.rank_sync:
+                self.rank_sync.close()
             if self.state.has("position"):
                 self.state.batches.close()
             self._evaluator.close()

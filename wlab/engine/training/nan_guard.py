@@ -12,6 +12,7 @@ from torch import Tensor
 from wlab import frames
 from wlab.engine.data.dataset import LoadFailure
 from wlab.errors import WlabError
+from wlab.surgery.sharding.shards import local
 from wlab.text import ranges
 
 _is_cpu = attrgetter("is_cpu")
@@ -63,7 +64,7 @@ def checked_loss(loss: Tensor, parameters: Iterable[Tensor], after_sync: Callabl
 
     It costs one device sync. `after_sync` is called between that and the verdict.
     """
-    gradients = [g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
+    gradients = [g._values() if g.is_sparse else local(g) for p in parameters if (g := p.grad) is not None]
     sizes: Iterable[float]
     if loss.is_cpu and all(map(_is_cpu, gradients)):
         value = loss.item()  # there is no sync to save, and sums cost less than norms

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from wlab.engine.training.host_copies import to_host, to_host_soon
-from wlab.surgery import values
 from wlab.surgery.freezing import NEW, Floats, carry
 from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
@@ -130,13 +129,16 @@ class NeuronStats:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._arrays = {layer.id: _unmeasured(layer.neurons, 0) for layer in network.layers}
-        self._references = {layer.id: _sampled(layer) for layer in network.layers}
+        self._references = {layer.id: self._sample(layer) for layer in network.layers}
         self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
         self._warming = True  # some neuron has been measured on fewer than DEAD_AFTER samples
         self._before_step = dict(self._references)  # the weights before a step whose update is being measured
         self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
         self.updates_lr = 0.0  # the learning rate at which they were measured
         self.peak_update = (0.0, 0.0, 0)  # the largest median of `updates` so far, with its learning rate and step
+
+    def _sample(self, layer: Layer) -> dict[str, Tensor]:
+        return _sampled(layer)
 
     def keys(self, layer: Layer) -> Ints:
         """For each neuron, a number that stays with it when its id changes."""
@@ -177,7 +179,7 @@ class NeuronStats:
         if self.rests_after(step, lr):
             return
         window_ends, measure_next = _ends_window(step), self._measures_next_update(step, lr)
-        now = {layer.id: _sampled(layer) for layer in self._network.layers}
+        now = {layer.id: self._sample(layer) for layer in self._network.layers}
         if window_ends:
             self._close_window(now)
         if self._before_step:
@@ -219,7 +221,7 @@ class NeuronStats:
             moved = {name: carry(array, origins, fills[name]) for name, array in self._arrays[layer.id].items()}
             tx.set_item(self._arrays, layer.id, moved)
             tx.set_attribute(self, "_warming", True)
-        tx.set_item(self._references, layer.id, _sampled(layer))
+        tx.set_item(self._references, layer.id, self._sample(layer))
         tx.set_item(self._before_step, layer.id, ABSENT)
 
     def forget_triggers(self, tx: Transaction, layer: Layer, neurons: Ints) -> None:
@@ -243,7 +245,7 @@ class NeuronStats:
         count = arrays["recent"].sum(axis=1)
         norms = np.full(len(ids), np.nan)
         if not layer.unsupported:
-            norms = torch.linalg.vector_norm(values.read(layer, "weight", ids), dim=1, dtype=torch.float64).numpy()
+            norms = layer.weight_norms().numpy()
         return {
             "id": ids,
             "age": age - arrays["born"],
@@ -274,7 +276,8 @@ class NeuronStats:
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         tx.preserve_attributes(self)
         self._arrays = state["arrays"]
-        self._references = state["references"]
+        # A checkpoint of a sharded model has none.
+        self._references = state["references"] or {layer.id: self._sample(layer) for layer in self._network.layers}
         self._warming = state["warming"]
         self._keys = state["keys"]
         self.updates = state.get("updates", {})

@@ -213,7 +213,7 @@ class StepHooks:
 
 
 class _ModelHooks:
-    """The hooks that need the whole model, which a rank under FSDP does not have."""
+    """The hooks that need the model's layers, which a run lacks if wlab cannot trace the model."""
 
     _modules: nn.Module
     _buffers: BufferBackup

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from wlab.engine.api import Batch, Forward, join_results
 from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.sharding.shards import local
 
 
 @dataclass(eq=False)
@@ -127,7 +128,7 @@ class PendingPasses:
         parameter, version = self._witness
         if parameter.grad is not None and parameter.grad._version == version:
             return False
-        gradients = (p.grad for p in trained_by(self.optimizer) if p.grad is not None)
+        gradients = (local(p.grad) for p in trained_by(self.optimizer) if p.grad is not None)
         return not any((gradient._values() if gradient.is_sparse else gradient).any() for gradient in gradients)
 
 

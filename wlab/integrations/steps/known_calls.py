@@ -27,7 +27,8 @@ class KnownCalls:
     def learn(self, call: Call) -> None:
         assert self._network
         self.provisional.discard(call.module)
-        self._task.learn(call, call.size)
+        with self._network.running_alone():
+            self._task.learn(call, call.size)
         self.untraced = True
         if self._network.has_freezes:  # which must hold for the norms that go with the new layers too
             self._network.restore_frozen_buffers()
@@ -58,7 +59,8 @@ class KnownCalls:
         for path, (args, kwargs, autocast) in (saved or {}).items():
             if path in modules and self.is_new(modules[path]):
                 call = Call(modules[path], tuple(args), kwargs, autocast and getattr(torch, autocast))
-                with suppress(Refused):  # the script has changed
+                assert self._network
+                with suppress(Refused), self._network.running_alone():  # refused if the script has changed
                     self._task.learn(call, call.size)
                     self.provisional.add(call.module)
                     added = True

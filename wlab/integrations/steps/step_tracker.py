@@ -44,7 +44,7 @@ class StepTracker:
         self.run, self.task, self.optimizers, self.batch_filter = run, task, optimizers, batch_filter
         self._state, self._notices, self._stop = run.state, notices, stop
         self.main_run = run if isinstance(run, Run) else None  # None on a rank other than 0
-        self._has_network = run.state.has("network")
+        self._has_network = run.state.has("network") and not run.state.sharded  # that the debugger can run
         self.passes, self._known_calls = PassRecorder(run.state, task, optimizers, batch_filter, notices), known_calls
         self.due = True  # the boundary
         self.begun = False  # the step
@@ -304,7 +304,9 @@ class StepTracker:
             self._finish_other_updates()
         if self.main_run:
             self.main_run.debugger.abandon()
-            self.main_run.close(save=not updating)  # otherwise some weights may have moved
+            self.main_run.close(save=not updating, in_step=self.begun)  # in an update, some weights may have moved
+        elif isinstance(self.run, WorkerRun):
+            self.run.close(in_step=self.begun)
 
 
 @contextmanager
