@@ -2,6 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Compiling all of torch would take most of the time of an install. Python compiles the part that is used instead.
+INSTALL := install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-zoo lint proto proto-check reference manual benchmarks zoo soak
 
@@ -45,7 +48,7 @@ soak: .venv/dev-installed
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed
-	$(BIN)/pip install -q cleanlab
+	$(BIN)/pip $(INSTALL) cleanlab
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
 
 zoo: .venv-zoo/installed
@@ -54,20 +57,20 @@ zoo: .venv-zoo/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)' -e .
+	$(BIN)/pip $(INSTALL) '$(TORCH)' -e .
 	touch $@
 
 .venv/dev-installed: .venv/installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip $(INSTALL) -e '.[dev]'
 	touch $@
 
 .venv-zoo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-zoo
-	.venv-zoo/bin/pip install -q torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
+	.venv-zoo/bin/pip $(INSTALL) torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
 	touch $@
 
 # protoc has an environment of its own, since this release of it needs an old protobuf.
 .venv-proto/installed:
 	$(PYTHON) -m venv .venv-proto
-	.venv-proto/bin/pip install -q grpcio-tools==1.66.2
+	.venv-proto/bin/pip $(INSTALL) grpcio-tools==1.66.2
 	touch $@
