@@ -1,12 +1,14 @@
 """Writing and reading checkpoint files."""
 
 import json
+import re
 import stat
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,14 +21,18 @@ from torch import Tensor
 from wlab.errors import Refused
 from wlab.storage import codec, headers, shared_tensors
 from wlab.storage.database import WriteFailed
-from wlab.storage.headers import Shared
+from wlab.storage.headers import Header, Shared
 from wlab.storage.queries import Checkpoint
 from wlab.storage.shared_tensors import PATCH, Bytes
 from wlab.storage.writer import Database
+from wlab.surgery.stored_tensors import StoredTensor, Values
 
 # A file carries the newest journal entries, within these bounds, so that a repair can bring them back.
 _CARRIED_ENTRIES = 50
 _CARRIED_BYTES = 2**16
+# The weights, and what has a value for each of them. `Network.load_state_dict` reads these one at a time.
+_LOADED_IN_PLACE = re.compile(r"network/(tensors|averages|optimizer/state/\d+|copies/.+/tensors)/[^/]+")
+_CPU = torch.device("cpu")
 
 
 class StateCopy(NamedTuple):
@@ -40,8 +46,22 @@ class StateCopy(NamedTuple):
     revision: int  # of the state when it was copied
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
-        saved: dict[str, Any] = codec.decode(self.tree, self.tensors, device)
-        return saved
+        return state_to_load(self.tree, self.tensors, device)
+
+
+def state_to_load(tree: Any, tensors: Mapping[str, Values], device: torch.device) -> dict[str, Any]:
+    """A run's state dict for `State.load_state_dict`. Its large tensors are not yet on the device."""
+    saved: dict[str, Any] = codec.decode(tree, tensors, device, _LOADED_IN_PLACE.fullmatch)
+    return saved
+
+
+class StagedCheckpoint(NamedTuple):
+    """A state whose file is written, and becomes a checkpoint only if it is published."""
+
+    row: Checkpoint
+    age: int
+    metrics: dict[str, float]
+    revision: int
 
 
 class Place(NamedTuple):
@@ -75,14 +95,20 @@ class Damaged(Refused):
 
 def write(database: Database, copy: StateCopy, place: Place, earlier: Iterable[int]) -> Checkpoint:
     """Write the file, without the tensors that the `earlier` checkpoints have. Returns its row for the index."""
+    row = stage(database, copy, place, earlier)
+    publish(database, row.id)
+    return row
+
+
+def stage(database: Database, copy: StateCopy, place: Place, earlier: Iterable[int]) -> Checkpoint:
+    """The first half of `write`. The file has a temporary name, until `publish` or `discard`."""
     database.check()
     folder = database.folder.anchor
-    path = headers.path_of(folder, place.number)
-    partial = path.with_suffix(".partial")
+    path = _staged_path(database, place.number)
     row = Checkpoint(
         place.number, place.branch, copy.step, place.entry, place.kind, time.time(), 0, 0, copy.metrics, None
     )
-    try:
+    with _writing(database, place.number):
         tensors, shared = _without_shared(folder, copy.tensors, earlier)
         metadata = {
             "wlab.format": "2" if shared else "1",
@@ -93,26 +119,45 @@ def write(database: Database, copy: StateCopy, place: Place, earlier: Iterable[i
             metadata, {name: (list(t.shape), [_bytes(t).data]) for name, t in tensors.items()}
         )
         path.parent.mkdir(exist_ok=True)
-        partial.touch()
-        mode = stat.S_IMODE(partial.stat().st_mode)  # by the umask. safetensors makes a file for its owner only
-        save_file(tensors, partial, metadata)
+        path.touch()
+        mode = stat.S_IMODE(path.stat().st_mode)  # by the umask. safetensors makes a file for its owner only
+        save_file(tensors, path, metadata)
         with suppress(OSError):  # not every file system has modes
-            partial.chmod(mode)
-        row = row._replace(size=partial.stat().st_size, crc32=headers.crc32(partial))
-        headers.sync(partial)
+            path.chmod(mode)
+        headers.sync(path)
+        return row._replace(size=path.stat().st_size, crc32=headers.crc32(path))
+
+
+def publish(database: Database, number: int) -> None:
+    path = headers.path_of(database.folder.anchor, number)
+    with _writing(database, number):
         if path.exists():
             raise FileExistsError(0, "a file of that name has appeared")
-        partial.rename(path)
+        _staged_path(database, number).rename(path)
         headers.sync(path.parent)
+    database.check()
+
+
+def discard(database: Database, number: int) -> None:
+    """Remove a file that was staged and not published."""
+    with suppress(OSError):  # the next start removes it
+        _staged_path(database, number).unlink()
+
+
+def _staged_path(database: Database, number: int) -> Path:
+    return headers.path_of(database.folder.anchor, number).with_suffix(".partial")
+
+
+@contextmanager
+def _writing(database: Database, number: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError, MemoryError) as error:
-        with suppress(OSError):  # the next start removes it
-            partial.unlink()
+        discard(database, number)
         database.check()
         reason = getattr(error, "strerror", None) or str(error) or "out of memory"
-        shown = headers.path_of(database.path, place.number)
+        shown = headers.path_of(database.path, number)
         raise WriteFailed(f"Cannot write the checkpoint {shown}: {reason}. Older ones are intact.") from None
-    database.check()
-    return row
 
 
 def _record(database: Database, row: Checkpoint) -> dict[str, Any]:
@@ -163,35 +208,80 @@ def _without_shared(
 
 
 def read(
-    folder: Path, checkpoint: Checkpoint, device: torch.device, live: Callable[[], dict[str, Tensor]] = dict
+    folder: Path,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    live: Callable[[], dict[str, Tensor]] = dict,
+    *,
+    to_load: bool = False,
 ) -> dict[str, Any]:
-    """`live` gives the tensors in memory, which can stand in for shared ones whose file is lost."""
+    """`live` gives the tensors in memory, which can stand in for shared ones whose file is lost.
+
+    With `to_load`, all is checked now, but the large tensors are read only when the state is loaded.
+    """
     path = headers.path_of(folder, checkpoint.id)
-    try:
+    with _reading(path, checkpoint.id):
         if path.stat().st_size != checkpoint.size or headers.crc32(path) != checkpoint.crc32:
             raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered.")
-        tensors = shared_with(path, live)
+        if (header := headers.read(path)) is None:
+            raise ValueError("its header cannot be read")
+        tensors = _shared(path, header, live)
         with safe_open(path, "pt") as file:
-            tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            state: dict[str, Any] = codec.decode(json.loads(file.metadata()["wlab.state"]), tensors, device)
-    except OSError as error:
-        raise Damaged(f"Checkpoint {checkpoint.id} cannot be read: {path}: {error.strerror}.") from None
-    except (SafetensorError, ValueError, LookupError) as error:  # a repair could not check it
-        raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path}: {error}.") from None
+            tree = json.loads(file.metadata()["wlab.state"])
+            for name in file.keys():  # noqa: SIM118
+                mapped = file.get_tensor(name)
+                from_file = partial(_own_tensor, path, checkpoint.id, header, name, mapped.dtype)
+                tensors[name] = StoredTensor(mapped.shape, mapped.dtype, _CPU, from_file)
+        state: dict[str, Any] = (state_to_load if to_load else codec.decode)(tree, tensors, device)
     return state
 
 
-def shared_with(path: Path, live: Callable[[], dict[str, Tensor]] = dict) -> dict[str, Tensor]:
+@contextmanager
+def _reading(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Damaged(f"Checkpoint {number} cannot be read: {path}: {error.strerror}.") from None
+    except (SafetensorError, ValueError, LookupError) as error:  # a repair could not check it
+        raise Damaged(f"Checkpoint {number} is damaged: {path}: {error}.") from None
+
+
+def _own_tensor(path: Path, number: int, header: Header, name: str, dtype: torch.dtype) -> Tensor:
+    with _reading(path, number):
+        if (data := shared_tensors.read(path, header, name)).size != header.span(name)[1]:
+            raise ValueError("it was cut short")
+    return _from_bytes(data, dtype, header.tensors[name]["shape"])
+
+
+def _from_bytes(data: Bytes, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    return torch.from_numpy(data).view(dtype).reshape(shape)
+
+
+def shared_with(path: Path) -> dict[str, Tensor]:
     """The tensors that a checkpoint file takes from the files beside it. Any other file has none."""
-    header, tensors = headers.read(path), {}
+    header = headers.read(path)
+    return {name: _shared_tensor(path, header, name) for name in header.shared} if header else {}
+
+
+def _shared(path: Path, header: Header, live: Callable[[], dict[str, Tensor]]) -> dict[str, StoredTensor]:
+    """Each is checked and dropped again, unless it had to be taken from memory."""
+    tensors = {}
     in_memory: dict[str, Tensor] | None = None
-    for name, shared in header.shared.items() if header else ():
-        assert header
-        if (data := shared_tensors.load(path, header, name)) is None:
+    for name, shared in header.shared.items():
+        if shared_tensors.load(path, header, name) is None:
             in_memory = live() if in_memory is None else in_memory
-            data = shared_tensors.load(path, header, name, _bytes(in_memory[name])) if name in in_memory else None
-        if data is None:
-            base = path.with_name(f"{shared.base:06d}")
-            raise Damaged(f"{path} shares {name} with {base}.safetensors or .tensors, which is missing or damaged.")
-        tensors[name] = torch.from_numpy(data).view(getattr(torch, shared.dtype)).reshape(shared.shape)
+            tensors[name] = StoredTensor.of(_shared_tensor(path, header, name, in_memory.get(name)), _CPU)
+        else:
+            from_file = partial(_shared_tensor, path, header, name)
+            tensors[name] = StoredTensor(torch.Size(shared.shape), getattr(torch, shared.dtype), _CPU, from_file)
     return tensors
+
+
+def _shared_tensor(path: Path, header: Header, name: str, stand_in: Tensor | None = None) -> Tensor:
+    shared = header.shared[name]
+    if (data := shared_tensors.load(path, header, name, None if stand_in is None else _bytes(stand_in))) is None:
+        base = path.with_name(f"{shared.base:06d}")
+        raise Damaged(f"{path} shares {name} with {base}.safetensors or .tensors, which is missing or damaged.")
+    return _from_bytes(data, getattr(torch, shared.dtype), shared.shape)

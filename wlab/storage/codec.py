@@ -6,30 +6,55 @@ A JSON object is always `{tag: value}`, so integer keys, tuples and non-finite n
 import base64
 import math
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from wlab.surgery.stored_tensors import StoredTensor, Values, fills_its_storage, read
+
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_WORTH_BORROWING = 2**16  # bytes
 
 
 class Opaque:
     """Stands for what cannot be stored, such as a function. The model file builds it again."""
 
 
-def encode(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """Returns the JSON tree and the tensors that it names. The tensors are copies, on the CPU."""
-    tensors: dict[str, Tensor] = {}
+def encode(state: Any, *, borrow: bool = False) -> tuple[Any, dict[str, Tensor]]:
+    """Returns the JSON tree and the tensors that it names. The tensors are copies, on the CPU.
 
-    def store(tensor: Tensor, path: str) -> str:
-        name = path if path not in tensors else f"{path}#{len(tensors)}"
-        tensors[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    With `borrow`, those that are on the CPU already may share the state's memory, and are valid until that changes.
+    """
+    encoder = _Encoder(borrow)
+    return encoder.walk(state, ""), encoder.tensors
+
+
+class _Encoder:
+    """A class, because a recursive closure is a reference cycle, which would keep the copies alive."""
+
+    def __init__(self, borrow: bool) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._borrow = borrow
+        self._borrowed: set[int] = set()  # addresses. safetensors refuses tensors that share memory
+
+    def _store(self, tensor: Tensor, path: str) -> str:
+        name = path if path not in self.tensors else f"{path}#{len(self.tensors)}"
+        tensor = tensor.detach()
+        if self._borrow and _can_borrow(tensor) and tensor.data_ptr() not in self._borrowed:
+            self._borrowed.add(tensor.data_ptr())
+            # In a storage object of its own, since one that NumPy has seen can never be resized again.
+            data = torch.from_dlpack(tensor.view(-1).view(torch.uint8))  # type: ignore[attr-defined]
+            self.tensors[name] = data.view(tensor.dtype).view(tensor.shape)
+        else:
+            self.tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         return name
 
-    def walk(value: Any, path: str) -> Any:
+    def walk(self, value: Any, path: str) -> Any:
+        walk, store = self.walk, self._store
         if isinstance(value, np.generic):
             return {"scalar": [value.dtype.name, walk(value.item(), path)]}
         if value is None or isinstance(value, bool | int | str):
@@ -59,11 +84,30 @@ def encode(state: Any) -> tuple[Any, dict[str, Tensor]]:
                 return {tag: walk(list(value), path)}
         return {"opaque": type(value).__name__}
 
-    return walk(state, ""), tensors
+
+def _can_borrow(tensor: Tensor) -> bool:
+    return tensor.is_cpu and fills_its_storage(tensor) and tensor.is_contiguous() and tensor.nbytes >= _WORTH_BORROWING
 
 
-def decode(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
-    def walk(node: Any) -> Any:
+def decode(
+    tree: Any, tensors: Mapping[str, Values], device: torch.device, later: Callable[[str], object] = lambda name: False
+) -> Any:
+    """The tensors whose names `later` accepts come as `StoredTensor`s, unless they are scalars, sparse or complex."""
+    return _Decoder(tensors, device, later).walk(tree)
+
+
+class _Decoder:
+    def __init__(self, tensors: Mapping[str, Values], device: torch.device, later: Callable[[str], object]) -> None:
+        self._tensors, self._device, self._later = tensors, device, later
+
+    def _tensor(self, name: str, device: torch.device) -> Values:
+        values = self._tensors[name]
+        if values.ndim and self._later(name):
+            return StoredTensor(values.shape, values.dtype, device, lambda: read(values))
+        return read(values).to(device, copy=True)  # a file's tensors may be unaligned, and that can change sums
+
+    def walk(self, node: Any) -> Any:
+        walk, tensors, device = self.walk, self._tensors, self._device
         if isinstance(node, list):
             return [walk(item) for item in node]
         if not isinstance(node, dict):
@@ -74,15 +118,15 @@ def decode(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](walk(value))
         match tag:
-            case "tensor" | "device":  # copied, since a file's tensors may be unaligned, and that can change sums
-                return tensors[value].to(device if tag == "device" else "cpu", copy=True)
+            case "tensor" | "device":
+                return self._tensor(value, device if tag == "device" else torch.device("cpu"))
             case "array":
-                return tensors[value].numpy().copy()
+                return read(tensors[value]).numpy().copy()
             case "sparse":
-                *components, coalesced = walk(value)
+                *components, coalesced = decode(value, tensors, device)
                 return torch.sparse_coo_tensor(*components, is_coalesced=coalesced, check_invariants=True)
             case "complex":
-                return torch.view_as_complex(walk(value))
+                return torch.view_as_complex(decode(value, tensors, device))
             case "scalar":
                 return np.dtype(value[0]).type(walk(value[1]))
             case "float":
@@ -94,8 +138,6 @@ def decode(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
             case "opaque":
                 return Opaque()
         raise ValueError(f"unknown tag {tag!r}")
-
-    return walk(tree)
 
 
 def fill_opaque(saved: Any, live: Any) -> Any:

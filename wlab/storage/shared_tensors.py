@@ -71,7 +71,7 @@ def _patch(path: Path, header: Header, name: str, data: Bytes) -> NDArray[np.int
     return np.stack([changed, words[changed]]).astype(np.int64)
 
 
-def _read(path: Path, header: Header, name: str) -> Bytes:
+def read(path: Path, header: Header, name: str) -> Bytes:
     offset, length = header.span(name)
     return np.fromfile(path, np.uint8, min(length, path.stat().st_size), offset=offset)
 
@@ -86,13 +86,13 @@ def load(path: Path, header: Header, name: str, stand_in: Bytes | None = None) -
         if stand_in is not None:
             data = stand_in.copy()
         elif holder := headers.holder(path.parent, shared.base):
-            data = _read(*holder, name)
+            data = read(*holder, name)
         else:
             return None
         if data.size != shared.size:
             return None
         if PATCH + name in header.tensors:
-            places, values = _read(path, header, PATCH + name).view("<i8").reshape(2, -1)
+            places, values = read(path, header, PATCH + name).view("<i8").reshape(2, -1)
             _words(data, data.size)[places] = values
     except (OSError, LookupError, ValueError):
         return None

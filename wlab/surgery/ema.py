@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from wlab.surgery.transaction import Transaction, laid_out_like
+from wlab.surgery.stored_tensors import Values
+from wlab.surgery.transaction import ABSENT, Transaction
 
 # An edit writes this into an average that should restart from the new weight, and then calls `EMA.settle`.
 RESTART = torch.nan
@@ -34,11 +35,14 @@ class EMA:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Swap the averages in for the model's weights until the block ends."""
+        """Swap the averages in for the model's weights until the block ends.
+
+        A forward pass may write to its weights, so use `preserve_state` inside the block.
+        """
         weights = {parameter: parameter.data for parameter in self.of}
         try:
             for parameter, average in self.of.items():
-                parameter.data = average.clone()  # a forward pass may write to its weights
+                parameter.data = average
             yield
         finally:
             for parameter, data in weights.items():
@@ -47,6 +51,9 @@ class EMA:
     def state(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.of[tensor] for name, tensor in named.items() if tensor in self.of}
 
-    def load_state(self, tx: Transaction, saved: dict[str, Tensor], named: dict[str, Tensor]) -> None:
-        averages = {named[name]: laid_out_like(named[name], values) for name, values in saved.items()}
-        tx.set_attribute(self, "of", averages)
+    def load_state(self, tx: Transaction, saved: dict[str, Values], named: dict[str, Tensor]) -> None:
+        averages = {named[name]: values for name, values in saved.items()}
+        for parameter in [parameter for parameter in self.of if parameter not in averages]:
+            tx.set_item(self.of, parameter, ABSENT)
+        for parameter, values in averages.items():
+            tx.replace_tensor(self.of, parameter, values, parameter)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from wlab.surgery.rng import CPU, fork_rng
+from wlab.surgery.weight_guard import weights_restored
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_COPIED_BYTES = 2**28  # in a larger model, only modules known to modify their weights are backed up
 
 
 def is_users(module: nn.Module) -> bool:
@@ -64,15 +64,6 @@ def _restore_dicts(attributes: list[tuple[dict[str, Any], dict[str, Any]]]) -> N
             del live[name]
 
 
-def _parameters_at_risk(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters to back up. A forward pass may modify weights (max_norm), and so may `eval()` (LoRA merging)."""
-    parameters = list(model.parameters())
-    if sum(p.nbytes for p in parameters) <= _COPIED_BYTES:
-        return parameters
-    writers = (m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None))
-    return list({id(p): p for module in writers for p in module.parameters()}.values())
-
-
 def _unsynchronised(norm: nn.SyncBatchNorm, values: torch.Tensor) -> torch.Tensor:
     return nn.modules.batchnorm._BatchNorm.forward(norm, values)
 
@@ -89,12 +80,11 @@ def preserve_state(model: nn.Module, device: torch.device = CPU) -> Iterator[Non
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     values = (vars(module)[name] for module in model.modules() for name in own_attributes(module))
     containers: list[Any] = [(value, value.copy()) for value in values if type(value) in (dict, list)]
-    weights = [(p, p.data, p.data.clone()) for p in _parameters_at_risk(model)]
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):  # the other ranks do not take part in this pass
             vars(module)["forward"] = partial(_unsynchronised, module)
     try:
-        with fork_rng(device=device), torch.compiler.set_stance("force_eager"):
+        with weights_restored(model), fork_rng(device=device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         buffers.restore()
@@ -104,7 +94,3 @@ def preserve_state(model: nn.Module, device: torch.device = CPU) -> Iterator[Non
                 _restore_dicts([(live, saved)])
             else:
                 live[:] = saved
-        for parameter, data, copy in weights:
-            data.copy_(copy)  # through .data, so that a live autograd graph sees no change
-            if parameter.data_ptr() != data.data_ptr():
-                parameter.data = data

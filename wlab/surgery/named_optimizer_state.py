@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wlab.surgery.combined_optimizer import parts_of, trained_by
-from wlab.surgery.optimizer_loading import load_in_place
+from wlab.surgery.optimizer_loading import load_in_place, with_tensors_loaded
 from wlab.surgery.transaction import ABSENT, Transaction
 from wlab.surgery.wrapped_optimizers import innermost
 from wlab.text import Note
@@ -62,7 +62,11 @@ class NamedOptimizerState:
             load_in_place(tx, part, own | {"state": state})
             for group, lr in zip(part.param_groups, rates):
                 group["lr"] = lr  # the same object, since it may be a tensor
-        waiting = {name: {"class": e["class"], "state": e["state"]} for name, e in entries.items() if e["state"]}
+        waiting = {
+            name: {"class": entry["class"], "state": with_tensors_loaded(entry["state"])}
+            for name, entry in entries.items()
+            if entry["state"]
+        }
         tx.set_attribute(self, "waiting", waiting)
 
     def hand_over(self, tx: Transaction, optimizer: Optimizer, named: dict[str, Tensor]) -> None:

@@ -27,6 +27,7 @@ from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, l
 from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
+from wlab.surgery.stored_tensors import loaded, read
 from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.transaction import ABSENT, Transaction
@@ -277,16 +278,16 @@ class Network:
 
     def _reads_from(self, layer: Layer, source: Layer) -> Ints:
         """For each input feature of `layer`, the neuron of `source` that it carries, or -1."""
-        read, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
-        if read is None or slot is None:
+        axis, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
+        if axis is None or slot is None:
             return np.full(layer.inputs, -1)
         neuron = np.full(len(self.graph.unit), -1)
         units = self.graph.units(slot, Coupling.SAME)
         if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
             neuron[units] = np.arange(slot.size)
-            return neuron[self.graph.classes[Coupling.SAME][read.labels]]
+            return neuron[self.graph.classes[Coupling.SAME][axis.labels]]
         neuron[slot.labels] = np.arange(slot.size)
-        return neuron[read.labels]
+        return neuron[axis.labels]
 
     def count_parameters(self) -> int:
         """Those of a copy inside the model do not count."""
@@ -384,6 +385,7 @@ class Network:
         return lost_state(self.optimizer, state, self._tensors())
 
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
+        """Large tensors may be `StoredTensor`s. A caller that has the state's "graph" may add it, to save a trace."""
         copies = state.get("copies", {})
         with self.with_copies([name for name, stored in copies.items() if stored["kind"] == "weights"]) as followers:
             reshaped = self._load_model(tx, state)
@@ -395,7 +397,7 @@ class Network:
             self.forget_shapes(tx)
         else:
             torch.clear_autocast_cache()
-        tx.set_attribute(self, "graph", self.retrace())
+        tx.set_attribute(self, "graph", state.get("graph") or self.retrace())
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 
     def _load_model(self, tx: Transaction, state: dict[str, Any]) -> bool:
@@ -407,12 +409,12 @@ class Network:
             if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
                 path, _, leaf = name.rpartition(".")
                 if path in modules and (hasattr(modules[path], leaf) or not self._own_loop):
-                    tx.set_attribute(modules[path], leaf, values.to(self.device))
+                    tx.set_attribute(modules[path], leaf, loaded(values, self.device))
             elif tensor.shape != values.shape:
                 self.followers.of(tensor)  # refuses if a copy could not follow
                 tx.resize(tensor, values)
             elif tensor.layout == torch.strided and 0 not in tensor.stride():
-                tx.writable(tensor).copy_(values)
+                tx.writable(tensor).copy_(read(values))
                 tx.set_attribute(tensor, "grad", None)
         for path in state["sizes"].keys() & modules.keys():
             for attribute, size in state["sizes"][path].items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from wlab.frames import out_of_memory
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
@@ -106,7 +107,9 @@ class Probe:
         if not self._autocast_checked and self._autocast_off:  # autocast's rounding could hide an error of 20%
             try:
                 self._run(None)
-            except Exception:  # the user's code has casts of its own
+            except Exception as error:  # the user's code has casts of its own
+                if out_of_memory(error):
+                    raise
                 self._autocast_off = False
         self._autocast_checked = True
         return self._run(statistics)

@@ -87,7 +87,7 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
     _require_memory(network, tensor_moves)
     survivors = plan.survivors(graph)
     renormalises = any((survivors[labels] != 1).any() for labels in graph.normalised)
-    check = verify.Check(network, plan, [move for move in plan.moves.values() if move.slot.axis >= 0], renormalises)
+    check = verify.Check(network, tx, plan, renormalises)
 
     for move in tensor_moves:
         for optimizer in trainers_of(network.optimizer, move.slot.tensor):
@@ -170,19 +170,28 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
     for move in moves:
         tensor, axis = move.slot.tensor, move.slot.axis
         trainers = trainers_of(network.optimizer, tensor)
-        states = [(optimizer, *item) for optimizer in trainers for item in state_along(optimizer, tensor, axis)]
-        grad = tensor.grad
+        # Only the keys are listed, so that each old tensor is freed as soon as it is replaced.
+        keys = [(optimizer, key) for optimizer in trainers for key, _ in state_along(optimizer, tensor, axis)]
         ages = network.bias_correction.ages(tensor) if move.copy.any() or tensor in network.bias_correction else None
-        tx.resize(tensor, _selected(move, tensor, None))
-        if grad is not None and grad.layout == torch.strided:
-            tensor.grad = laid_out_like(tensor, _selected(move, grad, 0.0))
-        for optimizer, key, state in states:
-            values = _selected(move, state, initial_value(optimizer, tensor, key))
-            tx.set_item(state_of(optimizer, tensor), key, laid_out_like(tensor, values))
-        if (average := network.ema.of.get(tensor)) is not None:
-            tx.set_item(network.ema.of, tensor, laid_out_like(tensor, _selected(move, average, RESTART)))
+        ages = None if ages is None else ages.cpu()
+        _move_with_gradient(tx, move)
+        for optimizer, key in keys:
+            state = state_of(optimizer, tensor)
+            tx.replace_tensor(state, key, _selected(move, state[key], initial_value(optimizer, tensor, key)), tensor)
+        if tensor in network.ema.of:
+            tx.replace_tensor(network.ema.of, tensor, _selected(move, network.ema.of[tensor], RESTART), tensor)
         if ages is not None:
-            network.bias_correction.set_ages(tx, tensor, _selected(move, ages, 0))
+            network.bias_correction.set_ages(tx, tensor, _selected(move, ages, 0).to(tensor.device))
+
+
+def _move_with_gradient(tx: Transaction, move: Move) -> None:
+    tensor = move.slot.tensor
+    grad = None
+    if tensor.grad is not None and tensor.grad.layout == torch.strided:
+        grad = _selected(move, tensor.grad, 0.0).cpu()
+    tx.resize(tensor, _selected(move, tensor, None))
+    if grad is not None:
+        tensor.grad = laid_out_like(tensor, grad)
 
 
 def _move_hidden_state(network: Network, tx: Transaction, plan: Plan) -> list[str]:
@@ -266,8 +275,8 @@ def _initialise(network: Network, moves: list[Move], moved: list[LayerMove], see
                 tied = (slot := network.graph.neuron_slot(layer)) and slot.start in network.graph.reads
                 for part, fresh in zip(layer.parts(), layer.fresh_parts()):
                     rows = fresh.take(new.cpu()).to(part.tensor)
-                    if match_scale and rows.any() and (others := part.take(old)).any():
-                        rows *= (others.square().mean() / rows.square().mean()).sqrt().clamp(max=1)
+                    if match_scale and rows.any() and part.take(old).any():
+                        rows *= (part.take(old).square_().mean() / rows.square().mean()).sqrt().clamp(max=1)
                     part.put(new, rows.abs() if tied and part.role == "bias" else rows)
     defaults = {
         id(getattr(norm, name, None)): NORM_DEFAULTS[role]

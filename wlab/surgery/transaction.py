@@ -1,43 +1,67 @@
 """Makes an edit atomic: if any part of it fails, all of it is rolled back."""
 
+import traceback
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from types import TracebackType
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from wlab.surgery.backups import Backups
+from wlab.surgery.stored_tensors import Values, read
+from wlab.surgery.stored_tensors import memory_order as memory_order
+
 ABSENT = object()
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    """The tensor's axes, from the largest stride to the smallest."""
-    return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1))
-
-
-def laid_out_like(template: Tensor, values: Tensor) -> Tensor:
+def laid_out_like(template: Tensor, values: Values) -> Tensor:
     """A copy of `values` with the memory order (such as channels_last) and device of `template`."""
-    copy = torch.empty_permuted(values.shape, memory_order(template), dtype=values.dtype, device=template.device)
-    return copy.copy_(values)
+    return _laid_out(values, memory_order(template), template.device)
+
+
+def _laid_out(values: Values, order: list[int], device: torch.device) -> Tensor:
+    return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=device).copy_(read(values))
+
+
+def _free_locals(error: BaseException | None) -> None:
+    """A traceback keeps the tensors of its frames alive, and the rollback may need their memory."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 class Transaction:
-    """Records how to undo each change made through it. An exception in its `with` block rolls them all back."""
+    """Records how to undo each change made through it. An exception in its `with` block rolls them all back.
+
+    Old values leave the device before new ones take their place, and a rollback does the same in reverse. So it needs
+    no more device memory than was in use before.
+    """
 
     # Counts the resizes in this process. Even one that is rolled back drops DistributedDataParallel's gradient hook.
     resizes = 0
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        """With a `folder`, large backups go to a temporary file there."""
+        self.folder = folder
+        self.backups = Backups(folder)
         self._undo: list[Callable[[], object]] = []
         self._at_commit: list[Callable[[], object]] = []
 
     def __enter__(self) -> "Transaction":
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is not None:
-            self.rollback()
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        try:
+            if error is not None:
+                _free_locals(error)
+                self.rollback()
+        finally:
+            self._undo.clear()
+            self.backups.close()
         for action in self._at_commit:
             action()
 
@@ -47,7 +71,8 @@ class Transaction:
         kept = len(self._undo)
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            _free_locals(error)
             self.rollback(kept)
             raise
 
@@ -88,25 +113,49 @@ class Transaction:
 
     def writable(self, tensor: Tensor) -> Tensor:
         """Back up the tensor, and return its data to be changed in place."""
-        data = tensor.detach()
-        old = data.clone()
-        self.on_rollback(lambda: data.copy_(old))
-        return data
+        put_back = self.backups.keep(tensor)
+        self.on_rollback(lambda: put_back(tensor))
+        return tensor.detach()
 
-    def resize(self, tensor: Tensor, values: Tensor) -> None:
+    def replace_tensor(self, owner: MutableMapping[Any, Any], key: object, values: Values, like: Tensor) -> None:
+        """Set an item to a copy of `values` that is laid out like `like`. The tensor that it had is freed first."""
+        self.drop_tensor(owner, key)
+        owner[key] = laid_out_like(like, values)
+
+    def drop_tensor(self, owner: MutableMapping[Any, Any], key: object) -> None:
+        """Set an item to None, and free its tensor if it has one."""
+        if not isinstance(owner.get(key), Tensor):
+            self.set_item(owner, key, None)
+            return
+        old = self.backups.set_aside(owner[key])
+
+        def undo() -> None:
+            owner[key] = None
+            owner[key] = old()
+
+        self.on_rollback(undo)
+        owner[key] = None
+
+    def resize(self, tensor: Tensor, values: Values) -> None:
         """Replace a tensor's contents with values of any shape, and drop its gradient.
 
         `set_` keeps the Parameter object, so the optimizer and hooks still know it, and it works while the last
         loss is alive. Assigning `.data` would break the next backward pass.
         """
-        old, grad = tensor.detach(), tensor.grad
+        order = memory_order(tensor)
+        old = self.backups.set_aside(tensor.detach())
+        old_grad = None if tensor.grad is None else self.backups.set_aside(tensor.grad)
+
+        @torch.no_grad()
+        def refill(make: Callable[[], Tensor]) -> None:
+            tensor.grad = None
+            tensor.set_(tensor.new_empty(0))  # type: ignore[call-overload]
+            tensor.set_(make())  # type: ignore[call-overload]
 
         def undo() -> None:
-            tensor.set_(old)  # type: ignore[call-overload]
-            tensor.grad = grad
+            refill(old)
+            tensor.grad = old_grad() if old_grad else None
 
         self.on_rollback(undo)
         Transaction.resizes += 1
-        tensor.grad = None
-        with torch.no_grad():
-            tensor.set_(laid_out_like(old, values))  # type: ignore[call-overload]
+        refill(lambda: _laid_out(values, order, tensor.device))

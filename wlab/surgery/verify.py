@@ -4,11 +4,11 @@ import numpy as np
 from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.frames import headline, user_line
+from wlab.frames import headline, out_of_memory, user_line
 from wlab.surgery import output_probe
 from wlab.surgery.layers import Ints, index_on
 from wlab.surgery.network import Network
-from wlab.surgery.plan import Move, Plan
+from wlab.surgery.plan import Plan
 from wlab.surgery.tracing.graph import Coupling, Graph, Mark, Slot
 from wlab.surgery.transaction import Transaction
 
@@ -18,15 +18,16 @@ _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a
 class Check:
     """Create this before an edit. It records the outputs with the outgoing weights of removed neurons set to zero."""
 
-    def __init__(self, network: Network, plan: Plan, moves: list[Move], renormalises: bool) -> None:
+    def __init__(self, network: Network, tx: Transaction, plan: Plan, renormalises: bool) -> None:
         self._network = network
         self._plan = plan
         self._probe = output_probe.Probe(network)
         self._statistics = output_probe.Statistics() if renormalises else None
-        with Transaction() as zeroed:
-            for move in moves:
+        with Transaction(tx.folder) as zeroed:
+            for move in plan.moves.values():
                 slot = move.slot
-                if slot.start in network.graph.reads and len(gone := np.setdiff1d(np.arange(slot.size), move.index)):
+                is_read = slot.axis >= 0 and slot.start in network.graph.reads
+                if is_read and len(gone := np.setdiff1d(np.arange(slot.size), move.index)):
                     zeroed.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
             self._before = self._probe.outputs()
             self._with_statistics = self._probe.outputs(self._statistics) if renormalises else []
@@ -42,6 +43,8 @@ class Check:
         except Refused:
             raise
         except Exception as error:  # the user's forward pass
+            if out_of_memory(error):
+                raise
             raise Refused(
                 f"The model does not run with the new shape, so nothing was changed. It fails{user_line(error)} with "
                 f"{headline(error).rstrip('.')}. A size is probably shared with another layer, or written into the "

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
+from wlab import frames
 from wlab.engine.control.components import Components
 from wlab.engine.control.jobs import Job
 from wlab.engine.history.recovery import RecoveryPlan
@@ -64,7 +65,10 @@ class RecoveryJob(Job):
         action = self._actions[0]
         try:
             action.run(self._state)
-        except Refused as error:  # with --resume, the model file may have changed
+        except Exception as error:
+            # With --resume, the model file may have changed, and so the edit may be refused.
+            if not isinstance(error, Refused) and not frames.out_of_memory(error):
+                raise
             fault = Fault.of(self._state.step, f"Applying edit {action.id} again", error)
             self._report(arrived=False)
             self._components.control.fail(replace(fault, skippable=False))

@@ -1,5 +1,6 @@
 """`wlab try`: the same steps without an edit and with it. Nothing reaches the disk unless the edit is kept."""
 
+import gc
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,6 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
-from wlab.surgery.transaction import Transaction
 from wlab.text import Note, count
 
 MAX_STEPS = 1_000_000
@@ -56,6 +56,7 @@ class Trial(Job):
         history.checkpoints.wait()  # so that none joins the index while the state is the trial's
         self._change = changes.resolve(self._state, request.edit.request)
         self._start = history.checkpoints.copy_state()
+        self._start_graph = self._state.network.graph
         self._fault_before, self._checkpoint_was_due = control.fault, control.checkpoint_due
         self._layout_version = history.journal.layout_version
         self._work = self._both_arms()
@@ -123,7 +124,7 @@ class Trial(Job):
         except Exception as error:  # user code, or a lack of memory
             outcome = Refused(
                 f"The trial failed, and the run is back where it was:\n{frames.describe(error)}",
-                code="user_code_failed",
+                code="out_of_memory" if frames.out_of_memory(error) else "user_code_failed",
             )
         self._end(outcome)
 
@@ -147,10 +148,23 @@ class Trial(Job):
         self._components.command_queue.answer(self._future, outcome)
 
     def _go_back(self) -> None:
+        """This must not fail for lack of memory, so it frees the gradients first and runs no forward pass."""
         self._components.evaluator.forget()
-        with Transaction() as tx:
-            self._state.load_state_dict(self._start.state_dict(self._state.device), tx)
+        self._state.network.model.zero_grad()
+        try:
+            self._load_start()
+        except Exception as error:
+            if not frames.out_of_memory(error):
+                raise
+            gc.collect()
+            self._load_start()
         self._state.revision = self._start.revision  # a checkpoint that held the state then holds it again
+
+    def _load_start(self) -> None:
+        saved = self._start.state_dict(self._state.device)
+        saved["network"]["graph"] = self._start_graph
+        with self._history.transaction() as tx:
+            self._state.load_state_dict(saved, tx)
 
     def _both_arms(self) -> Generator[None, None, Outcome]:
         state, request = self._state, self._request
@@ -158,7 +172,7 @@ class Trial(Job):
         baseline = yield from self._train_arm()
         self._go_back()
         request.steps_done = request.steps
-        with Transaction() as tx:
+        with self._history.transaction() as tx:
             reply = changes.apply(state, tx, self._change)
         reply.run, reply.step = name, state.step
         eval_due = state.eval_due

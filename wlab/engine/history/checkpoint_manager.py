@@ -4,9 +4,12 @@ A checkpoint may be written in the background. Every method here whose result de
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
+
+from torch import Tensor
 
 from wlab import frames
 from wlab.engine.inspection.watchpoints import Watchpoints
@@ -14,7 +17,7 @@ from wlab.engine.training.host_copies import return_freed_memory
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage import checkpoint_files, checkpoint_index, cleaning, codec, headers, queries
-from wlab.storage.checkpoint_files import Damaged, PendingCheckpoint, Place, StateCopy
+from wlab.storage.checkpoint_files import Damaged, PendingCheckpoint, Place, StagedCheckpoint, StateCopy
 from wlab.storage.database import BranchPath
 from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
@@ -23,7 +26,7 @@ from wlab.storage.retention import Cleaned, Retention
 from wlab.storage.writer import Database, FolderLost
 from wlab.surgery.transaction import Transaction
 
-_WORTH_RETURNING = 2**25  # bytes
+LARGE_MODEL = 2**22  # bytes of weights
 
 
 class CheckpointManager:
@@ -41,7 +44,7 @@ class CheckpointManager:
         # The checkpoints that hold one revision of the state, and the one that it was just restored from.
         self._revision: int | None = None
         self._holding: list[int] = []
-        self._copied_bytes = 0  # since memory was last returned to the system
+        self._memory_was_used = False  # since it was last returned to the system
         self._restored_from: int | None = None
         # Gets a function to call on the training thread, when a background write has ended.
         self.call_soon: Callable[[Callable[[], object]], object] = lambda function: None
@@ -89,23 +92,33 @@ class CheckpointManager:
 
     # Saving
 
-    def copy_state(self) -> StateCopy:
+    def copy_state(self, *, borrow: bool = False) -> StateCopy:
+        """With `borrow`, tensors on the CPU are not copied, so the result is valid only until the state changes."""
         state = self._state
+        self.note_memory_use()
         try:
-            tree, tensors = codec.encode(state.state_dict() | {"watchpoints": self._watchpoints.persistent()})
+            whole = state.state_dict() | {"watchpoints": self._watchpoints.persistent()}
+            tree, tensors = codec.encode(whole, borrow=borrow)
         except (MemoryError, RuntimeError) as error:
             raise Refused(
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
                 code="out_of_memory",
             ) from error
-        self._copied_bytes += sum(tensor.nbytes for tensor in tensors.values())
         return StateCopy(state.step, state.age, dict(state.metrics), tree, tensors, state.revision)
+
+    @property
+    def _model_is_large(self) -> bool:
+        return sum(parameter.nbytes for parameter in self._state.task.model.parameters()) > LARGE_MODEL
+
+    def note_memory_use(self) -> None:
+        self._memory_was_used = True
 
     def return_memory(self) -> None:
         """Call this after any work that may have copied the state."""
-        if self._copied_bytes > _WORTH_RETURNING and self._pending is None:
-            self._copied_bytes = 0
-            return_freed_memory()
+        if self._memory_was_used and self._pending is None:
+            self._memory_was_used = False
+            if self._model_is_large:
+                return_freed_memory()
 
     def save(self, kind: str) -> int:
         """Returns a checkpoint that holds the present state, which is a new one only if there is none."""
@@ -113,14 +126,33 @@ class CheckpointManager:
         self.find_a_folder()
         if holding := self.holding():
             return holding[-1]
-        number = self.save_copy(self.copy_state(), kind)
+        number = self.save_copy(self.copy_state(borrow=True), kind)
         if kind != "head":  # otherwise this could remove the checkpoint that is about to be restored
             self.remove_old()
         return number
 
-    def save_copy(self, copy: StateCopy, kind: str) -> int:
+    @contextmanager
+    def state_for_snapshot(self) -> Iterator[StateCopy | StagedCheckpoint]:
+        """Keeps the present state for `save_copy` through an edit that may yet be refused. A large one is on disk."""
+        if not self._model_is_large:
+            yield self.copy_state()
+            return
         self.wait()
-        checkpoint = self._write(copy, self._next_place(kind))
+        state, place = self._state, self._next_place("snapshot")
+        row = checkpoint_files.stage(self._database, self.copy_state(borrow=True), place, list(self._known)[:2])
+        try:
+            yield StagedCheckpoint(row, state.age, dict(state.metrics), state.revision)
+        finally:
+            checkpoint_files.discard(self._database, row.id)
+
+    def save_copy(self, copy: StateCopy | StagedCheckpoint, kind: str) -> int:
+        self.wait()
+        if isinstance(copy, StagedCheckpoint):
+            checkpoint = copy.row
+            checkpoint_files.publish(self._database, checkpoint.id)
+            self._index(checkpoint, copy.age)
+        else:
+            checkpoint = self._write(copy, self._next_place(kind))
         self._note_written(checkpoint, copy.age)
         self._note_saved(checkpoint.id, copy.revision)
         return checkpoint.id
@@ -175,9 +207,12 @@ class CheckpointManager:
     def _write(self, copy: StateCopy, place: Place) -> Checkpoint:
         """On any thread. The file says all that the index needs, so the checkpoint counts even if that must wait."""
         checkpoint = checkpoint_files.write(self._database, copy, place, list(self._known)[:2])
-        checkpoint_index.add(self._database, [checkpoint])
-        self._metrics_log.save(copy.step, copy.age, durable=True)
+        self._index(checkpoint, copy.age)
         return checkpoint
+
+    def _index(self, checkpoint: Checkpoint, age: int) -> None:
+        checkpoint_index.add(self._database, [checkpoint])
+        self._metrics_log.save(checkpoint.step, age, durable=True)
 
     def _note_written(self, checkpoint: Checkpoint, age: int) -> None:
         number = self._last = checkpoint.id
@@ -202,6 +237,7 @@ class CheckpointManager:
             then(error)
         else:
             self._note_written(checkpoint, pending.age)
+            self.return_memory()
             then(checkpoint.id)
 
     # Removing
@@ -250,8 +286,13 @@ class CheckpointManager:
         return max((row.id for row in self._rows(where, entry, queries.UNPLACED)), default=0)
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        state = self._state
-        return checkpoint_files.read(self._database.path, checkpoint, state.device, lambda: self.copy_state().tensors)
+        """The state dict for a load, which reads the large tensors from the file."""
+
+        def live() -> dict[str, Tensor]:
+            return self.copy_state(borrow=True).tensors
+
+        self.note_memory_use()
+        return checkpoint_files.read(self._database.path, checkpoint, self._state.device, live, to_load=True)
 
     def load_newest(self, tx: Transaction, path: BranchPath) -> tuple[Checkpoint, list[Checkpoint]]:
         """Load the newest checkpoint on the path that can be read. Returns it, and the newer ones that cannot."""

@@ -1,22 +1,25 @@
 """Applies an edit and writes it to the journal, as one step: if either fails, nothing has changed."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from wlab.engine.edits import changes, recipe
 from wlab.engine.edits.changes import Change
 from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import Edit
 from wlab.engine.history.run_history import RunHistory
-from wlab.storage.checkpoint_files import StateCopy
+from wlab.storage.checkpoint_files import StagedCheckpoint, StateCopy
 from wlab.storage.database import WriteFailed
-from wlab.surgery.transaction import Transaction
 from wlab.text import Note
+
+Before = StateCopy | StagedCheckpoint | None
 
 
 def apply_edit(history: RunHistory, edit: Edit) -> Reply:
     """Apply an edit and journal it. A dry run applies it too, and then rolls it back."""
     state = history.state
     change = changes.resolve(state, edit.request)
-    before = None if edit.dry_run else _copy_for_going_back(history, change)
-    with Transaction() as tx:
+    going_back = nullcontext() if edit.dry_run else _state_for_going_back(history, change)
+    with going_back as before, history.transaction() as tx:
         reply = history.stamp(changes.apply(state, tx, change))
         if isinstance(change, recipe.RecipeChange) and reply.changed:
             recipe.rehearse(state)
@@ -28,14 +31,14 @@ def apply_edit(history: RunHistory, edit: Edit) -> Reply:
 
 
 def record_edit(
-    history: RunHistory, change: Change, reply: Reply, edit: Edit, *, before: StateCopy | None, eval_due: bool
+    history: RunHistory, change: Change, reply: Reply, edit: Edit, *, before: Before, eval_due: bool
 ) -> None:
     """Write the snapshot, if the edit needs one, and the journal entry.
 
     `before` is the state that the edit found. It is None if a checkpoint holds that, or if it is too large to keep.
     """
     checkpoints = history.checkpoints
-    snapshot = _needs_snapshot(history, change)
+    snapshot = isinstance(before, StagedCheckpoint) or _needs_snapshot(history, change)
     if snapshot:
         reply.checkpoint = checkpoints.save_copy(before, "snapshot") if before else _held(history)
         if not history.state.can_repeat_steps:
@@ -46,7 +49,7 @@ def record_edit(
     history.metrics_log.log(reply.step, found.age, "edit", edit.signed(reply.message))
     if before and snapshot:
         checkpoints.remove_old(spare=reply.checkpoint)
-    elif before:
+    elif isinstance(before, StateCopy):
         history.recent_states.add(history.journal.last, before)
 
 
@@ -65,8 +68,10 @@ def _needs_snapshot(history: RunHistory, change: Change) -> bool:
     return change.row.destroys_values or inexact or not history.checkpoints.can_recover()
 
 
-def _copy_for_going_back(history: RunHistory, change: Change) -> StateCopy | None:
+def _state_for_going_back(history: RunHistory, change: Change) -> AbstractContextManager[Before]:
     checkpoints = history.checkpoints
     if _needs_snapshot(history, change):
-        return None if checkpoints.holding() else checkpoints.copy_state()
-    return checkpoints.copy_state() if history.recent_states.has_room and not checkpoints.is_saved else None
+        return nullcontext() if checkpoints.holding() else checkpoints.state_for_snapshot()
+    return nullcontext(
+        checkpoints.copy_state() if history.recent_states.has_room and not checkpoints.is_saved else None
+    )

@@ -63,7 +63,7 @@ def edits_since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[Jo
 def load_and_plan(history: RunHistory, step: int | None = None) -> RecoveryPlan:
     """Load the newest good checkpoint. The plan leads from there to `step`, or by default to the last edit."""
     path = history.metrics_log.lineage.path
-    with Transaction() as tx:
+    with history.transaction() as tx:
         checkpoint, skipped = history.checkpoints.load_newest(tx, path)
     history.checkpoints.note_loaded(checkpoint, identical=True, restored=False)
     if step is None:

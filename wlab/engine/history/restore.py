@@ -35,7 +35,7 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> Reply:
         return history.stamp(reply.as_dry_run())
 
     reply.checkpoint = just_restored or checkpoints.save("head")
-    with Transaction() as tx:
+    with history.transaction() as tx:
         state.load_state_dict(saved, tx)
         changes.apply(state, tx, change)
         if request.exact:

@@ -13,6 +13,7 @@ from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.retention import KEEP_EDITS
 from wlab.storage.writer import Database
+from wlab.surgery.transaction import Transaction
 
 MAX_REQUEST_ID = 200
 RECENT_STATES_BYTES = 2**28
@@ -52,6 +53,11 @@ class RunHistory:
         self.watchpoints = Watchpoints(database)
         self.checkpoints = CheckpointManager(state, database, self.metrics_log, self.journal, self.watchpoints)
         self.recent_states = RecentStates(state)
+
+    def transaction(self) -> Transaction:
+        """One whose large backups go to the run folder."""
+        self.checkpoints.note_memory_use()
+        return Transaction(self.database.path)
 
     def log(self, kind: str, message: str) -> None:
         self.metrics_log.log(self.state.step, self.state.age, kind, message)

@@ -12,7 +12,6 @@ from wlab.errors import Refused
 from wlab.storage import queries
 from wlab.storage.database import BranchSegment
 from wlab.storage.queries import JournalRow
-from wlab.surgery.transaction import Transaction
 from wlab.text import Note, count
 
 MAX_UNCONFIRMED_REWIND = 100  # steps that an undo may rewind without a confirmation
@@ -53,7 +52,7 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
     change = UndoChange(last.id, kept_settings(state))
     reply.checkpoint = checkpoints.save("head")
     reply.run, reply.step = state.settings.name, step
-    with Transaction() as tx:
+    with history.transaction() as tx:
         if in_memory:
             state.load_state_dict(in_memory.state_dict(state.device), tx)
             loaded_entry = last.id

@@ -1,5 +1,6 @@
 """The tensors of the last two steps, kept while the debugger is in use, and their lookup by name."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -18,8 +19,12 @@ from wlab.surgery.rng import fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import count, suggest
 
-BUDGET = 2**28  # bytes per step for activations, and as many for weights
-_WHAT_IS_KEPT = f"`wlab step` and watchpoints keep the tensors of two steps, up to {BUDGET // 2**20} MiB of each kind."
+# Bytes per step for each of activations, weights and gradients. The larger is for steps that may be suspended.
+BUDGET, STEP_BUDGET = 2**28, 2**22
+_WHAT_IS_KEPT = (
+    f"The tensors of two steps are kept: up to {STEP_BUDGET // 2**20} MiB of each kind by `wlab step`, "
+    f"and up to {BUDGET // 2**20} MiB while a watchpoint is set."
+)
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 # When an activation is computed by an extra forward pass over the next batch.
@@ -29,6 +34,16 @@ Recompute = Literal["always", "if_missing", "never"]
 def outputs_in(output: object) -> list[Tensor]:
     found = [output] if isinstance(output, Tensor) else tensors_in(output)
     return [tensor.detach() for tensor in found if not tensor.is_nested]
+
+
+def _within(room: int, tensors: Mapping[str, Tensor], needed: Collection[str] = ()) -> dict[str, Tensor]:
+    """The tensors that fit into this many bytes, and the `needed` ones."""
+    kept = {}
+    for name, tensor in tensors.items():
+        if (size := tensor.numel() * tensor.element_size()) <= room or name in needed:
+            kept[name] = tensor
+            room -= size
+    return kept
 
 
 @dataclass
@@ -58,18 +73,21 @@ class TensorCapture:
     def __init__(self, state: State, modules: Modules) -> None:
         self._state, self._modules = state, modules
         self.records: list[CapturedStep] = []
+        self._may_suspend = False
         self._never_overwritten: set[str] = set()  # outputs that no in-place op changes, so they need no copy
 
-    def begin(self, branch: int, needed: set[str]) -> CapturedStep:
+    def begin(self, branch: int, needed: set[str], *, may_suspend: bool = True) -> CapturedStep:
         """Start the record of the next step. The `needed` weights are copied whatever their size."""
-        record = CapturedStep(branch, self._state.step + 1)
-        room = BUDGET
+        self._may_suspend = may_suspend
+        record = CapturedStep(branch, self._state.step + 1, room=BUDGET if may_suspend else STEP_BUDGET)
         self.records = [old for old in self.records if (old.branch, old.step) == (branch, record.step - 1)] + [record]
-        for name, parameter in parameters_of(self._state.network).items():
-            room -= parameter.nbytes
-            if room >= 0 or name in needed:
-                record.weights[name] = parameter.detach().clone()
+        weights = _within(record.room, parameters_of(self._state.network), needed)
+        record.weights = {name: parameter.detach().clone() for name, parameter in weights.items()}
         return record
+
+    def keep_gradients(self, gradients: dict[str, Tensor]) -> None:
+        """They are not copied, but keeping them stops the next step from using their memory."""
+        self.records[-1].gradients = gradients if self._may_suspend else _within(STEP_BUDGET, gradients)
 
     def keep(self, name: str, outputs: list[Tensor], *, needed: bool) -> None:
         record = self.records[-1]

@@ -21,6 +21,7 @@ from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints
 from wlab.surgery.rng import derive_seed, seed_rngs
+from wlab.surgery.weight_guard import unguarded
 
 # Up to this many elements of output, a user's metric is computed over the whole pass, as F1 must be. Beyond that, it
 # is averaged over the batches.
@@ -58,15 +59,17 @@ class Evaluation:
         """Evaluate one batch, or finish the pass if there are no more."""
         task = self._state.task
         with ExitStack() as stack:
+            if self._state.recipe.eval_averages:
+                stack.enter_context(self._state.network.ema.swapped_in())
             for module in (task.model, task.loss):
                 if isinstance(module, nn.Module):
                     stack.enter_context(preserve_state(module, task.device))
                     module.eval()
             stack.enter_context(torch.no_grad())
-            if self._state.recipe.eval_averages:
-                stack.enter_context(self._state.network.ema.swapped_in())
             seed_rngs(derive_seed(self._state.seed, "eval", self._size))
-            if (batch := next(self._batches, None)) is None:
+            with unguarded():  # or the workers that are forked here would keep the guard
+                batch = next(self._batches, None)
+            if batch is None:
                 self._finish()
                 return
             with self._counter.attached():

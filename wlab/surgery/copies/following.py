@@ -1,7 +1,7 @@
 """Does to the copies of the weights what an edit or a load does to the model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from wlab.surgery.copies.evidence import memory_of
 from wlab.surgery.copies.search import Copy
 from wlab.surgery.layers import Ints, Part, index_on
 from wlab.surgery.sizes import is_size
+from wlab.surgery.stored_tensors import read
 from wlab.surgery.transaction import Transaction, laid_out_like
 from wlab.text import Note, listed
 
@@ -67,7 +68,8 @@ class Followers:
             for axis, _, new in steps:
                 fresh = source.detach().index_select(axis, index_on(source, new)).to(values)
                 values.index_copy_(axis, index_on(values, new), fresh if copy.kind == "weights" else fresh.zero_())
-            _replace(tx, tensor, laid_out_like(tensor, values))
+            values = laid_out_like(tensor, values)
+            _replace(tx, tensor, values)
             self._followed[copy.name] = None
 
     def write(
@@ -81,9 +83,9 @@ class Followers:
             rows = part.take(index).to(tensor)
             if mask is not None:
                 rows = torch.where(mask.to(tensor.device), rows, part.take(there, tensor))
-            values = tensor.detach().clone()
-            part.put(there, rows, values)
-            _overwrite(tx, tensor, values)
+            _back_up(tx, tensor)
+            with _writing(tensor):
+                part.put(there, rows, tensor)
             self._followed[copy.name] = None
 
     def settle(self, tx: Transaction) -> None:
@@ -96,7 +98,7 @@ class Followers:
                 tx.on_commit(theirs.flatten_parameters)
         for copy, tensor, owner in self._aliases:
             if memory_of(tensor) != memory_of(owner):
-                _replace(tx, tensor, owner.detach())
+                _replace(tx, tensor, owner.detach(), alias=True)
                 self._followed[copy.name] = None
 
     def state_dict(self, named: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
@@ -117,9 +119,11 @@ class Followers:
                     continue
                 values = source.detach() if copy.kind == "weights" else torch.zeros_like(source)
             if tensor.shape == values.shape:
-                _overwrite(tx, tensor, values)
+                _back_up(tx, tensor)
+                with _writing(tensor):
+                    tensor.detach().copy_(read(values))
             else:
-                _replace(tx, tensor, laid_out_like(tensor, values.to(tensor.dtype)))
+                _replace(tx, tensor, laid_out_like(tensor, read(values).to(tensor.dtype)))
         self.settle(tx)
 
     def _outside(self, named: dict[str, Tensor], left_out: Iterable[str]) -> Iterator[tuple[str, Copy, Tensor]]:
@@ -141,25 +145,31 @@ def _writing(tensor: Tensor) -> Iterator[None]:
         yield
 
 
-def _overwrite(tx: Transaction, tensor: Tensor, values: Tensor) -> None:
-    def put(new: Tensor) -> None:
+def _back_up(tx: Transaction, tensor: Tensor) -> None:
+    put_back = tx.backups.keep(tensor)
+
+    def undo() -> None:
         with _writing(tensor):
-            tensor.detach().copy_(new)
+            put_back(tensor)
 
-    tx.on_rollback(partial(put, tensor.detach().clone()))
-    put(values)
+    tx.on_rollback(undo)
 
 
-def _replace(tx: Transaction, tensor: Tensor, values: Tensor) -> None:
-    """Give the tensor the memory of `values`. It stays the same object, so it does not matter who holds it."""
+def _replace(tx: Transaction, tensor: Tensor, values: Tensor, *, alias: bool = False) -> None:
+    """Give the tensor the memory of `values`. It stays the same object, so it does not matter who holds it.
 
-    def put(new: Tensor, grad: Tensor | None) -> None:
+    An alias keeps its old memory until the commit, so that after a rollback its owner shares that again.
+    """
+
+    def put(make: Callable[[], Tensor], grad: Tensor | None) -> None:
         with _writing(tensor):
-            tensor.set_(new)  # type: ignore[call-overload]
+            tensor.set_(tensor.new_empty(0))  # type: ignore[call-overload]
+            tensor.set_(make())  # type: ignore[call-overload]
         if tensor.is_leaf:
             tensor.grad = grad
 
-    tx.on_rollback(partial(put, tensor.detach(), tensor.grad if tensor.is_leaf else None))
+    old = tensor.detach().detach if alias else tx.backups.set_aside(tensor.detach())
+    tx.on_rollback(partial(put, old, tensor.grad if tensor.is_leaf else None))
     if not tensor.is_leaf and not tensor._is_view():  # a clone that was never detached leads back to the old shape
         tx.on_commit(tensor.detach_)
-    put(values, None)
+    put(lambda: values, None)

@@ -1,0 +1,102 @@
+"""Keeps the old values that a rollback needs, off the device: in host memory, and beyond a few MiB in a file."""
+
+import ctypes
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import partial
+from io import FileIO
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from wlab.surgery.stored_tensors import fills_its_storage, is_ordinary, memory_order
+
+IN_MEMORY_BYTES = 2**23
+
+
+class Backups:
+    def __init__(self, folder: Path | None) -> None:
+        """The file is made in `folder`, and has no name. Without a folder, or room in it, all stays in host memory."""
+        self._folder = folder
+        self._file: FileIO | None = None
+        self._end = 0  # of the file
+        self._room = IN_MEMORY_BYTES
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file, self._end = None, 0
+
+    def keep(self, tensor: Tensor) -> Callable[[Tensor], object]:
+        """Copy the values. The function that is returned writes them into a tensor of the same shape."""
+        if not is_ordinary(tensor):
+            return partial(_copy_back, tensor.detach().clone())
+        order = memory_order(tensor)  # in this order, neither copy needs a buffer on the device
+        values = tensor.detach().permute(order)
+        if self._stays_in_memory(tensor) or (offset := self._write(values)) is None:
+            self._room -= tensor.nbytes
+            put = partial(_copy_back, values.to("cpu", copy=True))
+        else:
+            put = partial(self._read, offset)
+        return lambda target: put(target.detach().permute(order))
+
+    def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Copy a tensor that is about to be dropped, so that its memory can be freed. The function brings it back."""
+        if not fills_its_storage(tensor) or tensor.requires_grad:
+            return lambda: tensor
+        if tensor.is_cpu and self._stays_in_memory(tensor):
+            self._room -= tensor.nbytes
+            return lambda: tensor
+        put, storage = self.keep(tensor), weakref.ref(tensor.untyped_storage())
+        shape, stride, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+        def bring_back() -> Tensor:
+            if (alive := storage()) is not None:  # something else shares it, and must go on sharing it
+                return torch.empty(0, dtype=dtype, device=device).set_(alive, 0, shape, stride)
+            new = torch.empty_strided(shape, stride, dtype=dtype, device=device)
+            put(new)
+            return new
+
+        return bring_back
+
+    def _stays_in_memory(self, tensor: Tensor) -> bool:
+        return self._folder is None or tensor.nbytes <= max(0, self._room)
+
+    def _write(self, values: Tensor) -> int | None:
+        """Returns the place in the file, or None if it cannot be written."""
+        on_host = values.cpu().contiguous()
+        left = _memory(on_host)
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            offset = self._file.seek(self._end)
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError:
+            self._folder = None
+            return None
+        self._end += on_host.nbytes
+        return offset
+
+    def _read(self, offset: int, target: Tensor) -> None:
+        assert self._file
+        direct = target.is_cpu and target.is_contiguous()
+        on_host = target if direct else torch.empty(target.shape, dtype=target.dtype, device="cpu")
+        left = _memory(on_host)
+        self._file.seek(offset)
+        while left:
+            if not (done := self._file.readinto(left)):
+                raise OSError("the file with the old values was cut short")
+            left = left[done:]
+        if not direct:
+            target.copy_(on_host)
+
+
+def _copy_back(values: Tensor, target: Tensor) -> None:
+    target.detach().copy_(values)
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor. After `Tensor.numpy`, its storage could never be resized again."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
