@@ -125,6 +125,8 @@ class Dispatcher:
     def _dispatch(self, command: Command, future: Future[Any]) -> Any:
         match command:
             case Read():
+                if command.runs_model:
+                    self._history.checkpoints.note_memory_use()
                 mid_step = command.runs_model and self._debugger.inside
                 with self._components.step_hooks.as_at_start() if mid_step else nullcontext():
                     return command.function(self._state)

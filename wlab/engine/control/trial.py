@@ -143,6 +143,8 @@ class Trial(Job):
             control.fault, control.checkpoint_due = self._fault_before, self._checkpoint_was_due
             history.journal.layout_version = self._layout_version
         control.job = None
+        self._start = self._start._replace(tensors={})  # so that their memory goes back to the system now
+        history.checkpoints.note_memory_use()
         history.metrics_log.aside = None
         history.log("run", outcome.message if isinstance(outcome, Outcome) else str(outcome))
         self._components.command_queue.answer(self._future, outcome)

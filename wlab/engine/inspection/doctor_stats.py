@@ -94,8 +94,7 @@ def _measure_layers(state: State) -> list[LayerStats]:
         dead = state.neurons.dead(layer)
         gradient = None
         if learns and (grad := layer.weight.grad) is not None:
-            sizes = (grad.coalesce().values() if grad.is_sparse else grad).abs()
-            gradient = float((sizes.float() / (sizes != 0).sum().clamp(min=1)).sum())
+            gradient = _mean_magnitude(grad.coalesce().values() if grad.is_sparse else grad)
         # An update that was measured at a learning rate of 0 says nothing about another learning rate.
         update = state.neurons.updates.get(layer.id) if learns and (lr_when_measured or not lr) else None
         if update and lr_when_measured:
@@ -114,6 +113,12 @@ def _measure_layers(state: State) -> list[LayerStats]:
             )
         )
     return layers
+
+
+def _mean_magnitude(values: Tensor) -> float:
+    """Of the values that are not 0. It divides first, since their sum may overflow."""
+    count = values.count_nonzero().clamp(min=1)
+    return float(values.abs().float().div_(count).sum())
 
 
 def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, NDArray[Any]]]:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_map, tree_map_only
 
+from wlab.engine.training.host_copies import return_freed_memory
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.frames import headline, user_line
+from wlab.frames import headline, out_of_memory, user_line
 from wlab.surgery import exported_weights, output_probe
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
@@ -35,7 +36,7 @@ class Exported(NamedTuple):
 
 def export(state: State, kind: str) -> Exported:
     if kind == "safetensors":
-        return Exported(partial(save, *exported_weights.contents(state.network)), [], state.step)
+        return Exported(partial(_file_of, *exported_weights.contents(state.network)), [], state.step)
     if kind != "pt2":
         raise Refused(f"There is no export format {kind!r}. Use pt2 or safetensors.", code="invalid_value")
     network, file = state.network, io.BytesIO()
@@ -46,6 +47,8 @@ def export(state: State, kind: str) -> Exported:
         except Refused:
             raise
         except Exception as error:  # the user's forward pass, as torch.export sees it
+            if out_of_memory(error):
+                raise
             cause = f"with {headline(error).splitlines()[0][:300].rstrip('.')}"
             if "DataDependent" in type(error).__name__:
                 cause = "where it branches on a tensor's values (nn.Transformer does so for a mask without is_causal)"
@@ -55,6 +58,14 @@ def export(state: State, kind: str) -> Exported:
                 code="export_failed",
             ) from error
     return Exported(file.getvalue, notes, state.step)
+
+
+def _file_of(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """This uses up `tensors`, which are a copy of the weights, and gives their memory back."""
+    data = save(tensors, metadata)
+    tensors.clear()
+    return_freed_memory()
+    return data
 
 
 @contextmanager

@@ -86,8 +86,11 @@ class TensorCapture:
         return record
 
     def keep_gradients(self, gradients: dict[str, Tensor]) -> None:
-        """They are not copied, but keeping them stops the next step from using their memory."""
-        self.records[-1].gradients = gradients if self._may_suspend else _within(STEP_BUDGET, gradients)
+        """Keeping a gradient stops the next step from using its memory, so `wlab step` keeps only small ones."""
+        kept = gradients if self._may_suspend else _within(STEP_BUDGET, gradients)
+        if len(kept) < len(gradients):  # on the CPU, the originals would fragment the memory that the others leave
+            kept = {name: gradient.clone() for name, gradient in kept.items()}
+        self.records[-1].gradients = kept
 
     def keep(self, name: str, outputs: list[Tensor], *, needed: bool) -> None:
         record = self.records[-1]
