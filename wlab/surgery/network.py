@@ -31,6 +31,7 @@ from wlab.surgery.stored_tensors import loaded, read
 from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.transaction import ABSENT, Transaction
+from wlab.surgery.whole_freeze import WholeFreeze
 from wlab.surgery.wrapped_optimizers import group_sizes, innermost
 from wlab.text import count, suggest
 
@@ -75,6 +76,7 @@ class Network:
         self._named_state = NamedOptimizerState()
         self.load_notes: list[str] = []  # what the latest load could not bring back
         self._scalers: list[UpdateScaler] = []
+        self.hides_gradients = False  # set by a caller that calls `hide_frozen_gradients` before each update
         self.samples = samples
         self.graph, following_ops = trace(self.model, self._traced_layers, forward, device)
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
@@ -96,6 +98,18 @@ class Network:
         for scaler in self._scalers:
             if chosen(scaler.part.tensor):
                 scaler.save()
+
+    def hide_frozen_gradients(self) -> None:
+        """Call this last before the optimizer's step. `after_update` shows them again."""
+        for scaler in self._scalers:
+            if isinstance(scaler, WholeFreeze):
+                scaler.hide_gradient()
+
+    def show_frozen_gradients(self) -> None:
+        """For an update that has failed."""
+        for scaler in self._scalers:
+            if isinstance(scaler, WholeFreeze):
+                scaler.show_gradient()
 
     def after_update(self, optimizer: Optimizer | None = None) -> None:
         """Apply bias correction, freezes and factors, and update the EMA. Call it before the learning rate changes."""
@@ -320,6 +334,8 @@ class Network:
         scalers = []
         for layer in self.by_id.values():
             scalers += scalers_for(layer, self.rates[layer.id], self.optimizer)
+        if self.hides_gradients:
+            scalers = [WholeFreeze.in_place_of(scaler, self.optimizer) for scaler in scalers]
         tx.set_attribute(self, "_scalers", scalers)
         self.bias_correction.freeze(tx, scalers)
 
@@ -375,9 +391,16 @@ class Network:
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
             "optimizer": innermost(self.optimizer).state_dict(),
             "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
-            "youth": self.bias_correction.state(self._tensors()),
+            "youth": self._ages(),
             "averages": self.ema.state(self._tensors()),
         }
+
+    def _ages(self) -> dict[str, Any]:
+        """Tensor by tensor, since each needs a working array of its own size."""
+        ages: dict[str, Any] = {}
+        for name, tensor in self._tensors().items():
+            ages |= self.bias_correction.state({name: tensor})
+        return ages
 
     def notes_on_loading(self, state: dict[str, Any]) -> list[str]:
         """What a load of this state dict cannot bring back."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from wlab.surgery.backups import Backups
 from wlab.surgery.stored_tensors import Values, read
 from wlab.surgery.stored_tensors import memory_order as memory_order
+from wlab.surgery.waiting_for_memory import repeat_until_it_fits
 
 ABSENT = object()
 
@@ -86,7 +87,7 @@ class Transaction:
     def rollback(self, kept: int = 0) -> None:
         with torch.no_grad():
             while len(self._undo) > kept:
-                self._undo.pop()()
+                repeat_until_it_fits(self._undo.pop())
 
     def set_attribute(self, owner: object, name: str, value: object) -> None:
         old = getattr(owner, name)

@@ -1,6 +1,5 @@
 """`wlab try`: the same steps without an edit and with it. Nothing reaches the disk unless the edit is kept."""
 
-import gc
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
+from wlab.surgery.waiting_for_memory import repeat_until_it_fits
 from wlab.text import Note, count
 
 MAX_STEPS = 1_000_000
@@ -153,13 +153,7 @@ class Trial(Job):
         """This must not fail for lack of memory, so it frees the gradients first and runs no forward pass."""
         self._components.evaluator.forget()
         self._state.network.model.zero_grad()
-        try:
-            self._load_start()
-        except Exception as error:
-            if not frames.out_of_memory(error):
-                raise
-            gc.collect()
-            self._load_start()
+        repeat_until_it_fits(self._load_start)
         self._state.revision = self._start.revision  # a checkpoint that held the state then holds it again
 
     def _load_start(self) -> None:
