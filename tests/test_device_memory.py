@@ -6,6 +6,7 @@ import random
 import tempfile
 import traceback
 import weakref
+from functools import partial
 
 import pytest
 import stand_in_device
@@ -97,8 +98,8 @@ def check_edits(run, memory, go_back):
         run.step(1)
         saved = run.checkpoint().checkpoint
         run.step(1)
-        assert memory.added_by(lambda edit=edit: edit(run)) <= 2 * LARGEST + SMALL, name
-        assert memory.added_by(lambda saved=saved: go_back(saved)) <= 2 * LARGEST + SMALL, name
+        assert memory.added_by(partial(edit, run)) <= 2 * LARGEST + SMALL, name
+        assert memory.added_by(partial(go_back, saved)) <= 2 * LARGEST + SMALL, name
 
 
 @on_device
@@ -156,6 +157,18 @@ def test_an_own_loop_keeps_to_the_memory_of_the_bare_one(tmp_path, memory):
         check_edits(run, memory, run.restore)
 
 
+def with_failure(memory, point, work):
+    """Make one allocation fail. Returns the code of any refusal, and whether the work got as far as that allocation."""
+    memory.failing = failing = memory.allocations + point
+    try:
+        work()
+    except wlab.Refused as error:
+        return error.code, memory.allocations >= failing
+    finally:
+        memory.failing = None
+    return None, memory.allocations >= failing
+
+
 @on_device
 def test_running_out_of_memory_at_any_point_changes_nothing(tmp_path, memory):
     run = served(tmp_path, MLP, "optimizer = torch.optim.Adam(model.parameters())")
@@ -171,21 +184,16 @@ def test_running_out_of_memory_at_any_point_changes_nothing(tmp_path, memory):
     for name, command in work.items():
         run.step(1)
         before, gradients, point = run.read(state_bits), run.read(gradient_bits), 0
-        while True:  # until the command makes fewer allocations than that
+        while True:
             point += choices.randint(1, 1 + point)
-            memory.failing = memory.allocations + point
-            try:
-                command(run)
-            except wlab.Refused as error:
-                assert error.code == "out_of_memory", (name, point, error)
-            else:
-                if name in ("dry run", "try"):  # their way back has to get past the failure
-                    assert run.read(state_bits) == before, (name, point)
+            code, has_failed = with_failure(memory, point, partial(command, run))
+            if not has_failed:  # the command makes fewer allocations than that, and has been carried out
                 break
+            # A dry run or a trial may fail on its way back, which it then repeats.
+            assert code == "out_of_memory" or (code is None and name in ("dry run", "try")), (name, point, code)
             assert run.read(state_bits) == before, (name, point)
             assert name == "try" or run.read(gradient_bits) == gradients, (name, point)
-        memory.failing = None
-        assert point > 1 and run.status().fault is None, name
+        assert point > 1 and code is None and run.status().fault is None, name
     assert run.status().step + 1 == run.step(1).step
 
 
