@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ from torch import Tensor
 from wlab.engine.api import Forward, State, reordered_note, scores_of
 from wlab.integrations.data.class_gradients import ClassGradient, log_probabilities
 from wlab.integrations.data.class_scores import Source
-from wlab.integrations.data.fetched_batch import FetchedBatch
+from wlab.integrations.data.fetched_batch import FetchedBatch, sent_to
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
 from wlab.integrations.notices import Notices
 from wlab.text import Note
 
-# The checks cost a device sync, so after the first passes only one in so many is checked.
-_FIRST_PASSES, _CHECK_EVERY = 32, 16
+# After the first passes only one in so many is checked. On an accelerator a check costs two syncs.
+_FIRST_PASSES, _CHECK_EVERY, _CHECK_EVERY_ON_DEVICE = 32, 16, 32
 _FIRST_OF_A_FORM = 8  # passes that are checked when a loop starts to work in another way
 _NO_LOSSES = Note(
     "There is no per-sample loss: wlab saw neither class scores nor a single torch loss with a value for each sample.",
@@ -49,13 +49,41 @@ class Reading:
     scores: dict[Source, Tensor] = field(default_factory=dict)  # candidates, if the loss has no class labels
     gradients: dict[Source, Tensor] = field(default_factory=dict)
 
+    @cached_property
+    def is_intact(self) -> bool:
+        """Whether the model has got the inputs as they were loaded."""
+        return self.batch is not None and self.batch.is_intact_in(self.inputs())
+
+    @property
+    def is_reordered(self) -> bool:
+        inputs = self.inputs()
+        if not self.targets and len(inputs) == 1 and self.is_intact:  # which the gradient's check asks anyway
+            return False
+        return self.batch is not None and self.batch.is_reordered_in(inputs)
+
+
+class _Usual(NamedTuple):
+    """A pass with one torch loss on class labels, which is what most loops have."""
+
+    op: Callable[..., Tensor]
+    settings: list[Any]  # the loss's arguments after its weight, of which it has none
+    shape: torch.Size  # of the scores
+    sample_loss: Callable[[Tensor, Tensor], Tensor]
+
 
 def main_loss(losses: list[Loss], output: Any, size: int) -> Loss | None:
     """The torch loss that says most about the samples: one with class labels, or else the only one."""
+    if len(losses) == 1:
+        return losses[0]
     if labelled := [loss for loss in losses if loss.has_labels(size)]:
         own = scores_of(output)
         return next((loss for loss in labelled if loss.scores is own), labelled[0])
-    return losses[0] if len(losses) == 1 else None
+    return None
+
+
+def _targets_of(scores: Tensor, losses: list[Loss], size: int) -> list[Tensor]:
+    targets = [loss.target for loss in losses if loss.scores is scores and loss.has_labels(size)]
+    return list({id(target): target for target in targets}.values())
 
 
 class SampleReader:
@@ -63,8 +91,10 @@ class SampleReader:
         self._state, self._samples, self._task, self._notices = state, state.train, task, notices
         self._column, self._class_scores = task.label_column, task.class_scores
         self._passes = 0
+        self._check_every = _CHECK_EVERY if task.device.type == "cpu" else _CHECK_EVERY_ON_DEVICE
         self._forms: Counter[object] = Counter()
         self._passes_of_form = 0  # that the latest pass has
+        self._usual: _Usual | None = None  # the latest pass that was read in full, if later ones may be like it
         self._saw_unmixed = False  # a pass with intact inputs, or with a torch loss and one label for each row
         self.shows_cross_entropy = False
         self._column.on_change = self._samples.forget_labels
@@ -77,14 +107,26 @@ class SampleReader:
 
     @property
     def checks_next(self) -> bool:
-        return self._passes < _FIRST_PASSES or self._passes % _CHECK_EVERY == 0
+        return self._passes < _FIRST_PASSES or self._passes % self._check_every == 0
+
+    def as_usual(self, loss: Loss, batch: FetchedBatch, value: Tensor) -> Forward | None:
+        """The result of an unchecked pass that is like the last one, at a fraction of the cost. Otherwise None."""
+        usual = self._usual
+        if usual is None or loss.op is not usual.op or self.checks_next or batch.relabels or loss.kwargs:
+            return None
+        scores, target, weight, *settings = loss.args
+        if weight is not None or settings != usual.settings or scores.dtype is not torch.float32:
+            return None
+        if scores.shape != usual.shape or target.shape != (batch.size,):
+            return None
+        self._passes += 1
+        return Forward(value, scores.data.clone(), target.clone(), None, usual.sample_loss)
 
     def before_backward(self, reading: Reading, output: Any, losses: list[Loss]) -> None:
-        loss, size = reading.loss, reading.size
+        loss, size, self._usual = reading.loss, reading.size, None
         self._passes += 1
         if loss and loss.has_labels(size):
-            same_scores = [other.target for other in losses if other.scores is loss.scores and other.has_labels(size)]
-            reading.targets = list({id(target): target for target in same_scores}.values())
+            reading.targets = [loss.target] if len(losses) == 1 else _targets_of(loss.scores, losses, size)
             self._class_scores.searching = False
             self._class_scores.forget()
         elif reading.batch and reading.batch.columns and (reading.checked or self._task.classes is not None):
@@ -113,7 +155,7 @@ class SampleReader:
         if reading.batch and reading.batch.disobeyed:  # the loop has trained on an older state of it
             return Forward(value, None, None, None)
         checks_order = reading.checked and reading.alone and self._samples.in_order
-        if checks_order and reading.batch and reading.batch.is_reordered_in(reading.inputs()):
+        if checks_order and reading.is_reordered:
             self._stop_records()
         if reading.targets:
             scores, classes, unmixed = self._from_torch_loss(reading)
@@ -121,11 +163,17 @@ class SampleReader:
             scores, classes, unmixed = self._from_gradient(reading)
         if not unmixed:
             return Forward(value, None, None, None)
-        losses = self._losses(reading, scores, classes)
         if scores is None or classes is None:
-            return Forward(value, None, None, losses)
-        device = self._task.device
-        return Forward(value, scores.detach().to(device, copy=True), classes.detach().to(device, copy=True), losses)
+            return Forward(value, None, None, self._losses(reading, scores, classes))
+        loss, losses, device = reading.loss, None, self._task.device
+        deferred = loss.deferred() if loss and reading.targets else None
+        if loss and deferred:
+            self._note_losses(_partial_note(reading))
+            if self._column.is_plain and scores.device == device:
+                self._usual = _Usual(loss.op, list(loss.args[3:]), scores.shape, deferred)
+        else:
+            losses = self._losses(reading, scores, classes)
+        return Forward(value, _copy(scores, device), _copy(classes, device), losses, deferred)
 
     def _is_about_the_batch(self, reading: Reading) -> bool:
         """A GAN's second pass has as many rows as the batch, but they are not its samples."""
@@ -151,7 +199,7 @@ class SampleReader:
         if batch and must_check and can_check and not self._column.explains(batch, loss.target):
             if not reading.alone:
                 return None, None, False
-            self._labels_differ(reading, batch)
+            self._labels_differ(reading)
         self._saw_unmixed = True
         return loss.scores, loss.target, True
 
@@ -168,14 +216,14 @@ class SampleReader:
             return True
         if not reading.alone or not _could_be_classes(targets[0]):
             return False
-        if batch.is_reordered_in(targets) and not batch.is_intact_in(reading.inputs()):
+        if batch.is_reordered_in(targets) and not reading.is_intact:
             self._stop_records()
         elif batch.columns and not self._task.why_no_relabel:
             self._note_own_labels()
         return True
 
-    def _labels_differ(self, reading: Reading, batch: FetchedBatch) -> None:
-        if batch.is_intact_in(reading.inputs()):
+    def _labels_differ(self, reading: Reading) -> None:
+        if reading.is_intact:
             self._note_own_labels()
         else:
             self._stop_records()
@@ -216,11 +264,9 @@ class SampleReader:
         scores, labels, gradient = reading.scores[source], batch.columns[key].reshape(-1), gradients.get(source)
         if not self._is_about_the_batch(reading) or not task.fits(scores):
             return None, None, False
-        if self.mixes and not batch.is_intact_in(reading.inputs()):
+        if self.mixes and not reading.is_intact:
             return None, None, False
-        if gradient and not self._is_trained_toward(
-            labels.cpu(), gradient, intact=batch.is_intact_in(reading.inputs())
-        ):
+        if gradient and not self._is_trained_toward(labels.cpu(), gradient, intact=reading.is_intact):
             return None, None, False
         return scores, self._column.to_classes(labels), True
 
@@ -261,19 +307,32 @@ class SampleReader:
         loss, losses, note = reading.loss, None, None
         if loss and (reading.is_whole_loss or reading.targets or scores is None):
             losses = loss.by_sample(reading.size)
-            if losses is not None and not reading.is_whole_loss:
-                text = f"The per-sample loss is only the {loss.title} in your script's loss, without its other terms."
-                note = Note(text, "partial_sample_losses")
+            note = _partial_note(reading)
         if losses is None and scores is not None and classes is not None:
             log_probability = log_probabilities(scores, probability=self._class_scores.probability)
             losses, note = cross_entropies(log_probability, classes), _CROSS_ENTROPY
             self.shows_cross_entropy = True
         if losses is not None:
-            self._task.has_sample_losses = True
-            self._notices.note("losses", note)
+            self._note_losses(note)
         elif not self._task.has_sample_losses:
             self._notices.note("losses", _NO_LOSSES)
         return losses
+
+    def _note_losses(self, note: Note | None) -> None:
+        self._task.has_sample_losses = True
+        self._notices.note("losses", note)
+
+
+def _partial_note(reading: Reading) -> Note | None:
+    if reading.is_whole_loss or reading.loss is None:
+        return None
+    text = f"The per-sample loss is only the {reading.loss.title} in your script's loss, without its other terms."
+    return Note(text, "partial_sample_losses")
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.clone() if tensor.device == device else sent_to(device, tensor)
 
 
 def _could_be_classes(target: Tensor) -> bool:
@@ -284,7 +343,7 @@ def _could_be_classes(target: Tensor) -> bool:
 
 def cross_entropies(log_probability: Tensor, classes: Tensor) -> Tensor:
     """0 for a row whose class is out of range, as with an ignore_index."""
-    classes = classes.reshape(-1, 1).to(log_probability.device, torch.long)
+    classes = sent_to(log_probability.device, classes.reshape(-1, 1).long())
     known = classes.clamp(0, log_probability.shape[1] - 1)
     return torch.where(classes == known, -log_probability.gather(1, known), 0.0)[:, 0]
 
