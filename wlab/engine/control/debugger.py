@@ -277,7 +277,7 @@ class Debugger:
             self.modules.graph()  # trace it now, since that takes a forward pass of its own
         stops_at_once = self._goal or self.listening or self.reentering or self._repeated_step == state.step + 1
         self._repeated_step = None
-        record = self._capture.begin(self._history.metrics_log.branch, needed)
+        record = self._capture.begin(self._history.metrics_log.branch, needed, may_suspend=may_suspend)
         self._step = _DebuggedStep(batch, record, queues_tests=may_queue_tests and not stops_at_once)
         self._capture.keep(INPUT, outputs_in(batch.data), needed=False)
         weights = parameters_of(state.network) | statistics_of(state.network)
@@ -305,7 +305,7 @@ class Debugger:
         self._hooks.close()
         self._capture.end_forward()
         parameters = parameters_of(self._state.network)
-        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        gradients = self._capture.gradients_to_keep({n: p.grad for n, p in parameters.items() if p.grad is not None})
         if self._state.network.compiled:  # CUDA graphs reuse the memory of gradients
             gradients = {name: g if g.is_cpu else g.clone() for name, g in gradients.items()}
         step.record.gradients = gradients

@@ -76,7 +76,7 @@ class TensorCapture:
         self._may_suspend = False
         self._never_overwritten: set[str] = set()  # outputs that no in-place op changes, so they need no copy
 
-    def begin(self, branch: int, needed: set[str], *, may_suspend: bool = True) -> CapturedStep:
+    def begin(self, branch: int, needed: set[str], *, may_suspend: bool) -> CapturedStep:
         """Start the record of the next step. The `needed` weights are copied whatever their size."""
         self._may_suspend = may_suspend
         record = CapturedStep(branch, self._state.step + 1, room=BUDGET if may_suspend else STEP_BUDGET)
@@ -85,12 +85,12 @@ class TensorCapture:
         record.weights = {name: parameter.detach().clone() for name, parameter in weights.items()}
         return record
 
-    def keep_gradients(self, gradients: dict[str, Tensor]) -> None:
+    def gradients_to_keep(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """Keeping a gradient stops the next step from using its memory, so `wlab step` keeps only small ones."""
         kept = gradients if self._may_suspend else _within(STEP_BUDGET, gradients)
         if len(kept) < len(gradients):  # on the CPU, the originals would fragment the memory that the others leave
             kept = {name: gradient.clone() for name, gradient in kept.items()}
-        self.records[-1].gradients = kept
+        return kept
 
     def keep(self, name: str, outputs: list[Tensor], *, needed: bool) -> None:
         record = self.records[-1]

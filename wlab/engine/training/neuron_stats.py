@@ -24,7 +24,10 @@ DEAD_AFTER = 1000  # samples measured; also the length of each of the two bucket
 DEAD_BELOW = 0.001
 MEASURE_EVERY = 32  # steps, once every neuron has been measured on DEAD_AFTER samples
 DIFFERENCE_WINDOW = 50  # steps
-DIFFERENCE_COLUMNS = 256  # a wider row is sampled, so that the reference is no second copy of a large model
+# A wide row is sampled, so that the reference is no second copy of a large model. A tensor gives about
+# DIFFERENCE_VALUES values, within these bounds for each neuron.
+DIFFERENCE_VALUES = 2**14
+MIN_COLUMNS, MAX_COLUMNS = 16, 256
 
 # The last axis of a count.
 POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
@@ -204,6 +207,8 @@ class NeuronStats:
             now = sampled[layer.id]
             for name, new in now.items():
                 old = self._references[layer.id][name].to(new.device)
+                if old.shape != new.shape:  # an older version sampled more columns, so this window is not measured
+                    continue
                 scale = torch.maximum(old.norm(dim=1), new.norm(dim=1)).clamp(min=1e-30)
                 differences[layer.id, name] = (new - old).norm(dim=1) / scale
             self._references[layer.id] = now
@@ -289,13 +294,14 @@ def _ends_window(step: int) -> bool:
 
 
 def _sampled(layer: Layer) -> dict[str, Tensor]:
-    """A copy of the layer's weights and biases, with a row for each neuron and at most DIFFERENCE_COLUMNS a tensor."""
+    """A copy of the layer's weights and biases, with a row for each neuron and some of each tensor's columns."""
     if layer.unsupported:
         return {}
     found: dict[str, list[Tensor]] = {}
+    columns = min(MAX_COLUMNS, max(MIN_COLUMNS, DIFFERENCE_VALUES // layer.neurons))
     for part in layer.parts():
         if part.role in ("weight", "bias"):
             rows = part.rows().reshape(layer.neurons, -1)
-            rows = rows[:, :: math.ceil(rows.shape[1] / DIFFERENCE_COLUMNS)]
+            rows = rows[:, :: math.ceil(rows.shape[1] / columns)]
             found.setdefault(f"{part.role}_difference", []).append((rows.abs() if rows.is_complex() else rows).float())
     return {name: torch.cat(blocks, dim=1) for name, blocks in found.items()}

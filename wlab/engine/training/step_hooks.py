@@ -47,6 +47,8 @@ class StepHooks:
         self._model = (
             _ModelHooks(state, lambda *args: self.attempt(_STATISTICS, *args)) if state.has("network") else None
         )
+        if self._model:  # on several ranks, the gradients are averaged after `before_update`
+            state.network.hides_gradients = ranks is None
         self._batch: Batch | None = None
         self._result: StepResult | None = None
         self._counts: Counts = {}
@@ -93,6 +95,8 @@ class StepHooks:
         for _ in range(batch.epoch - state.epoch):  # the end of an IterableDataset shows only with the next batch
             state.schedule.advance("epoch")
         state.schedule.scale_groups()
+        if self._model:
+            state.network.hide_frozen_gradients()
 
     def can_skip_sync(self, batch: Batch, forward: Forward) -> bool:
         measuring = self._model is None or self._model.measuring
@@ -106,6 +110,8 @@ class StepHooks:
         self.fused.hand_over_flag(self._result, forward.loss)
         self.updating = True
         state.schedule.scale_groups()
+        if self._model:
+            state.network.hide_frozen_gradients()
 
     def _check(self, batch: Batch, forward: Forward, after_sync: Callable[[], object] | None) -> StepResult:
         state, task = self._state, self._state.task
@@ -279,4 +285,5 @@ class _ModelHooks:
 
     def abandon(self) -> None:
         self._counter.clear()
+        self._network.show_frozen_gradients()
         self._buffers.restore()
