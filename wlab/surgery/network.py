@@ -27,9 +27,11 @@ from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, l
 from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.rng import CPU
 from wlab.surgery.sizes import SIZES, is_size, stored_sizes
+from wlab.surgery.stored_tensors import loaded, read
 from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.transaction import ABSENT, Transaction
+from wlab.surgery.whole_freeze import WholeFreeze
 from wlab.surgery.wrapped_optimizers import group_sizes, innermost
 from wlab.text import count, suggest
 
@@ -74,6 +76,7 @@ class Network:
         self._named_state = NamedOptimizerState()
         self.load_notes: list[str] = []  # what the latest load could not bring back
         self._scalers: list[UpdateScaler] = []
+        self.hides_gradients = False  # set by a caller that calls `hide_frozen_gradients` before each update
         self.samples = samples
         self.graph, following_ops = trace(self.model, self._traced_layers, forward, device)
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
@@ -95,6 +98,18 @@ class Network:
         for scaler in self._scalers:
             if chosen(scaler.part.tensor):
                 scaler.save()
+
+    def hide_frozen_gradients(self) -> None:
+        """Call this last before the optimizer's step. `after_update` shows them again."""
+        for scaler in self._scalers:
+            if isinstance(scaler, WholeFreeze):
+                scaler.hide_gradient()
+
+    def show_frozen_gradients(self) -> None:
+        """For an update that has failed."""
+        for scaler in self._scalers:
+            if isinstance(scaler, WholeFreeze):
+                scaler.show_gradient()
 
     def after_update(self, optimizer: Optimizer | None = None) -> None:
         """Apply bias correction, freezes and factors, and update the EMA. Call it before the learning rate changes."""
@@ -277,16 +292,16 @@ class Network:
 
     def _reads_from(self, layer: Layer, source: Layer) -> Ints:
         """For each input feature of `layer`, the neuron of `source` that it carries, or -1."""
-        read, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
-        if read is None or slot is None:
+        axis, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
+        if axis is None or slot is None:
             return np.full(layer.inputs, -1)
         neuron = np.full(len(self.graph.unit), -1)
         units = self.graph.units(slot, Coupling.SAME)
         if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
             neuron[units] = np.arange(slot.size)
-            return neuron[self.graph.classes[Coupling.SAME][read.labels]]
+            return neuron[self.graph.classes[Coupling.SAME][axis.labels]]
         neuron[slot.labels] = np.arange(slot.size)
-        return neuron[read.labels]
+        return neuron[axis.labels]
 
     def count_parameters(self) -> int:
         """Those of a copy inside the model do not count."""
@@ -319,6 +334,8 @@ class Network:
         scalers = []
         for layer in self.by_id.values():
             scalers += scalers_for(layer, self.rates[layer.id], self.optimizer)
+        if self.hides_gradients:
+            scalers = [WholeFreeze.in_place_of(scaler, self.optimizer) for scaler in scalers]
         tx.set_attribute(self, "_scalers", scalers)
         self.bias_correction.freeze(tx, scalers)
 
@@ -374,9 +391,16 @@ class Network:
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
             "optimizer": innermost(self.optimizer).state_dict(),
             "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
-            "youth": self.bias_correction.state(self._tensors()),
+            "youth": self._ages(),
             "averages": self.ema.state(self._tensors()),
         }
+
+    def _ages(self) -> dict[str, Any]:
+        """Tensor by tensor, since each needs a working array of its own size."""
+        ages: dict[str, Any] = {}
+        for name, tensor in self._tensors().items():
+            ages |= self.bias_correction.state({name: tensor})
+        return ages
 
     def notes_on_loading(self, state: dict[str, Any]) -> list[str]:
         """What a load of this state dict cannot bring back."""
@@ -384,6 +408,7 @@ class Network:
         return lost_state(self.optimizer, state, self._tensors())
 
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
+        """Large tensors may be `StoredTensor`s. A caller that has the state's "graph" may add it, to save a trace."""
         copies = state.get("copies", {})
         with self.with_copies([name for name, stored in copies.items() if stored["kind"] == "weights"]) as followers:
             reshaped = self._load_model(tx, state)
@@ -395,7 +420,7 @@ class Network:
             self.forget_shapes(tx)
         else:
             torch.clear_autocast_cache()
-        tx.set_attribute(self, "graph", self.retrace())
+        tx.set_attribute(self, "graph", state.get("graph") or self.retrace())
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 
     def _load_model(self, tx: Transaction, state: dict[str, Any]) -> bool:
@@ -407,12 +432,12 @@ class Network:
             if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
                 path, _, leaf = name.rpartition(".")
                 if path in modules and (hasattr(modules[path], leaf) or not self._own_loop):
-                    tx.set_attribute(modules[path], leaf, values.to(self.device))
+                    tx.set_attribute(modules[path], leaf, loaded(values, self.device))
             elif tensor.shape != values.shape:
                 self.followers.of(tensor)  # refuses if a copy could not follow
                 tx.resize(tensor, values)
             elif tensor.layout == torch.strided and 0 not in tensor.stride():
-                tx.writable(tensor).copy_(values)
+                tx.writable(tensor).copy_(read(values))
                 tx.set_attribute(tensor, "grad", None)
         for path in state["sizes"].keys() & modules.keys():
             for attribute, size in state["sizes"][path].items():
