@@ -14,7 +14,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.waiting_for_memory import repeat_until_it_fits
 from wlab.text import Note, count
 
 MAX_STEPS = 1_000_000
@@ -56,6 +56,7 @@ class Trial(Job):
         history.checkpoints.wait()  # so that none joins the index while the state is the trial's
         self._change = changes.resolve(self._state, request.edit.request)
         self._start = history.checkpoints.copy_state()
+        self._start_graph = self._state.network.graph
         self._fault_before, self._checkpoint_was_due = control.fault, control.checkpoint_due
         self._layout_version = history.journal.layout_version
         self._work = self._both_arms()
@@ -123,7 +124,7 @@ class Trial(Job):
         except Exception as error:  # user code, or a lack of memory
             outcome = Refused(
                 f"The trial failed, and the run is back where it was:\n{frames.describe(error)}",
-                code="user_code_failed",
+                code="out_of_memory" if frames.out_of_memory(error) else "user_code_failed",
             )
         self._end(outcome)
 
@@ -142,15 +143,24 @@ class Trial(Job):
             control.fault, control.checkpoint_due = self._fault_before, self._checkpoint_was_due
             history.journal.layout_version = self._layout_version
         control.job = None
+        self._start = self._start._replace(tensors={})  # so that their memory goes back to the system now
+        history.checkpoints.note_memory_use()
         history.metrics_log.aside = None
         history.log("run", outcome.message if isinstance(outcome, Outcome) else str(outcome))
         self._components.command_queue.answer(self._future, outcome)
 
     def _go_back(self) -> None:
+        """This must not fail for lack of memory, so it frees the gradients first and runs no forward pass."""
         self._components.evaluator.forget()
-        with Transaction() as tx:
-            self._state.load_state_dict(self._start.state_dict(self._state.device), tx)
+        self._state.network.model.zero_grad()
+        repeat_until_it_fits(self._load_start)
         self._state.revision = self._start.revision  # a checkpoint that held the state then holds it again
+
+    def _load_start(self) -> None:
+        saved = self._start.state_dict(self._state.device)
+        saved["network"]["graph"] = self._start_graph
+        with self._history.transaction() as tx:
+            self._state.load_state_dict(saved, tx)
 
     def _both_arms(self) -> Generator[None, None, Outcome]:
         state, request = self._state, self._request
@@ -158,7 +168,7 @@ class Trial(Job):
         baseline = yield from self._train_arm()
         self._go_back()
         request.steps_done = request.steps
-        with Transaction() as tx:
+        with self._history.transaction() as tx:
             reply = changes.apply(state, tx, self._change)
         reply.run, reply.step = name, state.step
         eval_due = state.eval_due
