@@ -12,7 +12,8 @@ the same comparison. Each page runs from top to bottom in an empty folder of its
 
 A ```sh block is not run. A command is `wlab ...`, `python FILE` or `export NAME=VALUE`, and may end in `> FILE`. A file
 of the package's examples can be named without its folder. A command that starts a server shows the start-up summary,
-and the following commands go to that server.
+and the following commands go to that server. For `torchrun --nproc-per-node N -m wlab ...`, the ranks are forked with
+the variables that torchrun would give them.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import re
 import runpy
 import shlex
 import shutil
+import socket
 import sys
 import tempfile
 import textwrap
@@ -87,6 +89,7 @@ class Page:
         self._commands = _commands(self.text)
         self._waiting = list(self._commands)
         self._servers: list[tuple[Command, BaseProcess, Path]] = []
+        self._other_ranks: list[BaseProcess] = []
         for part in _PART.finditer(self.text):
             if part["file"]:
                 (folder / part["file"]).write_text(part["code"])
@@ -116,7 +119,7 @@ class Page:
         return text
 
     def close(self) -> None:
-        for _, process, _ in self._servers:
+        for process in (*(process for _, process, _ in self._servers), *self._other_ranks):
             process.kill()
             process.join()
 
@@ -133,6 +136,8 @@ class Page:
                 os.environ[name], status = value, 0
             case ["wlab", "demo" | "serve" | "run", *_]:
                 return self._start_server(command, words)
+            case ["torchrun", "--nproc-per-node", count, "-m", *line]:
+                return self._start_ranks(command, line, int(count))
             case ["wlab", "replay", *_]:  # it seeds and trains, which this process should be spared
                 process, log = self._fork(words)
                 status, command.output = _exit_status(process), _without_progress(log.read_bytes().decode())
@@ -155,6 +160,18 @@ class Page:
         process = context.Process(target=_child, args=(words, dict(os.environ), log))
         process.start()
         return process, Path(log)
+
+    def _start_ranks(self, command: Command, words: list[str], count: int) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(count)}
+        for rank in range(1, count):
+            with mock.patch.dict(os.environ, common, RANK=str(rank)):
+                self._other_ranks.append(self._fork(words)[0])
+        with mock.patch.dict(os.environ, common, RANK="0"):
+            self._start_server(command, words)
+            address = os.environ["WLAB_SERVER"]
+        os.environ["WLAB_SERVER"] = address
 
     def _start_server(self, command: Command, words: list[str]) -> None:
         device = [] if words[1] == "run" else ["--device", "cpu"]

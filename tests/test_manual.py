@@ -45,6 +45,22 @@ def dead_neurons(page):
         assert dead <= {neuron.id for neuron in run.neurons(3, where="not dead and trigger_rate > 0")}
 
 
+def fsdp(page):
+    page.run_until("torchrun")
+    page.run_until("wlab prune")
+    with wlab.connect() as run:
+        whole = run.weights(0).weights
+        page.run_until("wlab grow")
+        assert run.weights(0).weights == whole[5:]
+    page.run_until("wlab neurons")
+    with wlab.connect() as run:
+        assert [layer.neurons for layer in run.layers()] == [20, 19, 3] and run.weights(0).weights == whole[5:]
+        page.run_until("wlab stop")
+        kept = [new == old for new, old in zip(run.weights(0).weights, whole[5:])]
+    assert [neuron for neuron, same in enumerate(kept) if same] == [7, 8]
+    assert load_file("model.safetensors")["0.weight"].tolist() == whole
+
+
 def nan(page):
     page.run_until("wlab deny")
     with wlab.connect() as run:
@@ -82,7 +98,8 @@ def wrong_labels(page):
 
 
 # Each runs its guide, and checks by values that the guide does what its title says.
-PROMISES = {check.__name__.replace("_", "-"): check for check in (attach, dead_neurons, nan, shrink, ssh, wrong_labels)}
+CHECKS = (attach, dead_neurons, fsdp, nan, shrink, ssh, wrong_labels)
+PROMISES = {check.__name__.replace("_", "-"): check for check in CHECKS}
 
 
 @pytest.mark.parametrize("path", update_guides.pages(), ids=lambda path: path.stem)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wlab.integrations.attachment import attach
     from wlab.storage.repair import repair
     from wlab.surgery.exported_weights import load_into
+    from wlab.surgery.sharding.shapes import load_shapes
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "clean",
     "connect",
     "load_into",
+    "load_shapes",
     "repair",
     "replay",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "clean": "wlab.client.folders",
     "connect": "wlab.client.api",
     "load_into": "wlab.surgery.exported_weights",
+    "load_shapes": "wlab.surgery.sharding.shapes",
     "repair": "wlab.storage.repair",
     "replay": "wlab.client.replay",
 }

@@ -131,7 +131,12 @@ class Signals:
         for number, arrived in list(self._pending.items()):
             activity = self._loop.activity()
             step_seconds = 0 if number == signal.SIGINT else STEP_SECONDS
-            patience = {"in a step": step_seconds, "unsaved": STEP_SECONDS, "updating": UPDATE_SECONDS, "busy": math.inf}
+            patience = {
+                "in a step": step_seconds,
+                "unsaved": STEP_SECONDS,
+                "updating": UPDATE_SECONDS,
+                "busy": math.inf,
+            }
             if self._delivering or time.monotonic() - arrived < patience.get(activity, 0):
                 continue
             self._delivering = True

@@ -8,7 +8,9 @@ import torch
 import wlab
 from wlab.engine.training.state import State
 from wlab.errors import Refused
+from wlab.storage import headers
 from wlab.storage.run_folder import Folder
+from wlab.storage.shards.folders import SHARDS
 from wlab.surgery.layers import unwrap
 
 # How to word a difference in each key of the fingerprint. --resume overrides the first kind, but not the second.
@@ -43,6 +45,8 @@ def require_match(old: dict[str, Any], new: dict[str, Any], folder: Folder, stat
     old = {"loop": SERVED} | old
     if old["loop"] == new["loop"] == OWN_LOOP:  # there the optimizer's state is matched by name, as far as it fits
         old["optimizer"] = new["optimizer"]
+    if (state.sharded or headers.numbers(folder.path, SHARDS)) and old["shapes"].keys() == new["shapes"].keys():
+        old["shapes"] = new["shapes"]  # under FSDP, a script builds the edited shapes itself. The load checks them
     name = next((n for n in old["shapes"] | new["shapes"] if old["shapes"].get(n) != new["shapes"].get(n)), "")
     detail = f"{name} was {old['shapes'].get(name, 'absent')}, and is now {new['shapes'].get(name, 'absent')}"
 

@@ -202,7 +202,7 @@ def _notes(state: State) -> list[str]:
     if not state.train.in_order:
         notes.append(reordered_note("collate_fn"))
     if state.sharded:
-        text = "Under FSDP, edits and checkpoints leave out any copy of the weights that the script keeps, such as an EMA."
+        text = "Under FSDP, edits and checkpoints leave out the script's own copies of the weights, such as an EMA."
         notes.append(Note(text, "copies_not_followed"))
         if state.sharded.compiled:
             notes.append(Note("Under FSDP, the trigger rates of a compiled model are unknown.", "no_trigger_rates"))

@@ -24,9 +24,7 @@ class HistoryService:
         yield
 
     def GetCheckpoints(self, request: pb.CheckpointsRequest, context: Any) -> pb.Checkpoints:
-        return pb.Checkpoints(
-            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.available(self._metrics_log.reader)]
-        )
+        return pb.Checkpoints(checkpoints=[_fields(c, pb.Checkpoint) for c in queries.listed(self._metrics_log.reader)])
 
     def GetHistory(self, request: pb.HistoryRequest, context: Any) -> pb.History:
         reader = self._metrics_log.reader
@@ -36,7 +34,7 @@ class HistoryService:
         return pb.History(
             branch=branches[-1].id,
             branches=[_fields(branch, pb.Branch) for branch in branches],
-            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.available(reader) if c.branch <= branches[-1].id],
+            checkpoints=[_fields(c, pb.Checkpoint) for c in queries.listed(reader) if c.branch <= branches[-1].id],
             edits=[_fields(entry, pb.JournalEntry) | {"in_force": entry.id in in_force} for entry in entries],
             disk_bytes=queries.disk_bytes(reader.path),
         )

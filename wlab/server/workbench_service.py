@@ -178,9 +178,12 @@ class WorkbenchService(HistoryService, AdviceService, DebuggerService):
         return translation.reply(self._handle.ask(command, context))
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
+        def write(state: State) -> Any:
+            return export(state, request.format, self._run.history.database.path)
+
         for _ in self._handle.polls(context, follow=False):
             try:
-                file = self._handle.read_head(lambda state: export(state, request.format), context)
+                file = self._handle.read_head(write, context)
             except WlabError as error:
                 yield pb.ExportChunk(**translation.refusal(error))
                 return

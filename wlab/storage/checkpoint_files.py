@@ -23,6 +23,9 @@ from wlab.storage import codec, headers, shared_tensors
 from wlab.storage.database import WriteFailed
 from wlab.storage.headers import Header, Shared
 from wlab.storage.queries import Checkpoint
+from wlab.storage.shards import folders
+from wlab.storage.shards.folders import Manifest
+from wlab.storage.shards.tensors import stored_in
 from wlab.storage.shared_tensors import PATCH, Bytes
 from wlab.storage.writer import Database
 from wlab.surgery.stored_tensors import StoredTensor, Values
@@ -31,7 +34,9 @@ from wlab.surgery.stored_tensors import StoredTensor, Values
 _CARRIED_ENTRIES = 50
 _CARRIED_BYTES = 2**16
 # The weights, and what has a value for each of them. `Network.load_state_dict` reads these one at a time.
-_LOADED_IN_PLACE = re.compile(r"network/(tensors|averages|optimizer/state/\d+|copies/.+/tensors)/[^/]+")
+_LOADED_IN_PLACE = re.compile(
+    r"network/(tensors|averages|youth|optimizer/state/\d+|optimizer_waiting/.+|copies/.+/tensors)/[^/]+"
+)
 _CPU = torch.device("cpu")
 
 
@@ -44,6 +49,8 @@ class StateCopy(NamedTuple):
     tree: Any
     tensors: dict[str, torch.Tensor]
     revision: int  # of the state when it was copied
+    # For a sharded model: has all ranks write their live shards into a folder, so the state must not have changed.
+    write_shards: Callable[[Path], Manifest] | None = None
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
         return state_to_load(self.tree, self.tensors, device)
@@ -111,10 +118,12 @@ def stage(database: Database, copy: StateCopy, place: Place, earlier: Iterable[i
     with _writing(database, place.number):
         tensors, shared = _without_shared(folder, copy.tensors, earlier)
         metadata = {
-            "wlab.format": "2" if shared else "1",
+            "wlab.format": "2" if shared or copy.write_shards else "1",
             "wlab.state": json.dumps(copy.tree),
             "wlab.index": json.dumps(_record(database, row) | {"keep_seconds": place.keep_seconds}),
         } | ({"wlab.shared": json.dumps(shared)} if shared else {})
+        if copy.write_shards:
+            metadata[folders.KEY] = json.dumps(_stage_shards(database, place.number, copy.write_shards))
         metadata["wlab.crc32"] = headers.content_crc(
             metadata, {name: (list(t.shape), [_bytes(t).data]) for name, t in tensors.items()}
         )
@@ -128,11 +137,25 @@ def stage(database: Database, copy: StateCopy, place: Place, earlier: Iterable[i
         return row._replace(size=path.stat().st_size, crc32=headers.crc32(path))
 
 
+def _stage_shards(database: Database, number: int, write_shards: Callable[[Path], Manifest]) -> Manifest:
+    folder = headers.path_of(database.path, number, folders.PARTIAL)  # by a path that other processes can use
+    discard(database, number)
+    folder.parent.mkdir(exist_ok=True)
+    folder.mkdir()
+    try:
+        return write_shards(folder)
+    except BaseException:
+        discard(database, number)
+        raise
+
+
 def publish(database: Database, number: int) -> None:
     path = headers.path_of(database.folder.anchor, number)
     with _writing(database, number):
         if path.exists():
             raise FileExistsError(0, "a file of that name has appeared")
+        if (shards := path.with_suffix(folders.PARTIAL)).exists():
+            shards.rename(path.with_suffix(folders.SHARDS))
         _staged_path(database, number).rename(path)
         headers.sync(path.parent)
     database.check()
@@ -142,6 +165,7 @@ def discard(database: Database, number: int) -> None:
     """Remove a file that was staged and not published."""
     with suppress(OSError):  # the next start removes it
         _staged_path(database, number).unlink()
+    folders.discard(database.folder.anchor, number)
 
 
 def _staged_path(database: Database, number: int) -> Path:
@@ -214,6 +238,7 @@ def read(
     live: Callable[[], dict[str, Tensor]] = dict,
     *,
     to_load: bool = False,
+    shards_are_checked: bool = False,
 ) -> dict[str, Any]:
     """`live` gives the tensors in memory, which can stand in for shared ones whose file is lost.
 
@@ -225,7 +250,9 @@ def read(
             raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {path} was cut short or altered.")
         if (header := headers.read(path)) is None:
             raise ValueError("its header cannot be read")
-        tensors = _shared(path, header, live)
+        if bad := folders.first_bad_file(path, header, read=not shards_are_checked):
+            raise Damaged(f"Checkpoint {checkpoint.id} is damaged: {bad} is missing, or was cut short or altered.")
+        tensors = _shared(path, header, live) | _in_shards(path, header)
         with safe_open(path, "pt") as file:
             tree = json.loads(file.metadata()["wlab.state"])
             for name in file.keys():  # noqa: SIM118
@@ -261,8 +288,16 @@ def _from_bytes(data: Bytes, dtype: torch.dtype, shape: list[int]) -> Tensor:
 
 def shared_with(path: Path) -> dict[str, Tensor]:
     """The tensors that a checkpoint file takes from the files beside it. Any other file has none."""
-    header = headers.read(path)
-    return {name: _shared_tensor(path, header, name) for name in header.shared} if header else {}
+    if (header := headers.read(path)) is None:
+        return {}
+    if bad := folders.first_bad_file(path, header, read=True):
+        raise Damaged(f"{path} has its weights in {bad}, which is missing or damaged.")
+    sharded = {name: tensor.read() for name, tensor in _in_shards(path, header).items()}
+    return sharded | {name: _shared_tensor(path, header, name) for name in header.shared}
+
+
+def _in_shards(path: Path, header: Header) -> dict[str, StoredTensor]:
+    return stored_in(folders.beside(path, header)) if folders.manifest_of(header) else {}
 
 
 def _shared(path: Path, header: Header, live: Callable[[], dict[str, Tensor]]) -> dict[str, StoredTensor]:

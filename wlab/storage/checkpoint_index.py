@@ -13,6 +13,7 @@ from wlab.storage.database import DatabaseReader, damaged
 from wlab.storage.headers import CHECKPOINTS, Header
 from wlab.storage.queries import DAMAGED, Checkpoint
 from wlab.storage.run_folder import DATABASE
+from wlab.storage.shards import folders
 from wlab.storage.writer import Database
 from wlab.text import count, ranges
 
@@ -94,7 +95,7 @@ def _unindexed(reader: DatabaseReader, *, verify: bool) -> list[Checkpoint]:
             raise damaged(folder, f"it is older than {which} beside it, or is another run's")
         if not verify:
             continue
-        if not header or not headers.is_intact(path, header):
+        if not header or not headers.is_intact(path, header) or folders.first_bad_file(path, header, read=True):
             rows.append(unusable_row(number))
         elif header.record:
             rows.append(row_from_record(path, header))
@@ -125,12 +126,14 @@ def remove_partial_files(folder: Path) -> None:
         if re.fullmatch(r"\d+\.partial|\.tmp\w{6}", path.name):
             with suppress(OSError):
                 path.unlink()
+    for number in headers.numbers(folder, folders.PARTIAL):
+        folders.discard(folder, number)
 
 
 def add(database: Database, rows: list[Checkpoint]) -> None:
     """The rows are written with the next transaction. Until then, a restart would find them in the files."""
     found = {row.id: headers.read(headers.path_of(database.path, row.id)) for row in rows if not row.gone}
-    if needs := {str(number): sorted(header.bases) for number, header in found.items() if header and header.shared}:
+    if needs := {str(number): sorted(header.bases) for number, header in found.items() if header and header.has_others}:
         database.set_meta_soon({"shared": database.meta().get("shared", {}) | needs})
     database.index_soon([row.to_row() for row in rows])
 
@@ -148,6 +151,8 @@ def is_there(folder: Path, checkpoint: Checkpoint) -> bool:
     """Whether its file, and those that it shares tensors with, are there in full. It reads only their headers."""
     path = headers.path_of(folder, checkpoint.id)
     if headers.size_of(path) != checkpoint.size or not (header := headers.read(path)):
+        return False
+    if not folders.are_there(path):
         return False
     holders = {base: headers.holder(path.parent, base) for base in header.bases}
     sizes = {base: headers.size_of(holder[0]) or 0 for base, holder in holders.items() if holder}

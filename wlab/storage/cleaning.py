@@ -8,6 +8,7 @@ from wlab.storage import checkpoint_index, headers, queries, shared_tensors
 from wlab.storage.database import DatabaseReader, WriteFailed
 from wlab.storage.retention import Cleaned, Retention
 from wlab.storage.run_folder import Folder, has_run
+from wlab.storage.shards import folders
 from wlab.storage.writer import Database
 
 
@@ -28,6 +29,8 @@ def newest_whole(folder: Path, checkpoints: list[queries.Checkpoint]) -> queries
     for checkpoint in reversed(checkpoints):
         path = headers.path_of(folder, checkpoint.id)
         header = headers.read(path) if headers.matches(path, checkpoint.size, checkpoint.crc32) else None
+        if header and folders.first_bad_file(path, header, read=True):
+            continue
         if header and all(shared_tensors.load(path, header, name) is not None for name in header.shared):
             return checkpoint
     return None

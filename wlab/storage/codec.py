@@ -7,12 +7,14 @@ import base64
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from wlab.surgery.sharding.shards import is_sharded
 from wlab.surgery.stored_tensors import StoredTensor, Values, fills_its_storage, read
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -33,15 +35,26 @@ def encode(state: Any, *, borrow: bool = False) -> tuple[Any, dict[str, Tensor]]
     return encoder.walk(state, ""), encoder.tensors
 
 
+def sharded_tensors(state: Any) -> dict[str, Tensor]:
+    """The DTensors themselves, by the names that `encode` gives them. It names them, but leaves their values out."""
+    encoder = _Encoder(borrow=True)
+    encoder.walk(state, "")
+    return encoder.sharded
+
+
 class _Encoder:
     """A class, because a recursive closure is a reference cycle, which would keep the copies alive."""
 
     def __init__(self, borrow: bool) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.sharded: dict[str, Tensor] = {}
         self._borrow = borrow
         self._borrowed: set[int] = set()  # addresses. safetensors refuses tensors that share memory
 
     def _store(self, tensor: Tensor, path: str) -> str:
+        if is_sharded(tensor):
+            self.sharded[path] = tensor
+            return path
         name = path if path not in self.tensors else f"{path}#{len(self.tensors)}"
         tensor = tensor.detach()
         if self._borrow and _can_borrow(tensor) and tensor.data_ptr() not in self._borrowed:
@@ -103,7 +116,9 @@ class _Decoder:
     def _tensor(self, name: str, device: torch.device) -> Values:
         values = self._tensors[name]
         if values.ndim and self._later(name):
-            return StoredTensor(values.shape, values.dtype, device, lambda: read(values))
+            return (
+                replace(values, device=device) if isinstance(values, StoredTensor) else StoredTensor.of(values, device)
+            )
         return read(values).to(device, copy=True)  # a file's tensors may be unaligned, and that can change sums
 
     def walk(self, node: Any) -> Any:

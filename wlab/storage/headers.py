@@ -39,6 +39,11 @@ class Header(NamedTuple):
         return self.start + begin, end - begin
 
     @property
+    def has_others(self) -> bool:
+        """Whether some of the checkpoint's tensors are in other files, which takes format 2."""
+        return self.metadata["wlab.format"] != "1"
+
+    @property
     def bases(self) -> set[int]:
         return {tensor.base for tensor in self.shared.values()}
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from wlab.storage import headers
 from wlab.storage.database import BranchPath, DatabaseReader
+from wlab.storage.shards import folders
 
 # Why a checkpoint is gone.
 DAMAGED = "is damaged"
@@ -69,14 +70,22 @@ def checkpoints(reader: DatabaseReader, where: str = "", *values: int | str) -> 
 
 def available(reader: DatabaseReader) -> list[Checkpoint]:
     """The checkpoints whose files are there now."""
-    return [c for c in checkpoints(reader) if headers.size_of(headers.path_of(reader.path, c.id)) == c.size]
+    found = [c for c in checkpoints(reader) if headers.size_of(headers.path_of(reader.path, c.id)) == c.size]
+    sharded = set(headers.numbers(reader.path, folders.SHARDS)) | set(map(int, reader.meta().get("shared", {})))
+    return [c for c in found if c.id not in sharded or folders.are_there(headers.path_of(reader.path, c.id))]
+
+
+def listed(reader: DatabaseReader) -> list[Checkpoint]:
+    """The available checkpoints as a user sees them, with their shards counted in their size."""
+    return [c._replace(size=c.size + folders.size_of(reader.path, c.id)) for c in available(reader)]
 
 
 def disk_bytes(folder: Path) -> int:
     """What the checkpoints' files take."""
     suffixes = (headers.WHOLE, headers.REMAINS)
     files = [headers.path_of(folder, n, suffix) for suffix in suffixes for n in headers.numbers(folder, suffix)]
-    return sum(headers.size_of(file) or 0 for file in files)
+    shards = sum(folders.size_of(folder, n) for n in headers.numbers(folder, folders.SHARDS))
+    return shards + sum(headers.size_of(file) or 0 for file in files)
 
 
 def checkpoints_on(reader: DatabaseReader, path: BranchPath) -> list[Checkpoint]:

@@ -43,7 +43,7 @@ class RebuiltIndex:
         self.checkpoints = self._checkpoints()
         self._mark_lost_entries()
         self._place([number for number in paths if number not in self.checkpoints])
-        if shared := {str(n): sorted(header.bases) for n, header in self._files.items() if header.shared}:
+        if shared := {str(n): sorted(header.bases) for n, header in self._files.items() if header.has_others}:
             self.meta["shared"] = self.meta.get("shared", {}) | shared
 
     def _choose_run(self, files: dict[int, Header], readings: list[Remains]) -> str | None:

@@ -11,6 +11,7 @@ from wlab.storage import checkpoint_index, headers, queries, shared_tensors
 from wlab.storage.database import BranchPath
 from wlab.storage.headers import REMAINS, WHOLE
 from wlab.storage.queries import REMOVED, Checkpoint
+from wlab.storage.shards import folders
 from wlab.storage.writer import Database
 from wlab.text import count, ranges
 
@@ -55,6 +56,7 @@ class Retention:
             for suffix in (REMAINS, WHOLE)
             for n in headers.numbers(self._folder, suffix)
         }
+        self._shard_sizes = {n: folders.size_of(self._folder, n) for n in headers.numbers(self._folder, folders.SHARDS)}
         found = {n: headers.read(headers.path_of(self._folder, n)) for n in headers.numbers(self._folder)}
         self._files = set(found)
         self._shared = {number: header.shared for number, header in found.items() if header and header.shared}
@@ -106,7 +108,8 @@ class Retention:
         keep |= {c.id for c in self._automatic[-KEEP_AUTOMATIC:]}
         if budget is None:
             whole = (c.size + sum(t.size for t in self._shared.get(c.id, {}).values()) for c in self._stored[-1:])
-            budget = self._bytes(self._fixed) + max(DEFAULT_BUDGET, DEFAULT_WHOLE * sum(whole))
+            shards = sum(self._shard_sizes.get(c.id, 0) for c in self._stored[-1:])
+            budget = self._bytes(self._fixed) + max(DEFAULT_BUDGET, DEFAULT_WHOLE * (sum(whole) + shards))
         self._keep_only(self._within(keep, budget))
 
     def clean(self, budget: int | None, *, dry_run: bool) -> Cleaned:
@@ -147,7 +150,8 @@ class Retention:
         return needed if base not in self._pinned and needed < _WORTH_REWRITING * size else size
 
     def _bytes(self, keep: set[int]) -> int:
-        whole = sum(self._sizes.get(number, 0) for number in self._files - (self._ids - keep))
+        staying = self._files - (self._ids - keep)
+        whole = sum(self._sizes.get(number, 0) + self._shard_sizes.get(number, 0) for number in staying)
         return whole + sum(self._size_of_remains(*item) for item in self._wanted(keep).items())
 
     def _keep_only(self, keep: set[int]) -> list[int]:
@@ -160,6 +164,7 @@ class Retention:
         wanted = self._wanted(keep)
         for checkpoint in reversed(dropped):  # newest first, so that a crash leaves none without its tensors
             path = headers.path_of(folder, checkpoint.id)
+            folders.remove(folder, checkpoint.id)
             if checkpoint.id in wanted:
                 path.rename(path.with_suffix(REMAINS))
             else:

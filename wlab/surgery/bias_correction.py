@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from wlab.surgery.freezing import UpdateScaler
 from wlab.surgery.optimizer_state import group_of, state_of
-from wlab.surgery.sharding.shards import local
 from wlab.surgery.sharding.loading import own_part
+from wlab.surgery.sharding.shards import local
 from wlab.surgery.transaction import ABSENT, Transaction, memory_order
 
 MATURE = 2**30  # the age of a weight that needs no correction

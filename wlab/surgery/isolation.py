@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from wlab.surgery.layers import class_of
 from wlab.surgery.rng import CPU, fork_rng
 from wlab.surgery.weight_guard import weights_restored
 
@@ -16,7 +17,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 def is_users(module: nn.Module) -> bool:
     """Whether the module's class comes from outside torch."""
-    return not type(module).__module__.startswith("torch.")
+    return not class_of(module).__module__.startswith("torch.")
 
 
 def own_attributes(module: nn.Module) -> list[str]:

@@ -1,7 +1,7 @@
 """A model and its optimizer, seen as layers of neurons."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -314,6 +314,10 @@ class Network:
     def count_flops(self) -> float:
         """The FLOPs of the forward pass, per sample."""
         return self.graph.flops / self.samples
+
+    def running_alone(self) -> AbstractContextManager[None]:
+        """Wraps a forward pass that wlab makes only for its shapes, and in which other ranks have no part."""
+        return nullcontext()
 
     def retrace(self) -> Graph:
         return trace(self.model, self._traced_layers, self.forward, self.device, self.graph.carried)[0]

@@ -13,6 +13,7 @@ class StoredTensor:
     dtype: torch.dtype
     device: torch.device  # where it belongs
     read: Callable[[], Tensor]  # gives the values on the host. They must be neither changed nor kept
+    read_block: Callable[[tuple[slice, ...]], Tensor] | None = None  # if a part can be read without the rest
 
     @classmethod
     def of(cls, values: Tensor, device: torch.device) -> "StoredTensor":

@@ -1,6 +1,6 @@
 """Which commands a run does not offer, and why. docs/own-loop.md has the table for users.
 
-That follows from the parts that its state lacks, from whether its model is sharded, and from whether it has several ranks.
+That follows from the parts that its state lacks, from whether its model is sharded, and from its number of ranks.
 """
 
 from collections import defaultdict

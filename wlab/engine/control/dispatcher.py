@@ -17,6 +17,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import Edit, Restore, SettingsEdit, SkipBatch, Undo
 from wlab.engine.history import editor, restore, undo
 from wlab.errors import Refused, WlabError
+from wlab.surgery.sharding.ranks import RanksAway
 from wlab.text import Note
 
 _LATER = object()  # in place of a reply that will be sent when the command's work is done
@@ -75,7 +76,7 @@ class Dispatcher:
         if not urgent and (self._deferred or self._must_wait(command)):
             self._deferred.append((command, future))
             return
-        if not future.set_running_or_notify_cancel():
+        if not future.running() and not future.set_running_or_notify_cancel():
             return
         try:
             if not urgent:
@@ -83,6 +84,9 @@ class Dispatcher:
             outcome = self._dispatch(command, future)
         except WlabError as error:
             outcome = error
+            if isinstance(error, RanksAway) and self.reads_only:
+                self._deferred.append((command, future))
+                return
         except Exception as error:  # user code, or a lack of memory. Any edit is rolled back, and training goes on
             what, code = "The request failed", "request_failed"
             if frames.out_of_memory(error):

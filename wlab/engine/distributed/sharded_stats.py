@@ -1,6 +1,5 @@
 """The neuron statistics of a sharded model. Each rank follows its own weights, and the ranks add up their sums."""
 
-import math
 from collections.abc import Iterator
 from statistics import median_low
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wlab.engine.training.neuron_stats import DIFFERENCE_COLUMNS, NeuronStats
+from wlab.engine.training.neuron_stats import NeuronStats, sample_stride
 from wlab.engine.training.state import State
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Layer, Part
@@ -100,13 +99,13 @@ def _load(state: State, tx: Transaction, saved: dict[str, Any]) -> None:
 
 
 def _pieces(layer: Layer) -> Iterator[tuple[str, str, slice, Part, int]]:
-    """This rank's weights and biases, each with a key, its column, its neurons, and the stride at which to sample it."""
+    """This rank's weights and biases, each with a key, its column, its neurons, and the stride of its sample."""
     for place, part in enumerate([] if layer.unsupported else layer.parts()):
         if part.role not in ("weight", "bias"):
             continue
         held: list[tuple[slice, Part]] = [(slice(0, layer.neurons), part)]
         if isinstance(part, ShardedPart):
             held = [(piece.neurons, piece.part) for piece in part.pieces()]
-        stride = math.ceil(part.width / DIFFERENCE_COLUMNS)
+        stride = sample_stride(layer, part)
         for number, (neurons, own) in enumerate(held):
             yield f"{place}/{number}", f"{part.role}_difference", neurons, own, stride

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from wlab import frames
+from wlab.engine.distributed.sharded_checkpoints import with_source, write_shards
 from wlab.engine.inspection.watchpoints import Watchpoints
 from wlab.engine.training.host_copies import return_freed_memory
 from wlab.engine.training.state import State
@@ -23,6 +25,7 @@ from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.queries import Checkpoint
 from wlab.storage.retention import Cleaned, Retention
+from wlab.storage.shards import folders
 from wlab.storage.writer import Database, FolderLost
 from wlab.surgery.transaction import Transaction
 
@@ -104,7 +107,8 @@ class CheckpointManager:
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
                 code="out_of_memory",
             ) from error
-        return StateCopy(state.step, state.age, dict(state.metrics), tree, tensors, state.revision)
+        shards = state.sharded and partial(write_shards, state.sharded, list(whole["network"]["youth"]))
+        return StateCopy(state.step, state.age, dict(state.metrics), tree, tensors, state.revision, shards)
 
     @property
     def _model_is_large(self) -> bool:
@@ -134,7 +138,7 @@ class CheckpointManager:
     @contextmanager
     def state_for_snapshot(self) -> Iterator[StateCopy | StagedCheckpoint]:
         """Keeps the present state for `save_copy` through an edit that may yet be refused. A large one is on disk."""
-        if not self._model_is_large:
+        if not self._model_is_large and not self._state.sharded:
             yield self.copy_state()
             return
         self.wait()
@@ -165,6 +169,9 @@ class CheckpointManager:
         if self.holding() and kind != "manual":
             return
         self.find_a_folder()
+        if self._state.sharded:
+            then(self._save_on_all_ranks(kind))
+            return
         copies, place = [self.copy_state()], self._next_place(kind)
         pending = PendingCheckpoint(place.number, copies[0].revision, copies[0].age, Future())
 
@@ -180,6 +187,15 @@ class CheckpointManager:
         self._pending = pending, then
         self._note_saved(pending.number, self._state.revision)
         pending.file.add_done_callback(lambda _: self.call_soon(self._finish_if_written))
+
+    def _save_on_all_ranks(self, kind: str) -> int | Refused:
+        """The other ranks take orders only from the training thread, so training waits."""
+        try:
+            number = self.save_copy(self.copy_state(borrow=True), kind)
+        except Refused as error:
+            return error
+        self.remove_old(spare=number)
+        return number
 
     def find_a_folder(self) -> list[str]:
         """If the run folder is lost, make a new one for the checkpoint that follows. Returns notes."""
@@ -200,7 +216,8 @@ class CheckpointManager:
         return self._state.recipe.keep_seconds if self._state.has("recipe") else 0
 
     def _next_place(self, kind: str) -> Place:
-        taken = [n for suffix in (headers.WHOLE, headers.REMAINS) for n in headers.numbers(self._database.path, suffix)]
+        suffixes = (headers.WHOLE, headers.REMAINS, folders.SHARDS)
+        taken = [n for suffix in suffixes for n in headers.numbers(self._database.path, suffix)]
         number = max([self._last, *taken]) + 1
         return Place(number, self._metrics_log.branch, self._journal.last, kind, self._keep_seconds)
 
@@ -292,7 +309,8 @@ class CheckpointManager:
             return self.copy_state(borrow=True).tensors
 
         self.note_memory_use()
-        return checkpoint_files.read(self._database.path, checkpoint, self._state.device, live, to_load=True)
+        saved = checkpoint_files.read(self._database.path, checkpoint, self._state.device, live, to_load=True)
+        return with_source(saved, self._database.path, checkpoint) if self._state.sharded else saved
 
     def load_newest(self, tx: Transaction, path: BranchPath) -> tuple[Checkpoint, list[Checkpoint]]:
         """Load the newest checkpoint on the path that can be read. Returns it, and the newer ones that cannot."""

@@ -86,6 +86,8 @@ def _unchecked(stats: DoctorStats, losses: Losses) -> list[str]:
         skipped.append("dead neurons (needs 1,000 training samples)")
     if all(layer.gradient is None for layer in stats.layers):
         skipped.append("gradient problems (needs one more step)")
+    if stats.sharded:
+        skipped.append("saturated neurons (needs a model that is not sharded)")
     if stats.records is None:
         skipped.append("wrong labels (needs a recorded class for each sample)")
     if skipped:

@@ -50,6 +50,7 @@ class DoctorStats(NamedTuple):
     weighted: bool  # the loss has class weights
     non_finite_buffers: list[str]  # running statistics that are not finite
     why_loss_is_not_progress: str | None
+    sharded: bool = False  # so no batch was run to measure the activations
 
 
 def measure(state: State) -> DoctorStats:
@@ -78,6 +79,7 @@ def measure(state: State) -> DoctorStats:
         weighted=any(getattr(state.task.loss, name, None) is not None for name in ("weight", "pos_weight")),
         non_finite_buffers=non_finite_buffers,
         why_loss_is_not_progress=why_loss_is_not_progress(state),
+        sharded=state.sharded is not None,
     )
 
 
@@ -94,6 +96,8 @@ def _measure_layers(state: State) -> list[LayerStats]:
         dead = state.neurons.dead(layer)
         gradient = None
         if learns and (grad := layer.weight.grad) is not None:
+            if state.sharded:
+                grad = layer.parts()[0].read(np.arange(layer.neurons), gradients=True)
             gradient = _mean_magnitude(grad.coalesce().values() if grad.is_sparse else grad)
         # An update that was measured at a learning rate of 0 says nothing about another learning rate.
         update = state.neurons.updates.get(layer.id) if learns and (lr_when_measured or not lr) else None
@@ -130,7 +134,7 @@ def _activations(state: State) -> tuple[dict[Layer, NDArray[Any]], dict[Layer, N
         layer for layer in network.layers if layer.saturating_activation and why_fixed(network.graph, layer) != OUTPUT
     ]
     layers += [layer for layer in network.layers if state.neurons.dead(layer).any()]
-    if not layers:
+    if not layers or state.sharded:
         return saturation, far_below_zero
 
     def measure_output(layer: Layer, module: object, args: object, output: Tensor) -> None:

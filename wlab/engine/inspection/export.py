@@ -2,11 +2,14 @@
 
 import io
 import logging
+import mmap
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,18 +26,23 @@ from wlab.surgery import exported_weights, output_probe
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
+from wlab.surgery.sharding import export as sharded_export
+from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.tracing.tracer import tensors_in
 
 _LABELS = ("labels", "label", "targets", "target", "y")
 
 
 class Exported(NamedTuple):
-    data: Callable[[], bytes]  # may be called on any thread
+    data: Callable[[], bytes | mmap.mmap]  # may be called on any thread
     notes: list[str]
     step: int
 
 
-def export(state: State, kind: str) -> Exported:
+def export(state: State, kind: str, folder: Path | None = None) -> Exported:
+    """A sharded model goes through a temporary file in `folder`."""
+    if state.sharded and kind in ("safetensors", "pt2"):
+        return Exported(_gather_into_file(state.sharded, kind, folder), [], state.step)
     if kind == "safetensors":
         return Exported(partial(_file_of, *exported_weights.contents(state.network)), [], state.step)
     if kind != "pt2":
@@ -66,6 +74,21 @@ def _file_of(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
     tensors.clear()
     return_freed_memory()
     return data
+
+
+def _gather_into_file(network: ShardedNetwork, kind: str, folder: Path | None) -> Callable[[], mmap.mmap]:
+    if kind == "pt2":
+        raise Refused(
+            "A .pt2 file needs the whole model, which no rank has under FSDP. Export a .safetensors file instead.",
+            code="unsupported_by_run",
+        )
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            sharded_export.write(network, file)
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise Refused(f"Cannot write a temporary file in {folder}: {error.strerror}.", code="export_failed") from None
+    return lambda: data
 
 
 @contextmanager

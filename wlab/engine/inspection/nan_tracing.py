@@ -21,6 +21,7 @@ from wlab.text import plural, ranges
 
 MAX_SEARCH_STEPS = 64  # of the bisection that looks for the samples
 _UNTRACED = "It arises in code of your own loop, which wlab cannot run again."
+_SHARDED = "Under FSDP, wlab cannot run the batch again to find the cause."
 
 
 def by_sample(tensor: Tensor, size: int) -> Tensor | None:
@@ -135,9 +136,11 @@ def diagnose(state: State, batch: Batch, error: NonFinite) -> Fault:
     """Trace a non-finite step to its module and samples. The buffers and RNG state must be as at the step's start."""
     parts = micro_batches.of(state, batch)
     task = state.task
-    if task.observed and not (task.repeatable and any(_is_non_finite_on(state, part.data) for part in parts)):
+    repeatable = task.repeatable and not state.sharded
+    if task.observed and not (repeatable and any(_is_non_finite_on(state, part.data) for part in parts)):
         ids = [i for part in parts for i in sample_ids(state, part, non_finite_rows(part.data, part.size) or [])]
-        cause = f"The data of {_name_samples(ids)} is itself not finite." if ids else _UNTRACED
+        untraced = _SHARDED if state.sharded else _UNTRACED
+        cause = f"The data of {_name_samples(ids)} is itself not finite." if ids else untraced
         return Fault(state.step + 1, f"Step {state.step + 1:,}: {error}. {cause}", None, ids, non_finite=True)
     *earlier, failing = parts
     with preserve_state(state.stateful_modules(), state.device) if earlier else nullcontext():

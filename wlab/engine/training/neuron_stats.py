@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from wlab.engine.training.host_copies import to_host, to_host_soon
 from wlab.surgery.freezing import NEW, Floats, carry
-from wlab.surgery.layers import Ints, Layer
+from wlab.surgery.layers import Ints, Layer, Part
 from wlab.surgery.network import Network
 from wlab.surgery.transaction import ABSENT, Transaction
 
@@ -296,15 +296,19 @@ def _ends_window(step: int) -> bool:
     return step % DIFFERENCE_WINDOW == 0 or (step < DIFFERENCE_WINDOW and not step & (step - 1))
 
 
+def sample_stride(layer: Layer, part: Part) -> int:
+    """The step between those of a neuron's values in this tensor that are sampled."""
+    return math.ceil(part.width / min(MAX_COLUMNS, max(MIN_COLUMNS, DIFFERENCE_VALUES // layer.neurons)))
+
+
 def _sampled(layer: Layer) -> dict[str, Tensor]:
     """A copy of the layer's weights and biases, with a row for each neuron and some of each tensor's columns."""
     if layer.unsupported:
         return {}
     found: dict[str, list[Tensor]] = {}
-    columns = min(MAX_COLUMNS, max(MIN_COLUMNS, DIFFERENCE_VALUES // layer.neurons))
     for part in layer.parts():
         if part.role in ("weight", "bias"):
             rows = part.rows().reshape(layer.neurons, -1)
-            rows = rows[:, :: math.ceil(rows.shape[1] / columns)]
+            rows = rows[:, :: sample_stride(layer, part)]
             found.setdefault(f"{part.role}_difference", []).append((rows.abs() if rows.is_complex() else rows).float())
     return {name: torch.cat(blocks, dim=1) for name, blocks in found.items()}

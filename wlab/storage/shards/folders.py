@@ -35,6 +35,12 @@ def first_bad_file(path: Path, header: Header, *, read: bool) -> Path | None:
     return None
 
 
+def are_there(path: Path) -> bool:
+    """Whether the shards of this checkpoint file, if it has any, are there in full. It does not read them."""
+    header = headers.read(path)
+    return header is None or first_bad_file(path, header, read=False) is None
+
+
 def size_of(folder: Path, number: int) -> int:
     """What a checkpoint's shards take on the disk. `folder` is the run's."""
     try:

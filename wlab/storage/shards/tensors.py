@@ -78,7 +78,9 @@ def stored_in(folder: Path) -> dict[str, StoredTensor]:
     for name, entry in json.loads((folder / _INDEX).read_text()).items():
         read_block = partial(_read_block, folder, entry)
         whole = partial(read_block, tuple(slice(0, size) for size in entry["shape"]))
-        tensors[name] = StoredTensor(torch.Size(entry["shape"]), getattr(torch, entry["dtype"]), _CPU, whole, read_block)
+        tensors[name] = StoredTensor(
+            torch.Size(entry["shape"]), getattr(torch, entry["dtype"]), _CPU, whole, read_block
+        )
     return tensors
 
 

@@ -42,7 +42,9 @@ def gathered(network: ShardedNetwork, tensor: Tensor) -> Tensor:
     if not is_sharded(tensor):
         return tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    for block, shard in filter(None, network.ranks.collect(_own_shard, list(network.units.parameters).index(id(tensor)))):
+    for block, shard in filter(
+        None, network.ranks.collect(_own_shard, list(network.units.parameters).index(id(tensor)))
+    ):
         whole[block] = shard
     return whole
 

@@ -45,7 +45,7 @@ class Piece(NamedTuple):
 
 
 def _overlaps(held: slice, length: int, blocks: int) -> Iterator[tuple[int, slice, slice]]:
-    """For each of some equal blocks that `held` reaches into: its number, and the overlap in the block and in `held`."""
+    """For each of the equal blocks that `held` meets: its number, and the overlap in the block and in `held`."""
     for number in range(blocks):
         first = number * length
         start, stop = max(held.start, first), min(held.stop, first + length)

@@ -23,7 +23,7 @@ def units_of(model: nn.Module) -> list[Any]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the gathered weights that a forward pass has left. All ranks must do so, or they would gather out of step."""
+    """Drop the gathered weights that a forward pass has left. All ranks must do so, since gathering takes all."""
     for unit in units_of(model):
         unit.reshard()
 

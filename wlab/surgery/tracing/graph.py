@@ -236,6 +236,13 @@ class Graph:
     def slot(self, tensor: Tensor, axis: int) -> Slot | None:
         return self._by_axis.get((id(tensor), axis))
 
+    def replace_tensors(self, by_id: dict[int, Tensor]) -> None:
+        """Have the slots belong to other tensors of the same shapes."""
+        self.slots = [slot._replace(tensor=by_id.get(id(slot.tensor), slot.tensor)) for slot in self.slots]
+        self._by_axis = {}
+        for slot in self.slots:
+            self._by_axis.setdefault((id(slot.tensor), slot.axis), slot)
+
     def slot_of(self, label: int) -> Slot:
         return self.slots[bisect_right(self._starts, label) - 1]
 
