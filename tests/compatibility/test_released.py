@@ -14,7 +14,13 @@ from compatibility import inventory, session
 
 RELEASE = "d515848"
 HERE = Path(__file__).parent
-ADDED_KEYS = {"checkpoint header wlab.index", "checkpoint header wlab.crc32"}  # which the release passes over
+# The release passes over these.
+ADDED_KEYS = {
+    "checkpoint header wlab.index",
+    "checkpoint header wlab.crc32",
+    "meta bucket_bytes",
+    "meta watchpoints.hits[].rank",
+}
 
 
 def stored(name):

@@ -29,6 +29,7 @@ class Hit(NamedTuple):
     samples: list[int]
     message: str
     time: float
+    rank: int | None = None
 
 
 class Suspension(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 
 from wlab.engine.data import user_generators
 from wlab.engine.data.sample_records import reordered_note
+from wlab.engine.distributed import gradient_averaging
 from wlab.engine.distributed.control_group import ControlGroup
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.training.state import State
@@ -105,8 +106,10 @@ def _open(
     seed = earlier["fingerprint"]["seed"] if options.resume and host.knows_origin else options.seed
     earlier_flags = earlier.get("flags", {})
     recipe = recipe.after(recipe_flags.stored(earlier_flags))
+    # The buckets decide the order of the sums, so a run keeps those that it began with.
+    bucket_bytes = earlier.get("bucket_bytes") if earlier else gradient_averaging.BUCKET_BYTES
     if control_group:
-        control_group.send((seed, recipe, earlier.get("environment", {}).get("threads")))
+        control_group.send((seed, recipe, earlier.get("environment", {}).get("threads"), bucket_bytes))
 
     def fine_tune(network: Network) -> None:
         host.remarks += recipe.fine_tuned(network)
@@ -133,7 +136,7 @@ def _open(
         file=target.path,
         fingerprint=fingerprints.fingerprint(target.digest, state, fingerprints.SERVED),
         first_event=f"Started {target.path.name} with seed {seed}.",
-        meta={"flags": flags, "launch": for_replay},
+        meta={"flags": flags, "launch": for_replay, "bucket_bytes": bucket_bytes},
     )
     host.check_resumable(state, origin)  # before the flags, whose refusal would hide the real cause
     if earlier and not earlier_flags and not host.knows_origin:  # its checkpoints have had these flags applied
@@ -152,6 +155,8 @@ def _open(
     origin.exact = not why_inexact
     origin.notes = why_inexact + _limits(state)
     run = host.open(state, origin, control_group, paused=options.paused, unattended=options.exit)
+    if run.rank_sync:
+        run.rank_sync.averager.bucket_bytes = bucket_bytes
     if earlier:
         start_flags.submit_changed_flags(run, edits, flags)
     return file
@@ -173,11 +178,13 @@ def join(options: Options, control_group: ControlGroup) -> WorkerRun | None:
     """Build the run on a rank other than 0. Returns None if rank 0 could not start; that rank reports why."""
     if (message := control_group.receive(0)) is None:
         return None
-    seed, recipe, threads = message
+    seed, recipe, threads, bucket_bytes = message
     torch.set_num_threads(threads or torch.get_num_threads())
     target, device = Target.parse(options.file), pick_device(options.device)
     _, state = _build(options, target, seed, device, recipe, None, control_group)
-    return WorkerRun(control_group, state)
+    run = WorkerRun(control_group, state)
+    run.rank_sync.averager.bucket_bytes = bucket_bytes
+    return run
 
 
 def pick_device(name: str) -> torch.device:

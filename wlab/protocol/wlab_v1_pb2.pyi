@@ -25,7 +25,7 @@ class Fault(_message.Message):
     def __init__(self, step: _Optional[int] = ..., message: _Optional[str] = ..., module: _Optional[str] = ..., samples: _Optional[_Iterable[int]] = ..., frames: _Optional[str] = ...) -> None: ...
 
 class Hit(_message.Message):
-    __slots__ = ("watchpoint", "condition", "target", "step", "module", "tensor", "slot", "samples", "message", "time")
+    __slots__ = ("watchpoint", "condition", "target", "step", "module", "tensor", "slot", "samples", "message", "time", "rank")
     WATCHPOINT_FIELD_NUMBER: _ClassVar[int]
     CONDITION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class Hit(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     watchpoint: int
     condition: str
     target: str
@@ -46,7 +47,8 @@ class Hit(_message.Message):
     samples: _containers.RepeatedScalarFieldContainer[int]
     message: str
     time: float
-    def __init__(self, watchpoint: _Optional[int] = ..., condition: _Optional[str] = ..., target: _Optional[str] = ..., step: _Optional[int] = ..., module: _Optional[str] = ..., tensor: _Optional[str] = ..., slot: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., message: _Optional[str] = ..., time: _Optional[float] = ...) -> None: ...
+    rank: int
+    def __init__(self, watchpoint: _Optional[int] = ..., condition: _Optional[str] = ..., target: _Optional[str] = ..., step: _Optional[int] = ..., module: _Optional[str] = ..., tensor: _Optional[str] = ..., slot: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., message: _Optional[str] = ..., time: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Suspension(_message.Message):
     __slots__ = ("step", "node", "message", "hits")

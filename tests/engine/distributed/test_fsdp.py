@@ -166,7 +166,7 @@ def test_what_fails_on_one_rank_changes_none(start, tmp_path):
         lambda: run.sort("block.up", "weight_norm"),
         lambda: run.export(tmp_path / "model.pt2"),
         lambda: run.tensor("wide.weight"),
-        lambda: run.watch("nan"),
+        run.step_node,
         run.graph,
     ):
         with refused("unsupported_by_run"):
@@ -214,6 +214,49 @@ def test_what_fails_on_one_rank_changes_none(start, tmp_path):
     max(newest.glob("*.distcp")).write_bytes(b"")
     usable = wlab.repair(job.folder).checkpoints
     assert head in usable and int(newest.stem) not in usable
+
+
+def test_watchpoints_judge_the_whole_of_a_sharded_tensor(start):
+    one, three = start("one", None), start("sharded", 3)
+    jobs = one.connect(), three.connect()
+
+    def hits(condition, module, on):
+        """Those of one process and of the ranks, within two steps."""
+        found = []
+        for job in jobs:
+            number, start = job.run.watch(condition, module, on=on).values["id"], job.run.status().step
+            job.run.step(2)
+            found.append([hit for hit in job.run.hits() if hit.watchpoint == number])
+            job.run.unwatch()
+            if left := start + 2 - job.run.status().step:
+                job.run.step(left)
+        assert [hit[1:7] for hit in found[0]] == [hit[1:7] for hit in found[1]], condition
+        return found
+
+    for job in jobs:
+        job.run.zero("block.up", [0, 1, 2, 3, 4])  # all that rank 0 has
+        job.run.freeze("block.up", [0, 1, 2, 3, 4])
+        job.run.freeze("narrow")  # of which rank 2 has nothing
+        job.run.override("wide", [9], biases=[50.0])
+    for condition in ("zero", "unchanged", "mean < 0.01", "absmax < 0.01", "min > -0.01"):
+        assert hits(condition, "block.up.weight", "weights") == [[], []]
+    assert hits("unchanged", "narrow.weight", "weights")[1][0].rank is None
+    for condition, on in (("mean > 0", "weights"), ("mean > 0", "gradients"), ("max < 99", "weights")):
+        (whole,), (joined_up,) = hits(condition, "block.up.weight", on)
+        assert whole.message == joined_up.message  # with the same figure
+    assert [hit.rank for hit in hits("max > 40", "wide.bias", "weights")[1]] == [2]
+    (whole,), (on_ranks,) = hits("max > 40", "wide", "activations")
+    assert on_ranks.rank == 0 and "also hit on ranks 1,2" in on_ranks.message and whole.rank is None
+    assert_close(three.tensors(), one.tensors())
+
+    three.run.watch("nan", on="gradients")
+    three.all[1].peek("spoilt.append(float('nan'))")
+    before = bits(three.tensors())
+    three.run.step(3)
+    assert [(hit.rank, hit.tensor) for hit in three.run.status().suspension.hits] == [(1, "wide.bias")]
+    assert three.run.layers() and three.run.checkpoint().checkpoint
+    assert bits(three.tensors()) == before and three.run.status().state == "fault"
+    three.stop()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

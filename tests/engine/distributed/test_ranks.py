@@ -108,7 +108,7 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
         assert read(two) == pytest.approx(read(one), abs=1e-4)
     assert two.metrics()["train-loss"] == pytest.approx(one.metrics()["train-loss"], abs=1e-5)
     with refused("unsupported_by_run"):
-        two.watch("nan")
+        two.step_node()
 
     time.sleep(3.5)
     (tmp_path / "spoil").touch()
@@ -153,14 +153,20 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     ):
         edit()
         run.step(3)
+    run.watch("max > -1", "0")
+    run.step(3)
+    (hit,) = run.status().suspension.hits
+    assert (hit.step, hit.rank, hit.module) == (43, 0, "0") and "also hit on rank 1" in hit.message
+    run.unwatch()
+    run.step(2)
     run.stop()
     assert run.end() == 0, run.err
     first, second = ([line[0] for line in own] for own in notes(tmp_path))
-    assert first == second and len(first) == 54
-    assert len(set(first)) == 52  # every step moved the weights, but for the two at a learning rate of 0
+    assert first == second and len(first) == 56
+    assert len(set(first)) == 54  # every step moved the weights, but for the two at a learning rate of 0
 
 
-def test_under_fsdp_the_rest_is_refused_by_name(torchrun, tmp_path):
+def test_metrics_and_denials_under_fsdp(torchrun, tmp_path):
     run = torchrun("run", "--paused", DDP, "sharded")
     run.deny("0-9")
     run.set(lr=0.001)
@@ -171,8 +177,5 @@ def test_under_fsdp_the_rest_is_refused_by_name(torchrun, tmp_path):
     assert [(group.optimizer, group.size) for group in run.optimizers()] == [("Adam", run.status().parameters)]
     assert run.doctor().notes
     assert min(i for own in settled(run, tmp_path) for line in own for i in line[1:]) == 10
-    for call in (lambda: run.freeze(0), run.checkpoint, run.layers, lambda: run.export(tmp_path / "a.pt2")):
-        with refused("unsupported_by_run", "FSDP"):
-            call()
     run.stop()
     assert run.end() == 0, run.err

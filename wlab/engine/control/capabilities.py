@@ -27,7 +27,7 @@ _NEEDS = (
 )
 _NEEDS_NETWORK = (WEIGHT_EDITS, "layers", "checkpoint", "restore", "export", "watch add", "step --node")
 _NEEDS_ONE_PROCESS = (
-    (("watch add", "step --node"), "one rank cannot stop within a step while the others go on"),
+    (("step --node",), "one rank cannot stop within a step while the others go on"),
     (("replay",), "a replay has one process, and the run has several"),
 )
 _RESHAPING = [row.command for row in WEIGHT_OPERATIONS.values() if row.changes_shapes]
@@ -40,7 +40,7 @@ def unsupported_by(state: State, ranks: int) -> Unsupported:
         unsupported |= dict.fromkeys(_NEEDS_NETWORK, state.why_no_network)
     if state.sharded:
         unsupported |= dict.fromkeys(_RESHAPING, RESHAPING)
-        unsupported |= dict.fromkeys(("watch add", "step --node", "graph", "tensor"), RUNNING_ALONE)
+        unsupported |= dict.fromkeys(("step --node", "graph", "tensor"), RUNNING_ALONE)
     if ranks > 1:
         for commands, reason in _NEEDS_ONE_PROCESS:
             for command in commands:

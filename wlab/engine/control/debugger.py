@@ -1,40 +1,37 @@
 """Suspends a step partway: when a watchpoint hits, or after a module has run. It costs nothing when not in use."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
+from torch import nn
 
 from wlab.engine.control.command_queue import CommandQueue
 from wlab.engine.control.commands import Watch
 from wlab.engine.control.run_control import RunControl
 from wlab.engine.control.status import Suspension
 from wlab.engine.data.batches import Batch
+from wlab.engine.distributed.rank_watching import MainWatching, RankFindings, TensorRequest
 from wlab.engine.edits.reply import Reply
 from wlab.engine.history.run_history import RunHistory
-from wlab.engine.inspection import nan_tracing
-from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of, statistics_of
-from wlab.engine.inspection.queued_tests import QueuedTest, QueuedTests
-from wlab.engine.inspection.tensor_capture import CapturedStep, CapturedTensor, Recompute, TensorCapture, outputs_in
-from wlab.engine.inspection.watchpoints import TARGETS, Hit, Values, Watchpoint, parse_condition
+from wlab.engine.inspection.module_graph import ROOT, Modules, parameters_of
+from wlab.engine.inspection.step_watcher import StepWatcher, WatchedStep
+from wlab.engine.inspection.tensor_capture import CapturedTensor, Recompute
+from wlab.engine.inspection.watchpoints import TARGETS, Finding, Hit, Watchpoint, parse_condition
 from wlab.engine.training.nan_guard import Fault
 from wlab.engine.training.task import has_replicas
 from wlab.errors import Refused
-from wlab.surgery.isolation import preserve_state
 from wlab.surgery.sharding.network import RUNNING_ALONE
-from wlab.text import Note, count, plural, ranges, suggest
+from wlab.text import Note, count, suggest
 
 UPDATE = "update"  # the name of the stop between the backward pass and the optimizer update
 _REPLICATED = (
     "nn.DataParallel gives each replica a part of the batch, so only nan, inf, nonfinite, `max >`, `min <` and "
     "`absmax >` are tested on activations. A hit suspends the step before its update."
 )
+_ON_RANKS = "Each rank tests its own tensors, and a hit suspends the step on all ranks before its update."
 
 
 class Interrupted(BaseException):
@@ -49,20 +46,6 @@ class _Goal(NamedTuple):
 
     module: nn.Module | str | None  # None is the next node. A string is UPDATE, or a name that is never reached
     future: Future[Any]
-
-
-@dataclass
-class _DebuggedStep:
-    batch: Batch
-    record: CapturedStep
-    queues_tests: bool  # of tensors on an accelerator, in place of a sync for each
-    queued: QueuedTests = field(default_factory=QueuedTests)
-    gradient_hits: list[Hit] = field(default_factory=list)
-    position: int = 0  # how many possible stops it has passed
-    fired: set[int] = field(default_factory=set)  # a watchpoint hits once in a step, at its first module
-    # The last output that was tested, and against what. Enclosing modules often return that same tensor.
-    tested_output: object = None
-    tested_points: list[Watchpoint] | None = None
 
 
 class _InterruptedStep(NamedTuple):
@@ -81,6 +64,7 @@ class Debugger:
         control: RunControl,
         command_queue: CommandQueue,
         wait: Callable[[], bool],
+        ranks: MainWatching | None,
         *,
         unattended: bool,
     ) -> None:
@@ -91,30 +75,35 @@ class Debugger:
         self._command_queue = command_queue
         self._wait = wait
         self._unattended = unattended
-        self._hooks = ExitStack()
-        self._step: _DebuggedStep | None = None
+        self._ranks = ranks
+        self._watcher = StepWatcher(self._state, self._tested_points, self._reached)
+        self._position = 0  # how many possible stops the step has passed
+        self._early: list[Finding] = []  # on several ranks, what this one has found before the backward pass
         self._goal: _Goal | None = None
         self._interrupted: _InterruptedStep | None = None
         self._suspension: Suspension | None = None
         self._repeated_step: int | None = None  # a queued test has hit in it, so it is taken again to stop there
-        self.inside = False  # commands are being answered in the middle of a step
         self.listening = False  # a debugger is connected
         # A step of a user's own loop cannot be abandoned, so it runs to its end for a command. This is its number.
         self.released: int | None = None
 
-    @cached_property
+    @property
     def modules(self) -> Modules:
         self._require_whole_model()
-        return Modules(self._state.network)
+        return self._watcher.modules
 
-    @cached_property
-    def _capture(self) -> TensorCapture:
-        return TensorCapture(self._state, self.modules)
+    @property
+    def inside(self) -> bool:
+        """Whether commands are being answered in the middle of a step."""
+        return self._watcher.muted
 
-    @cached_property
-    def _originals(self) -> dict[int, nn.Module]:
-        """A replica of nn.DataParallel shares its dict of hooks with the module that it was made from."""
-        return {id(module._forward_hooks): module for module in self.modules.names}
+    @property
+    def for_ranks(self) -> list[Watchpoint]:
+        """The watchpoints that all ranks are to test in the next step."""
+        return [] if self._control.job else self.watchpoints.all
+
+    def _tested_points(self) -> list[Watchpoint]:
+        return self._ranks.watchpoints if self._ranks else self.watchpoints.all
 
     @property
     def _is_replicated(self) -> bool:
@@ -122,7 +111,7 @@ class Debugger:
 
     @property
     def has_step(self) -> bool:
-        return self._step is not None
+        return self._watcher.step is not None
 
     @property
     def suspension(self) -> Suspension | None:
@@ -136,15 +125,17 @@ class Debugger:
         return self._interrupted is not None and self._interrupted.journal_entry == self._history.journal.last
 
     @property
-    def closely(self) -> bool:
+    def may_suspend(self) -> bool:
         """Whether the next step may be suspended."""
-        return bool(self.watchpoints.all or self._goal or self.listening or (self._interrupted and self.reentering))
+        watched = self.watchpoints.all or self._tested_points()
+        return bool(watched or self._goal or self.listening or (self._interrupted and self.reentering))
 
     @property
     def wants_step(self) -> bool:
         """Whether the next step is captured. The last two of a `wlab step` are, for `wlab tensor`."""
         stepping = self._control.stepping
-        return not self._control.job and (self.closely or bool(stepping and stepping.end - self._state.step <= 2))
+        ends_soon = bool(stepping and stepping.end - self._state.step <= 2) and not self._state.sharded
+        return not self._control.job and (self.may_suspend or ends_soon)
 
     @property
     def running_to_node(self) -> bool:
@@ -179,6 +170,8 @@ class Debugger:
             reply = Reply(f"Added {added}.", values={"id": added.id})
         if self._is_replicated and new.target == "activations":
             reply.notes.append(Note(_REPLICATED, "replicated_model"))
+        if self._ranks:
+            reply.notes.append(_ON_RANKS)
         if self._state.network.compiled and new.target == "activations":
             reply.notes.append("The model is compiled, so its activations are watched in an extra, eager pass.")
         return reply
@@ -189,12 +182,18 @@ class Debugger:
             raise Refused(
                 f"{command.target[:40]!r} cannot be watched. {suggest(target, TARGETS)}", code="invalid_value"
             )
-        parameters = parameters_of(self._state.network)
+        if target == "activations" and self._state.sharded and self._state.network.compiled:
+            raise Refused(
+                f"The activations of a compiled model are watched in an extra pass, and {RUNNING_ALONE}. "
+                "Watch its gradients or weights.",
+                code="unsupported_by_run",
+            )
+        parameters, modules = parameters_of(self._state.network), self._watcher.modules
         name = command.module.strip()
         if command.layer is not None:
             name = self._state.network.layer(command.layer).name or ROOT
         elif name not in parameters or target == "activations":
-            name = ROOT if name in ("", "*") else self.modules.names[self.modules.find(name)]
+            name = ROOT if name in ("", "*") else modules.names[modules.find(name)]
         new = Watchpoint(0, parse_condition(condition), target, name)
         if target != "activations" and not any(map(new.covers, parameters)):
             raise Refused(
@@ -256,8 +255,20 @@ class Debugger:
             recompute = "always"  # the next batch is the one that failed
         elif recorded:
             recompute = "never"
-        branch = self._history.metrics_log.branch
-        return self._capture.find(name, kind, slot, branch, previous=previous, in_step=self.inside, recompute=recompute)
+        rank = self._rank_of_hit()
+        found = self._ranks.tensor(rank, TensorRequest(name, kind, slot, previous)) if self._ranks else None
+        if found is None:
+            rank, branch = 0, self._history.metrics_log.branch
+            found = self._watcher.capture.find(
+                name, kind, slot, branch, previous=previous, in_step=self.inside, recompute=recompute
+            )
+        if self._ranks and (rank or found.kind != "parameter"):
+            found.notes.append(f"This is the tensor of rank {rank}.")
+        return found
+
+    def _rank_of_hit(self) -> int:
+        hits = self._suspension.hits if self._suspension else []
+        return next((hit.rank for hit in hits if hit.rank is not None), 0)
 
     def _require_whole_model(self) -> None:
         if self._state.sharded:
@@ -271,253 +282,97 @@ class Debugger:
         if self.wants_step:
             return False
         self.abandon()
-        self._capture.records = []
+        self._watcher.forget()
         return True
 
     def begin(self, batch: Batch, *, may_queue_tests: bool = True) -> None:
         if self.passes_over_step():
             return
-        points, state, may_suspend = self.watchpoints.all, self._state, self.closely
-        unchanged = [p for p in points if p.condition == "unchanged" and p.target == "weights"]
-        needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
-        if may_suspend:
-            self.modules.graph()  # trace it now, since that takes a forward pass of its own
-        stops_at_once = self._goal or self.listening or self.reentering or self._repeated_step == state.step + 1
-        self._repeated_step = None
-        record = self._capture.begin(self._history.metrics_log.branch, needed, may_suspend=may_suspend)
-        self._step = _DebuggedStep(batch, record, queues_tests=may_queue_tests and not stops_at_once)
-        self._capture.keep(INPUT, outputs_in(batch.data), needed=False)
-        weights = parameters_of(state.network) | statistics_of(state.network)
-        self._reached(None, "at its start", self._test_parameters("weights", weights.items()))
-        if not state.network.compiled:
-            self._hooks.enter_context(register_module_forward_hook(self._forward_hook))
-        elif may_suspend:  # hooks would change the compiled graph and its results, so they go on an extra pass
-            with (
-                preserve_state(state.stateful_modules(), state.device),
-                register_module_forward_hook(self._forward_hook),
-            ):
-                state.task.forward(batch.data)
+        step = self._state.step + 1
+        stops_at_once = self._goal or self.listening or self.reentering or self._repeated_step == step
+        self._repeated_step, self._position, self._early = None, 0, []
+        self._watcher.begin(
+            batch,
+            self._history.metrics_log.branch,
+            may_suspend=self.may_suspend,
+            queues_tests=may_queue_tests and not stops_at_once,
+            testing=self._interrupted is None,  # up to where it was interrupted, the step has been tested
+        )
 
     def next_micro_batch(self, part: Batch) -> None:
-        """In a step with micro-batches, hits and activations refer to the current one."""
-        if self._step and part is not self._step.batch and not self._state.network.compiled:
-            self._capture.end_forward()
-            self._step.batch = part
-            self._capture.keep(INPUT, outputs_in(part.data), needed=False)
+        self._watcher.next_micro_batch(part)
 
     def after_backward(self, device: torch.device) -> None:
         """The caller must sync this device, and then call `before_update`."""
-        step = self._step
-        assert step
-        self._hooks.close()
-        self._capture.end_forward()
-        parameters = parameters_of(self._state.network)
-        gradients = self._capture.gradients_to_keep({n: p.grad for n, p in parameters.items() if p.grad is not None})
-        if self._state.network.compiled:  # CUDA graphs reuse the memory of gradients
-            gradients = {name: g if g.is_cpu else g.clone() for name, g in gradients.items()}
-        step.record.gradients = gradients
-        step.gradient_hits = self._test_parameters("gradients", gradients.items())
-        step.queued.start_copying(device)
+        self._watcher.after_backward(device)
 
     def before_update(self) -> None:
-        step = self._step
+        step = self._watcher.step
         assert step
-        found = step.queued.take()
-        if any(test.point.target != "gradients" for test, _ in found) and self._will_repeat(step):
-            raise Interrupted
-        self._reached(UPDATE, "before its update", self._queued_hits(step, found) + step.gradient_hits)
-        self._step = self._interrupted = None
+        if self._ranks:
+            findings = self._ranks.collect(RankFindings.of(self._watcher, self._early))
+        else:
+            findings = self._watcher.take_queued()
+            if any(finding.point.target != "gradients" for finding in findings) and self._will_repeat():
+                raise Interrupted
+            findings += step.in_gradients
+        self._stop_if_due(UPDATE, findings)
+        self._watcher.finish()
+        self._interrupted = None
 
     def repeats_step(self) -> bool:
         """Call this when a step has raised. If a queued test has hit before that, the step is to be taken again."""
-        step = self._step
-        if step is None or not (step.queues_tests and self._state.can_repeat_steps):
-            return False
-        return bool(self._take_after_error(step)) and self._will_repeat(step)
+        return self._can_repeat() and bool(self._watcher.take_queued(after_error=True)) and self._will_repeat()
 
-    def _will_repeat(self, step: _DebuggedStep) -> bool:
-        if not (step.queues_tests and self._state.can_repeat_steps):
-            return False
-        self._repeated_step = step.record.step
-        return True
+    def _can_repeat(self) -> bool:
+        step = self._watcher.step
+        return step is not None and step.queues_tests and self._state.can_repeat_steps
 
-    def _take_after_error(self, step: _DebuggedStep) -> list[tuple[QueuedTest, str]]:
-        try:
-            return step.queued.take()
-        except RuntimeError:  # after a failed kernel, a device refuses all work. The step's own error says that
-            return []
-
-    def _queued_hits(self, step: _DebuggedStep, found: list[tuple[QueuedTest, str]]) -> list[Hit]:
-        hits = []
-        for test, finding in found:
-            if test.point.id in step.fired:
-                continue
-            step.fired.add(test.point.id)
-            then = step
-            if test.batch is not step.batch:  # the kept activations are those of a later micro-batch
-                then = replace(step, batch=test.batch, record=CapturedStep(step.record.branch, step.record.step))
-            samples = self._samples(test.point, test.tensor, then)
-            hits.append(self._hit(test.point, test.name, test.module, test.slot, finding, samples))
-        return hits
+    def _will_repeat(self) -> bool:
+        if can_repeat := self._can_repeat():
+            self._repeated_step = self._state.step + 1
+        return can_repeat
 
     def abandon(self) -> None:
-        if step := self._step:
-            self._hooks.close()
-            if not self._state.can_repeat_steps:  # it is too late to suspend the step, but its hits are recorded
-                self._record_hits(self._queued_hits(step, self._take_after_error(step)))
-            self._step = None
-            self._capture.records = self._capture.records[:-1]
+        if self._watcher.step and not self._ranks and not self._state.can_repeat_steps:
+            self._record(self._watcher.take_queued(after_error=True))  # it is too late to suspend the step
+        self._watcher.abandon()
 
-    def _forward_hook(self, module: nn.Module, args: object, output: object) -> None:
-        name, step = self.modules.names.get(module), self._step
-        if step is None or self.inside:
-            return
-        if torch._C._current_graph_task_id() != -1:  # activation checkpointing, during the backward pass
-            return
-        if name is None:
-            if vars(module).get("_is_replica") and (original := self._originals.get(id(module._forward_hooks))):
-                self._test_replica(step, original, output)
-            return
-        outputs = outputs_in(output)
-        points = [point for point in self.watchpoints.all if point.target == "activations" and point.covers(name)]
-        earlier = step.record.activations.get(name)
-        self._capture.keep(name, outputs, needed=any(point.condition == "unchanged" for point in points))
-        kept = None if (now := step.record.activations.get(name)) is earlier else now
-        already_tested = (
-            isinstance(output, Tensor)
-            and module not in self.modules.nodes
-            and output is step.tested_output
-            and points == step.tested_points
-        )
-        hits = []
-        if not already_tested:
-            if points:
-                previous = self._previous_record(step).activations.get(name, [])
-                for slot, tensor in enumerate(outputs):
-                    before = previous[slot] if slot < len(previous) else None
-                    hits += self._test(points, name, module, slot, Values(tensor, before), kept[slot] if kept else None)
-            step.tested_output, step.tested_points = output, points
-        if hits and name not in step.record.activations:
-            self._capture.keep(name, outputs, needed=True)
-        self._reached(module, None, hits)
+    def record_hits_of_failed_step(self) -> None:
+        """Call this on several ranks, when the step has raised on this one. It is too late to suspend it."""
+        assert self._ranks
+        self._record(self._ranks.collect(RankFindings.of(self._watcher, self._early, after_error=True)))
 
-    def _test_replica(self, step: _DebuggedStep, module: nn.Module, output: object) -> None:
-        """It has a part of the batch and a thread of its own, where the step cannot be suspended."""
-        name = self.modules.names[module]
-        points = [point for point in self.watchpoints.all if point.target == "activations" and point.covers(name)]
-        for slot, tensor in enumerate(outputs_in(output)):
-            for point in points:
-                # The other conditions are about the whole batch.
-                if point.holds_for_any_part and (measure := point.measure(Values(tensor, None))) is not None:
-                    step.queued.add(QueuedTest(point, name, module, slot, step.batch, None, 0), measure)
+    def _reached(self, module: nn.Module | None, findings: list[Finding]) -> None:
+        if self._ranks:
+            self._early += findings
+        else:
+            self._stop_if_due(module, findings)
 
-    def _previous_record(self, step: _DebuggedStep) -> CapturedStep:
-        return self._capture.of_step(step.record.branch, step.record.step - 1)
-
-    def _test_parameters(self, target: str, tensors: Iterable[tuple[str, Tensor]]) -> list[Hit]:
-        """Test weights in the order of the forward pass, and gradients in the order of the backward pass."""
-        points = [point for point in self.watchpoints.all if point.target == target]
-        if not points or self._step is None:
-            return []
-        order = {name: i for i, node in enumerate(self.modules.graph()) for name in node.parameters}
-        before = getattr(self._previous_record(self._step), target)
-        hits = []
-        for name, tensor in sorted(tensors, key=lambda item: order.get(item[0], -1), reverse=target == "gradients"):
-            # A norm's running statistics begin at 0 and 1, so they are only tested for non-finite values.
-            trained = target == "gradients" or isinstance(tensor, nn.Parameter)
-            if covering := [point for point in points if point.covers(name) and (trained or point.tests_finiteness)]:
-                hits += self._test(covering, name, None, 0, Values(tensor, before.get(name)))
-        return hits
-
-    def _test(
-        self,
-        points: list[Watchpoint],
-        name: str,
-        module: nn.Module | None,
-        slot: int,
-        values: Values,
-        kept: Tensor | None = None,
-    ) -> list[Hit]:
-        """Test one tensor: an output of `module`, or if that is None a parameter or its gradient.
-
-        `kept` is that output as the step's record has it.
-        """
-        step = self._step
+    def _stop_if_due(self, place: nn.Module | str | None, findings: list[Finding]) -> None:
+        """Called at each possible stop. It suspends the step if there are findings, or if this is the goal."""
+        step, goal, interrupted = self._watcher.step, self._goal, self._interrupted
         assert step
-        if self._interrupted is not None:  # this part of the step was tested before it was interrupted
-            return []
-        if step.queues_tests and not values.tensor.is_cpu:
-            if kept is not None and (kept.is_inference() or kept.is_sparse):
-                kept = None
-            for point in points:
-                if (measure := point.measure(values)) is not None:
-                    version = 0 if kept is None else kept._version
-                    step.queued.add(QueuedTest(point, name, module, slot, step.batch, kept, version), measure)
-            return []
-        hits = []
-        for point in points:
-            if point.id not in step.fired and (finding := point.test(values)):
-                step.fired.add(point.id)
-                hits.append(self._hit(point, name, module, slot, finding, self._samples(point, values.tensor, step)))
-        return hits
-
-    def _hit(
-        self, point: Watchpoint, name: str, module: nn.Module | None, slot: int, finding: str, samples: list[int]
-    ) -> Hit:
-        assert self._step
-        step, owner = self._step.record.step, self.modules.owner(name) if module is None else module
-        return Hit(
-            watchpoint=point.id,
-            condition=point.condition,
-            target=point.target,
-            step=step,
-            module=self.modules.names[owner],
-            tensor=name,
-            slot=slot,
-            samples=samples,
-            message=_hit_message(point, step, name, self.modules.title(owner), finding, samples),
-        )
-
-    def _samples(self, point: Watchpoint, tensor: Tensor | None, step: _DebuggedStep) -> list[int]:
-        """The ids of the samples that caused a hit. It is empty if they are unknown, or are the whole batch."""
-        size = step.batch.size
-        rows: list[int] = []
-        table = nan_tracing.by_sample(tensor, size) if point.target == "activations" and tensor is not None else None
-        if table is not None and (mask := point.rows(table)) is not None:
-            rows = mask.nonzero().flatten().tolist()
-        if point.tests_finiteness and len(rows) in (0, size) and point.target != "weights":
-            # A norm may have spread the value to every row. Before the norm, it is only in the rows that caused it.
-            activations = list(step.record.activations.values())[1:]  # the first is the input
-            for value in [*activations, step.batch.data]:
-                if found := nan_tracing.non_finite_rows(value, size):
-                    rows = found
-                    break
-        if size > 1 and len(rows) == size:
-            return []
-        return nan_tracing.sample_ids(self._state, step.batch, rows)
-
-    def _reached(self, place: nn.Module | str | None, description: str | None, hits: list[Hit]) -> None:
-        """Called at each possible stop. It suspends the step if there are hits, or if this is the goal."""
-        step, goal, interrupted = self._step, self._goal, self._interrupted
-        assert step
-        step.position += 1
+        self._position += 1
         if self.released:
             return
         if interrupted:
-            if step.position >= interrupted.position or place == UPDATE:
+            if self._position >= interrupted.position or place == UPDATE:
                 self._interrupted = None
-                step.fired = interrupted.fired
+                step.fired, step.testing = interrupted.fired, True
                 self._suspend(interrupted.suspension, step)
             return
-        arrived = goal and (place in self.modules.nodes if goal.module is None else place == goal.module)
-        if not hits and not arrived:
+        modules = self._watcher.modules
+        arrived = goal and (place in modules.nodes if goal.module is None else place == goal.module)
+        if not findings and not arrived:
             return
         node = None
         if isinstance(place, nn.Module):
-            node = self.modules.names[place]
-            description = f"after {self.modules.title(place)}"
+            node, description = modules.names[place], f"after {modules.title(place)}"
+        else:
+            description = "before its update" if place == UPDATE else "at its start"
+        hits = self._record(findings)
         message = " ".join([*(hit.message for hit in hits), f"Step {step.record.step:,} is suspended {description}."])
-        self._record_hits(hits)
         if hits and self._unattended and not self.listening:
             raise Interrupted(Fault(step.record.step, hits[0].message, hits[0].module, hits[0].samples))
         reply = self._history.stamp(Reply(message, samples=[i for hit in hits for i in hit.samples]))
@@ -528,16 +383,19 @@ class Debugger:
         self._control.end_steps(reply)
         self._suspend(Suspension(step.record.step, node, message, hits), step)
 
-    def _record_hits(self, hits: list[Hit]) -> None:
-        if not hits:
-            return
+    def _record(self, findings: list[Finding]) -> list[Hit]:
+        if not findings:
+            return []
+        step = self._watcher.step.record.step if self._watcher.step else self._state.step + 1
+        hits = [finding.as_hit(step, self._watcher.modules) for finding in findings]
         self.watchpoints.record_hits(hits)
         for hit in hits:
             self._history.metrics_log.log(hit.step, self._state.age, "hit", hit.message)
+        return hits
 
-    def _suspend(self, suspension: Suspension, step: _DebuggedStep) -> None:
+    def _suspend(self, suspension: Suspension, step: WatchedStep) -> None:
         """Answer commands until the step may continue. If one needs the step boundary, leave the step."""
-        self._suspension, self.inside = suspension, True
+        self._suspension, self._watcher.muted = suspension, True
         try:
             while self._suspension:
                 if not self._wait():
@@ -546,22 +404,8 @@ class Debugger:
                         return
                     if self._suspension and not self._control.stopping:
                         self._interrupted = _InterruptedStep(
-                            suspension, step.position, step.fired, self._history.journal.last
+                            suspension, self._position, step.fired, self._history.journal.last
                         )
                     raise Interrupted
         finally:
-            self._suspension, self.inside = None, False
-
-
-def _hit_message(point: Watchpoint, step: int, name: str, title: str, finding: str, samples: list[int]) -> str:
-    subject = {
-        "activations": f"the output of {title}",
-        "weights": f"{name}, in {title},",
-        "gradients": f"the gradient of {name}, in {title},",
-    }[point.target]
-    message = f"Watchpoint {point.id} ({point.condition}) hit at step {step:,}: {subject} {finding}."
-    if samples:
-        message += f" It comes from {plural(len(samples), 'sample')} {ranges(samples)}."
-    elif point.tests_finiteness and point.target == "gradients":
-        message += " If you resume, wlab traces it to the op and the samples that caused it."
-    return message
+            self._suspension, self._watcher.muted = None, False

@@ -69,7 +69,10 @@ class Run:
         self._control = RunControl(history, self._command_queue, paused=paused)
         self._step_metrics = StepMetrics(self.state, self.metrics_log.record)
         self._evaluator = Evaluator(self.state)
-        self.debugger = Debugger(history, self._control, self._command_queue, self._wait_in_step, unattended=unattended)
+        watching = self.rank_sync.watching if self.rank_sync else None
+        self.debugger = Debugger(
+            history, self._control, self._command_queue, self._wait_in_step, watching, unattended=unattended
+        )
         self._components = Components(
             history,
             self._control,
@@ -159,7 +162,7 @@ class Run:
             ending = not stepping and self._control.stopping
             if self.rank_sync:
                 if stepping:
-                    self.rank_sync.order_step()
+                    self.rank_sync.order_step(self.debugger.for_ranks, self.metrics_log.branch)
                 elif ending:
                     self.rank_sync.dismiss()
                 if lost := self.rank_sync.lost:
@@ -244,6 +247,11 @@ class Run:
         was_updating = self.step_hooks.updating and not isinstance(error, Faulted)  # which comes ahead of the update
         if self.rank_sync and isinstance(error, RankLost):
             self.rank_sync.lost = error
+        if self.rank_sync and not self.rank_sync.lost:
+            try:
+                self.debugger.record_hits_of_failed_step()
+            except RankLost as lost:
+                self.rank_sync.lost = lost
         if isinstance(error, Exception) and not (was_updating or self.rank_sync) and self.debugger.repeats_step():
             error = Interrupted()  # a watchpoint would have hit before the error
         self.debugger.abandon()

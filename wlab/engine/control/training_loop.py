@@ -26,15 +26,14 @@ def train(run: Boundary) -> None:
 def take_step(run: Boundary) -> None:
     optimizer, recipe = run.state.optimizer, run.state.recipe
     try:
-        batch = run.next_batch()
-        optimizer.zero_grad()
-        result = None
-        if batch.size:  # a short batch may leave a rank without samples
-            with run.step_hooks.measured():
-                result = _gradients(run, batch)
+        if run.rank_sync:
+            with run.rank_sync.averager.overlapping():
+                batch, result = _passes(run)
+        else:
+            batch, result = _passes(run)
         run.before_update(batch, result)
         if run.rank_sync:
-            run.rank_sync.average(batch.size)
+            run.rank_sync.average()
             if recipe.gradient_transform and recipe.micro_batches == 1:
                 recipe.gradient_transform.apply()
         if result and isinstance(optimizer, torch.optim.LBFGS):
@@ -45,6 +44,17 @@ def take_step(run: Boundary) -> None:
         run.abandon_step(error)
     else:
         run.after_step(batch)
+
+
+def _passes(run: Boundary) -> tuple[Batch, Forward | None]:
+    batch = run.next_batch()
+    run.state.optimizer.zero_grad()
+    if run.rank_sync:
+        run.rank_sync.averager.expect(batch.size)
+    if not batch.size:  # a short batch may leave a rank without samples
+        return batch, None
+    with run.step_hooks.measured():
+        return batch, _gradients(run, batch)
 
 
 def _gradients(run: Boundary, batch: Batch) -> Forward:

@@ -4,7 +4,6 @@ A change between two steps is sent to the other ranks as the resolved edit, or e
 optimizer update they report to rank 0, so that a fault on one rank stops them all.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,21 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from wlab.engine.distributed.control_group import CollectiveFailed, ControlGroup, RankLost
+from wlab.engine.distributed.gradient_averaging import GradientAverager, gradient_kinds
+from wlab.engine.distributed.rank_watching import MainWatching, WorkerWatching
 from wlab.engine.edits.changes import Change
+from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.nan_guard import Fault, Faulted
 from wlab.engine.training.neuron_stats import Counts
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
 from wlab.engine.training.task import Forward, Task
 from wlab.storage import codec
-from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.transaction import Transaction
-
-_NONE, _DENSE, _SPARSE = range(3)  # the kinds of gradient that a parameter can have
 
 
 class Update(NamedTuple):
@@ -41,6 +39,8 @@ class Step(NamedTuple):
     """From rank 0: take a step. None in its place ends the run."""
 
     measuring: bool
+    watchpoints: list[Watchpoint]
+    branch: int
 
 
 class Report(NamedTuple):
@@ -49,6 +49,7 @@ class Report(NamedTuple):
     result: StepResult | None  # with arrays in place of tensors; None from a rank that had no sample
     counts: Counts
     gradients: bytes  # the kind of each parameter's gradient
+    outdated: bool  # a gradient has changed since its averaging began
 
 
 class Agreement(NamedTuple):
@@ -56,6 +57,7 @@ class Agreement(NamedTuple):
 
     size: int  # of the whole batch
     gradients: bytes  # the kind of gradient to all-reduce for each parameter
+    outdated: bool  # on any rank
 
 
 class CheckpointRequest:
@@ -82,7 +84,8 @@ class RankSync:
         self.control_group, self._state = control_group, state
         self.after_resize: Callable[[], object] = lambda: None
         self.checkpoint_request = CheckpointRequest()
-        self._agreement = Agreement(0, b"")
+        self._agreement = Agreement(0, b"", outdated=False)
+        self.averager = GradientAverager(state, control_group.rank)  # an own loop averages by itself
         self._reported = True  # whether the reports of the current step have been exchanged
 
     def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
@@ -94,49 +97,19 @@ class RankSync:
         raise NotImplementedError
 
     def _report(self, result: StepResult | None, counts: Counts) -> Report:
-        kinds = bytearray()
-        for parameter in trained_by(self._state.optimizer):
-            if (gradient := parameter.grad) is None:
-                kinds.append(_NONE)
-            else:
-                kinds.append(_SPARSE if gradient.is_sparse else _DENSE)
-        return Report(result and _for_sending(self._state.task, result), counts, bytes(kinds))
+        sent = result and _for_sending(self._state.task, result)
+        return Report(sent, counts, gradient_kinds(self._state), self.averager.is_outdated)
 
-    def average(self, size: int) -> None:
-        """Average the gradients over all ranks, and copy rank 0's buffers. This rank had `size` samples."""
+    def average(self) -> None:
+        """Finish averaging the gradients over all ranks, and copy rank 0's buffers."""
+        size, kinds, outdated = self._agreement
         try:
             with self.control_group.collective():
-                self._average(size)
+                self.averager.average(size, kinds, outdated=outdated)
         except CollectiveFailed as error:
             step = self._state.step + 1
             message = f"Step {step:,}: averaging the gradients over the ranks raised {error}"
             raise Faulted(Fault(step, message, skippable=False)) from None
-
-    def _average(self, size: int) -> None:
-        state, kinds = self._state, self._agreement.gradients
-        share = 1.0 if state.task.sums else size / self._agreement.size
-        by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        with torch.no_grad():
-            for parameter, kind in zip(trained_by(state.network.optimizer), kinds):
-                if kind and parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                if kind == _DENSE:
-                    by_type[parameter.dtype][0].append(parameter.grad)  # type: ignore[arg-type]
-                elif kind and (gradient := parameter.grad) is not None:
-                    parameter.grad = _sum_sparse(gradient * share)
-            for buffer in state.network.model.buffers():
-                if buffer.is_floating_point() and buffer.layout == torch.strided and 0 not in buffer.stride():
-                    by_type[buffer.dtype][1].append(buffer)
-            for gradients, buffers in by_type.values():
-                tensors = gradients + buffers
-                flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-                end = sum(gradient.numel() for gradient in gradients)
-                flat[:end].mul_(share)
-                if self.control_group.rank:
-                    flat[end:].zero_()
-                dist.all_reduce(flat)
-                pieces = flat.split([tensor.numel() for tensor in tensors])
-                torch._foreach_copy_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors)])
 
 
 class MainRankSync(RankSync):
@@ -147,6 +120,7 @@ class MainRankSync(RankSync):
         state.change_listeners.append(self._note_change)
         self._resizes = Transaction.resizes
         self.lost: RankLost | None = None
+        self.watching = MainWatching(control_group)
 
     def _note_change(self, change: object) -> None:
         self._unsent.append(change)
@@ -172,6 +146,7 @@ class MainRankSync(RankSync):
         if not unsent and not resized:
             return
         self._unsent, self._resizes = [], Transaction.resizes
+        self.averager.forget()
         if None in unsent:
             tree, tensors = codec.encode(self._whole_state())
             self._broadcast(Update([], (tree, safetensors.torch.save(tensors)), resized))
@@ -186,9 +161,10 @@ class MainRankSync(RankSync):
         if resized:
             self.after_resize()
 
-    def order_step(self) -> None:
+    def order_step(self, watchpoints: list[Watchpoint], branch: int) -> None:
         state = self._state
-        self._broadcast(Step(measuring=state.has("neurons") and state.neurons.wants(state.step)))
+        self._broadcast(Step(state.has("neurons") and state.neurons.wants(state.step), watchpoints, branch))
+        self.watching.expect([] if self.lost else watchpoints)
         self._reported = bool(self.lost)
 
     def dismiss(self) -> None:
@@ -204,6 +180,7 @@ class MainRankSync(RankSync):
 
     def _collect(self) -> list[Any]:
         self._reported = True
+        self.watching.release()
         reports = [self.control_group.receive(rank) for rank in range(1, self.control_group.size)]
         for rank, report in enumerate(reports, 1):
             if not isinstance(report, Report | Fault):
@@ -216,7 +193,8 @@ class MainRankSync(RankSync):
             self.control_group.send(None)
             raise Faulted(_most_informative(faults))
         joined = _join_results([report.result for report in reports if report.result], self._state.age)
-        self._agreement = Agreement(joined.size, bytes(map(max, zip(*(report.gradients for report in reports)))))
+        kinds = bytes(map(max, zip(*(report.gradients for report in reports))))
+        self._agreement = Agreement(joined.size, kinds, any(report.outdated for report in reports))
         self.control_group.send(self._agreement)
         for report in reports[1:]:
             counts = counts | {layer: counts.get(layer, 0) + count for layer, count in report.counts.items()}
@@ -237,8 +215,13 @@ class MainRankSync(RankSync):
 class WorkerRankSync(RankSync):
     """A rank other than 0."""
 
-    def expect_step(self) -> None:
+    def __init__(self, control_group: ControlGroup, state: State) -> None:
+        super().__init__(control_group, state)
+        self.watching = WorkerWatching(control_group, state)
+
+    def expect_step(self, step: Step) -> None:
         self._reported = False
+        self.watching.expect(step.watchpoints, step.branch)
 
     def agree(self, result: StepResult | None, counts: Counts) -> tuple[StepResult | None, Counts]:
         if (agreement := self._exchange(self._report(result, counts))) is None:
@@ -256,21 +239,6 @@ class WorkerRankSync(RankSync):
         self.control_group.send(report, 0)
         agreement: Agreement | None = self.control_group.receive(0)
         return agreement
-
-
-def _sum_sparse(gradient: Tensor) -> Tensor:
-    """NCCL reduces only dense tensors, so the ranks agree on the rows that any of them has, and add up those."""
-    if not gradient.is_sparse or gradient.sparse_dim() != 1:
-        gradient = gradient.to_dense().to_sparse(1)
-    gradient = gradient.coalesce()
-    own = gradient.indices()[0]
-    has_row = torch.zeros(len(gradient), dtype=torch.int32, device=gradient.device).index_fill_(0, own, 1)
-    dist.all_reduce(has_row)
-    rows = has_row.nonzero()[:, 0]
-    values = gradient.values().new_zeros((len(rows), *gradient.shape[1:]))
-    values.index_copy_(0, torch.searchsorted(rows, own), gradient.values())
-    dist.all_reduce(values)
-    return torch.sparse_coo_tensor(rows[None], values, gradient.shape, is_coalesced=True, check_invariants=False)
 
 
 def _most_informative(faults: list[Fault]) -> Fault:

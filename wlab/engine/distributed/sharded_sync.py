@@ -13,6 +13,7 @@ from wlab.engine.distributed.rank_sync import MainRankSync, Step
 from wlab.engine.distributed.sharded_stats import ShardedNeuronStats
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits.weight_change import WeightChange
+from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.state import SHARDED_PARTS, State
 from wlab.engine.training.step_hooks import Attempt
 from wlab.errors import Refused
@@ -32,7 +33,7 @@ class ShardedRankSync(MainRankSync):
         self.attempt: Attempt = lambda feature, function: function()
         self.orders.wait_for_arrivals()
 
-    @property  # type: ignore[override]
+    @property
     def lost(self) -> RankLost | None:
         return self.orders.lost
 
@@ -55,8 +56,8 @@ class ShardedRankSync(MainRankSync):
     def _whole_state(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._state.parts.items() if name not in SHARDED_PARTS}
 
-    def order_step(self) -> None:
-        super().order_step()
+    def order_step(self, watchpoints: list[Watchpoint], branch: int) -> None:
+        super().order_step(watchpoints, branch)
         self.orders.listening = False
 
     def dismiss(self) -> None:

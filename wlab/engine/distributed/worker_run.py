@@ -17,7 +17,7 @@ from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.task import Forward
 from wlab.errors import Refused
 from wlab.storage import codec
-from wlab.surgery.rng import derive_seed, seed_rngs
+from wlab.surgery.rng import CPU, derive_seed, seed_rngs
 from wlab.surgery.transaction import Transaction
 
 
@@ -25,12 +25,13 @@ class WorkerRun:
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         self.state, self.rank_sync = state, WorkerRankSync(control_group, state)
         self.step_hooks = StepHooks(state, nan_tracing.diagnose, self.rank_sync)
-        self._next_step = Step(measuring=False)
+        self.debugger = self.rank_sync.watching
+        self._measuring = False
 
     def between_steps(self) -> bool:
         step = self._next_step_or_end()
-        self._next_step = step or Step(measuring=False)
-        self.rank_sync.expect_step()
+        self._measuring = bool(step and step.measuring)
+        self.rank_sync.expect_step(step or Step(measuring=False, watchpoints=[], branch=0))
         return step is not None
 
     def _next_step_or_end(self) -> Step | None:
@@ -49,6 +50,7 @@ class WorkerRun:
 
     def _update(self, update: Update) -> None:
         state, resizes = self.state, Transaction.resizes
+        self.rank_sync.averager.forget()
         with Transaction() as tx:
             if update.whole:
                 tree, tensors = update.whole
@@ -71,7 +73,7 @@ class WorkerRun:
             seed_rngs(seed)
             if (device := state.device).type != "cpu":
                 torch.get_device_module(device).manual_seed(seed)
-        self.step_hooks.begin(self._next_step.measuring)
+        self.step_hooks.begin(self._measuring)
 
     def before_step(self) -> bool:
         if stepping := self.between_steps():
@@ -79,13 +81,17 @@ class WorkerRun:
         return stepping
 
     def next_batch(self) -> Batch:
-        return self.step_hooks.next_batch()
+        batch = self.step_hooks.next_batch()
+        self.debugger.begin(batch)
+        return batch
 
     def next_micro_batch(self, part: Batch) -> None:
-        pass
+        self.debugger.watcher.next_micro_batch(part)
 
     def before_update(self, batch: Batch, result: Forward | None) -> None:
-        self.step_hooks.before_update(batch, result)
+        if self.debugger.watcher.step:
+            self.debugger.watcher.after_backward(result.loss.device if result else CPU)
+        self.step_hooks.before_update(batch, result, self.debugger.report)
 
     def after_step(self, batch: Batch) -> None:
         self.step_hooks.after_update(batch)
@@ -100,4 +106,6 @@ class WorkerRun:
         if self.step_hooks.updating and not isinstance(error, Faulted):  # rank 0 may have made the update
             doing = f"Rank {self.rank_sync.control_group.rank}, during the optimizer update"
             raise Refused(Fault.of(self.state.step + 1, doing, error).in_full, code="fault")
+        self.debugger.report(after_error=True)
+        self.debugger.abandon()
         self.step_hooks.abandon(error)

@@ -100,14 +100,14 @@ class CheckpointManager:
         state = self._state
         self.note_memory_use()
         try:
-            whole = state.state_dict() | {"watchpoints": self._watchpoints.persistent()}
+            whole: dict[str, Any] = state.state_dict() | {"watchpoints": self._watchpoints.persistent()}
             tree, tensors = codec.encode(whole, borrow=borrow)
         except (MemoryError, RuntimeError) as error:
             raise Refused(
                 f"The run's state could not be copied, so nothing was saved or changed: {frames.headline(error)}.",
                 code="out_of_memory",
             ) from error
-        shards = state.sharded and partial(write_shards, state.sharded, list(whole["network"]["youth"]))
+        shards = partial(write_shards, state.sharded, list(whole["network"]["youth"])) if state.sharded else None
         return StateCopy(state.step, state.age, dict(state.metrics), tree, tensors, state.revision, shards)
 
     @property

@@ -70,6 +70,9 @@ class Modules:
             code="no_such_module",
         )
 
+    def named(self, name: str) -> nn.Module:
+        return next(module for module, known in self.names.items() if known == name)
+
     def owner(self, parameter: str) -> nn.Module:
         """The innermost named module that holds a parameter."""
         by_name = {name: module for module, name in self.names.items()}

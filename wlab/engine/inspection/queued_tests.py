@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wlab.engine.data.batches import Batch
 from wlab.engine.inspection.watchpoints import Watchpoint
@@ -14,11 +14,12 @@ from wlab.engine.training.host_copies import to_host_soon
 class QueuedTest(NamedTuple):
     point: Watchpoint
     name: str
-    module: nn.Module | None  # None for a parameter or its gradient
     slot: int
     batch: Batch
-    kept: Tensor | None  # the debugger's copy of an activation, or the activation itself
-    version: int  # of `kept`
+    position: int  # among the step's tests
+    size: int = 0  # the number of values that were measured
+    kept: Tensor | None = None  # the debugger's copy of an activation, or the activation itself
+    version: int = 0  # of `kept`
 
     @property
     def tensor(self) -> Tensor | None:
@@ -45,11 +46,15 @@ class QueuedTests:
             for positions in groups.values()
         ]
 
-    def take(self) -> list[tuple[QueuedTest, str]]:
-        """The tests whose conditions hold, in the order in which they were made, each with its finding."""
+    def take_measures(self) -> list[tuple[QueuedTest, float]]:
+        """All the tests, in the order in which they were made."""
         if self._copies is None:
             self.start_copying(torch.device("cpu"))
         measures = {i: value for positions, copy in self._copies or () for i, value in zip(positions, copy.tolist())}
         queued, self._queued, self._copies = self._queued, [], None
-        findings = ((test, test.point.finding(measures[i])) for i, (test, _) in enumerate(queued))
+        return [(test, measures[i]) for i, (test, _) in enumerate(queued)]
+
+    def take(self) -> list[tuple[QueuedTest, str]]:
+        """The tests whose conditions hold, each with its finding."""
+        findings = ((test, test.point.finding(measure)) for test, measure in self.take_measures())
         return [(test, finding) for test, finding in findings if finding]

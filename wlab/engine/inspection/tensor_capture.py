@@ -16,6 +16,7 @@ from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import plain_name
 from wlab.surgery.rng import fork_rng
+from wlab.surgery.sharding.shards import local
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import count, suggest
 
@@ -81,7 +82,8 @@ class TensorCapture:
         self._may_suspend = may_suspend
         record = CapturedStep(branch, self._state.step + 1, room=BUDGET if may_suspend else STEP_BUDGET)
         self.records = [old for old in self.records if (old.branch, old.step) == (branch, record.step - 1)] + [record]
-        weights = _within(record.room, parameters_of(self._state.network), needed)
+        shards = {name: local(parameter) for name, parameter in parameters_of(self._state.network).items()}
+        weights = _within(record.room, shards, needed)
         record.weights = {name: parameter.detach().clone() for name, parameter in weights.items()}
         return record
 

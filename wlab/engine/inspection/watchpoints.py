@@ -5,16 +5,16 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from wlab.engine.inspection.module_graph import ROOT
+from wlab.engine.inspection.module_graph import ROOT, Modules
 from wlab.errors import Refused
 from wlab.storage.database import WriteFailed
 from wlab.storage.writer import Database
-from wlab.text import suggest
+from wlab.text import plural, ranges, suggest
 
 TARGETS = ("activations", "weights", "gradients")
 MAX_WATCHPOINTS = 256
@@ -179,6 +179,15 @@ class Watchpoint:
             return (before == tensor).all()
         return self._reduce(tensor.reshape(1, -1))[0]
 
+    def join(self, measures: list[float], sizes: list[int]) -> float:
+        """The measure of a whole tensor, from those of its parts and their numbers of values."""
+        word = self.condition.split()[0]
+        if any(map(math.isnan, measures)):
+            return math.nan
+        if word == "mean":
+            return sum(measure * size for measure, size in zip(measures, sizes)) / sum(sizes)
+        return min(measures) if word in ("min", "zero", "unchanged") else max(measures)
+
     def finding(self, measure: float) -> str | None:
         word, *comparison = self.condition.split()
         if not comparison:
@@ -217,6 +226,7 @@ class Hit:
     samples: list[int]
     message: str
     time: float = field(default_factory=time.time)
+    rank: int | None = None  # None in one process, and for a condition on all the shards of a tensor
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -230,6 +240,7 @@ class Hit:
             "samples": self.samples,
             "message": self.message,
             "time": self.time,
+            "rank": self.rank,
         }
 
     @classmethod
@@ -245,6 +256,49 @@ class Hit:
             stored["samples"],
             stored["message"],
             stored["time"],
+            stored.get("rank"),
+        )
+
+
+class Finding(NamedTuple):
+    """A tensor has met a watchpoint's condition."""
+
+    point: Watchpoint
+    tensor: str  # a module's or a parameter's name
+    slot: int
+    words: str  # such as "has a NaN"
+    samples: list[int]
+    position: int  # among the step's tests
+    rank: int | None = None
+    other_ranks: tuple[int, ...] = ()  # on which the watchpoint has hit too
+
+    def as_hit(self, step: int, modules: Modules) -> Hit:
+        point, name, samples = self.point, self.tensor, self.samples
+        owner = modules.named(name) if point.target == "activations" else modules.owner(name)
+        subject = {
+            "activations": f"the output of {modules.title(owner)}",
+            "weights": f"{name}, in {modules.title(owner)},",
+            "gradients": f"the gradient of {name}, in {modules.title(owner)},",
+        }[point.target]
+        where = "" if self.rank is None else f" on rank {self.rank}"
+        message = f"Watchpoint {point.id} ({point.condition}) hit at step {step:,}{where}: {subject} {self.words}."
+        if others := list(self.other_ranks):
+            message += f" It also hit on {plural(len(others), 'rank')} {ranges(others)}."
+        if samples:
+            message += f" It comes from {plural(len(samples), 'sample')} {ranges(samples)}."
+        elif point.tests_finiteness and point.target == "gradients":
+            message += " If you resume, wlab traces it to the op and the samples that caused it."
+        return Hit(
+            watchpoint=point.id,
+            condition=point.condition,
+            target=point.target,
+            step=step,
+            module=modules.names[owner],
+            tensor=name,
+            slot=self.slot,
+            samples=samples,
+            message=message,
+            rank=self.rank,
         )
 
 

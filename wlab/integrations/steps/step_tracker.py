@@ -44,7 +44,7 @@ class StepTracker:
         self.run, self.task, self.optimizers, self.batch_filter = run, task, optimizers, batch_filter
         self._state, self._notices, self._stop = run.state, notices, stop
         self.main_run = run if isinstance(run, Run) else None  # None on a rank other than 0
-        self._has_network = run.state.has("network") and not run.state.sharded  # that the debugger can run
+        self._has_network = run.state.has("network")
         self.passes, self._known_calls = PassRecorder(run.state, task, optimizers, batch_filter, notices), known_calls
         self.due = True  # the boundary
         self.begun = False  # the step
@@ -84,8 +84,7 @@ class StepTracker:
     def _finish_other_updates(self) -> None:
         """They have made forward passes after the main update, and their losses belong to its step."""
         self.run.step_hooks.after_other_updates(stepped=self._stepped)
-        if self.main_run:
-            self.main_run.debugger.abandon()
+        self.run.debugger.abandon()
         if self._stepped or self.closed:
             self._record_other_losses(leading=False)
         self._stepped = False
@@ -139,13 +138,13 @@ class StepTracker:
         return measured
 
     def _show_to_debugger(self, call: Call) -> None:
-        run = self.main_run
-        if run is None or not self._has_network or self.due or (self._debugger_has_step and not run.debugger.closely):
+        run = self.run
+        if not self._has_network or self.due or (self._debugger_has_step and not run.debugger.may_suspend):
             return
         if not self._debugger_has_step and run.debugger.passes_over_step():
             self._debugger_has_step = True
             return
-        fetched = self.batch_filter.peek(call.tensors) if run.debugger.closely else None
+        fetched = self.batch_filter.peek(call.tensors) if run.debugger.may_suspend else None
         batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
         if self._debugger_has_step:
             run.next_micro_batch(batch)
@@ -302,8 +301,8 @@ class StepTracker:
         updating = self.run.step_hooks.updating or any(f.updating for f in self.optimizers.followed.values())
         if self.optimizers.several and not updating:
             self._finish_other_updates()
+        self.run.debugger.abandon()
         if self.main_run:
-            self.main_run.debugger.abandon()
             self.main_run.close(save=not updating, in_step=self.begun)  # in an update, some weights may have moved
         elif isinstance(self.run, WorkerRun):
             self.run.close(in_step=self.begun)

@@ -31,7 +31,8 @@ class Written(NamedTuple):
 
 
 def write(folder: Path, rank: int, shards: dict[str, Tensor]) -> Written:
-    from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
     if odd := next((name for name, tensor in shards.items() if not has_plain_layout(tensor)), None):
         raise RuntimeError(f"{odd} is neither replicated nor sharded along one axis")
@@ -45,7 +46,8 @@ def write(folder: Path, rank: int, shards: dict[str, Tensor]) -> Written:
 
 def finish(folder: Path, written: list[Written]) -> Manifest:
     """On rank 0, once every rank has written."""
-    from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
     _, metadata = DefaultSavePlanner(flatten_state_dict=False).create_global_plan([each.plan for each in written])
     FileSystemWriter(folder).finish(metadata, [each.results for each in written])

@@ -41,7 +41,8 @@ class Piece(NamedTuple):
 
     def of_rows(self, rows: Tensor) -> Tensor:
         """A view of what this piece has of each whole row."""
-        return rows[(slice(None), *self.gate, *self.others)]
+        index: tuple[Any, ...] = (slice(None), *self.gate, *self.others)
+        return rows[index]
 
 
 def _overlaps(held: slice, length: int, blocks: int) -> Iterator[tuple[int, slice, slice]]:

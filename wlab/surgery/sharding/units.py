@@ -69,7 +69,7 @@ class Units:
             return
         placeholders = Placeholders(max(parameter.numel() for parameter in self.parameters.values()))
         with self.without_fsdp(), ExitStack() as undo:
-            dtypes = {}
+            dtypes: dict[Any, Any] = {}
             for unit in units_of(self._model):
                 state = unit._get_fsdp_state()
                 policy = state._mp_policy

@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from wlab import arrays
 from wlab.client.results import Hit, Node, Tensor, Watchpoint
 from wlab.client.tensor_formatting import shapes, tensor_lines
-from wlab.errors import NoServer, WlabError
+from wlab.errors import NoServer, Refused, WlabError
 from wlab.tui.panes.base import Pane
 from wlab.tui.request import Request
 from wlab.tui.session import Session
@@ -91,8 +91,12 @@ class DebugPane(Pane):
     def update(self, *, routine: bool) -> bool:
         client = self.session.client
 
-        def read() -> tuple[list[Node], list[Watchpoint | Hit]]:
-            return client.graph(), [*client.watchpoints(), *reversed(client.hits())]
+        def read() -> tuple[list[Node] | Refused, list[Watchpoint | Hit]]:
+            entries: list[Watchpoint | Hit] = [*client.watchpoints(), *reversed(client.hits())]
+            try:
+                return client.graph(), entries
+            except Refused as refusal:  # a sharded model has watchpoints, and no graph
+                return refusal, entries
 
         return self.session.connection.read("debug", read, partial(self._show, routine), self._failed, routine=routine)
 
@@ -108,8 +112,12 @@ class DebugPane(Pane):
             return status.suspension.step, next((hit.module for hit in status.suspension.hits), status.suspension.node)
         return (status.fault.step, status.fault.module) if status and status.fault else None
 
-    def _show(self, routine: bool, found: tuple[list[Node], list[Watchpoint | Hit]]) -> None:
-        self.nodes, self.entries = found
+    def _show(self, routine: bool, found: tuple[list[Node] | Refused, list[Watchpoint | Hit]]) -> None:
+        graph, self.entries = found
+        if isinstance(graph, Refused):
+            self.nodes, self.grid.empty = [], str(graph)
+        else:
+            self.nodes = graph
         stop = self._stop()
         cursor = self.grid.cursor
         names = [node.name for node in self.nodes]
