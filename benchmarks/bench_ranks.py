@@ -21,11 +21,12 @@ from wlab.engine.control import training_loop
 from wlab.engine.distributed.control_group import ControlGroup
 from wlab.launch.model_run import Options, join, launch
 
-BLOCK, PAIRS = 16, 60
+BLOCK = 16
+PAIRS = {"cnn": 60, "resnet18": 10}  # only the second has gradients that fill a bucket
 
 
-def plain() -> tuple[Callable[[], None], list[object]]:
-    parts = models.cnn()
+def plain(name: str) -> tuple[Callable[[], None], list[object]]:
+    parts = getattr(models, name)()
     model, optimizer, data = DistributedDataParallel(parts["model"]), parts["optimizer"], parts["train_data"]
     loader = DataLoader(data, 32, sampler=DistributedSampler(data))
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
@@ -39,9 +40,9 @@ def plain() -> tuple[Callable[[], None], list[object]]:
     return steps, [model, optimizer, loader]
 
 
-def measure(folder: Path) -> None:
-    control_group = ControlGroup.launched(torch.device("cpu"))
-    options, bare = Options(f"{models.__file__}:cnn", folder / "served", device="cpu"), plain()[0]
+def measure(name: str, pairs: int, folder: Path) -> None:
+    control_group = ControlGroup()
+    options, bare = Options(f"{models.__file__}:{name}", folder / "served", device="cpu"), plain(name)[0]
     run = join(options, control_group) if control_group.rank else launch(options, None, control_group).host.run
 
     def served() -> None:
@@ -50,24 +51,26 @@ def measure(folder: Path) -> None:
             training_loop.take_step(run)
 
     with redirect_stdout(None) if control_group.rank else nullcontext():
-        compare("serve cnn, two ranks", served, bare, PAIRS, per=BLOCK)
-        ours, parts = plain()
+        compare(f"serve {name}, two ranks", served, bare, pairs, per=BLOCK)
+        ours, parts = plain(name)
         with wlab.attach(*parts, port=0, run_dir=folder / "attached") as attached:
             ours()
             compare(
-                "attach cnn, two ranks",
+                f"attach {name}, two ranks",
                 ours,
                 bare,
-                PAIRS,
+                pairs,
                 per=BLOCK,
                 around_theirs=lambda: unpatched(attached, nullcontext()),
             )
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__" and "RANK" in os.environ:
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch))
+    torch.distributed.init_process_group("gloo")
+    for model, count in PAIRS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(model, count, Path(scratch))
+    torch.distributed.destroy_process_group()
 elif __name__ == "__main__":
     meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     line = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting, __file__]

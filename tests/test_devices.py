@@ -122,7 +122,9 @@ def test_loading_a_sample_leaves_the_devices_rng_alone(tmp_path):
     run = served(tmp_path, MLP, DRAWING)
     run.step(2)
     before, module = torch.standin.get_rng_state(), type(torch.standin)
-    run.sample(3), run.samples(), run.doctor()
+    run.sample(3)
+    run.samples()
+    run.doctor()
     assert torch.standin.get_rng_state().equal(before)
     module.set_rng_state = None  # cuDNN would reseed its dropout
     run.prune(0, [1], dry_run=True)
@@ -137,6 +139,21 @@ def test_a_step_waits_for_the_device_once(tmp_path):
     run.grow(0, 2)
     average, lines = syncs_per_step(run, 100)
     assert 1 <= average <= 1.1, lines
+
+
+@on_device
+def test_correcting_grown_neurons_does_not_read_a_fused_optimizers_step(tmp_path):
+    weights = []
+    for device in ("cpu", DEVICE):
+        optimizer = "optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)"
+        run = served(tmp_path / str(device), MLP, optimizer, "batch_size = 80\neval_every = 0", device=device)
+        run.step(40)
+        run.grow(0, 2)
+        run.step(1)
+        average, lines = syncs_per_step(run, 50)
+        assert average <= 1.1, lines
+        weights.append(torch.tensor(run.weights(1).weights))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 def own_loop(folder, model, optimizer, loader, device_of_inputs=DEVICE, loss=F.cross_entropy):
@@ -241,7 +258,10 @@ BAD_SAMPLE = 37
 def test_watchpoints_add_no_sync(tmp_path):
     run = served(tmp_path, MLP, "batch_size = 80")
     run.step(32)
-    run.watch("nan"), run.watch("absmax > 1e6"), run.watch("inf", on="gradients"), run.watch("min < -99", on="weights")
+    run.watch("nan")
+    run.watch("absmax > 1e6")
+    run.watch("inf", on="gradients")
+    run.watch("min < -99", on="weights")
     run.step(1)
     average, lines = syncs_per_step(run, 12)
     assert 1 <= average <= 1.1 and not run.hits(), lines
@@ -281,7 +301,8 @@ def test_a_watchpoint_suspends_an_own_loop_before_its_update(tmp_path):
     model, optimizer, loader = small_parts()
     with own_loop(tmp_path, model, optimizer, loader) as run:
         run.step(33)
-        run.watch("nan"), run.watch("absmax > 1e6")
+        run.watch("nan")
+        run.watch("absmax > 1e6")
         run.step(1)
         average, lines = syncs_per_step(run, 12)
         assert 1 <= average <= 1.1, lines

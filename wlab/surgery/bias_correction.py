@@ -37,6 +37,23 @@ def _has_bias_correction(optimizer: Optimizer, parameter: Tensor) -> bool:
     return {"step", "exp_avg_sq"} <= state.keys() and "betas" in group and group.get("correct_bias", True)
 
 
+def _factors(group: dict[str, Any], step: Any, ages: Any, needs_correction: Any) -> Tensor:
+    """For each age, the update that Adam would make at that step, relative to the one that it has made."""
+    ages, needed = np.maximum(ages, 1), torch.from_numpy(needs_correction)
+    if isinstance(step, Tensor) and not step.is_cpu:  # a fused optimizer's count, which would take a sync to read
+        step = local(step)
+        ages = torch.from_numpy(ages).float().to(step.device, non_blocking=True)
+        needed = needed.to(step.device, non_blocking=True)
+    else:
+        step = float(step)
+    beta1, beta2 = _betas(group)
+    # NAdam takes only this share of its step from the first moment, and the rest from the gradient.
+    share = beta1 * (1 - 0.5 * 0.96 ** (step * group["momentum_decay"])) if "momentum_decay" in group else 1.0
+    factors = (1 - share * beta1**step) / (1 - share * beta1**ages)
+    factors *= ((1 - beta2**ages) / (1 - beta2**step)) ** 0.5
+    return torch.where(needed, torch.as_tensor(factors, device=needed.device), 1.0)
+
+
 class _ResetWeights:
     """The weights of one tensor that still need the correction.
 
@@ -85,21 +102,15 @@ class _ResetWeights:
         group = optimizer.param_groups[self._group]
         needs_correction = self._needs_correction()
         self._ages = np.where(self._unfrozen & needs_correction, self._ages + 1, self._ages)
-        step = float(state_of(optimizer, parameter)["step"])
-        age = np.maximum(self._ages, 1)
-        beta1, beta2 = _betas(group)
-        # NAdam takes only this share of its step from the first moment, and the rest from the gradient.
-        share = beta1 * (1 - 0.5 * 0.96 ** (step * group["momentum_decay"])) if "momentum_decay" in group else 1.0
-        factors = (1 - share * beta1**step) / (1 - share * beta1**age)
-        factors *= np.sqrt((1 - beta2**age) / (1 - beta2**step))
         if group.get("weight_decay") and group.get("decoupled_weight_decay", "AdamW" in type(optimizer).__name__):
             before = before * (1 - group["lr"] * group["weight_decay"])
         elif (decay := group.get("weight_decay_factor")) and not parameter.grad.is_sparse:
             if group["multiply_weight_decay_factor_by_learning_rate"]:
                 decay = decay * group["lr"]
             before = before * (1 - decay)
-        by_cohort = torch.from_numpy(np.where(needs_correction, factors, 1.0)).to(before.dtype)
-        weights = by_cohort.to(before.device, non_blocking=True).index_select(0, self._cohort_of_weight)
+        by_cohort = _factors(group, state_of(optimizer, parameter)["step"], self._ages, needs_correction)
+        by_cohort = by_cohort.to(before.dtype).to(before.device, non_blocking=True)
+        weights = by_cohort.index_select(0, self._cohort_of_weight)
         flat = self._flat(parameter)
         flat.index_copy_(0, self._index, torch.lerp(before, flat.index_select(0, self._index), weights))
 

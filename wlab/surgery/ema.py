@@ -23,10 +23,10 @@ class EMA:
         tx.set_attribute(self, "of", {p: self.of[p] if p in self.of else p.detach().clone() for p in parameters})
         tx.set_attribute(self, "_decay", decay)
 
-    @torch.no_grad()
     def update(self) -> None:
         if self.of:
-            torch._foreach_lerp_(list(self.of.values()), list(self.of), 1 - self._decay)
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self.of.values()), list(self.of), 1 - self._decay)
 
     def settle(self, parameter: Tensor) -> None:
         """Replace each RESTART in the parameter's average with the current weight."""

@@ -25,7 +25,7 @@ MEASURE_EVERY = 32  # steps, once every neuron has been measured on DEAD_AFTER s
 DIFFERENCE_WINDOW = 50  # steps
 # A wide row is sampled, so that the reference is no second copy of a large model. A tensor gives about
 # DIFFERENCE_VALUES values, within these bounds for each neuron.
-DIFFERENCE_VALUES = 2**14
+DIFFERENCE_VALUES = 2**16
 MIN_COLUMNS, MAX_COLUMNS = 16, 256
 
 # The last axis of a count.
