@@ -16,10 +16,10 @@ import torch
 import zoo_models
 
 from wlab.errors import Refused
-from wlab.surgery import plan
 from wlab.surgery.network import Network
-from wlab.surgery.reshape import reshape
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.reshaping import plan
+from wlab.surgery.reshaping.reshape import reshape
+from wlab.surgery.rollback.transaction import Transaction
 
 REMOVED = [1, 2]
 OPERATIONS = ("remove", "grow", "sort")

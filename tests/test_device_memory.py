@@ -23,9 +23,10 @@ from wlab.engine.history import checkpoint_manager
 from wlab.engine.inspection import tensor_capture
 from wlab.engine.training import neuron_stats
 from wlab.storage import codec
-from wlab.surgery import backups, weight_guard
+from wlab.surgery import weight_guard
 from wlab.surgery.isolation import preserve_state
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback import backups
+from wlab.surgery.rollback.transaction import Transaction
 
 WIDTH = 256
 LARGEST = 4 * WIDTH * WIDTH

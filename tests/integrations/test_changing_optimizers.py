@@ -8,9 +8,9 @@ from harness import MLP, bits
 from scripted import Lookahead, X, mlp, scripted
 
 from wlab.storage import codec
-from wlab.surgery.combined_optimizer import CombinedOptimizer
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.optimizers.combined import CombinedOptimizer
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import code_of
 
 

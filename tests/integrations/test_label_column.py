@@ -7,7 +7,7 @@ import torch
 
 from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.data.label_column import LabelColumn
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 SIZE, CLASSES = 200, 5
 

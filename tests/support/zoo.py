@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from wlab.surgery import plan
 from wlab.surgery.network import Network
-from wlab.surgery.reshape import reshape
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.reshaping import plan
+from wlab.surgery.reshaping.reshape import reshape
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class Custom(nn.Module):

@@ -14,8 +14,9 @@ from harness import refused
 from torch import nn
 from zoo import everything, grow, remove, shuffle
 
-from wlab.surgery import plan, values
-from wlab.surgery.transaction import Transaction
+from wlab.surgery import values
+from wlab.surgery.reshaping import plan
+from wlab.surgery.rollback.transaction import Transaction
 
 
 def built(build, dtype=torch.float64):

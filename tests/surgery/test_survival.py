@@ -9,7 +9,7 @@ import zoo
 from harness import CNN, MLP
 
 from wlab.surgery import values
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 OPTIMIZERS = {
     "Adam": lambda p: torch.optim.Adam(p, 0.01, eps=1e-14, weight_decay=0.01),

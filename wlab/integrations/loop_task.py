@@ -20,8 +20,8 @@ from wlab.integrations.data.fetched_batch import items_of
 from wlab.integrations.data.label_column import LabelColumn
 from wlab.integrations.loss_ops import Loss
 from wlab.surgery.isolation import preserve_state
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.tracing.tracer import tensors_in
-from wlab.surgery.transaction import Transaction
 
 _EXAMPLE_SIZE = 3
 

@@ -27,9 +27,9 @@ from wlab.recipe.config import Recipe
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
+from wlab.surgery.optimizers.wrapped import innermost
 from wlab.surgery.rng import fork_rng
-from wlab.surgery.transaction import Transaction
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.rollback.transaction import Transaction
 
 DEFAULT_BATCH_SIZE = 64
 DEFAULT_CHECKPOINT_EVERY = 1000

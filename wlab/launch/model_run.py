@@ -25,7 +25,7 @@ from wlab.server.port import Access
 from wlab.sizes import parse_size
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note
 
 

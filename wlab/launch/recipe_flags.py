@@ -13,7 +13,7 @@ from wlab.recipe.config import Recipe, recipe_of
 from wlab.storage import checkpoint_files
 from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
-from wlab.surgery.plan import why_fixed
+from wlab.surgery.reshaping.plan import why_fixed
 from wlab.surgery.tracing.tracer import OUTPUT
 
 

@@ -9,7 +9,7 @@ from wlab.engine.edits.recipe import OptimizerChange, RecipeChange
 from wlab.engine.edits.requests import Edit, OptimizerEdit, RecipeEdit, SettingsEdit
 from wlab.engine.training.state import State
 from wlab.launch import recipe_flags
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 # A flag, and the field of SettingsEdit that it sets.
 FLAGS = {

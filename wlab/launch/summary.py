@@ -4,8 +4,8 @@ from wlab.engine.data.dataset import DataSource
 from wlab.engine.training.state import State
 from wlab.launch.model_file import ModelFile
 from wlab.recipe import optimizer_choice
-from wlab.surgery.combined_optimizer import parts_of
 from wlab.surgery.layers import ModelGroup, class_of, unwrap
+from wlab.surgery.optimizers.combined import parts_of
 from wlab.text import count, listed
 
 

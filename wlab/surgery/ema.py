@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 from wlab.surgery.stored_tensors import Values
-from wlab.surgery.transaction import ABSENT, Transaction
 
 # An edit writes this into an average that should restart from the new weight, and then calls `EMA.settle`.
 RESTART = torch.nan

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from wlab.errors import Refused
-from wlab.surgery import sizes
 from wlab.surgery.layers import plain_name, unwrap
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.reshaping import sizes
+from wlab.surgery.rollback.transaction import Transaction
 
 Model = TypeVar("Model", bound=nn.Module)
 Settings = dict[str, dict[str, Any]]  # the size attributes, by the path of each module

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.layers import Ints, Layer, Mask, Part, index_on
-from wlab.surgery.optimizer_state import initial_value, slow_weights, state_along
+from wlab.surgery.optimizers.combined import trainers_of
+from wlab.surgery.optimizers.state import initial_value, slow_weights, state_along
 
 Floats = NDArray[np.float64]
 NEW = -1  # in an index of old positions: a neuron that did not exist

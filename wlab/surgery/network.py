@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.bias_correction import BiasCorrection
-from wlab.surgery.combined_optimizer import trained_by, trainers_of
 from wlab.surgery.copies.evidence import Pair
 from wlab.surgery.copies.following import Followers
 from wlab.surgery.copies.registry import CopyRegistry
@@ -23,16 +21,18 @@ from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for
 from wlab.surgery.isolation import own_attributes, preserve_state
 from wlab.surgery.layers import Ints, Layer, ModelGroup, find_layers, head_layers, plain_name, unwrap
-from wlab.surgery.named_optimizer_state import NamedOptimizerState, layout_of, lost_state, name_in
-from wlab.surgery.optimizer_loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
+from wlab.surgery.optimizers.bias_correction import BiasCorrection
+from wlab.surgery.optimizers.combined import trained_by, trainers_of
+from wlab.surgery.optimizers.loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
+from wlab.surgery.optimizers.named_state import NamedOptimizerState, layout_of, lost_state, name_in
+from wlab.surgery.optimizers.wrapped import group_sizes, innermost
+from wlab.surgery.reshaping.sizes import SIZES, is_size, stored_sizes
 from wlab.surgery.rng import CPU
-from wlab.surgery.sizes import SIZES, is_size, stored_sizes
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 from wlab.surgery.stored_tensors import loaded, read
 from wlab.surgery.tracing.graph import Coupling, Graph
 from wlab.surgery.tracing.tracer import trace
-from wlab.surgery.transaction import ABSENT, Transaction
 from wlab.surgery.whole_freeze import WholeFreeze
-from wlab.surgery.wrapped_optimizers import group_sizes, innermost
 from wlab.text import count, suggest
 
 

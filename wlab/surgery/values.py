@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from wlab.errors import Refused
-from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.ema import RESTART
 from wlab.surgery.layers import NORM_DEFAULTS, Ints, Layer, Mask, Part, Role, index_on
 from wlab.surgery.network import Network
-from wlab.surgery.optimizer_state import initial_value, state_along
+from wlab.surgery.optimizers.combined import trainers_of
+from wlab.surgery.optimizers.state import initial_value, state_along
 from wlab.surgery.rng import fork_rng
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.shards import local
-from wlab.surgery.transaction import Transaction
 
 
 def read(layer: Layer, role: Role, neurons: Ints, *, gradients: bool = False) -> Tensor:

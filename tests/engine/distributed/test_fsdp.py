@@ -152,7 +152,7 @@ def test_what_fails_on_one_rank_changes_none(start, tmp_path):
     earlier = run.checkpoint().checkpoint
     run.step(1)
     before, head = bits(job.tensors()), run.checkpoint().checkpoint
-    writable, append = "wlab.surgery.transaction.Transaction.writable", "wlab.storage.journal.Journal.append"
+    writable, append = "wlab.surgery.rollback.transaction.Transaction.writable", "wlab.storage.journal.Journal.append"
     for rank, target, nth in ((last, writable, 2), (last, writable, 8), (first, writable, 2), (first, append, 1)):
         for request in (lambda: run.reinit("block.up", [0, 12]), lambda: run.restore(earlier)):
             fail_once(rank, target, nth=nth)

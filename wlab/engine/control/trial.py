@@ -14,7 +14,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
-from wlab.surgery.waiting_for_memory import repeat_until_it_fits
+from wlab.surgery.rollback.waiting_for_memory import repeat_until_it_fits
 from wlab.text import Note, count
 
 MAX_STEPS = 1_000_000

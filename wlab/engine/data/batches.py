@@ -15,7 +15,7 @@ from wlab.engine.data.prefetch import BatchSpec, Prefetcher
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.rng import derive_seed, seed_rngs
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 _MAX_EMPTY_EPOCHS = 100  # in a row. A random sampler may draw only denied samples now and then, but not this often
 

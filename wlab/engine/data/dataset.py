@@ -18,8 +18,8 @@ from wlab.errors import Refused
 from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.layers import Ints
 from wlab.surgery.rng import fork_rng, seed_rngs
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.tracing.tracer import tensors_in
-from wlab.surgery.transaction import Transaction
 
 MAX_EPOCH = 2**24  # the most samples to draw from a sampler that has no length, and so may never end
 _COLLATE_SEEDS = 12  # under which a collate_fn is tried on a few samples

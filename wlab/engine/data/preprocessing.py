@@ -15,7 +15,7 @@ from wlab.recipe.config import Recipe
 from wlab.recipe.sample_layout import SampleLayout, find_boxes, survey
 from wlab.recipe.sample_transform import SampleTransform
 from wlab.surgery.rng import fork_rng
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 _SURVEY_SIZE = 16  # samples that are loaded to learn their layout
 

@@ -11,7 +11,7 @@ from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.errors import Refused
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.rng import fork_rng
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note
 
 # The margin is averaged over about this many encounters. Dropout and augmentation make a single one too noisy.

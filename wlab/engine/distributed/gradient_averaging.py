@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from wlab.engine.training.state import State
-from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.optimizers.combined import trained_by
 
 BUCKET_BYTES = 25 * 2**20  # DistributedDataParallel's default
 _NONE, _DENSE, _SPARSE = range(3)  # the kinds of gradient that a parameter can have

@@ -14,8 +14,8 @@ from wlab import frames
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
 from wlab.engine.training.state import State
 from wlab.errors import Refused, WlabError
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.ranks import RanksAway
-from wlab.surgery.transaction import Transaction
 
 T = TypeVar("T")
 

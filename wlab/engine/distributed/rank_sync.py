@@ -24,7 +24,7 @@ from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
 from wlab.engine.training.task import Forward, Task
 from wlab.storage import codec
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class Update(NamedTuple):

@@ -11,8 +11,8 @@ from wlab.storage.database import WriteFailed
 from wlab.storage.queries import Checkpoint
 from wlab.storage.shards import tensors
 from wlab.storage.shards.folders import Manifest
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.network import ShardedNetwork
-from wlab.surgery.transaction import Transaction
 
 
 def write_shards(network: ShardedNetwork, reset: Collection[str], folder: Path) -> Manifest:

@@ -12,9 +12,9 @@ from wlab.engine.training.neuron_stats import NeuronStats, sample_stride
 from wlab.engine.training.state import State
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Layer, Part
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.sharding.parts import ShardedPart
-from wlab.surgery.transaction import Transaction
 
 Samples = dict[int, dict[str, Tensor]]  # by layer, and by the key that `_pieces` gives
 # The sums that are taken over each neuron's weights, from an old sample and a new one.

@@ -18,7 +18,7 @@ from wlab.engine.training.task import Forward
 from wlab.errors import Refused
 from wlab.storage import codec
 from wlab.surgery.rng import CPU, derive_seed, seed_rngs
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class WorkerRun:

@@ -8,7 +8,7 @@ import numpy as np
 from wlab.engine.edits.reply import Reply
 from wlab.engine.training.state import State
 from wlab.operations import OPERATIONS, Operation
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 @dataclass

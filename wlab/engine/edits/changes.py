@@ -17,7 +17,7 @@ from wlab.engine.edits.settings import SettingsChange
 from wlab.engine.edits.skip import SkipChange
 from wlab.engine.edits.weight_change import WeightChange
 from wlab.engine.training.state import State
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 Change = (
     WeightChange

@@ -11,7 +11,7 @@ from wlab.engine.training.state import State
 from wlab.surgery import values
 from wlab.surgery.freezing import Rates
 from wlab.surgery.layers import Layer
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note
 
 # For each kind of freeze: the field of Rates that it sets, and what it covers of a neuron.

@@ -19,8 +19,8 @@ from wlab.recipe import optimizer_choice, patterns
 from wlab.recipe.config import Recipe, recipe_of
 from wlab.recipe.parsing import in_full, parse
 from wlab.surgery.isolation import preserve_state
-from wlab.surgery.optimizer_state import state_of
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.optimizers.state import state_of
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, count, listed
 
 MAX_SETTINGS = 100

@@ -14,7 +14,7 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import OPERATIONS, Operation
 from wlab.surgery.layers import Mask
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import count, ranges, suggest
 
 

@@ -11,7 +11,7 @@ from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import OPERATIONS, Operation
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import ranges
 
 MAX_BATCH_SIZE = 2**20

@@ -5,12 +5,12 @@ import numpy as np
 from wlab.engine.edits.reply import LayerChange, Reply, TensorChange
 from wlab.engine.edits.weight_change import Implementation, Selection, WeightChange
 from wlab.engine.training.state import State
-from wlab.surgery import plan
 from wlab.surgery.freezing import NEW
 from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
-from wlab.surgery.reshape import LayerMove, Reshaped, reshape
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.reshaping import plan
+from wlab.surgery.reshaping.reshape import LayerMove, Reshaped, reshape
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, count, ranges
 
 

@@ -7,7 +7,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import OPERATIONS, Operation
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 @dataclass

@@ -11,7 +11,7 @@ from wlab.engine.training.state import State
 from wlab.operations import OPERATIONS, Operation
 from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import count, plural, ranges
 
 

@@ -11,7 +11,7 @@ from wlab.surgery import values
 from wlab.surgery.freezing import NEW
 from wlab.surgery.layers import Ints, Layer, Mask, Role
 from wlab.surgery.rng import derive_seed
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note
 
 _STAYS_DEAD = Note(

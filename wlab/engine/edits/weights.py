@@ -11,11 +11,12 @@ from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import Operation
-from wlab.surgery import plan, values
+from wlab.surgery import values
 from wlab.surgery.layers import Ints, Layer, Role
+from wlab.surgery.reshaping import plan
 from wlab.surgery.rng import derive_seed
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.network import RESHAPING
-from wlab.surgery.transaction import Transaction
 from wlab.text import count, suggest
 
 # The function of each weight operation in wlab.operations.

@@ -27,7 +27,7 @@ from wlab.storage.queries import Checkpoint
 from wlab.storage.retention import Cleaned, Retention
 from wlab.storage.shards import folders
 from wlab.storage.writer import Database, FolderLost
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 LARGE_MODEL = 2**22  # bytes of weights
 

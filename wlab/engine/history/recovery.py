@@ -12,7 +12,7 @@ from wlab.errors import Refused
 from wlab.storage import journal
 from wlab.storage.database import BranchPath, BranchSegment, DatabaseReader
 from wlab.storage.queries import LOST, Checkpoint
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class Action(Protocol):

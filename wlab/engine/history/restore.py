@@ -14,7 +14,7 @@ from wlab.engine.inspection.watchpoints import Watchpoint, Watchpoints
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage.database import BranchSegment
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, count
 
 

@@ -13,7 +13,7 @@ from wlab.storage.journal import Journal
 from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.retention import KEEP_EDITS
 from wlab.storage.writer import Database
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 MAX_REQUEST_ID = 200
 RECENT_STATES_BYTES = 2**28

@@ -17,7 +17,7 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Layer
-from wlab.surgery.plan import why_fixed
+from wlab.surgery.reshaping.plan import why_fixed
 from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import OUTPUT
 

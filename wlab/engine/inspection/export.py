@@ -22,9 +22,10 @@ from wlab.engine.training.host_copies import return_freed_memory
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.frames import headline, out_of_memory, user_line
-from wlab.surgery import exported_weights, output_probe
+from wlab.surgery import exported_weights
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
+from wlab.surgery.reshaping import output_probe
 from wlab.surgery.rng import seed_rngs
 from wlab.surgery.sharding import export as sharded_export
 from wlab.surgery.sharding.network import ShardedNetwork

@@ -14,8 +14,8 @@ from wlab.engine.inspection.module_graph import ROOT, Modules, parameters_of
 from wlab.engine.training import micro_batches
 from wlab.engine.training.nan_guard import Fault, NonFinite, checked_loss
 from wlab.engine.training.state import State
-from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import preserve_state
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import plural, ranges
 

@@ -13,9 +13,10 @@ from wlab.engine.data import sample_records
 from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.state import State
 from wlab.errors import Refused
-from wlab.surgery import plan, values
+from wlab.surgery import values
 from wlab.surgery.freezing import Floats, Rates
 from wlab.surgery.layers import Ints, Layer
+from wlab.surgery.reshaping import plan
 from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import tensors_in
 

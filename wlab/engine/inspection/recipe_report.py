@@ -12,7 +12,7 @@ from wlab.engine.training.state import State
 from wlab.recipe import optimizer_choice
 from wlab.recipe.config import recipe_of
 from wlab.recipe.parsing import Fields, as_text, in_full
-from wlab.surgery.combined_optimizer import parts_of
+from wlab.surgery.optimizers.combined import parts_of
 from wlab.text import listed, printable
 
 _NOT_SHOWN = ("params", "param_names", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")

@@ -13,7 +13,7 @@ from wlab.recipe.config import Recipe, recipe_of
 from wlab.recipe.gradients import GradientTransform
 from wlab.surgery.layers import is_norm
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, count, listed
 
 

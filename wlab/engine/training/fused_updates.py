@@ -18,8 +18,8 @@ from wlab.engine.data.batches import Batch
 from wlab.engine.training.host_copies import to_host_soon
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
-from wlab.surgery.combined_optimizer import trained_by
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.optimizers.combined import trained_by
+from wlab.surgery.rollback.transaction import Transaction
 
 # All that such a step changes on the host, apart from the groups' settings, the buffers and the RNG state.
 _PARTS = ("counters", "position")

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from wlab.recipe.optimizer_choice import schedule_of
 from wlab.storage.codec import fill_opaque
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class Schedule:

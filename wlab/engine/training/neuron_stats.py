@@ -17,7 +17,7 @@ from wlab.engine.training.host_copies import to_host, to_host_soon
 from wlab.surgery.freezing import NEW, Floats, carry
 from wlab.surgery.layers import Ints, Layer, Part
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import ABSENT, Transaction
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 
 DEAD_AFTER = 1000  # samples measured; also the length of each of the two buckets that make up the recent window
 DEAD_BELOW = 0.001

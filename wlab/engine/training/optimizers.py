@@ -10,11 +10,11 @@ from torch import Tensor
 from wlab.errors import Refused
 from wlab.optim.base import RuleOptimizer
 from wlab.optim.quantization import quantized
-from wlab.surgery.combined_optimizer import CombinedOptimizer
 from wlab.surgery.network import Network
-from wlab.surgery.optimizer_state import state_of
-from wlab.surgery.transaction import ABSENT, Transaction
-from wlab.surgery.wrapped_optimizers import innermost, nested
+from wlab.surgery.optimizers.combined import CombinedOptimizer
+from wlab.surgery.optimizers.state import state_of
+from wlab.surgery.optimizers.wrapped import innermost, nested
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 
 Group = dict[str, Any]  # a parameter group. Those of wlab's optimizer have `names` beside `params`
 # Optimizer state that means the same in one of torch's optimizers and in one of wlab's rules.

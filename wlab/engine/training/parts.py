@@ -11,7 +11,7 @@ from wlab.engine.training.task import Task
 from wlab.storage import codec
 from wlab.surgery.network import Network
 from wlab.surgery.rng import RNGState
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class NetworkPart:

@@ -31,8 +31,8 @@ from wlab.engine.training.task import Task
 from wlab.errors import Refused
 from wlab.surgery.layers import Layer, Mask
 from wlab.surgery.network import Network
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.network import ShardedNetwork
-from wlab.surgery.transaction import Transaction
 
 T = TypeVar("T")
 OWN_LOOP = "your own loop owns its loader and optimizer"

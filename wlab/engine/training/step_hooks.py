@@ -21,8 +21,8 @@ from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
 from wlab.engine.training.step_timer import StepTimer
 from wlab.engine.training.task import Forward, scores_of
-from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.isolation import BufferBackup, preserve_state
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.rng import RNGState, fork_rng
 
 _STATISTICS = "neuron statistics"

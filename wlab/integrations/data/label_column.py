@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wlab.engine.api import TARGET_KEYS
 from wlab.integrations.data.fetched_batch import FetchedBatch, Key
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 Table = dict[float, int]  # the class of each label
 

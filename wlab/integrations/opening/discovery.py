@@ -14,8 +14,8 @@ from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
 from wlab.integrations.steps.loop_optimizers import plain_optimizer
 from wlab.integrations.variables import name_of, variables
 from wlab.launch.options import VariableNames
-from wlab.surgery.combined_optimizer import trained_by
 from wlab.surgery.layers import ModelGroup, unwrap
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.text import suggest
 
 T = TypeVar("T")

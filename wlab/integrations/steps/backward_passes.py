@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wlab.engine.api import Batch, Forward, join_results
-from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.sharding.shards import local
 
 

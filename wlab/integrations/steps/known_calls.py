@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from wlab.errors import Refused
 from wlab.integrations.loop_task import Call, LoopTask
 from wlab.surgery.network import Network
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 
 class KnownCalls:

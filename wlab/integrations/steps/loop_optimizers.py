@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from wlab.integrations.steps.backward_passes import PendingPasses
 from wlab.integrations.variables import CallSite, call_site, in_one_loop, name_of
-from wlab.surgery.combined_optimizer import CombinedOptimizer, trained_by
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.optimizers.combined import CombinedOptimizer, trained_by
+from wlab.surgery.optimizers.wrapped import innermost
 from wlab.text import Note
 
 # Updates of other optimizers in a row, after which the script is taken to have left the main one. One that was there

@@ -16,7 +16,7 @@ from wlab.integrations.loss_terms import TrainingLoss
 from wlab.integrations.notices import Notices
 from wlab.integrations.steps.backward_passes import BackwardPass, PendingGraphs
 from wlab.integrations.steps.loop_optimizers import LoopOptimizers
-from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.tracing.tracer import tensors_in
 
 _MAX_CALLS, _MAX_LOSSES = 16, 8  # that are remembered for one backward pass

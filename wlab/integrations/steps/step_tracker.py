@@ -20,7 +20,7 @@ from wlab.integrations.steps.backward_passes import BackwardPass, join, total_lo
 from wlab.integrations.steps.known_calls import KnownCalls
 from wlab.integrations.steps.loop_optimizers import FollowedOptimizer, LoopOptimizers
 from wlab.integrations.steps.pass_recorder import PassRecorder
-from wlab.surgery.combined_optimizer import trained_by
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.rng import fork_rng
 from wlab.text import Note
 

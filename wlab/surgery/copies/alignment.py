@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of, trained_by
 from wlab.surgery.copies.evidence import Pair, is_dense
 from wlab.surgery.copies.walk import is_a, items_of
 from wlab.surgery.layers import plain_name
+from wlab.surgery.optimizers.combined import parts_of, trained_by
 
 
 class Alignment(NamedTuple):

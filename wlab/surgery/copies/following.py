@@ -13,9 +13,9 @@ from wlab.errors import Refused
 from wlab.surgery.copies.evidence import memory_of
 from wlab.surgery.copies.search import Copy
 from wlab.surgery.layers import Ints, Part, index_on
-from wlab.surgery.sizes import is_size
+from wlab.surgery.reshaping.sizes import is_size
+from wlab.surgery.rollback.transaction import Transaction, laid_out_like
 from wlab.surgery.stored_tensors import read
-from wlab.surgery.transaction import Transaction, laid_out_like
 from wlab.text import Note, listed
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of, trained_by
 from wlab.surgery.copies.search import Copy, Search
 from wlab.surgery.copies.walk import Holder, Variables, is_a, walk
-from wlab.surgery.optimizer_loading import wrappers_of
-from wlab.surgery.optimizer_state import slow_weights
+from wlab.surgery.optimizers.combined import parts_of, trained_by
+from wlab.surgery.optimizers.loading import wrappers_of
+from wlab.surgery.optimizers.state import slow_weights
 
 
 class CopyRegistry:

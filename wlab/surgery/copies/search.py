@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of, trained_by
 from wlab.surgery.copies import evidence
 from wlab.surgery.copies.alignment import Alignment, Sources, parameters_of, tensors_of
 from wlab.surgery.copies.evidence import Likeness, Pair, is_dense, likeness, memory_of
 from wlab.surgery.copies.walk import Holder, attributes_of, is_a, items_of, words_in
-from wlab.surgery.optimizer_loading import own_state, wrappers_of
-from wlab.surgery.optimizer_state import holds_weights
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.optimizers.combined import parts_of, trained_by
+from wlab.surgery.optimizers.loading import own_state, wrappers_of
+from wlab.surgery.optimizers.state import holds_weights
+from wlab.surgery.optimizers.wrapped import innermost
 
 # "statistics" are shaped like the weights and are something else, such as Fisher information. An "alias" shares its
 # memory with the model or with a copy.

@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.combined_optimizer import parts_of
 from wlab.surgery.copies.registry import CopyRegistry
 from wlab.surgery.copies.search import Copy
 from wlab.surgery.layers import Layer, plain_name
-from wlab.surgery.named_optimizer_state import name_in
 from wlab.surgery.network import Network
-from wlab.surgery.optimizer_loading import wrappers_of
-from wlab.surgery.optimizer_state import holds_weights
+from wlab.surgery.optimizers.combined import parts_of
+from wlab.surgery.optimizers.loading import wrappers_of
+from wlab.surgery.optimizers.named_state import name_in
+from wlab.surgery.optimizers.state import holds_weights
+from wlab.surgery.optimizers.wrapped import innermost
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding import loading
 from wlab.surgery.sharding.parts import ShardedLayer
 from wlab.surgery.sharding.ranks import Ranks
 from wlab.surgery.sharding.shards import has_plain_layout, is_sharded, is_sharded_like, local, sharded_like
 from wlab.surgery.sharding.units import Units, reshard
-from wlab.surgery.transaction import Transaction
-from wlab.surgery.wrapped_optimizers import innermost
 
 RESHAPING = (
     "FSDP has fixed the shapes and the places of its shards. Stop the run, resume it in one process without "

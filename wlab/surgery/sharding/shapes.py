@@ -9,8 +9,8 @@ from wlab.errors import Refused
 from wlab.surgery import exported_weights
 from wlab.surgery.exported_weights import Model
 from wlab.surgery.layers import unwrap
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.units import units_of
-from wlab.surgery.transaction import Transaction
 
 
 def load_shapes(model: Model, path: str | os.PathLike[str]) -> Model:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from wlab.surgery.isolation import own_attributes
-from wlab.surgery.transaction import Transaction
+from wlab.surgery.rollback.transaction import Transaction
 
 Place = tuple[str, str, int]  # a module's path, the name of an attribute or buffer, and the index of a pytree leaf
 

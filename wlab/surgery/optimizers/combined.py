@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.optimizers.wrapped import innermost
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:

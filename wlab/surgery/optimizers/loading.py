@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of, trained_by
+from wlab.surgery.optimizers.combined import parts_of, trained_by
+from wlab.surgery.optimizers.wrapped import innermost, nested
+from wlab.surgery.rollback.transaction import Transaction, laid_out_like
 from wlab.surgery.stored_tensors import StoredTensor, Values, fills_its_storage, loaded, memory_order, read
-from wlab.surgery.transaction import Transaction, laid_out_like
-from wlab.surgery.wrapped_optimizers import innermost, nested
 
 
 def load_in_place(tx: Transaction, optimizer: Optimizer, saved: dict[str, Any]) -> None:

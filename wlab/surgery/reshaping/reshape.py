@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from wlab.errors import Refused
 from wlab.frames import user_line
-from wlab.surgery import sizes, verify
-from wlab.surgery.combined_optimizer import trainers_of
 from wlab.surgery.copies.following import Reindexing
 from wlab.surgery.ema import RESTART
 from wlab.surgery.freezing import NEW
 from wlab.surgery.layers import NORM_DEFAULTS, NORM_ROLES, Ints, Layer, index_on, is_norm
 from wlab.surgery.network import Network
-from wlab.surgery.optimizer_state import initial_value, require_sliceable, state_along, state_of
-from wlab.surgery.plan import Move, Plan
+from wlab.surgery.optimizers.combined import trainers_of
+from wlab.surgery.optimizers.state import initial_value, require_sliceable, state_along, state_of
+from wlab.surgery.reshaping import sizes, verify
+from wlab.surgery.reshaping.plan import Move, Plan
+from wlab.surgery.reshaping.sizes import Setting
 from wlab.surgery.rng import fork_rng
-from wlab.surgery.sizes import Setting
+from wlab.surgery.rollback.transaction import Transaction, laid_out_like
 from wlab.surgery.tracing import hidden_state
 from wlab.surgery.tracing.graph import Graph
-from wlab.surgery.transaction import Transaction, laid_out_like
 
 
 class LayerMove(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wlab.errors import Refused
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.optimizers.wrapped import innermost
 
 # Adafactor averages these over one axis. If the parameter has size 1 there, the shapes would match by accident.
 _AVERAGED_AXIS = {"row_var": -1, "col_var": -2}

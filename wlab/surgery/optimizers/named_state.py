@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wlab.surgery.combined_optimizer import parts_of, trained_by
-from wlab.surgery.optimizer_loading import load_in_place, with_tensors_loaded
-from wlab.surgery.transaction import ABSENT, Transaction
-from wlab.surgery.wrapped_optimizers import innermost
+from wlab.surgery.optimizers.combined import parts_of, trained_by
+from wlab.surgery.optimizers.loading import load_in_place, with_tensors_loaded
+from wlab.surgery.optimizers.wrapped import innermost
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 from wlab.text import Note
 
 Layout = list[dict[str, Any]]  # for each parameter group, its optimizer's "class" and its parameters' "names"

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wlab.surgery.backups import Backups
+from wlab.surgery.rollback.backups import Backups
+from wlab.surgery.rollback.waiting_for_memory import repeat_until_it_fits
 from wlab.surgery.stored_tensors import Values, read
 from wlab.surgery.stored_tensors import memory_order as memory_order
-from wlab.surgery.waiting_for_memory import repeat_until_it_fits
 
 ABSENT = object()
 

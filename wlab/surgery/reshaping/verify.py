@@ -5,12 +5,12 @@ from torch import Tensor
 
 from wlab.errors import Refused
 from wlab.frames import headline, out_of_memory, user_line
-from wlab.surgery import output_probe
 from wlab.surgery.layers import Ints, index_on
 from wlab.surgery.network import Network
-from wlab.surgery.plan import Plan
+from wlab.surgery.reshaping import output_probe
+from wlab.surgery.reshaping.plan import Plan
+from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.tracing.graph import Coupling, Graph, Mark, Slot
-from wlab.surgery.transaction import Transaction
 
 _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a position written into the code."
 

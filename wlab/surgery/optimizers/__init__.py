@@ -1,0 +1,1 @@
+"""An optimizer's state, as edits and checkpoints need it."""

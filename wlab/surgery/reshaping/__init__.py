@@ -1,0 +1,1 @@
+"""Removing, adding and sorting neurons: planning the change, making it, and verifying it."""

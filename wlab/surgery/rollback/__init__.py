@@ -1,0 +1,1 @@
+"""Taking back an edit that has failed halfway."""
