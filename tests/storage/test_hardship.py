@@ -4,6 +4,7 @@ import ctypes
 import resource
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 
 import grpc
@@ -36,6 +37,9 @@ def test_a_full_disk_refuses_edits_and_loses_nothing(tmp_path):
         assert [neuron.frozen for neuron in run.neurons(0)] == [True, False, False, False, False]
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, NO_LIMIT))
         run.resume()
+        with refused("write_failed", "--force"):
+            run.stop()
+        time.sleep(0.3)  # so that the next one finds the paused run waiting for a command
         with refused("write_failed", "--force"):
             run.stop()
         status = run.status()

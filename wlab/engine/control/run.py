@@ -152,12 +152,12 @@ class Run:
             self._answer_commands(wait=False)
             if self.step_hooks.fused.unconfirmed and (self.debugger.wants_step or self._next_work()):
                 self._settle_fused_step()
-            if self._dispatcher.stop_may_be_refused and not self._must_stop:
-                self._perform(self._save_or_refuse_stop)
             stepping = not self._control.stopping
             if stepping and (work := self._next_work()):
                 stepping = False
-                self._perform(work)
+                self._perform(work)  # which, while the run is paused, answers commands too
+            if self._dispatcher.stop_may_be_refused and not self._must_stop:
+                self._perform(self._save_or_refuse_stop)
             self._publish()
             ending = not stepping and self._control.stopping
             if self.rank_sync:
