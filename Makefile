@@ -39,12 +39,14 @@ reference: .venv/installed
 manual: .venv/dev-installed
 	$(BIN)/python scripts/update_guides.py $(ARGS)
 
-# The long forms of the tests of crashes and of fuzzing, and 20 minutes of edits.
+# The long forms of the tests that sample their cases, and 20 minutes of edits.
 soak: .venv/dev-installed
 	WLAB_TEST_KILLS=100 WLAB_TEST_FUZZ=40000 $(BIN)/pytest -q -rP tests/slow/test_crashes.py tests/slow/test_fuzz.py
 	WLAB_TEST_SIGNALS=200 $(BIN)/pytest -q tests/slow/test_signals.py
 	WLAB_TEST_LOOPS=1000 $(BIN)/pytest -q tests/integrations/test_loop_shapes.py
 	WLAB_TEST_DAMAGES=100 $(BIN)/pytest -q -rP tests/slow/test_damages.py
+	WLAB_TEST_ALL=1 $(BIN)/pytest -q -n 2 tests/integrations/test_script_styles.py \
+		tests/integrations/test_several_optimizers.py tests/surgery/test_random_models.py
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed

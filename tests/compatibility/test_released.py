@@ -15,12 +15,7 @@ from compatibility import inventory, session
 RELEASE = "d515848"
 HERE = Path(__file__).parent
 # The release passes over these.
-ADDED_KEYS = {
-    "checkpoint header wlab.index",
-    "checkpoint header wlab.crc32",
-    "meta bucket_bytes",
-    "meta watchpoints.hits[].rank",
-}
+ADDED_KEYS = {"checkpoint header wlab.index", "checkpoint header wlab.crc32", "meta bucket_bytes"}
 
 
 def stored(name):

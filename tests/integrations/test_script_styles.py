@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from forked_scripts import Witnessed, freeze_and_prune, run_to_end
 from harness import wait_for
-from styles import CHECKS, ENDLESS, LOADER, SHORT, Style, write_script
+from styles import ENDLESS, LOADER, SHORT, Style, with_checks, write_script
 
 import wlab
 
@@ -188,8 +188,7 @@ STYLES = {
 }
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize(("name", "check"), with_checks(STYLES))
 def test_a_style(name, check, tmp_path):
     check(STYLES[name], tmp_path)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 from harness import ROOT, Process, refused, wait_for
-from styles import CHECKS, ENDLESS, LOADER, SHORT, Style, write_script
+from styles import ENDLESS, LOADER, SHORT, Style, with_checks, write_script
 
 GAN = """
 D, G = mlp(6, 1, norm=True), mlp(4, 6, norm=True)
@@ -274,8 +274,7 @@ STYLES = {
 }
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize(("name", "check"), with_checks(STYLES))
 def test_a_style(name, check, tmp_path):
     if name == "muon" and not hasattr(pytest.importorskip("torch").optim, "Muon"):
         pytest.skip("this torch has no Muon")

@@ -14,7 +14,7 @@ from harness import CNN, UNEXPECTED, write_model
 import wlab
 from wlab.protocol import experiment_service_pb2, wlab_v1_pb2
 
-REQUESTS = int(os.environ.get("WLAB_TEST_FUZZ", 2000))
+REQUESTS = int(os.environ.get("WLAB_TEST_FUZZ", 1000))
 METHODS = [
     method
     for module in (experiment_service_pb2, wlab_v1_pb2)

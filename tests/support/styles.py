@@ -1,5 +1,7 @@
 """Small scripts in the styles of well-known ones, and the checks that each of them must pass under `wlab run`."""
 
+import itertools
+import os
 import textwrap
 from statistics import fmean
 from typing import NamedTuple
@@ -156,3 +158,10 @@ def check_nan_guard(style, folder):
 
 
 CHECKS = [check_left_alone, check_edits, check_resume_after_a_kill, check_nan_guard]
+
+
+def with_checks(names):
+    """Pairs of a style and a check. Only `make soak` kills and resumes every style, and `make test` one in four."""
+    resumed = list(names) if os.environ.get("WLAB_TEST_ALL") else list(names)[::4]
+    pairs = itertools.product(names, CHECKS)
+    return [(name, check) for name, check in pairs if check is not check_resume_after_a_kill or name in resumed]

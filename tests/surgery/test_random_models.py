@@ -1,5 +1,6 @@
 """Random sequences of every operation, on randomly composed models."""
 
+import os
 import random
 
 import numpy as np
@@ -137,7 +138,7 @@ def snapshot(run):
     return run.bits(), run.read(rest), run.status().layout_version
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(12 if os.environ.get("WLAB_TEST_ALL") else 5))
 def test_any_sequence_on_any_model(serve, seed):
     chance = random.Random(seed)
     run = serve(f"chance = random.Random({seed})", BLOCKS)

@@ -229,7 +229,7 @@ class Hit:
     rank: int | None = None  # None in one process, and for a condition on all the shards of a tensor
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        stored = {
             "watchpoint": self.watchpoint,
             "condition": self.condition,
             "target": self.target,
@@ -240,8 +240,8 @@ class Hit:
             "samples": self.samples,
             "message": self.message,
             "time": self.time,
-            "rank": self.rank,
         }
+        return stored if self.rank is None else stored | {"rank": self.rank}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Hit":
