@@ -254,7 +254,14 @@ def test_watchpoints_judge_the_whole_of_a_sharded_tensor(start):
     before = bits(three.tensors())
     three.run.step(3)
     assert [(hit.rank, hit.tensor) for hit in three.run.status().suspension.hits] == [(1, "wide.bias")]
-    assert three.run.layers() and three.run.checkpoint().checkpoint
+    assert [n.weight_norm for n in three.run.neurons("wide")] == pytest.approx(
+        [n.weight_norm for n in one.run.neurons("wide")], rel=1e-3
+    )
+    found = three.run.tensor("wide")
+    assert found.shape == [4, 10] and "rank 1" in found.notes[0] and three.run.status().state == "suspended"
+    with refused("unsupported_by_run"):
+        three.run.tensor("wide.weight")
+    assert three.run.checkpoint().checkpoint
     assert bits(three.tensors()) == before and three.run.status().state == "fault"
     three.stop()
 

@@ -40,7 +40,7 @@ def unsupported_by(state: State, ranks: int) -> Unsupported:
         unsupported |= dict.fromkeys(_NEEDS_NETWORK, state.why_no_network)
     if state.sharded:
         unsupported |= dict.fromkeys(_RESHAPING, RESHAPING)
-        unsupported |= dict.fromkeys(("step --node", "graph", "tensor"), RUNNING_ALONE)
+        unsupported |= dict.fromkeys(("step --node", "graph"), RUNNING_ALONE)
     if ranks > 1:
         for commands, reason in _NEEDS_ONE_PROCESS:
             for command in commands:

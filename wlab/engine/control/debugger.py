@@ -16,7 +16,7 @@ from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.rank_watching import MainWatching, RankFindings, TensorRequest
 from wlab.engine.edits.reply import Reply
 from wlab.engine.history.run_history import RunHistory
-from wlab.engine.inspection.module_graph import ROOT, Modules, parameters_of
+from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of
 from wlab.engine.inspection.step_watcher import StepWatcher, WatchedStep
 from wlab.engine.inspection.tensor_capture import CapturedTensor, Recompute
 from wlab.engine.inspection.watchpoints import TARGETS, Finding, Hit, Watchpoint, parse_condition
@@ -89,7 +89,8 @@ class Debugger:
 
     @property
     def modules(self) -> Modules:
-        self._require_whole_model()
+        if self._state.sharded:
+            raise Refused(f"This run does not offer that: {RUNNING_ALONE}.", code="unsupported_by_run")
         return self._watcher.modules
 
     @property
@@ -249,7 +250,12 @@ class Debugger:
 
     def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> CapturedTensor:
         """Look up a tensor. With `recorded`, a missing activation is not computed, unless the run is at a fault."""
-        self._require_whole_model()
+        if self._state.sharded and not (self.inside and name.strip() in self._outputs and not kind):
+            raise Refused(
+                "Under FSDP, `wlab tensor` shows only a module's output, in a step that a watchpoint has suspended. "
+                "`wlab weights` shows the weights.",
+                code="unsupported_by_run",
+            )
         recompute: Recompute = "if_missing"
         if self._control.fault:
             recompute = "always"  # the next batch is the one that failed
@@ -266,13 +272,13 @@ class Debugger:
             found.notes.append(f"This is the tensor of rank {rank}.")
         return found
 
+    @property
+    def _outputs(self) -> set[str]:
+        return {INPUT, *self._watcher.modules.names.values()}
+
     def _rank_of_hit(self) -> int:
         hits = self._suspension.hits if self._suspension else []
         return next((hit.rank for hit in hits if hit.rank is not None), 0)
-
-    def _require_whole_model(self) -> None:
-        if self._state.sharded:
-            raise Refused(f"This run does not offer that: {RUNNING_ALONE}.", code="unsupported_by_run")
 
     # Within a step
 

@@ -4,12 +4,15 @@ No rank may stop earlier than that, since the others would wait for it in a coll
 """
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
+from wlab.engine.distributed.orders import MainOrders
 from wlab.engine.inspection.step_watcher import StepWatcher
 from wlab.engine.inspection.tensor_capture import CapturedTensor
 from wlab.engine.inspection.watchpoints import Finding, Watchpoint
@@ -27,7 +30,7 @@ class ShardMeasure(NamedTuple):
 
 
 class RankFindings(NamedTuple):
-    """To rank 0, ahead of the report of each step that has watchpoints. A rank with findings then waits."""
+    """To rank 0, ahead of the report of each step that has watchpoints."""
 
     findings: list[Finding]
     shards: list[ShardMeasure] | None  # None if the step did not get through its backward pass
@@ -59,6 +62,7 @@ class MainWatching:
     def __init__(self, control_group: ControlGroup) -> None:
         self._control_group = control_group
         self.watchpoints: list[Watchpoint] = []  # those that all ranks test in the current step
+        self.orders: MainOrders | None = None  # of a sharded model, whose ranks all wait, since reads need them
         self._due = False
         self._waiting: list[int] = []
 
@@ -74,8 +78,10 @@ class MainWatching:
             if not isinstance(report := self._control_group.receive(rank), RankFindings):
                 raise RankLost(f"Rank {rank} has left the loop in the middle of a step.")
             reports.append(report)
-            if report.findings:
+            if report.findings or self.orders:
                 self._waiting.append(rank)
+        if self.orders:
+            self.orders.listening = True
         return _first_of_each(reports) + _of_whole_tensors(reports)
 
     def tensor(self, rank: int, request: TensorRequest) -> CapturedTensor | None:
@@ -93,6 +99,8 @@ class MainWatching:
         """Let every rank go on to its report."""
         self.collect(RankFindings([], None))
         waiting, self._waiting = self._waiting, []
+        if waiting and self.orders:
+            self.orders.listening = False
         for rank in waiting:
             self._control_group.send(None, rank)
 
@@ -101,7 +109,8 @@ class WorkerWatching:
     """A rank other than 0. A training loop calls it as it calls the debugger."""
 
     def __init__(self, control_group: ControlGroup, state: State) -> None:
-        self._control_group = control_group
+        self._control_group, self._is_sharded = control_group, bool(state.sharded)
+        self.receive: Callable[[], Any] = partial(control_group.receive, 0)
         self._watchpoints: list[Watchpoint] = []
         self.watcher = StepWatcher(state, lambda: self._watchpoints, self._note)
         self._early: list[Finding] = []
@@ -131,13 +140,13 @@ class WorkerWatching:
         self._early += findings
 
     def report(self, *, after_error: bool = False) -> None:
-        """Send rank 0 the findings. If there are any, show it this rank's tensors until the step may go on."""
+        """Send rank 0 the findings. If it may need this rank's tensors, answer it until the step may go on."""
         if not self._due:
             return
         own = RankFindings.of(self.watcher, self._early, after_error=after_error)
         self._due = False
         self._control_group.send(own, 0)
-        while own.findings and (request := self._control_group.receive(0)):
+        while (own.findings or self._is_sharded) and (request := self.receive()):
             self._control_group.send(self._find(request), 0)
         if not after_error:
             self.watcher.finish()

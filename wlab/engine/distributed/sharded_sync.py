@@ -1,7 +1,8 @@
 """Keeps the ranks of a sharded model in step. No rank can be sent the whole state, so rank 0 gives orders instead.
 
 The other ranks take orders from when they arrive at a boundary until they are sent on. They also arrive when the run
-opens and when the script ends, since the checkpoints at those points need their shards.
+opens and when the script ends, since the checkpoints at those points need their shards. In a step that a
+watchpoint has suspended, they take orders to read.
 """
 
 from contextlib import suppress
@@ -29,7 +30,7 @@ class ShardedRankSync(MainRankSync):
         self.orders = MainOrders(control_group, state)
         super().__init__(control_group, state)
         assert state.sharded
-        state.sharded.ranks = self.orders
+        state.sharded.ranks = self.watching.orders = self.orders
         self.attempt: Attempt = lambda feature, function: function()
         self.orders.wait_for_arrivals()
 
@@ -87,6 +88,7 @@ class ShardedWorkerRun(WorkerRun):
         super().__init__(control_group, state)
         assert state.sharded
         state.sharded.ranks = self._orders = WorkerOrders(control_group, state)
+        self.debugger.receive = self._after_orders
         self._dismissed = False
         self._saved_step: int | None = None  # at this rank's own request
         self._take_orders(wants_checkpoint=False)
@@ -102,13 +104,17 @@ class ShardedWorkerRun(WorkerRun):
 
     def _take_orders(self, *, wants_checkpoint: bool, seconds: float | None = None) -> Step | None:
         self.rank_sync.control_group.send(Arrival(self.state.step, wants_checkpoint), 0, seconds=seconds)
+        step: Step | None = self._after_orders()
+        return step
+
+    def _after_orders(self) -> Any:
+        """Rank 0's next message that is neither an order nor an update."""
         try:
             while isinstance(message := self._after_updates(), Order):
                 self._orders.carry_out(message)
         finally:
             self._orders.roll_back()
-        step: Step | None = message
-        return step
+        return message
 
     def close(self, *, in_step: bool) -> None:
         if not (self._dismissed or self.step_hooks.updating or self._saved_step == self.state.step):

@@ -285,7 +285,7 @@ class Finding(NamedTuple):
         if others := list(self.other_ranks):
             message += f" It also hit on {plural(len(others), 'rank')} {ranges(others)}."
         if samples:
-            message += f" It comes from {plural(len(samples), 'sample')} {ranges(samples)}."
+            message += f" It comes from {plural(len(samples), 'sample')} {ranges(samples).removesuffix('.')}."
         elif point.tests_finiteness and point.target == "gradients":
             message += " If you resume, wlab traces it to the op and the samples that caused it."
         return Hit(
