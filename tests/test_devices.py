@@ -168,7 +168,8 @@ def own_loop(folder, model, optimizer, loader, device_of_inputs=DEVICE, loss=F.c
                     scores = model(x.to(device_of_inputs, non_blocking=True))
                     (value := loss(scores, y.to(scores.device, non_blocking=True))).backward()
                     optimizer.step()
-                    stand_in_device.invalidate(scores), stand_in_device.invalidate(value)
+                    stand_in_device.invalidate(scores)
+                    stand_in_device.invalidate(value)
 
     return Background(work, lambda: runs and runs[0])
 
@@ -388,7 +389,8 @@ def test_a_script_may_capture_its_whole_step(tmp_path):
         graph.capture_end()
 
     with wlab.attach(model, optimizer, port=0, run_dir=tmp_path, strict=True) as run:
-        step(), step()
+        step()
+        step()
         with torch.no_grad():
             capture(lambda: model(x))  # a graph for inference is no reason to leave
         step()

@@ -289,6 +289,27 @@ def test_a_suspended_step_is_finished_for_an_edit_or_dropped(attached):
         assert bits(model, optimizer)["0.weight"] == before["0.weight"]
 
 
+def test_saving_a_suspended_step_leaves_out_its_update(attached):
+    model, optimizer, loader = parts()
+    with attached(plain, model, optimizer, loader) as run:
+        run.step(2)
+        before = bits(model, optimizer)
+        run.step_node("update")
+        saved = run.checkpoint()
+        assert (saved.step, run.status().state) == (2, "suspended")
+        assert code_of(run.freeze(0, [1], dry_run=True).notes[-1]) == "step_finished_first"
+        assert bits(model, optimizer) != before
+        assert code_of(run.restore(saved.checkpoint).notes[-1]) == "restore_to_go_back"
+        assert bits(model, optimizer) == before
+
+        hook = model[0].weight.register_hook(lambda gradient: gradient * float("nan"))
+        run.step_node("update")
+        assert code_of(run.pause().notes[-1]) == "step_failed_first"
+        hook.remove()
+        run.step_node("update")  # and the run is stopped there
+    assert bits(model, optimizer) == before
+
+
 def test_what_an_own_loop_lacks_is_refused_and_shown(attached, tmp_path):
     with attached(plain, *parts()) as run:
         run.step(1)

@@ -96,6 +96,18 @@ def test_the_step_is_finished_and_saved(place, number, step, tmp_path):
     assert resumed_step(path) == step
 
 
+@pytest.mark.parametrize("node", ["1", "update"])
+def test_a_suspended_step_is_saved_without_its_update(node, tmp_path):
+    path = script(tmp_path)
+    with Forked(path, "--paused", command="run") as server:
+        run = server.connect()
+        run.step(5)
+        run.step_node(node)
+        os.kill(server.process.pid, signal.SIGTERM)
+        assert server.end() == 128 + signal.SIGTERM and "Traceback" not in server.err
+    assert resumed_step(path) == 5
+
+
 def test_the_workers_may_die_of_the_same_signal(tmp_path):
     kill = "os.killpg(0, signal.SIGTERM); time.sleep(0.5)"
     path = script(tmp_path, "workers = 2", AT_STEP_6.format("update", kill))

@@ -72,15 +72,14 @@ def _describe(now: "Status") -> str:
         lines.append("")
         if fault.frames:
             lines.append(fault.frames)
-        advice = "`wlab resume` tries again, and `wlab resume --skip` drops the batch."
+        advice = "`wlab resume --skip` goes on without the batch. Under `wlab serve`, `wlab resume` tries it again."
         if fault.samples:
             advice = f"`wlab deny {','.join(map(str, fault.samples[:20]))}` stops training on these samples. {advice}"
         lines += [fault.message, advice]
     if now.suspension:
         lines += ["", now.suspension.message]
-        lines.append(
-            "`wlab tensor NAME` shows a tensor, `wlab step --node` runs one module, and `wlab resume` continues."
-        )
+        next_node = " `wlab step --node` runs one module," if now.suspension.node else ""
+        lines.append(f"`wlab tensor NAME` shows a tensor,{next_node} and `wlab resume` continues.")
     return "\n".join(lines)
 
 

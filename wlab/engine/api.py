@@ -12,7 +12,7 @@ from wlab.engine.data.batch_slicing import rows_of
 from wlab.engine.data.batches import Batch
 from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.engine.data.sample_records import reordered_note
-from wlab.engine.distributed.control_group import RankLost
+from wlab.engine.distributed.control_group import RankLost, launched_ranks
 from wlab.engine.distributed.sharded_sync import ShardedRankSync
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits import requests
@@ -54,6 +54,7 @@ __all__ = [  # noqa: RUF022
     "Faulted",
     "Interrupted",
     "RankLost",
+    "launched_ranks",
     "NonFinite",
     "DataSource",
     "LoadFailure",

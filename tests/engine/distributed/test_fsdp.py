@@ -240,11 +240,17 @@ def test_watchpoints_judge_the_whole_of_a_sharded_tensor(start):
         job.run.override("wide", [9], biases=[50.0])
     for condition in ("zero", "unchanged", "mean < 0.01", "absmax < 0.01", "min > -0.01"):
         assert hits(condition, "block.up.weight", "weights") == [[], []]
-    assert hits("unchanged", "narrow.weight", "weights")[1][0].rank is None
+    assert [hit.rank for hit in hits("max > 40", "wide.bias", "weights")[1]] == [2]
+    first = three.run.status().step + 2
+    three.run.watch("unchanged", "narrow.weight", on="weights")
+    for _ in range(5):  # over an evaluation, which leaves the weights gathered
+        three.run.step(2)
+    assert [(hit.step, hit.rank) for hit in three.run.hits()[-5:]] == [(first + i, None) for i in range(5)]
+    three.run.unwatch()
+    one.run.step(three.run.step(1).step - one.run.status().step)
     for condition, on in (("mean > 0", "weights"), ("mean > 0", "gradients"), ("max < 99", "weights")):
         (whole,), (joined_up,) = hits(condition, "block.up.weight", on)
-        assert whole.message == joined_up.message  # with the same figure
-    assert [hit.rank for hit in hits("max > 40", "wide.bias", "weights")[1]] == [2]
+        assert whole.message.partition(":")[2] == joined_up.message.partition(":")[2]  # with the same figure
     (whole,), (on_ranks,) = hits("max > 40", "wide", "activations")
     assert on_ranks.rank == 0 and "also hit on ranks 1,2" in on_ranks.message and whole.rank is None
     assert_close(three.tensors(), one.tensors())
@@ -261,9 +267,14 @@ def test_watchpoints_judge_the_whole_of_a_sharded_tensor(start):
     assert found.shape == [4, 10] and "rank 1" in found.notes[0] and three.run.status().state == "suspended"
     with refused("unsupported_by_run"):
         three.run.tensor("wide.weight")
-    assert three.run.checkpoint().checkpoint
-    assert bits(three.tensors()) == before and three.run.status().state == "fault"
-    three.stop()
+    assert three.run.layers() and three.run.doctor() is not None and three.run.status().state == "suspended"
+    for rank in three.all:
+        os.kill(rank.process.pid, signal.SIGTERM)
+    for rank in three.all:
+        rank.process.join(100)
+    again = start("sharded", 2, flags=[*FLAGS, "--resume"]).connect()
+    assert bits(again.tensors()) == before
+    again.stop()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -232,3 +232,13 @@ def test_a_hit_names_its_rank_and_suspends_all(on_ranks, tmp_path, device):
     run.step(2)
     assert len(run.hits()) == 4 and run.stop().checkpoint
     assert [rank.end() for rank in ranks] == [0, 0]
+
+
+def test_the_micro_batch_with_the_hit_is_the_one_that_is_shown(on_ranks, tmp_path):
+    run, _ = on_ranks(MLP, "X[5, 0, 0, 0] = 1e4\ntrain_data = DataLoader(train_data, 80)")
+    (recipe := tmp_path / "a.config").write_text("sync_replicas: true replicas_to_aggregate: 4")
+    run.set_config(recipe)
+    run.watch("absmax > 100")
+    assert run.step(1).samples == [5]
+    found = run.tensor("(input)")
+    assert (found.shape[0], found.max) == (20, 1e4) and "pass 1" in found.notes[0]

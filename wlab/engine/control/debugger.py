@@ -237,16 +237,23 @@ class Debugger:
 
     def drop_interrupted_step(self) -> list[str]:
         """Forget the step that a command interrupted, since the command changed the run. Returns a note about it."""
-        interrupted, released = self._interrupted, self.released
-        self._interrupted = self.released = None
-        if released:
-            text = f"Step {released:,} was suspended, and was finished first. The run is paused after it."
-            return [Note(text, "step_finished_first")]
+        interrupted, self._interrupted = self._interrupted, None
         if interrupted:
             step = interrupted.suspension.step
             text = f"Step {step:,} was suspended, and was abandoned first. The run is paused before it."
             return [Note(text, "step_abandoned_first")]
-        return []
+        return self.forget_released_step()
+
+    def forget_released_step(self) -> list[str]:
+        """If an own loop's suspended step had to run on for this command, returns a note on what became of it."""
+        step, self.released = self.released, None
+        if step is None:
+            return []
+        if fault := self._control.fault:
+            text = f"Step {step:,} was suspended, and went on first. It made no update, and stopped at a fault:"
+            return [Note(f"{text} {fault.message}", "step_failed_first")]
+        text = f"Step {step:,} was suspended, and was finished first. The run is paused after it."
+        return [Note(text, "step_finished_first")]
 
     def tensor(self, name: str, kind: str, slot: int, *, previous: bool, recorded: bool = False) -> CapturedTensor:
         """Look up a tensor. With `recorded`, a missing activation is not computed, unless the run is at a fault."""
@@ -350,10 +357,12 @@ class Debugger:
         self._record(self._ranks.collect(RankFindings.of(self._watcher, self._early, after_error=True)))
 
     def _reached(self, module: nn.Module | None, findings: list[Finding]) -> None:
-        if self._ranks:
-            self._early += findings
-        else:
+        if not self._ranks:
             self._stop_if_due(module, findings)
+            return
+        self._early += findings
+        if findings and module is not None:
+            self._watcher.hold_activations()
 
     def _stop_if_due(self, place: nn.Module | str | None, findings: list[Finding]) -> None:
         """Called at each possible stop. It suspends the step if there are findings, or if this is the goal."""

@@ -1,7 +1,7 @@
 """Carries out the commands in a run's queue, between two steps."""
 
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -109,6 +109,8 @@ class Dispatcher:
         if self.reads_only:
             return True
         if self._debugger.inside:
+            if command == Control("checkpoint") and not self._state.can_repeat_steps:
+                return False  # an own loop could reach the boundary only by making the update
             return not (isinstance(command, Control) and command.action in ("resume", "step", "node"))
         if isinstance(job, Trial):
             return job.cancelled
@@ -126,13 +128,16 @@ class Dispatcher:
                 "The run hit a fault while recovering. Try `wlab resume`, or start again with --fresh.", code="fault"
             )
 
+    def as_between_steps(self) -> AbstractContextManager[None]:
+        """In a suspended step, the model is for a moment as it was at the step's start."""
+        return self._components.step_hooks.as_at_start() if self._debugger.inside else nullcontext()
+
     def _dispatch(self, command: Command, future: Future[Any]) -> Any:
         match command:
             case Read():
                 if command.runs_model:
                     self._history.checkpoints.note_memory_use()
-                mid_step = command.runs_model and self._debugger.inside
-                with self._components.step_hooks.as_at_start() if mid_step else nullcontext():
+                with self.as_between_steps() if command.runs_model else nullcontext():
                     return command.function(self._state)
             case Watch():
                 return self._history.stamp(self._debugger.watch(command))
@@ -167,6 +172,7 @@ class Dispatcher:
         if isinstance(request, Restore) and request.pause and not edit.dry_run:
             self._control.pause()
         if self._history.journal.last == last_entry:  # nothing has changed
+            reply.notes += self._debugger.forget_released_step()
             return reply
 
         reply.notes += self._debugger.drop_interrupted_step()
@@ -293,4 +299,5 @@ class Dispatcher:
             else:
                 self._queue.answer(future, replace(reply, message=f"Saved checkpoint {outcome}.", checkpoint=outcome))
 
-        self._history.checkpoints.save_in_background("manual", answer)
+        with self.as_between_steps():
+            self._history.checkpoints.save_in_background("manual", answer)

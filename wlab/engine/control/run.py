@@ -205,7 +205,8 @@ class Run:
         self._leave_if_skipped()
 
     def _leave_if_skipped(self) -> None:
-        if self.debugger.released and self._dispatcher.skip_is_waiting:
+        """An own loop's suspended step makes no update if it was let go for a skip or a stop."""
+        if self.debugger.released and (self._dispatcher.skip_is_waiting or self._control.stopping):
             raise Interrupted
 
     def _confirm_fused_step(self) -> bool:
@@ -295,7 +296,8 @@ class Run:
 
     def save_for_signal(self, name: str, *, resume: bool) -> None:
         try:
-            number = self._perform(partial(self.history.checkpoints.save, "exit"))
+            with self._dispatcher.as_between_steps():
+                number = self._perform(partial(self.history.checkpoints.save, "exit"))
         except Refused as error:
             self.history.log("warning", f"{name} has come, but the run could not be saved. {error}")
         else:

@@ -138,6 +138,8 @@ class WorkerWatching:
 
     def _note(self, module: nn.Module | None, findings: list[Finding]) -> None:
         self._early += findings
+        if findings and module is not None:
+            self.watcher.hold_activations()
 
     def report(self, *, after_error: bool = False) -> None:
         """Send rank 0 the findings. If it may need this rank's tensors, answer it until the step may go on."""

@@ -35,6 +35,9 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> Reply:
         return history.stamp(reply.as_dry_run())
 
     reply.checkpoint = just_restored or checkpoints.save("head")
+    if not state.can_repeat_steps:
+        way_back = f"`wlab restore {reply.checkpoint}` brings back the weights that you left."
+        reply.notes.append(Note(way_back, "restore_to_go_back"))
     with history.transaction() as tx:
         state.load_state_dict(saved, tx)
         changes.apply(state, tx, change)

@@ -13,6 +13,7 @@ from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
+from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import suggest
 
@@ -29,7 +30,10 @@ class Node(NamedTuple):
 
 
 def parameters_of(network: Network) -> dict[str, Tensor]:
-    return {plain_name(name): parameter for name, parameter in network.model.named_parameters()}
+    named: dict[str, Tensor] = {plain_name(name): parameter for name, parameter in network.model.named_parameters()}
+    if isinstance(network, ShardedNetwork):  # after an evaluation, some modules still have their gathered weights
+        return {name: network.units.sharded(parameter) for name, parameter in named.items()}
+    return named
 
 
 def statistics_of(network: Network) -> dict[str, Tensor]:

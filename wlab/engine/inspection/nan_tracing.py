@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
@@ -206,7 +207,10 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
         message += f" {origin.explanation}"
     samples = []
     if not rows:
-        message += " The whole batch is affected, so the weights may have diverged."
+        affected = (
+            "All of this rank's samples are" if dist.is_available() and dist.is_initialized() else "The whole batch is"
+        )
+        message += f" {affected} affected, so the weights may have diverged."
     elif samples := sample_ids(state, batch, rows):
         which = _name_samples(samples)
         message += f" The data of {which} is itself not finite." if data_is_the_cause else f" It comes from {which}."

@@ -33,6 +33,8 @@ class WatchedStep:
     of_shards: QueuedTests = field(default_factory=QueuedTests)  # for conditions that need the other ranks' shards too
     in_gradients: list[Finding] = field(default_factory=list)
     fired: set[int] = field(default_factory=set)  # a watchpoint hits once in a step, at its first module
+    holding: bool = False
+    held: tuple[int, dict[str, list[Tensor]]] | None = None  # the number of a forward pass, and its activations
     tests: int = 0  # how many tensors it has tested
     # The last output that was tested, and against what. Enclosing modules often return that same tensor.
     tested_output: object = None
@@ -84,8 +86,18 @@ class StepWatcher:
         """In a step with micro-batches, hits and activations refer to the current one."""
         if self.step and part is not self.step.batch and not self._state.network.compiled:
             self.capture.end_forward()
-            self.step.batch = part
+            step, record = self.step, self.step.record
+            if step.holding and step.held is None:
+                step.held = record.passes, dict(record.activations)
+            if record.activations.keys() - {INPUT}:
+                record.passes = record.kept_pass = record.passes + 1
+            step.batch = part
             self.capture.keep(INPUT, outputs_in(part.data), needed=False)
+
+    def hold_activations(self) -> None:
+        """The step will be suspended later for a hit in this forward pass, so later ones must not replace it."""
+        assert self.step
+        self.step.holding = True
 
     def after_backward(self, device: torch.device) -> None:
         """The caller must sync this device before it takes the queued tests."""
@@ -93,6 +105,9 @@ class StepWatcher:
         assert step
         self._hooks.close()
         self.capture.end_forward()
+        if step.held:
+            step.record.kept_pass, activations = step.held
+            step.record.activations |= activations
         parameters = parameters_of(self._state.network)
         gradients = {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}
         gradients = self.capture.gradients_to_keep(gradients)

@@ -56,9 +56,17 @@ class CapturedStep:
     activations: dict[str, list[Tensor]] = field(default_factory=dict)  # in the order in which they were made
     live: dict[str, list[tuple[Tensor, int]]] = field(default_factory=dict)  # uncopied outputs, with their `_version`
     room: int = BUDGET
+    passes: int = 1  # forward passes, as under gradient accumulation
+    kept_pass: int = 1  # the one that `activations` is from
 
     def overwritten(self, name: str) -> bool:
         return any(tensor._version != version for tensor, version in self.live.get(name, ()))
+
+
+def _pass_of(record: CapturedStep) -> str:
+    if record.kept_pass == record.passes:
+        return "the last one that called the module"
+    return f"pass {record.kept_pass}, which had the hit"
 
 
 class CapturedTensor(NamedTuple):
@@ -158,6 +166,8 @@ class TensorCapture:
             notes.append(f"This is from an extra forward pass over the batch of step {step:,}. The run is unchanged.")
         elif not (name in self._never_overwritten and record.overwritten(name)):
             found = record.activations.get(name, [])
+            if record.passes > 1:
+                notes.append(f"The step has had {record.passes} forward passes. This is from {_pass_of(record)}.")
 
         if not found or found[0] is None:
             advice = _WHAT_IS_KEPT

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from wlab.engine.api import launched_ranks
 from wlab.errors import Refused
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
 from wlab.integrations.loop_task import Call
@@ -25,6 +26,10 @@ _MAX_UNEXPLAINED_UPDATES = 10
 _NO_OPTIMIZER = (
     "The script changes its weights without a torch optimizer, so wlab cannot tell where a step ends, and does not "
     "attach. Make the update with one from torch.optim, such as SGD."
+)
+_NOT_LOADED_YET = (
+    "The script runs the model before its first training step, and wlab loads the saved weights only at that step. "
+    "So the figures that the script computes until then are those of its own initial weights."
 )
 _NO_MODULE = (
     "The script's optimizer makes updates, but wlab has seen no backward pass through an nn.Module that it trains. "
@@ -92,10 +97,14 @@ class RunOpener:
     def enters_without_gradients(self, call: Call, called: nn.Module) -> None:
         """A resumed script must collect its first rollout, or make its first evaluation, with the saved weights."""
         launcher, module = self._launcher, call.module
-        if not (self.discovery and launcher.resumes) or launcher.has_other_ranks or module in self._tried:
+        if not (self.discovery and launcher.resumes) or module in self._tried:
             return
         self._tried.add(module)
-        if torch.is_inference_mode_enabled() or not self.optimizers.that_train(module) or not self._expects_no_loader():
+        if not self.optimizers.that_train(module):
+            return
+        if launcher.has_other_ranks or torch.is_inference_mode_enabled() or not self._expects_no_loader():
+            if not self.runs and not launched_ranks()[0]:
+                self._notices.warn_once(_NOT_LOADED_YET)
             return
         trained = self.discovery.trained(self.optimizers, module, launcher.earlier_parameters)
         if (

@@ -173,7 +173,6 @@ class StepTracker:
             return  # a fused optimizer leaves the update out by itself
         if followed is self.optimizers.main and self._has_nothing_to_do(followed):
             return
-        followed.updating = True
         self.begin()
         passes = followed.pending.take()
         try:
@@ -186,6 +185,7 @@ class StepTracker:
                 self._before_main_update(passes)
             else:
                 self._before_other_update(followed, passes)
+            followed.updating = True  # only now, since the checks may suspend the step for any length of time
         except (NonFinite, Faulted, Interrupted, RankLost) as error:
             self._drop(error, followed, passes)
             if isinstance(error, RankLost):
@@ -249,7 +249,6 @@ class StepTracker:
             dropped.pending.take()
             for parameter in trained_by(dropped.optimizer):
                 parameter.grad = None
-        followed.updating = False
         self.due, self.begun = True, False
 
     def after_update(self, followed: FollowedOptimizer) -> None:
