@@ -134,15 +134,18 @@ def test_mistakes_give_one_message_and_lose_nothing(serve):
         ("samples --sort los", 2, "no_such_column", "'loss'"),
         ("restore 7", 1, "no_such_checkpoint", "7"),
         ("try -- restore 1", 2, "cannot_try", "'restore'"),
+        ("freeze", 2, "missing_argument", "--layer"),
+        ("try -- freeze", 2, "missing_argument", "--layer"),
+        ("lr --layer 1 --factor big", 2, "invalid_value", "'big'"),
+        ("status --verbose", 2, "invalid_value", "--verbose"),
+        ("freeze --layer 1 -n 1 --neurons=2", 2, "conflicting_options", "--neurons"),
     ]:
         name, *words = line.split()
         one_error(command(name, "--json", "--server", run.address, *words), status, code, *values)
     for line, status, value in [
         ("freeze --layer 9", 1, "9"),
         ("freeze", 2, "--layer"),
-        ("lr --layer 1", 2, "--factor"),
         ("freeze --layer 1 -n 1 --neurons=2", 2, "--neurons"),
-        ("try -- freeze", 2, "--layer"),
     ]:
         result = command(*line.split(), "--server", run.address)
         one_message(result, status, value)

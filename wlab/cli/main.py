@@ -6,8 +6,12 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer._click import Context, exceptions
+from typer.core import TyperGroup
 
 import wlab
+from wlab.cli.session import print_error_json, reporting
+from wlab.errors import UsageError
 from wlab.operations import WEIGHT_COMMANDS
 
 # The commands of each module, in the order of `wlab --help`.
@@ -27,6 +31,18 @@ COMMANDS = {
 }
 _LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
 _SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Context) -> Any:
+        """Give a command line that Typer cannot parse the same JSON form as every other error."""
+        try:
+            return super().invoke(ctx)
+        except exceptions.UsageError as error:
+            if "--json" in sys.argv:
+                code = "missing_argument" if isinstance(error, exceptions.MissingParameter) else "invalid_value"
+                print_error_json(UsageError(error.format_message(), code=code))
+            raise
 
 
 def _version(asked: bool) -> None:
@@ -56,6 +72,7 @@ def build(only: str | None = None) -> typer.Typer:
     if not any(only in names for names in COMMANDS.values()):
         only = None
     app = typer.Typer(
+        cls=_Commands,
         add_completion=only is None,
         no_args_is_help=True,
         rich_markup_mode=None,
@@ -89,8 +106,9 @@ def _refuse_repeated_options(words: list[str]) -> None:
     options = [_LONG_FORMS.get(word, word.partition("=")[0]) for word in words]
     for option in _SINGLE_OPTIONS:
         if options.count(option) > 1:
-            print(f"wlab: {option} is given twice. Give it once, and write several ids as 1,2,8-15.", file=sys.stderr)
-            sys.exit(2)
+            raise UsageError(
+                f"{option} is given twice. Give it once, and write several ids as 1,2,8-15.", code="conflicting_options"
+            )
 
 
 def _split_node_option(words: list[str]) -> list[str]:
@@ -104,7 +122,8 @@ def _split_node_option(words: list[str]) -> list[str]:
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
     if name != "run":
-        _refuse_repeated_options(sys.argv[2:])
+        with reporting("--json" in sys.argv):
+            _refuse_repeated_options(sys.argv[2:])
     if name == "step":
         sys.argv[2:] = _split_node_option(sys.argv[2:])
     build(name)(prog_name="wlab")

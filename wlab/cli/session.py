@@ -51,6 +51,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(plain(value), allow_nan=False), flush=True)
 
 
+def print_error_json(error: WlabError) -> None:
+    print_json({"error": str(error), "code": error.code, "exit_status": error.exit_status})
+
+
 def say(text: str, *, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
@@ -65,8 +69,8 @@ def reporting(as_json: bool) -> Iterator[None]:
     except WlabError as error:
         say(f"wlab: {error}", err=True)
         if as_json:
-            print_json({"error": str(error), "code": error.code, "exit_status": error.exit_status})
-        raise typer.Exit(error.exit_status) from None
+            print_error_json(error)
+        raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
 
