@@ -176,8 +176,8 @@ class NoticeBar(Canvas):
         if self.session.readonly:
             return ""
         if fault.samples:
-            return " p tries again, K skips the batch, D denies the samples."
-        return " p tries again, K skips the batch."
+            return " p resumes, K skips the batch, D denies the samples."
+        return " p resumes, K skips the batch."
 
     def draw(self, width: int, height: int) -> list[Line]:
         lines: list[Line] = []
