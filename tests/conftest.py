@@ -15,6 +15,7 @@ for variable in ("WLAB_SERVER", "WLAB_TOKEN", "WLAB_OWNER_ONLY", "PYTHONDONTWRIT
 os.environ["XDG_STATE_HOME"] = os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(prefix="wlab-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and so would our children
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the same goes for nohup
 
 import pytest  # noqa: E402
 
