@@ -5,7 +5,7 @@ Between two steps the run answers commands, evaluates, saves and waits. Nothing 
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from wlab.engine.control.dispatcher import Dispatcher
 from wlab.engine.control.jobs import Job
 from wlab.engine.control.recovery_job import RecoveryJob
 from wlab.engine.control.run_control import RunControl
+from wlab.engine.control.saving import RunSaver
 from wlab.engine.control.status import Status, format_metrics
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.control_group import ControlGroup, RankLost
@@ -39,7 +40,7 @@ from wlab.errors import NoServer, Refused, WlabError
 from wlab.surgery.rng import CPU
 from wlab.text import count
 
-_STANDING_STILL = ("paused", "suspended", "fault", "stopped")
+_NOT_TRAINING = ("paused", "suspended", "fault", "stopped")
 
 
 class Run:
@@ -63,7 +64,6 @@ class Run:
         self.step_hooks = StepHooks(self.state, nan_tracing.diagnose, self.rank_sync)
         self._unattended = unattended
         self._closed = False
-        self._must_stop = False  # whether or not the run can be saved
         self._between_steps = False  # only then do the other ranks listen
         self._command_queue = CommandQueue()
         self._control = RunControl(history, self._command_queue, paused=paused)
@@ -83,6 +83,7 @@ class Run:
             self.debugger,
         )
         self._dispatcher = Dispatcher(self._components, unsupported)
+        self._saver = RunSaver(history, self._control, self._dispatcher)
         history.checkpoints.call_soon = self._call_soon
         self._publish()
 
@@ -93,7 +94,7 @@ class Run:
 
     def request_stop(self) -> None:
         """Safe in a signal handler. The run saves and ends at the next boundary."""
-        self._must_stop = self._control.stopping = True
+        self._saver.must_stop = self._control.stopping = True
         self._command_queue.wake()
 
     def request_checkpoint(self) -> None:
@@ -156,8 +157,8 @@ class Run:
             if stepping and (work := self._next_work()):
                 stepping = False
                 self._perform(work)  # which, while the run is paused, answers commands too
-            if self._dispatcher.stop_may_be_refused and not self._must_stop:
-                self._perform(self._save_or_refuse_stop)
+            if self._dispatcher.stop_may_be_refused and not self._saver.must_stop:
+                self._perform(self._saver.save_or_refuse_stop)
             self._publish()
             ending = not stepping and self._control.stopping
             if self.rank_sync:
@@ -336,7 +337,7 @@ class Run:
         try:
             if self.rank_sync and save and not self.history.checkpoints.is_saved:
                 self.rank_sync.before_closing(in_step=in_step)
-            outcome = self._perform(partial(self._save_at_exit, save))
+            outcome = self._perform(partial(self._saver.save_at_exit, save=save))
         except WlabError as error:
             outcome = error
             raise
@@ -350,41 +351,6 @@ class Run:
             self._control.interrupt_steps("the run was stopped.")
             self._dispatcher.close(outcome)
             self._publish()
-
-    def _save_or_refuse_stop(self) -> None:
-        """If the save fails, memory holds the only copy of the run, and so the server must stay up."""
-        control = self._control
-        if isinstance(control.job, RecoveryJob):  # the folder holds all that there is to keep
-            return
-        if control.job:
-            control.job.abort()
-        try:
-            self.history.checkpoints.save("exit")
-        except Refused as error:
-            control.stopping = self._must_stop
-            control.pause()
-            message = (
-                f"The run was paused and not stopped, because it could not be saved. {error}\n"
-                "Make room and run `wlab stop` again, or save the weights elsewhere with `wlab export FILE`. "
-                "`wlab stop --force` ends the run without saving."
-            )
-            self.history.log("warning", message)
-            self._dispatcher.refuse_stop(Refused(message, code=error.code))
-
-    def _save_at_exit(self, save: bool) -> Reply:
-        checkpoints, job = self.history.checkpoints, self._control.job
-        checkpoints.wait()
-        number = None
-        if save and (job is None or job.abort()):
-            with suppress(Refused) if self._dispatcher.stop_is_forced else nullcontext():
-                number = checkpoints.save("exit")
-        if number is not None:
-            what = "The run is saved" if self.state.has("network") else "wlab's records, but no weights, are saved"
-            reply = Reply(f"Stopped. {what} in checkpoint {number}.", checkpoint=number)
-        else:
-            reply = Reply("Stopped without saving. The run will resume from its last checkpoint or edit.")
-        self.history.log("run", reply.message)
-        return self.history.stamp(reply)
 
     # Between steps
 
@@ -410,11 +376,11 @@ class Run:
         if self._evaluator.busy:
             return self._evaluate_a_batch
         if control.fault is not None:
-            return self._save_periodic_checkpoint if control.checkpoint_due and not job else self._idle
+            return self._saver.save_periodic if control.checkpoint_due and not job else self._idle
         if state.eval_due:
             return self._evaluator.start
         if control.checkpoint_due:
-            return self._save_periodic_checkpoint
+            return self._saver.save_periodic
         if self.debugger.running_to_node or self.debugger.reentering:
             return None
         if control.stepping:
@@ -443,18 +409,6 @@ class Run:
         self.history.log("run", f"Reached the limit of {count(settings.limit or 0, 'step')}.")
         if settings.eval_every and not self._evaluator.current:
             self._evaluator.start()
-
-    def _save_periodic_checkpoint(self) -> None:
-        self._control.checkpoint_due = False
-
-        def warn(outcome: int | Refused) -> None:
-            if isinstance(outcome, Refused):
-                self.history.log("warning", f"{outcome} Training goes on.")
-
-        try:
-            self.history.checkpoints.save_in_background("periodic", warn)
-        except Refused as error:
-            warn(error)
 
     def _evaluate_a_batch(self) -> None:
         state = self.state
@@ -524,7 +478,7 @@ class Run:
             settings=state.settings,
             lr=state.schedule.rate,
             lr_scale=state.schedule.scale,
-            samples_per_second=0.0 if phase in _STANDING_STILL else self.step_hooks.timer.speed,
+            samples_per_second=0.0 if phase in _NOT_TRAINING else self.step_hooks.timer.speed,
             metrics=state.metrics,
             denied=state.train.denied,
             branch=self.metrics_log.branch,
