@@ -18,4 +18,6 @@ def parse_size(size: int | str | None, name: str) -> int | None:
 
 
 def byte_size(size: float) -> str:
+    if size < 2**20:
+        return f"{size / 2**10:,.0f} KiB"
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -10,6 +10,7 @@ import typer
 from wlab.cli import tables
 from wlab.cli.session import DryRun, Session, Yes, client_command, folder_command, say
 from wlab.errors import WlabError
+from wlab.sizes import byte_size
 
 
 @client_command
@@ -87,5 +88,5 @@ def export(
     file = session.client.export(out)
     path = repr(file.path)
     use = f"torch.export.load({path}).module()" if file.format == "pt2" else f"wlab.load_into(model, {path})"
-    wrote = f"{file.run}, step {file.step:,}: Wrote {file.path} ({file.size / 2**20:,.1f} MiB)."
+    wrote = f"{file.run}, step {file.step:,}: Wrote {file.path} ({byte_size(file.size)})."
     session.show(file, lambda: say("\n  ".join([wrote, *file.notes, f"Load it with {use}"])))
