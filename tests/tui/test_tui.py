@@ -706,9 +706,9 @@ def test_the_history_pane_shows_the_disk_use_and_cleans_after_a_preview(serve, u
     @use(run.address)
     async def _(user):
         await user.press("5")
-        await user.until(f"{run.history().disk_bytes / 2**20:.1f} MiB")
+        await user.until(f"{run.history().disk_bytes / 2**10:,.0f} KiB")
         await user.press("X")
         assert (user.confirming, len(run.checkpoints())) == (True, 6)
         await user.press("enter")
         assert len(run.checkpoints()) == 2
-        await user.until(f"{run.history().disk_bytes / 2**20:.1f} MiB")
+        await user.until(f"{run.history().disk_bytes / 2**10:,.0f} KiB")
