@@ -62,8 +62,22 @@ class Suspension(_message.Message):
     hits: _containers.RepeatedCompositeFieldContainer[Hit]
     def __init__(self, step: _Optional[int] = ..., node: _Optional[str] = ..., message: _Optional[str] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
 
+class ShrinkProgress(_message.Message):
+    __slots__ = ("measure", "share", "target", "steps_done", "steps")
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    measure: str
+    share: float
+    target: float
+    steps_done: int
+    steps: int
+    def __init__(self, measure: _Optional[str] = ..., share: _Optional[float] = ..., target: _Optional[float] = ..., steps_done: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
 class Status(_message.Message):
-    __slots__ = ("refusal", "code", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled", "suspension", "note_codes", "old_metrics", "lr_held", "trials_use_script_steps", "health", "tokens_seen", "classes", "paused_by_rule")
+    __slots__ = ("refusal", "code", "run", "state", "step", "epoch", "samples_seen", "steps_left", "samples_per_second", "lr", "lr_scale", "batch_size", "eval_every", "checkpoint_every", "metrics", "parameters", "train_samples", "eval_samples", "denied", "branch", "layout_version", "device", "exact", "run_dir", "fault", "notes", "run_id", "relabelled", "suspension", "note_codes", "old_metrics", "lr_held", "trials_use_script_steps", "health", "tokens_seen", "classes", "shrink", "paused_by_rule")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +135,7 @@ class Status(_message.Message):
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     TOKENS_SEEN_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_FIELD_NUMBER: _ClassVar[int]
     PAUSED_BY_RULE_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     code: str
@@ -158,8 +173,9 @@ class Status(_message.Message):
     health: _containers.ScalarMap[str, float]
     tokens_seen: int
     classes: int
+    shrink: ShrinkProgress
     paused_by_rule: int
-    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ..., suspension: _Optional[_Union[Suspension, _Mapping]] = ..., note_codes: _Optional[_Iterable[str]] = ..., old_metrics: _Optional[_Mapping[str, float]] = ..., lr_held: bool = ..., trials_use_script_steps: bool = ..., health: _Optional[_Mapping[str, float]] = ..., tokens_seen: _Optional[int] = ..., classes: _Optional[int] = ..., paused_by_rule: _Optional[int] = ...) -> None: ...
+    def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ..., samples_seen: _Optional[int] = ..., steps_left: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., lr: _Optional[float] = ..., lr_scale: _Optional[float] = ..., batch_size: _Optional[int] = ..., eval_every: _Optional[int] = ..., checkpoint_every: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., parameters: _Optional[int] = ..., train_samples: _Optional[int] = ..., eval_samples: _Optional[int] = ..., denied: _Optional[int] = ..., branch: _Optional[int] = ..., layout_version: _Optional[int] = ..., device: _Optional[str] = ..., exact: bool = ..., run_dir: _Optional[str] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., run_id: _Optional[str] = ..., relabelled: _Optional[int] = ..., suspension: _Optional[_Union[Suspension, _Mapping]] = ..., note_codes: _Optional[_Iterable[str]] = ..., old_metrics: _Optional[_Mapping[str, float]] = ..., lr_held: bool = ..., trials_use_script_steps: bool = ..., health: _Optional[_Mapping[str, float]] = ..., tokens_seen: _Optional[int] = ..., classes: _Optional[int] = ..., shrink: _Optional[_Union[ShrinkProgress, _Mapping]] = ..., paused_by_rule: _Optional[int] = ...) -> None: ...
 
 class LayersRequest(_message.Message):
     __slots__ = ("all", "only")
@@ -869,7 +885,7 @@ class TryUpdate(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
 
 class WeightEdit(_message.Message):
-    __slots__ = ("operation", "layer", "neurons", "where", "heads", "incoming", "values", "factor", "statistic", "count")
+    __slots__ = ("operation", "layer", "neurons", "where", "heads", "weakest", "shape", "incoming", "values", "factor", "statistic", "count")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OPERATION_UNSPECIFIED: _ClassVar[WeightEdit.Operation]
@@ -903,6 +919,8 @@ class WeightEdit(_message.Message):
     NEURONS_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
+    WEAKEST_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     INCOMING_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     FACTOR_FIELD_NUMBER: _ClassVar[int]
@@ -913,12 +931,34 @@ class WeightEdit(_message.Message):
     neurons: Ids
     where: str
     heads: Ids
+    weakest: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
     incoming: int
     values: _containers.RepeatedScalarFieldContainer[float]
     factor: float
     statistic: str
     count: int
-    def __init__(self, operation: _Optional[_Union[WeightEdit.Operation, str]] = ..., layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ..., heads: _Optional[_Union[Ids, _Mapping]] = ..., incoming: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., factor: _Optional[float] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+    def __init__(self, operation: _Optional[_Union[WeightEdit.Operation, str]] = ..., layer: _Optional[str] = ..., neurons: _Optional[_Union[Ids, _Mapping]] = ..., where: _Optional[str] = ..., heads: _Optional[_Union[Ids, _Mapping]] = ..., weakest: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., incoming: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., factor: _Optional[float] = ..., statistic: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Shrink(_message.Message):
+    __slots__ = ("flops", "params", "steps", "round", "keep", "max_drop", "uniform", "cancel")
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    MAX_DROP_FIELD_NUMBER: _ClassVar[int]
+    UNIFORM_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    flops: float
+    params: float
+    steps: int
+    round: int
+    keep: _containers.RepeatedScalarFieldContainer[str]
+    max_drop: float
+    uniform: bool
+    cancel: bool
+    def __init__(self, flops: _Optional[float] = ..., params: _Optional[float] = ..., steps: _Optional[int] = ..., round: _Optional[int] = ..., keep: _Optional[_Iterable[str]] = ..., max_drop: _Optional[float] = ..., uniform: bool = ..., cancel: bool = ...) -> None: ...
 
 class SampleEdit(_message.Message):
     __slots__ = ("deny", "typed", "samples", "where")
@@ -1017,7 +1057,7 @@ class Undo(_message.Message):
     def __init__(self, confirmed: bool = ..., entry: _Optional[int] = ...) -> None: ...
 
 class EditRequest(_message.Message):
-    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore", "relabel", "undo", "optimizer", "recipe", "fixes")
+    __slots__ = ("request_id", "layout_version", "dry_run", "weights", "samples", "settings", "restore", "relabel", "undo", "optimizer", "recipe", "fixes", "shrink")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -1030,6 +1070,7 @@ class EditRequest(_message.Message):
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     FIXES_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     layout_version: int
     dry_run: bool
@@ -1042,7 +1083,8 @@ class EditRequest(_message.Message):
     optimizer: OptimizerEdit
     recipe: RecipeEdit
     fixes: FixesEdit
-    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ..., optimizer: _Optional[_Union[OptimizerEdit, _Mapping]] = ..., recipe: _Optional[_Union[RecipeEdit, _Mapping]] = ..., fixes: _Optional[_Union[FixesEdit, _Mapping]] = ...) -> None: ...
+    shrink: Shrink
+    def __init__(self, request_id: _Optional[str] = ..., layout_version: _Optional[int] = ..., dry_run: bool = ..., weights: _Optional[_Union[WeightEdit, _Mapping]] = ..., samples: _Optional[_Union[SampleEdit, _Mapping]] = ..., settings: _Optional[_Union[SettingsEdit, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., relabel: _Optional[_Union[Relabel, _Mapping]] = ..., undo: _Optional[_Union[Undo, _Mapping]] = ..., optimizer: _Optional[_Union[OptimizerEdit, _Mapping]] = ..., recipe: _Optional[_Union[RecipeEdit, _Mapping]] = ..., fixes: _Optional[_Union[FixesEdit, _Mapping]] = ..., shrink: _Optional[_Union[Shrink, _Mapping]] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
     __slots__ = ("action", "steps", "node", "force", "origin")
@@ -1362,10 +1404,16 @@ class TensorChunk(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., code: _Optional[str] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("format",)
+    __slots__ = ("format", "checkpoint", "ema", "ema_name")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    EMA_FIELD_NUMBER: _ClassVar[int]
+    EMA_NAME_FIELD_NUMBER: _ClassVar[int]
     format: str
-    def __init__(self, format: _Optional[str] = ...) -> None: ...
+    checkpoint: int
+    ema: bool
+    ema_name: str
+    def __init__(self, format: _Optional[str] = ..., checkpoint: _Optional[int] = ..., ema: bool = ..., ema_name: _Optional[str] = ...) -> None: ...
 
 class ExportChunk(_message.Message):
     __slots__ = ("refusal", "code", "data", "size", "run", "step", "notes")

@@ -89,6 +89,8 @@ class Graph:
         self.precision = 0.0  # the epsilon of the coarsest floating-point dtype in use
         self.flops = 0  # of the products and convolutions in eval mode, for the whole example batch
         self.layer_flops: dict[int, int] = {}  # the part of that in each layer's own module, by the layer's id
+        # Each op that has a part in `flops`, with the axes that its cost is proportional to.
+        self.products: list[tuple[int, list[Ints]]] = []
         self._count = 0
         self._joins: list[list[tuple[Ints, Ints]]] = [[] for _ in Coupling]
         self._pins: list[tuple[Ints, str, str]] = []

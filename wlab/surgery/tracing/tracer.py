@@ -72,7 +72,7 @@ def trace(
                 seed_rngs(0)
                 torch.clear_autocast_cache()
                 graph.random = False
-                graph.flops, graph.layer_flops = 0, {}
+                graph.flops, graph.layer_flops, graph.products = 0, {}, []
                 with recorder, whole_functions:
                     returned += tensors_in(forward())
                 for place, tensor in hidden_state.tensors(model).items():
@@ -136,8 +136,8 @@ class _Recorder(TorchDispatchMode):
         if operands and all(id(t) in uniform or t.ndim == 0 for t in operands):
             uniform.add(id(out))
             return result
-        if out is not None:
-            self.graph.flops += products.flops(name, args, inputs, out)
+        if out is not None and (flops := products.flops(name, args, inputs, out)):
+            self.add_flops(flops, products.factors(name, inputs))
         self.apply(unknown if out is None else rule_for(name, func), call)
         if not elementwise and name != "cat":  # after `z[2] = 1`, say, its indices are no longer alike
             uniform.difference_update(map(id, inputs))
@@ -152,6 +152,12 @@ class _Recorder(TorchDispatchMode):
         if call.outputs and call.out.is_floating_point():
             self.graph.precision = max(self.graph.precision, torch.finfo(call.out.dtype).eps)
         return call
+
+    def add_flops(self, flops: int, factors: list[Tensor]) -> None:
+        """The op's cost is proportional to the size of each factor. The one with the most labelled axes says most."""
+        planes = max((self.known.planes.get(id(factor), []) for factor in factors), key=len)
+        self.graph.flops += flops
+        self.graph.products.append((flops, [plane.labels.ravel() for plane in planes if plane.dims]))
 
     def apply(self, rule: Rule, call: Call) -> None:
         if any(map(call.planes, call.inputs)):
@@ -206,7 +212,8 @@ class _WholeFunctions(TorchFunctionMode):
             result = func(*args, **(kwargs or {}))
             call = recorder.call(func.__name__, args, kwargs, result)
             recorder.following_ops.op(call.name, args, call.inputs, call.out, masked=False)
-            recorder.graph.flops += recurrent.flops(call)
+            for flops, weight in recurrent.flops(call):
+                recorder.add_flops(flops, [weight])
             recorder.apply(recurrent.FUNCTIONS[func], call)
         finally:
             recorder.suspended = False

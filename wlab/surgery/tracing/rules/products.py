@@ -25,6 +25,13 @@ def flops(name: str, args: Sequence[Any], inputs: list[Tensor], out: Tensor) -> 
     return 0
 
 
+def factors(name: str, inputs: list[Tensor]) -> list[Tensor]:
+    """Of an op that has FLOPs, the inputs to whose size those are proportional, with any weight first."""
+    if name in _MATMULS.split():
+        return [inputs[-1], inputs[-2]]
+    return [inputs[1] if name == "convolution" else inputs[0]]
+
+
 def _on(planes: Planes, dim: int) -> tuple[Plane | None, Planes]:
     """The plane on this axis, if any, and the other planes."""
     return next((p for p in planes if dim in p.dims), None), [p for p in planes if dim not in p.dims]

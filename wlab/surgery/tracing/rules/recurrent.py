@@ -18,10 +18,11 @@ def weights_of(call: Call) -> list[Tensor]:
     return list(call.args[2 if isinstance(call.args[3], bool) else 3])  # a packed sequence has one argument more
 
 
-def flops(call: Call) -> int:
+def flops(call: Call) -> list[tuple[int, Tensor]]:
+    """The FLOPs of each weight matrix."""
     if "packed" in call.name or "padded" in call.name:
-        return 0
-    return 2 * call.x.shape[:-1].numel() * sum(weight.numel() for weight in weights_of(call) if weight.ndim == 2)
+        return []
+    return [(2 * call.x.shape[:-1].numel() * w.numel(), w) for w in weights_of(call) if w.ndim == 2]
 
 
 def _recurrent(call: Call) -> Planes:
