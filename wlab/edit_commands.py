@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from wlab.errors import UsageError
 from wlab.operations import OPERATIONS, WEIGHT_COMMANDS, Operation, choose_operation
-from wlab.parsing import parse_settings
+from wlab.parsing import parse_settings, parse_share
 from wlab.text import suggest
 
 _OTHER_COMMANDS = {
@@ -82,8 +82,8 @@ def _weight_edit(name: str, words: list[str]) -> EditCommand:
     for switch in switches:
         parser.flag(switch)
     given = parser.given(words)
-    if len(given.keys() & {"neurons", "where", "heads"}) > 1:
-        raise UsageError("Give only one of --neurons, --where and --heads.", code="conflicting_options")
+    if len(given.keys() & {"neurons", "where", "heads", "weakest"}) > 1:
+        raise UsageError("Choose the neurons with one option only.", code="conflicting_options")
     return EditCommand(choose_operation(name, given), {k: v for k, v in given.items() if k not in switches})
 
 
@@ -101,6 +101,15 @@ def _arguments(row: Operation, parser: _Parser, words: list[str]) -> dict[str, A
             parser.flag("hold")
             given = parser.given(words)
             return parse_settings(given.pop("settings")) | given
+        case "shrink":
+            for name, kind in (("flops", str), ("params", str), ("steps", int), ("round", int), ("max-drop", float)):
+                parser.option(name, kind)
+            parser.add_argument("--keep", action="append")
+            parser.flag("uniform")
+            given = parser.given(words)
+            if len(sizes := given.keys() & {"flops", "params"}) != 1:
+                parser.error("give exactly one of --flops and --params")
+            return given | {name: parse_share(given[name], f"--{name}") for name in sizes}
         case "relabel":
             parser.add_argument("id", type=int)
             parser.add_argument("label")

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from wlab.errors import UsageError
 
-Selector = Literal["neurons", "where", "heads"]
+Selector = Literal["neurons", "where", "heads", "weakest"]
 
 
 class Argument(NamedTuple):
@@ -57,7 +57,7 @@ class Operation(NamedTuple):
 
     @property
     def writes_weights(self) -> bool:
-        return self.is_weights and (self.destroys_values or self.changes_shapes)
+        return self.kind in ("weights", "shrink") and (self.destroys_values or self.changes_shapes)
 
     @property
     def outdates_metrics(self) -> bool:
@@ -216,12 +216,14 @@ _ROWS = (
         destroys_values=True,
         changes_shapes=True,
         title="Prune",
+        selectors=("neurons", "where", "heads", "weakest"),
         asks="always",
         help="""Remove neurons, and everything that is coupled to them.
 
         \b
         Example:
           wlab prune --layer 3 --where dead --dry-run
+          wlab prune --layer 3 --weakest 25%
           wlab prune --layer transformer.h.0.attn.c_attn --heads 0,1
         """,
     ),
@@ -256,6 +258,8 @@ _ROWS = (
           wlab sort --layer 3 --by trigger_rate
         """,
     ),
+    Operation("shrink", "shrink", "shrink", destroys_values=True, changes_shapes=True),
+    Operation("end_shrink", "shrink --cancel", "shrink", can_be_tried=False, can_be_typed=False),
     Operation("deny", "deny", "samples"),
     Operation("allow", "allow", "samples"),
     Operation("relabel", "relabel", "relabel"),

@@ -1,5 +1,7 @@
 """Ids, numbers and settings as people type them."""
 
+import json
+import math
 import re
 from typing import Any
 
@@ -44,6 +46,50 @@ def parse_numbers(text: str) -> list[float]:
                 f"{item[:40]!r} is not a number. Give numbers like 0.5,-1, or a .npy file.", code="invalid_value"
             ) from None
     return values
+
+
+def parse_rows(text: str) -> list[Any]:
+    """Like `parse_numbers`, but rows in brackets stay rows, so that their shape can be checked."""
+    numbers = parse_numbers(text)
+    try:
+        rows = json.loads(text)
+    except (ValueError, RecursionError):
+        return numbers
+    return rows if len(shape_of(rows)) > 1 else numbers
+
+
+def shape_of(values: Any) -> list[int]:
+    """Of an array, or of nested lists. It is empty if their lengths differ."""
+    if hasattr(values, "shape"):
+        return list(values.shape)
+    if not isinstance(values, list | tuple) or not values:
+        return []
+    if isinstance(values[0], int | float):
+        return [len(values)]
+    first, *others = map(shape_of, values)
+    return [len(values), *first] if first and all(other == first for other in others) else []
+
+
+def parse_share(given: str | float, option: str) -> float:
+    """`33%` or 0.33. It is above 0 and below 1."""
+    text = str(given).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not 0 < share < 1:
+        example = f"{text}%" if 1 < share < 100 and not text.endswith("%") else "33%"
+        raise UsageError(
+            f"{option} takes a share above 0% and below 100%, as in {example}, and not {text[:40]!r}.",
+            code="invalid_value",
+        )
+    return share
+
+
+def parse_share_or_count(given: str | float, option: str) -> float | int:
+    """A whole number is a count."""
+    text = str(given).strip()
+    return int(text) if re.fullmatch(r"[1-9][0-9]{0,9}", text) else parse_share(text, option)
 
 
 def parse_settings(pairs: list[str]) -> dict[str, Any]:

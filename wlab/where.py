@@ -37,6 +37,7 @@ NEURON_FIELDS = (
     "frozen_weights",
     "frozen_bias",
     "frozen_inputs",
+    "importance",
 )
 SAMPLE_FIELDS = ("id", "label", "prediction", "loss", "margin", "encounters", "denied")
 SAMPLE_CONDITION_FIELDS = (*SAMPLE_FIELDS, "relabelled", "source")

@@ -27,7 +27,11 @@ Layers = Annotated[
 ]
 Heads = Annotated[str | None, typer.Option(metavar="IDS", help="Whole attention heads, as in 0,1.")]
 
-_SELECTORS = {"neurons": NeuronsOption, "where": Where, "heads": Heads}
+Weakest = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The neurons of the lowest importance, as in 25%, or so many.")
+]
+
+_SELECTORS = {"neurons": NeuronsOption, "where": Where, "heads": Heads, "weakest": Weakest}
 _TYPES = {"int": int, "float": float, "text": str, "values": str}
 
 
@@ -48,7 +52,7 @@ def weight_command(name: str) -> Callable[..., None]:
         def edit(preview: "Reply | None", **safeguards: Any) -> "Reply":
             chosen = selection
             # Edit the neurons that the user saw, even if others match by now.
-            if preview and "where" in selection and _is_one_layer(layer, preview.layers[0]):
+            if preview and selection.keys() & {"where", "weakest"} and _is_one_layer(layer, preview.layers[0]):
                 chosen = {"neurons": preview.layers[0].neurons}
             return session.client.operate(operation.name, layer, **chosen, **arguments, **safeguards)
 

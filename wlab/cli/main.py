@@ -23,6 +23,7 @@ COMMANDS = {
     "runs": ("runs", "compare"),
     "model": ("layers", "neurons", "weights"),
     "edits": tuple(WEIGHT_COMMANDS),
+    "shrink": ("shrink",),
     "data": ("samples", "deny", "allow", "relabel"),
     "sample": ("sample", "texts"),
     "recipes": ("optimizer", "config"),
@@ -36,7 +37,7 @@ COMMANDS = {
     "folder": ("clean", "repair"),
 }
 _LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
-_SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--incoming", "--match", "--config", "--optimizer")
+_SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--weakest", "--flops", "--params", "--incoming", "--match", "--config", "--optimizer")
 
 
 class _Commands(TyperGroup):

@@ -113,7 +113,7 @@ def neurons(
 
     \b
     Columns: id, age, trigger_rate, eval_trigger_rate, dead, frozen, lr,
-    weight_norm, weight_difference, bias_difference.
+    weight_norm, weight_difference, bias_difference, importance.
 
     \b
     Example:
@@ -125,7 +125,7 @@ def neurons(
     def draw() -> None:
         from wlab.where import NEURON_FIELDS
 
-        headers = NEURON_FIELDS[:10]
+        headers = (*NEURON_FIELDS[:10], "importance")
         tables.table(headers, ([_frozen(n) if h == "frozen" else getattr(n, h) for h in headers] for n in page))
         tables.footer(page, "neurons")
 

@@ -50,6 +50,8 @@ def _lines(items: list[str]) -> str:
 
 
 def _describe(now: "Status") -> str:
+    from wlab.client.formatting import shrink_progress
+
     def known(*parts: tuple[str, Any]) -> str:
         return ", ".join(form.format(value) for form, value in parts if value is not None)
 
@@ -69,6 +71,7 @@ def _describe(now: "Status") -> str:
         "step": known(
             ("{:,}", now.step), ("{:,} left", now.steps_left), ("epoch {:,}", now.epoch), ("branch {}", now.branch)
         ),
+        "shrinking": now.shrink and shrink_progress(now.shrink),
         "metrics": _metric_lines(now.metrics),
         "old": known(("{} (from before an edit of the weights)", _metric_lines(now.old_metrics) or None)),
         "health": _health_lines(now.health),

@@ -96,22 +96,17 @@ def save_csv(path: Path | None, headers: Sequence[str], rows: Iterable[Sequence[
 
 
 @contextmanager
-def progress(phases: Sequence[str]) -> Iterator[Callable[[int, int], None]]:
+def progress_line() -> Iterator[Callable[[float, str], None]]:
     """Report progress on stderr. A terminal gets one line that is redrawn, and a pipe a new line every few seconds."""
     terminal = sys.stderr.isatty()
     due = 0.0
 
-    def show(done: int, total: int) -> None:
+    def show(share: float, text: str) -> None:
         nonlocal due
-        if time.monotonic() < due or not total:
-            return
-        due = time.monotonic() + (0.1 if terminal else 5)
-        steps_per_phase = max(1, total // len(phases))
-        phase = min(len(phases) - 1, done // steps_per_phase)
-        filled = 20 * done // max(1, total)
-        text = f"{phases[phase]}: step {done - phase * steps_per_phase:,} of {total // len(phases):,}"
-        sys.stderr.write(f"\r\033[K[{'#' * filled:<20}] {text}" if terminal else f"{text}\n")
-        sys.stderr.flush()
+        if time.monotonic() >= due:
+            due = time.monotonic() + (0.1 if terminal else 5)
+            sys.stderr.write(f"\r\033[K[{'#' * int(20 * min(share, 1)):<20}] {text}" if terminal else f"{text}\n")
+            sys.stderr.flush()
 
     try:
         yield show
@@ -119,6 +114,20 @@ def progress(phases: Sequence[str]) -> Iterator[Callable[[int, int], None]]:
         if terminal:
             sys.stderr.write("\r\033[K")
         sys.stderr.flush()
+
+
+@contextmanager
+def progress(phases: Sequence[str]) -> Iterator[Callable[[int, int], None]]:
+    """For steps that fall into phases of equal length."""
+
+    def show(done: int, total: int) -> None:
+        if total:
+            steps_per_phase = max(1, total // len(phases))
+            phase = min(len(phases) - 1, done // steps_per_phase)
+            line(done / total, f"{phases[phase]}: step {done - phase * steps_per_phase:,} of {total // len(phases):,}")
+
+    with progress_line() as line:
+        yield show
 
 
 def paging(sort: str, ascending: bool, offset: int, limit: int | None, default: int) -> dict[str, Any]:

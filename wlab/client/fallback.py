@@ -213,10 +213,12 @@ class Fallback:
     def Edit(self, request: pb.EditRequest) -> pb.Reply:
         if request.HasField("layout_version"):
             raise _missing("check a layout version")
-        if (kind := request.WhichOneof("edit")) in ("undo", "relabel", "fixes"):
+        if (kind := request.WhichOneof("edit")) in ("undo", "relabel", "fixes", "shrink"):
             raise _missing("apply fixes" if kind == "fixes" else kind)
         if kind in ("optimizer", "recipe") or request.settings.tags:
             raise _missing("change dynamic learning rates" if kind == "settings" else f"change the {kind}")
+        if request.weights.HasField("weakest"):
+            raise _missing("tell the weakest neurons")
         if request.HasField("weights"):
             return self._edit_weights(request.weights, request.dry_run)
         if request.HasField("samples"):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from wlab.client.results import Duplicates, Finding, Fix, LayerChange, Reply, Suspects, Trial
+from wlab.client.results import Duplicates, Finding, Fix, LayerChange, Reply, ShrinkProgress, Suspects, Trial
 from wlab.text import count, printable, ranges, title_of_finding
 
 
@@ -109,13 +109,29 @@ def reply_lines(reply: Reply) -> list[str]:
         old, new = reply.values.get(f"{key}_before"), reply.values.get(key)
         if old and new is not None and old != new:
             lines.append(f"{title} {old:,.0f} -> {new:,.0f} ({new / old - 1:+.1%})")
-    lines += reply.notes
-    if reply.dry_run and reply.tensors:
+    lines += _measured_changes(reply.values) + reply.notes
+    if reply.dry_run and reply.tensors and "inference_seconds" not in reply.values:  # a shrink touches nearly all
         lines.append(f"{count(len(reply.tensors), 'tensor')}, with their optimizer state:")
         for name, *shapes in reply.tensors:
             before, after = ("x".join(map(str, shape)) for shape in shapes)
             lines.append(f"  {name} {before}, reordered" if before == after else f"  {name} {before} -> {after}")
     return lines
+
+
+def _measured_changes(values: dict[str, float]) -> list[str]:
+    lines = []
+    for key, title in (("accuracy", "accuracy"), ("loss", "evaluation loss")):
+        if f"{key}_before" in values and key in values:
+            old, new = values[f"{key}_before"], values[key]
+            lines.append(f"{title} {cell(old)} -> {cell(new)} ({new - old:+.3g})")
+    if (old := values.get("inference_seconds_before", 0)) and (new := values.get("inference_seconds", 0)):
+        lines.append(f"inference time for a batch {1000 * old:,.2f} ms -> {1000 * new:,.2f} ms ({new / old - 1:+.1%})")
+    return lines
+
+
+def shrink_progress(now: ShrinkProgress) -> str:
+    size = f"{now.share:.0%} of the {'FLOPs' if now.measure == 'flops' else 'parameters'}, going to {now.target:.0%}"
+    return f"{size}, step {now.steps_done:,} of {now.steps:,}" if now.steps else size
 
 
 def _changes(layer: LayerChange) -> str:

@@ -22,6 +22,7 @@ from wlab.client.results import (
     Page,
     Reply,
     Row,
+    ShrinkProgress,
     Suspect,
     Suspects,
     Suspension,
@@ -47,6 +48,7 @@ _NESTED = {
         Output,
         Box,
         EpochLoss,
+        ShrinkProgress,
     )
 }
 _COLUMN_TYPES = dict.fromkeys(("id", "age", "frozen_inputs", "label", "prediction", "encounters"), int)

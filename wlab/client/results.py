@@ -95,6 +95,14 @@ class Tensor(NamedTuple):
     array: Any
 
 
+class ShrinkProgress(NamedTuple):
+    measure: str  # "flops" or "params"
+    share: float  # of the size at its start, now
+    target: float
+    steps_done: int
+    steps: int
+
+
 class Status(NamedTuple):
     run: str
     state: str | None
@@ -130,6 +138,7 @@ class Status(NamedTuple):
     tokens_seen: int | None = None
     paused_by_rule: int | None = None
     classes: int | None = None
+    shrink: ShrinkProgress | None = None
 
 
 class Layer(NamedTuple):
@@ -178,6 +187,7 @@ class Neuron(NamedTuple):
     frozen_weights: bool | None
     frozen_bias: bool | None
     frozen_inputs: int | None
+    importance: float | None = None
 
 
 class SampleRecord(NamedTuple):

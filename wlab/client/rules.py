@@ -32,7 +32,7 @@ def file_text_of(rule: rules.Rule) -> str | None:
         return None
     from wlab.client.values import parse_values
 
-    return ",".join(map(repr, parse_values(typed)))
+    return repr(parse_values(typed))
 
 
 class Rules(Calls):

@@ -1,14 +1,16 @@
 """The values of an override, typed out or in a .npy file."""
 
+from typing import Any
 from wlab.errors import UsageError
-from wlab.parsing import parse_numbers
+from wlab.parsing import parse_rows
 
 
-def parse_values(text: str) -> list[float]:
-    return _read_npy(text) if text.lower().endswith(".npy") else parse_numbers(text)
+def parse_values(text: str) -> list[Any]:
+    """Numbers, or nested rows of them."""
+    return _read_npy(text) if text.lower().endswith(".npy") else parse_rows(text)
 
 
-def _read_npy(path: str) -> list[float]:
+def _read_npy(path: str) -> list[Any]:
     import numpy as np
 
     from wlab.protocol import MAX_REQUEST_BYTES
@@ -25,5 +27,5 @@ def _read_npy(path: str) -> list[float]:
             f"{path} holds {array.size:,} values of type {array.dtype}. Give under {limit:,} real numbers.",
             code="limit_exceeded",
         )
-    values: list[float] = array.astype(np.float64).ravel().tolist()
-    return values
+    rows: list[Any] = np.atleast_1d(array).astype(np.float64).tolist()
+    return rows

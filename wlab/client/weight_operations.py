@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from wlab.parsing import parse_share, parse_share_or_count, shape_of
 from typing import TYPE_CHECKING, Any
 
 from wlab.client.calls import Calls, Safeguards, build, checked, flattened
@@ -25,6 +27,7 @@ class WeightOperations(Calls):
         *,
         where: str | None = None,
         heads: Ids | None = None,
+        weakest: str | float | None = None,
         **arguments_and_safeguards: Any,
     ) -> Reply:
         """Apply any weight operation, by its name in `wlab.operations.WEIGHT_OPERATIONS`.
@@ -41,13 +44,17 @@ class WeightOperations(Calls):
                 code="no_such_command",
             )
         row = WEIGHT_OPERATIONS[operation]
-        _check_selection(row, neurons=neurons, where=where, heads=heads)
+        _check_selection(row, neurons=neurons, where=where, heads=heads, weakest=weakest)
+        if weakest is not None:
+            parse_share_or_count(weakest, "--weakest")
         keywords: Any = arguments_and_safeguards
-        fields = {}
+        fields: dict[str, Any] = {}
         for argument in row.arguments:
             value = keywords.pop(argument.name, None)
-            if value is not None:
-                fields[argument.field] = flattened(value) if argument.type == "values" else value
+            if value is not None and argument.type == "values":
+                fields |= {argument.field: flattened(value), "shape": shape_of(value)}
+            elif value is not None:
+                fields[argument.field] = value
             elif argument.required:
                 raise UsageError(
                     f"The operation {operation!r} needs `{argument.name}`. {argument.help}", code="missing_argument"
@@ -59,6 +66,7 @@ class WeightOperations(Calls):
             neurons=self._neuron_ids(layer, neurons),
             where=checked(where, neurons=True),
             heads=self._neuron_ids(layer, heads, heads=True),
+            weakest=None if weakest is None else str(weakest),
             **fields,
         )
         return self._edit(keywords, weights=edit)
@@ -151,7 +159,10 @@ class WeightOperations(Calls):
         biases: Any = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Write a row of `weights`, or one of `biases`, for each neuron in the order given. Nesting is flattened."""
+        """Write a row of `weights`, or one of `biases`, for each neuron in the order given.
+
+        A flat list has the rows one after the other. A nested one, or an array, must have the neurons on its first axis.
+        """
         if (weights is None) == (biases is None):
             raise UsageError("Give either weights or biases.", code="conflicting_options")
         if weights is None:
@@ -165,10 +176,51 @@ class WeightOperations(Calls):
         *,
         where: str | None = None,
         heads: Ids | None = None,
+        weakest: str | float | None = None,
         **safeguards: Unpack[Safeguards],
     ) -> Reply:
-        """Remove neurons, and everything that is coupled to them."""
-        return self.operate("prune", layer, neurons, where=where, heads=heads, **safeguards)
+        """Remove neurons, and everything that is coupled to them. `weakest` is a share such as "25%", or a count."""
+        return self.operate("prune", layer, neurons, where=where, heads=heads, weakest=weakest, **safeguards)
+
+    def shrink(
+        self,
+        *,
+        flops: str | float | None = None,
+        params: str | float | None = None,
+        steps: int = 0,
+        round: int | None = None,
+        keep: str | int | Iterable[str | int] = (),
+        max_drop: float | None = None,
+        uniform: bool = False,
+        **safeguards: Unpack[Safeguards],
+    ) -> Reply:
+        """Bring the model to a share of its FLOPs or parameters, such as "33%" or 0.33, over so many training steps.
+
+        It returns when that is done. Meanwhile, `status().shrink` has the progress.
+
+            reply = run.shrink(flops="33%", steps=400, keep=["conv1"])
+            print(reply.values["accuracy_before"], reply.values["accuracy"])
+        """
+        if (flops is None) == (params is None):
+            raise UsageError(
+                "Say how small the model is to be with one of --flops and --params, as in --flops 50%.",
+                code="missing_argument" if flops is None else "conflicting_options",
+            )
+        shrink = build(
+            pb.Shrink,
+            flops=None if flops is None else parse_share(flops, "--flops"),
+            params=None if params is None else parse_share(params, "--params"),
+            steps=steps,
+            round=round,
+            keep=[str(keep)] if isinstance(keep, str | int) else list(map(str, keep)),
+            max_drop=max_drop,
+            uniform=uniform,
+        )
+        return self._edit(safeguards, shrink=shrink)
+
+    def cancel_shrink(self, **safeguards: Unpack[Safeguards]) -> Reply:
+        """End the shrink that is under way, at the size that it has reached."""
+        return self._edit(safeguards, shrink=pb.Shrink(cancel=True))
 
     def grow(self, layer: int | str, count: int, **safeguards: Unpack[Safeguards]) -> Reply:
         """Append neurons. The model's outputs stay the same."""

@@ -14,6 +14,8 @@ def edit(request: pb.EditRequest) -> requests.Edit:
     match request.WhichOneof("edit"):
         case "weights":
             change = _weight_edit(request.weights)
+        case "shrink":
+            change = _shrink(request.shrink)
         case "samples":
             condition = optional(request.samples, "where")
             change = requests.SampleEdit(
@@ -75,6 +77,11 @@ def _restore(restore: pb.Restore) -> requests.Restore:
     return requests.Restore(restore.checkpoint, restore.exact, step=step, back=back)
 
 
+def _shrink(shrink: pb.Shrink) -> requests.Shrink:
+    given = {field.name: value for field, value in shrink.ListFields()}
+    return requests.Shrink(**given | {"keep": list(shrink.keep)})
+
+
 def _weight_edit(edit: pb.WeightEdit) -> requests.WeightEdit:
     return requests.WeightEdit(
         member(pb.WeightEdit.Operation, edit.operation, "operation"),
@@ -86,6 +93,8 @@ def _weight_edit(edit: pb.WeightEdit) -> requests.WeightEdit:
         statistic=edit.statistic,
         count=edit.count,
         heads=edit.heads.ids if edit.HasField("heads") else None,
+        weakest=optional(edit, "weakest"),
+        shape=list(edit.shape),
     )
 
 

@@ -83,6 +83,7 @@ class WorkbenchService(HistoryService, SampleService, AdviceService, DebuggerSer
             tokens_seen=now.tokens_seen or None,
             paused_by_rule=now.paused_by_rule,
             classes=run.state.task.classes or 0,
+            shrink=now.shrink and now.shrink._asdict(),
         )
 
     def GetLayers(self, request: pb.LayersRequest, context: Context) -> pb.Layers:

@@ -15,6 +15,7 @@ REMOVED = "was removed to save space"
 UNPLACED = "unplaced"  # the kind of a checkpoint whose place in the history is not known. Only a restore loads it
 DROPPED = "dropped"  # the kind of a journal entry for an update that a script's loop went through without making
 FIRING = "firing"  # the kind of a journal entry for a rule that has fired, and has left the state as it was
+SHRINK = "shrink"  # the kind of a journal entry for a round of a shrink, or for its end
 LOST = "lost"  # the kind of a journal entry that stands for edits whose record is lost
 _FIRING = "CASE WHEN json_valid(reply) THEN json_extract(reply, '$.firing') END"
 
@@ -124,7 +125,10 @@ def on(checkpoints: list[Checkpoint], path: BranchPath) -> list[Checkpoint]:
 
 def journal(reader: DatabaseReader, which: str = "ORDER BY id", *values: int) -> list[JournalRow]:
     # A change may list a million ids, and only these kinds need a look inside.
-    change = "CASE WHEN kind IN ('settings', 'dropped') THEN change ELSE '{}' END"
+    change = (
+        "CASE WHEN kind IN ('settings', 'dropped') THEN change "
+        "WHEN kind = 'shrink' THEN json_object('undoable', json_extract(change, '$.undoable')) ELSE '{}' END"
+    )
     sql = f"SELECT id, branch, step, eval_due, kind, time, reply, {change}"
     with reader.decoding("journal"):
         return [_journal_row(row) for row in reader.read(f"{sql} FROM journal {which}", values)]
@@ -149,10 +153,13 @@ def _journal_row(row: tuple[Any, ...]) -> JournalRow:
 
 
 def undoable(kind: str, change: dict[str, Any]) -> bool:
-    """A change of the run's name, step limit or intervals is in the journal, but does not count as an edit."""
+    """A change of the run's name, step limit or intervals is in the journal, but does not count as an edit.
+
+    Nor do the rounds of a shrink after its first, so that one undo takes back all of it.
+    """
     if kind == "settings":
         return change["ratio"] is not None or bool(change.get("tags")) or "batch_size" in change["settings"]
-    return bool(change.get("undoable")) if kind == DROPPED else kind not in ("undo", FIRING)
+    return bool(change.get("undoable")) if kind in (DROPPED, SHRINK) else kind not in ("undo", FIRING)
 
 
 def firings(reader: DatabaseReader, where: str = "1", *values: int, limit: int = -1) -> list[Firing]:
@@ -169,7 +176,8 @@ def firing_counts(reader: DatabaseReader) -> dict[int, int]:
 
 def weight_edits(reader: DatabaseReader) -> list[WeightEdit]:
     point = "CASE WHEN json_valid(reply) THEN json_extract(reply, '$.last_point') END"
-    sql = f"SELECT id, branch, {point} AS p FROM journal WHERE kind IN ('weights', 'recipe') AND typeof(p) = 'integer'"
+    kinds = "'weights', 'recipe', 'shrink'"
+    sql = f"SELECT id, branch, {point} AS p FROM journal WHERE kind IN ({kinds}) AND typeof(p) = 'integer'"
     return [WeightEdit(*row) for row in reader.read(f"{sql} ORDER BY id")]
 
 
@@ -191,6 +199,12 @@ def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = No
         found += [entry for entry in page if entry.undoable] if path is None else edits_on(page, path)
         before = page[-1].id
     return found[:number]
+
+
+def last_shrink_entry(reader: DatabaseReader, path: BranchPath) -> list[JournalRow]:
+    """Empty if there is none."""
+    entries = journal(reader, f"WHERE kind = '{SHRINK}' ORDER BY id DESC LIMIT 200")
+    return [e for e in entries if e.branch in path and e.id <= path[e.branch].entry][:1]
 
 
 def branches(reader: DatabaseReader, entries: list[JournalRow]) -> list[Branch]:

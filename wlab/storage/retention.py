@@ -97,6 +97,7 @@ class Retention:
         """The last checkpoint before each of the last edits."""
         database, keep = self._database, set()
         edits = queries.last_edits(database, number) + queries.last_edits(database, number, self._current)
+        edits += queries.last_shrink_entry(database, self._current)  # --max-drop may take that round back
         paths = {branch: queries.on(self._stored, database.path_to(branch)) for branch in {e.branch for e in edits}}
         for entry in edits:
             for checkpoints in (paths[entry.branch], self._stored):  # the second has the head that a restore left

@@ -1,12 +1,13 @@
 """The dashboard's menu of weight operations, derived from the table in `wlab.operations`."""
 
+from wlab import edit_commands
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from wlab.client.values import parse_values
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Argument, Operation
-from wlab.parsing import parse_ids, parse_ranges
+from wlab.parsing import parse_ids, parse_numbers, parse_ranges, parse_share_or_count
 
 
 class Question(NamedTuple):
@@ -32,7 +33,7 @@ class MenuEntry(NamedTuple):
 
 
 def one_number(text: str) -> float:
-    if len(values := parse_values(text)) != 1:
+    if len(values := parse_numbers(text)) != 1:
         raise UsageError(f"{text[:40]!r} is not a single number. Give one number.", code="invalid_value")
     return values[0]
 
@@ -57,6 +58,15 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "values": parse_values,
 }
 _HEADS = Question("heads", "Which attention heads? They count from 0, as in 0,2-3.", parse_ranges)
+_WEAKEST = Question(
+    "weakest", "How many? Give a share such as 25%, or a number.", lambda text: parse_share_or_count(text, "This")
+)
+
+
+def shrink_arguments(text: str) -> dict[str, Any]:
+    """The keyword arguments for `Client.shrink`. A bare share at the start is one of the FLOPs."""
+    words = edit_commands.split(text)
+    return edit_commands.parse(["shrink", *["--flops"] * text[:1].isdigit(), *words]).arguments
 
 
 def _question(argument: Argument) -> Question:
@@ -83,7 +93,10 @@ def _entries() -> Iterator[tuple[str, MenuEntry]]:
             title = f"{operation.title}, for attention heads"
             questions = [_HEADS, *_required_questions(operation)]
             yield f"{name}:heads", MenuEntry(operation, title, questions, uses_selection=False)
+        if operation.accepts("weakest"):
+            title = f"{operation.title} the least important neurons"
+            yield f"{name}:weakest", MenuEntry(operation, title, [_WEAKEST], uses_selection=False)
 
 
-# By the operation's name, which a variant follows with `:incoming` or `:heads`.
+# By the operation's name, which a variant follows with `:incoming`, `:heads` or `:weakest`.
 MENU = dict(_entries())

@@ -24,14 +24,14 @@ _NEEDS = (
     ("recipe", ("config set",), OWN_LOOP),
 )
 _NEEDS_NETWORK = (
-    *(WEIGHT_EDITS, "layers", "checkpoint", "restore", "undo", "try"),
+    *(WEIGHT_EDITS, "layers", "checkpoint", "restore", "undo", "try", "shrink"),
     *("eval", "export", "watch add", "step --node"),
 )
 _NEEDS_ONE_PROCESS = (
     (("step --node",), "one rank cannot stop within a step while the others go on"),
     (("replay",), "a replay has one process, and the run has several"),
 )
-_RESHAPING = [row.command for row in WEIGHT_OPERATIONS.values() if row.changes_shapes]
+_RESHAPING = [row.command for row in WEIGHT_OPERATIONS.values() if row.changes_shapes] + ["shrink"]
 _CONTROL_COMMANDS = {"evaluate": "eval", "node": "step --node", "checkpoint": "checkpoint"}
 
 

@@ -1,5 +1,6 @@
 """Carries out the commands in a run's queue, between two steps."""
 
+from wlab.engine.control.shrinking.shrinker import Shrinker
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -17,7 +18,7 @@ from wlab.engine.control.script_trial import ScriptTrial
 from wlab.engine.control.trial import Trial
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.reply import Reply
-from wlab.engine.edits.requests import Edit, Request, Restore, SkipBatch, Undo
+from wlab.engine.edits.requests import Edit, Request, Restore, Shrink, SkipBatch, Undo
 from wlab.errors import Refused, WlabError
 from wlab.surgery.sharding.ranks import RanksAway
 
@@ -31,6 +32,7 @@ class Dispatcher:
         self._control, self._debugger = components.control, components.debugger
         self._queue, self._evaluator = components.command_queue, components.evaluator
         self._editing = Editing(components)
+        self.shrinker = Shrinker(components, self._editing)
         self._deferred: list[QueuedCommand] = []  # commands that cannot be carried out yet
         self._stop_waiters: list[Future[Any]] = []
         self.stop_is_forced = False
@@ -62,6 +64,7 @@ class Dispatcher:
     def close(self, outcome: Reply | WlabError) -> None:
         """Tell whoever asked for the stop how it went, and refuse all other commands."""
         self._debugger.cancel_run_to_node("the run was stopped.")
+        self.shrinker.close()
         for future in self._stop_waiters:
             self._queue.answer(future, outcome)
         unanswered = [future for _, future in self._deferred + self._queue.close()]
@@ -122,6 +125,9 @@ class Dispatcher:
             return self._control.fault is None
         if isinstance(command, Control) and command.action == "evaluate":
             return self._evaluator.busy and command.origin != self._evaluator.origin
+        edit = command.edit if isinstance(command, Try) else command
+        if isinstance(edit, Edit) and isinstance(edit.request, Shrink):  # it evaluates by itself
+            return self._evaluator.busy and self._control.fault is None
         # A trial or an undo would keep changing the weights under an evaluation that someone is waiting for.
         starts_job = isinstance(command, Try) or (isinstance(command, Edit) and _may_retrain(command.request))
         return starts_job and bool(self._evaluator.waiters)
@@ -154,7 +160,7 @@ class Dispatcher:
             case RemoveRules():
                 return changing.remove(self._history, command)
             case Try():
-                trial = (Trial if self._state.can_repeat_steps else ScriptTrial)(self._components, command, future)
+                trial = (Trial if self._state.can_repeat_steps else ScriptTrial)(self._components, self.shrinker, command, future)
                 if command.dry_run:
                     return trial.preview()
                 trial.start()
@@ -163,6 +169,8 @@ class Dispatcher:
                 return self._editing.restore(command, request, future) or _LATER
             case Edit(request=Undo() as request):
                 return self._editing.undo(command, request, future) or _LATER
+            case Edit(request=Shrink() as request):
+                return self.shrinker.start(command, request, future) or _LATER
             case Edit():
                 return self._editing.edit(command)
             case Together():

@@ -3,6 +3,7 @@
 A method returns None if the reply is sent later, when the run has retrained to its goal.
 """
 
+from wlab.engine.edits.changes import Change
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,16 +22,17 @@ class Editing:
         self._control, self._debugger = components.control, components.debugger
         self._queue, self._evaluator = components.command_queue, components.evaluator
 
-    def apply(self, edit: Edit) -> Reply:
+    def apply(self, edit: Edit, change: Change | None = None) -> Reply:
         if earlier := self._history.check_safeguards(edit):
             return earlier
         if isinstance(edit.request, Restore):
             return restore.restore(self._history, edit, edit.request)[0]  # to a checkpoint, which needs no retraining
-        return editor.apply_edit(self._history, edit)
+        return editor.apply_edit(self._history, edit, change)
 
-    def edit(self, edit: Edit) -> Reply:
+    def edit(self, edit: Edit, change: Change | None = None) -> Reply:
+        """`change` is given if the caller has resolved the edit itself."""
         last_entry, tuning = self._history.journal.last, self._tuning()
-        return self._after_edit(edit, self.apply(edit), last_entry, tuning)
+        return self._after_edit(edit, self.apply(edit, change), last_entry, tuning)
 
     def _after_edit(self, edit: Edit, reply: Reply, last_entry: int, tuning: tuple[object, ...]) -> Reply:
         request, row = edit.request, edit.request.row

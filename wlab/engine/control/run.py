@@ -105,6 +105,8 @@ class Run:
             self.debugger,
         )
         self._dispatcher = Dispatcher(self._components, unsupported)
+        self._shrinker = self._dispatcher.shrinker
+        self._shrinker.show_progress = lambda now: setattr(self, "status", self.status._replace(shrink=now))
         self._evaluation = EvaluationRunner(self._components, self._fail, self._advance_schedule)
         self.findings = Findings(self.state, self.metrics_log)
         self.checkup = Checkup(self.state, self.step_hooks, self.findings, self._user_files)
@@ -174,6 +176,7 @@ class Run:
 
     def cancel_steps(self, future: Future[Any]) -> None:
         """Whoever asked for these steps has gone: pause after the current one."""
+        self._shrinker.abandon(future)
         if (stepping := self._control.stepping) and stepping.future is future:
             stepping.end = stepping.start
         elif self.debugger.running_to_node:
@@ -213,6 +216,7 @@ class Run:
                 self._fire_rules()
             if self.step_hooks.fused.unconfirmed and (self.debugger.wants_step or self._next_work()):
                 self._settle_fused_step()
+            self._shrinker.notice_interruption()
             stepping = not self._control.stopping
             if stepping and (work := self._next_work()):
                 stepping = False
@@ -517,6 +521,8 @@ class Run:
             return self._evaluator.start
         if control.checkpoint_due:
             return self._saver.save_periodic
+        if self._shrinker.is_due and (control.stepping or not control.paused):
+            return self._shrinker.advance
         if self.history.recent_states.is_due:
             return self.history.recent_states.save
         if self.debugger.running_to_node or self.debugger.reentering:

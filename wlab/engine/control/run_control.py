@@ -1,8 +1,11 @@
 """Whether a run is to train: pauses, `step N`, the step limit and faults."""
 
+from wlab.engine.training.shrink_goal import ShrinkGoal
+from wlab.engine.training.state import State
+from wlab.surgery.shrinking.costs import size_of
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from wlab.engine.control.command_queue import CommandQueue
 from wlab.engine.control.jobs import Job
@@ -22,6 +25,19 @@ class Stepping:
     end: int
 
 
+class ShrinkProgress(NamedTuple):
+    measure: str
+    share: float  # of the size at the start, now
+    target: float
+    steps_done: int
+    steps: int
+
+    @classmethod
+    def of(cls, state: State, goal: ShrinkGoal) -> "ShrinkProgress":
+        share = size_of(state.network, goal.measure) / (goal.start_size or 1)
+        return cls(goal.measure, share, goal.share, min(state.step - goal.start_step, goal.steps), goal.steps)
+
+
 class RunControl:
     """A fault is not a pause: when one clears, the run does what the user last asked of it."""
 
@@ -39,8 +55,9 @@ class RunControl:
 
     @property
     def at_limit(self) -> bool:
+        """A shrink takes its steps whatever the limit."""
         limit = self._state.settings.limit
-        return limit is not None and self._state.step >= limit
+        return limit is not None and self._state.step >= limit and self._state.shrink is None
 
     def pause(self) -> Reply:
         self.pauses += 1
@@ -63,11 +80,14 @@ class RunControl:
         self.require_steps_left()
         if not self.paused and self.fault is None:
             return Reply("Already training.", changed=False)
-        self.paused, self.fault, self.paused_by_rule = False, None, None
-        self.needs_attention = False
+        self.train_on()
         self.interrupt_steps("the run was resumed.")
         self._history.log("run", "Resumed.")
         return Reply("Resumed.")
+
+    def train_on(self) -> None:
+        self.paused, self.fault, self.paused_by_rule = False, None, None
+        self.needs_attention = False
 
     def fail(self, fault: Fault) -> None:
         self.fault = fault

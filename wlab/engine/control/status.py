@@ -1,5 +1,6 @@
 """What a run publishes about itself, for any thread to read."""
 
+from wlab.engine.control.run_control import ShrinkProgress
 from typing import NamedTuple
 
 from wlab.engine.control.components import Components
@@ -33,6 +34,7 @@ class Status(NamedTuple):
     lr_held: bool
     tokens_seen: int | None
     paused_by_rule: int | None
+    shrink: ShrinkProgress | None
 
     @property
     def steps_left(self) -> int | None:
@@ -62,6 +64,7 @@ def status_of(components: Components, *, closed: bool) -> Status:
         lr_held=state.schedule.held is not None,
         tokens_seen=state.tokens.seen,
         paused_by_rule=control.paused_by_rule,
+        shrink=ShrinkProgress.of(state, state.shrink) if state.shrink else None,
     )
 
 

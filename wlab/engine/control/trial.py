@@ -12,6 +12,11 @@ from wlab.engine.control.jobs import PAST_THE_LOOP, Job
 from wlab.engine.data.step_samples import StepSamples
 from wlab.engine.edits import changes
 from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.changes import Change
+from wlab.engine.edits.requests import Shrink
+from wlab.engine.edits.shrink import ShrinkChange, Sizes
+from wlab.engine.control.shrinking.shrinker import Shrinker
+from wlab.engine.control.shrinking.tried_rounds import TriedRounds
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
@@ -51,21 +56,24 @@ class Outcome:
 class Trial(Job):
     phase = "trying"
 
-    def __init__(self, components: Components, request: Try, future: Future[Any]) -> None:
-        self._components = components
+    def __init__(self, components: Components, shrinker: Shrinker, request: Try, future: Future[Any]) -> None:
+        self._components, self._shrinker = components, shrinker
         self._history, self._state = components.history, components.history.state
         self._request, self._future = request, future
         self._steps = request.steps  # of each side
-        self._preview = self._check()
-        self._change = changes.resolve(self._state, request.edit.request)
+        self._check()
+        self._change = self._resolve()
+        self._preview = self._dry_run()
+        shrink = self._change.goal if isinstance(self._change, ShrinkChange) else None
+        self._rounds = TriedRounds(components, may_go_back=bool(shrink and shrink.max_drop is not None))
+        self._shrunk: Reply | None = None  # the outcome of a shrink over steps
         self._work = self._both_arms()
         self._training = False  # an arm is under way
         self._fault: Fault | None = None  # of that arm
         self._step_seconds: list[float] = []
         self._why_no_evaluation: str | None = None
 
-    def _check(self) -> Reply:
-        """Returns the edit's dry run."""
+    def _check(self) -> None:
         request, components = self._request, self._components
         if not 0 <= request.steps <= MAX_STEPS:
             raise Refused(f"A trial has 0 to {MAX_STEPS:,} steps, not {request.steps:,}.", code="invalid_value")
@@ -77,10 +85,34 @@ class Trial(Job):
             raise Refused("A `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         if request.steps and self._state.batches_to_skip:
             raise Refused("The run is still leaving out batches. Try again after its next step.", code="busy")
+        if self._state.shrink:
+            raise Refused("A shrink is under way. Wait for it, or end it with `wlab shrink --cancel`.", code="busy")
         self._check_data()
-        dry_run = replace(request.edit, dry_run=True)
-        self._history.check_safeguards(dry_run)
-        preview = editor.apply_edit(self._history, dry_run)
+        self._history.check_safeguards(replace(request.edit, dry_run=True))
+
+    def _resolve(self) -> Change:
+        trial, request = self._request, self._request.edit.request
+        if not isinstance(request, Shrink):
+            return changes.resolve(self._state, request)
+        if request.steps > trial.steps:
+            raise Refused(
+                f"The shrink takes {count(request.steps, 'step')}, and the trial has {trial.steps:,}. "
+                f"Give `wlab try` --steps {request.steps} or more.",
+                code="cannot_try",
+            )
+        if request.steps and request.max_drop is not None and trial.keep:
+            raise Refused(
+                "A shrink with --steps and --max-drop may have to go back, so its trial cannot be kept. Try it without "
+                "--keep, or run it by itself.",
+                code="cannot_try",
+            )
+        change = self._shrinker.resolve(request, self._future)[0]
+        if not change.removals:
+            raise Refused(" ".join(["There is nothing to try.", *change.report.notes]), code="nothing_to_try")
+        return change
+
+    def _dry_run(self) -> Reply:
+        preview = editor.apply_edit(self._history, replace(self._request.edit, dry_run=True), self._change)
         if not preview.changed and not self._state.task.observed:  # in a script, that shows how alike the sides are
             raise Refused(f"There is nothing to try. {preview.message}", code="nothing_to_try")
         return preview
@@ -137,7 +169,7 @@ class Trial(Job):
 
     @property
     def wants_step(self) -> bool:
-        if not self._training or self.cancelled or self._fault or self._state.eval_due:
+        if not self._training or self.cancelled or self._fault or self._state.eval_due or self._shrinker.is_due:
             return False
         return self._steps_done < self._steps
 
@@ -193,6 +225,7 @@ class Trial(Job):
     def _go_back(self) -> None:
         """This must not fail for lack of memory, so it frees the gradients first and runs no forward pass."""
         self._components.evaluator.forget()
+        self._shrinker.forget_going_back()
         self._state.network.model.zero_grad()
         repeat_until_it_fits(self._load_start)
         self._state.revision = self._start.revision  # a checkpoint that held the state then holds it again
@@ -212,6 +245,8 @@ class Trial(Job):
         return (yield from self._train_arm(first=True))
 
     def _apply_edit(self) -> Reply:
+        if isinstance(self._change, ShrinkChange):
+            return self._rounds.apply(self._change)
         with self._history.transaction() as tx:
             return changes.apply(self._state, tx, self._change)
 
@@ -226,6 +261,7 @@ class Trial(Job):
         baseline = yield from self._first_side()
         self._go_back()
         request.steps_done = request.steps
+        sizes = Sizes(state)
         reply = self._apply_edit()
         reply.run, reply.step = name, state.step
         eval_due = state.eval_due
@@ -246,6 +282,8 @@ class Trial(Job):
             ending = f"The edit is kept, and the run is at step {state.step:,}."
         else:
             ending = f"The run is back at step {self._start.step:,}, without the edit."
+        if self._shrunk:
+            reply = sizes.describe(replace(self._shrunk, checkpoint=reply.checkpoint))
         message = f"Tried for {count(self._steps, 'step')}: {reply.message} {ending}"
         self._conclude(outcome := Outcome(reply, baseline, edited, kept, message, notes, self._steps))
         return outcome
@@ -264,7 +302,13 @@ class Trial(Job):
         edit = self._request.edit
         editor.record_edit(history, self._change, reply, edit, before=self._start, snapshot=snapshot, eval_due=eval_due)
         self._step_samples.take_over(self._components.step_metrics.step_samples)
-        for point in points:
+        recorded = 0
+        for change, later, before in self._rounds.rounds[1:]:
+            for point in points[recorded:before]:
+                history.metrics_log.record(*point)
+            recorded = before
+            editor.record_edit(history, change, later, replace(edit, request_id=""), before=None, snapshot=False, eval_due=False)
+        for point in points[recorded:]:
             history.metrics_log.record(*point)
         control.checkpoint_due = bool(state.settings.checkpoint_every and self._steps)
         control.kept_trial_at = history.journal.last, state.step
@@ -281,9 +325,12 @@ class Trial(Job):
         self._fault = None
         self._step_seconds = []
         self._training = True
-        while self._fault is None and (state.eval_due or self._steps_done < self._steps):
+        while self._fault is None and (state.eval_due or self._shrinker.is_due or self._steps_done < self._steps):
             if state.eval_due:
                 evaluator.start()
+            elif self._shrinker.is_due:
+                self._shrunk = self._shrinker.advance_in(self._rounds)
+                continue
             yield
         if first:  # only now, since a script may have done its first evaluation during this side
             try:

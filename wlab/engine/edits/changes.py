@@ -4,10 +4,11 @@
 The journal stores changes, so applying one again, after a crash or in a replay, gives bit-identical results.
 """
 
+from wlab.engine.edits.shrink import ShrinkChange
 from collections.abc import Callable
 from typing import Any
 
-from wlab.engine.edits import carry_over, fixes, recipe, samples, settings, skip, weights
+from wlab.engine.edits import carry_over, fixes, recipe, samples, settings, shrink, skip, weights
 from wlab.engine.edits.carry_over import RestoreChange, UndoChange
 from wlab.engine.edits.fixes import FixesChange
 from wlab.engine.edits.recipe import OptimizerChange, RecipeChange
@@ -22,6 +23,7 @@ from wlab.surgery.rollback.transaction import Transaction
 
 Change = (
     WeightChange
+    | ShrinkChange
     | SampleChange
     | RelabelChange
     | FixesChange
@@ -34,7 +36,8 @@ Change = (
     | RestoreChange
     | UndoChange
 )
-# These three are keyed by an operation's `kind`. A restore and an undo are resolved in engine/history.
+# These three are keyed by an operation's `kind`. A restore and an undo are resolved in engine/history,
+# and a shrink in engine/control.
 _RESOLVE: dict[str, Callable[[State, Any], Change]] = {
     "weights": weights.resolve,
     "samples": samples.resolve_samples,
@@ -47,6 +50,7 @@ _RESOLVE: dict[str, Callable[[State, Any], Change]] = {
 }
 _APPLY: dict[str, Callable[[State, Transaction, Any], Reply]] = {
     "weights": weights.apply,
+    "shrink": shrink.apply,
     "samples": samples.apply_samples,
     "relabel": samples.apply_relabel,
     "fixes": fixes.apply,
@@ -60,6 +64,7 @@ _APPLY: dict[str, Callable[[State, Transaction, Any], Reply]] = {
 }
 _CLASSES: dict[str, Any] = {
     "weights": WeightChange,
+    "shrink": ShrinkChange,
     "samples": SampleChange,
     "relabel": RelabelChange,
     "fixes": FixesChange,
@@ -83,7 +88,7 @@ def apply(state: State, tx: Transaction, change: Change) -> Reply:
     row = change.row
     if row.outdates_metrics:
         tx.on_commit(state.outdate_metrics)
-    if row.kind in ("weights", "recipe"):
+    if row.kind in ("weights", "recipe") or row.writes_weights:
         tx.on_commit(state.spikes.reset)
     tx.on_commit(lambda: state.record_change(None if row.writes_weights else change))
     return _APPLY[row.kind](state, tx, change)

@@ -7,7 +7,7 @@ from wlab.engine.edits import requests
 from wlab.engine.edits.requests import Request
 from wlab.errors import UsageError
 from wlab.operations import Operation
-from wlab.parsing import parse_ids, parse_numbers
+from wlab.parsing import parse_ids, parse_numbers, parse_rows, shape_of
 from wlab.recipe.optimizer_arguments import settings_in
 
 
@@ -17,6 +17,8 @@ def request_of(command: EditCommand, file_text: str | None) -> Request:
     match row.kind:
         case "weights":
             return _weight_edit(row, given, file_text)
+        case "shrink":
+            return requests.Shrink(**given)
         case "samples":
             return requests.SampleEdit(row.name == "deny", parse_ids(given.get("ids", "")), given.get("where"), True)
         case "relabel":
@@ -47,5 +49,7 @@ def _weight_edit(row: Operation, given: dict[str, Any], file_text: str | None) -
         for argument in row.arguments
         if (value := given.get(argument.name)) is not None
     }
+    if typed := given.get("weights") or given.get("biases"):
+        fields["shape"] = shape_of(parse_rows(file_text or typed))
     targets = [requests.Target(given["layer"], neurons)]
-    return requests.WeightEdit(row.name, targets, where=given.get("where"), heads=heads, **fields)
+    return requests.WeightEdit(row.name, targets, where=given.get("where"), heads=heads, weakest=given.get("weakest"), **fields)

@@ -24,10 +24,28 @@ class WeightEdit:
     statistic: str = ""
     count: int = 0
     heads: Sequence[int] | None = None  # in place of neurons
+    weakest: str | None = None  # likewise: a share of them, or their number
+    shape: Sequence[int] = ()  # of the array that `values` came from, if they did
 
     @property
     def row(self) -> Operation:
         return OPERATIONS[self.operation]
+
+
+@dataclass(frozen=True)
+class Shrink:
+    flops: float | None = None  # the share of the present size to reach
+    params: float | None = None
+    steps: int = 0
+    round: int | None = None
+    keep: Sequence[str] = ()
+    max_drop: float | None = None
+    uniform: bool = False
+    cancel: bool = False
+
+    @property
+    def row(self) -> Operation:
+        return OPERATIONS["end_shrink" if self.cancel else "shrink"]
 
 
 @dataclass(frozen=True)
@@ -129,6 +147,7 @@ class Fixes:
 class Undo:
     confirmed: bool = False  # it may rewind any number of steps
     entry: int | None = None  # refuse unless this is the edit that would be undone
+    last_round: bool = False  # of the shrink that is under way, in place of the last edit
 
     @property
     def row(self) -> Operation:
@@ -147,7 +166,7 @@ class SkipBatch:
 
 
 Request = (
-    WeightEdit | SampleEdit | SettingsEdit | OptimizerEdit | RecipeEdit | Relabel | Fixes | Restore | Undo | SkipBatch
+    WeightEdit | Shrink | SampleEdit | SettingsEdit | OptimizerEdit | RecipeEdit | Relabel | Fixes | Restore | Undo | SkipBatch
 )
 
 

@@ -1,5 +1,7 @@
 """Weight operations: checks a request, resolves it to neuron ids and values, and hands it to the operation's code."""
 
+from wlab.parsing import parse_share_or_count
+from wlab.surgery.shrinking.groups import Grouping
 import numpy as np
 
 from wlab import where
@@ -52,6 +54,8 @@ def resolve(state: State, edit: WeightEdit) -> WeightChange:
                 layer = network.by_id[~layer.id]
         elif edit.where is not None:
             ids = where.select(state.neurons.columns(layer, state.age), edit.where).tolist()
+        elif edit.weakest is not None:
+            ids = _weakest(state, layer, edit.weakest)
         elif target.neurons is None and operation == "prune":
             raise Refused(
                 f"Say which neurons to remove from {layer}: a layer cannot be removed whole.", code="missing_argument"
@@ -148,6 +152,8 @@ def _check_arguments(edit: WeightEdit) -> None:
             "reinitialised, pruned or given a learning rate factor.",
             code="conflicting_options",
         )
+    if edit.weakest is not None and not edit.row.accepts("weakest"):
+        raise Refused(f"The operation {operation} does not take --weakest. Only a prune does.", code="conflicting_options")
     if operation == "grow" and not 1 <= edit.count <= MAX_GROWTH:
         raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.", code="invalid_value")
     if operation == "rate" and (edit.factor is None or not 0 <= edit.factor <= MAX_FACTOR):
@@ -169,12 +175,50 @@ def _grouped_by_layer(edit: WeightEdit, mentions: list[tuple[Layer, int]]) -> li
         each = " and ".join(f"{width:,} for each neuron of {layer}" for layer, width in widths.items())
         given = f"{count(len(edit.values), 'value')} for {count(len(mentions), 'neuron')}"
         raise Refused(f"Got {given}, but {needed:,} are needed: {each or 'none'}.", code="wrong_value_count")
+    if len(widths) == 1:
+        _require_rows_of_neurons(edit, next(iter(widths)), len(mentions))
     grouped: dict[Layer, list[float]] = {layer: [] for layer in widths}
     start = 0
     for layer, _ in mentions:
         grouped[layer] += edit.values[start : start + widths[layer]]
         start += widths[layer]
     return [value for block in grouped.values() for value in block]
+
+
+def _require_rows_of_neurons(edit: WeightEdit, layer: Layer, neurons: int) -> None:
+    """An array with another layout has the right number of values, which would all land in the wrong places."""
+    parts = [part for part in layer.parts() if part.role == _OVERRIDDEN[edit.operation]]
+    flat = [neurons, sum(part.width for part in parts)]
+    layouts = [[neurons, *parts[0].row_shape], flat] if len(parts) == 1 else [flat]
+    given, *allowed = ([size for size in shape if size != 1] for shape in (edit.shape, *layouts))
+    if len(given) > 1 and given not in allowed:
+        shape, wanted = ("x".join(map(str, each)) for each in (edit.shape, layouts[0]))
+        way_out = "Transpose it" if given[::-1] in allowed else "Move its axes into that order"
+        raise Refused(
+            f"The array has the shape {shape}, but {count(neurons, 'neuron')} of {layer} need {wanted}, with a row for "
+            f"each neuron. {way_out}.",
+            code="wrong_value_count",
+        )
+
+
+def _weakest(state: State, layer: Layer, amount: str) -> list[int]:
+    """Neurons that can only go together count together, and frozen ones stay."""
+    wanted = parse_share_or_count(amount, "--weakest")
+    wanted = max(1, round(wanted * layer.neurons)) if isinstance(wanted, float) else wanted
+    importance, grouping = state.neurons.importance(layer), Grouping(state.network, [])
+    groups = [group for group in grouping.groups if layer in group.neurons]
+    members = [ids for group in groups for ids in group.neurons[layer][group.removable]]
+    if not members:
+        why = plan.why_fixed(state.network.graph, layer) or "they are frozen, or coupled to neurons that are"
+        raise Refused(f"Cannot remove neurons from {layer}: {why}.", code="cannot_reshape")
+    if not (members := [ids for ids in members if not np.isnan(importance[ids]).all()]):
+        raise Refused(f"The importance has not been measured for {layer}. Take a step first.", code="not_enough_data")
+    chosen: list[int] = []
+    for ids in sorted(members, key=lambda ids: np.nanmean(importance[ids])):
+        if chosen and 2 * (wanted - len(chosen)) <= len(ids):
+            break
+        chosen += ids.tolist()
+    return sorted(chosen)
 
 
 def _features(state: State, layer: Layer, incoming: int, source_id: int | None) -> Ints:

@@ -17,9 +17,12 @@ from wlab.text import Note
 Before = StateCopy | StagedCheckpoint | None
 
 
-def apply_edit(history: RunHistory, edit: Edit) -> Reply:
-    """Apply an edit and journal it. A dry run applies it too, and then rolls it back."""
-    change = changes.resolve(history.state, edit.request)
+def apply_edit(history: RunHistory, edit: Edit, change: Change | None = None) -> Reply:
+    """Apply an edit and journal it. A dry run applies it too, and then rolls it back.
+
+    `change` is given if the caller has resolved the edit itself.
+    """
+    change = change or changes.resolve(history.state, edit.request)
     snapshot = not edit.dry_run and needs_snapshot(history, change)
     try:
         return _apply(history, edit, change, snapshot=snapshot)

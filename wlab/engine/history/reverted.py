@@ -26,6 +26,7 @@ def settings_of(state: State) -> Settings:
         "denials": int(state.train.denied.sum()),
         "relabels": len(state.train.relabels),
         "parameters": state.count_parameters(),
+        "a shrink that is under way": "yes" if state.shrink else "no",
     }
     for layer, own in zip(state.layers, rates):
         frozen, scaled = own.frozen | own.frozen_weights | own.frozen_bias, own.factor != 1

@@ -27,7 +27,7 @@ MAX_UNCONFIRMED_REWIND = 100  # steps that an undo may rewind without a confirma
 def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, RecoveryPlan | None]:
     """Load the latest saved state from before the last edit. The plan has what is left to retrain from there."""
     state, checkpoints = history.state, history.checkpoints
-    last, fork = _last_edit(history, request.entry)
+    last, fork = _last_edit(history, request)
     path = history.database.path_to(fork.branch) | {fork.branch: fork}
     step = int(fork.step)
     in_memory = history.before_edits.get(last.id)
@@ -92,17 +92,18 @@ def _snapshot_gone(history: RunHistory) -> Refused:
     )
 
 
-def _last_edit(history: RunHistory, expected: int | None) -> tuple[JournalRow, BranchSegment]:
+def _last_edit(history: RunHistory, request: Undo) -> tuple[JournalRow, BranchSegment]:
     """The edit that an undo takes back, and the point just before it."""
-    database = history.database
-    if not (edits := queries.last_edits(database, 1, history.metrics_log.lineage.path)):
+    database, path = history.database, history.metrics_log.lineage.path
+    edits = queries.last_shrink_entry(database, path) if request.last_round else queries.last_edits(database, 1, path)
+    if not edits:
         raise Refused(
             "There is no edit to undo on this branch. `wlab history` shows the others.", code="nothing_to_undo"
         )
     last = edits[-1]
     if last.kind == queries.LOST:
         raise Refused("The record of the last edit is lost. Restore a checkpoint instead.", code="history_lost")
-    if expected not in (None, last.id):
+    if request.entry not in (None, last.id):
         raise Refused(
             f"The last edit is now another one: {last.message} Look again, and repeat the undo.", code="history_changed"
         )

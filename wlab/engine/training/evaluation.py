@@ -54,7 +54,7 @@ class SeenEvaluation(Protocol):
     def data(self) -> DataSource | None:
         """If it has a DataLoader whose samples have ids."""
 
-    def start(self) -> EvaluationPass: ...
+    def start(self, *, records: bool = True) -> EvaluationPass: ...
 
 
 def with_token_losses(state: State, batch: Batch, forward: Callable[[], Forward]) -> tuple[Forward, Sequences | None]:
@@ -74,8 +74,9 @@ def with_token_losses(state: State, batch: Batch, forward: Callable[[], Forward]
 
 
 class Evaluation:
-    def __init__(self, state: State, prefetcher: Prefetcher) -> None:
-        self._state, self._prefetcher = state, prefetcher
+    def __init__(self, state: State, prefetcher: Prefetcher, *, records: bool = True) -> None:
+        """Without `records`, it leaves the records of the samples and the neurons as they are."""
+        self._state, self._prefetcher, self._records = state, prefetcher, records
         self._samples = state.split("eval")
         self._batches = self._load()
         self._counter = ActivationCounter(state.network)
@@ -174,8 +175,12 @@ class Evaluation:
                 f"eval-{name}": value for name, value in pixel_metrics(self._pixels[0, 0].cpu().numpy()).items()
             }
         metrics |= {f"eval-{name[1:]}": total / self._size for name, total in self._sums.items()}
+        if self._records:
+            self._record()
+        return Evaluated(metrics, texts=self.texts)
+
+    def _record(self) -> None:
         self._state.neurons.set_evaluation(self._counts)
         for ids, results in self._sample_results:
             if ids is not None:
                 self._samples.record(ids, results)
-        return Evaluated(metrics, texts=self.texts)

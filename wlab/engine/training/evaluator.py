@@ -47,12 +47,14 @@ class Evaluator:
         self._pass, self.origin = Scoring(state, run_batch), "train"
 
     def start(self) -> None:
-        self.origin = "eval"
+        self.origin, self._pass = "eval", self.new_pass()
+
+    def new_pass(self, *, records: bool = True) -> EvaluationPass:
+        """Two passes cannot be under way at once."""
         if self.seen:
-            self._pass = self.seen.start()
-            return
+            return self.seen.start(records=records)
         self._prefetcher = self._prefetcher or Prefetcher(self._state.split("eval").source)
-        self._pass = Evaluation(self._state, self._prefetcher)
+        return Evaluation(self._state, self._prefetcher, records=records)
 
     def cancel(self) -> None:
         self._pass = None

@@ -1,4 +1,4 @@
-"""Statistics for each neuron: its age, how often it triggers, and how fast its weights move."""
+"""Statistics for each neuron: its age, how often it triggers, how fast its weights move, and its importance."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,6 +27,8 @@ DIFFERENCE_WINDOW = 50  # steps
 # DIFFERENCE_VALUES values, within these bounds for each neuron.
 DIFFERENCE_VALUES = 2**16
 MIN_COLUMNS, MAX_COLUMNS = 16, 256
+IMPORTANCE_BATCHES = 16  # in its running mean
+_OUTDATED_BATCHES = 1  # what the importance from before an edit of the weights still counts for
 
 # The last axis of a count.
 POSITIVE, OUTPUTS, TRIGGERED, SAMPLES = range(4)
@@ -124,7 +126,8 @@ class ActivationCounter:
 
 
 def _unmeasured(neurons: int, age: int) -> dict[str, NDArray[Any]]:
-    unknown = {name: np.full(neurons, np.nan) for name in ("eval_trigger_rate", "weight_difference", "bias_difference")}
+    names = ("eval_trigger_rate", "weight_difference", "bias_difference", "importance")
+    unknown = {name: np.full(neurons, np.nan) for name in names}
     return unknown | {"born": np.full(neurons, age), "recent": np.zeros((neurons, 2, 4))}
 
 
@@ -135,6 +138,7 @@ class NeuronStats:
         self._references = {layer.id: self._sample(layer) for layer in network.layers}
         self._keys = {layer.id: np.arange(layer.neurons) for layer in network.layers}
         self._warming = True  # some neuron has been measured on fewer than DEAD_AFTER samples
+        self.importance_batches = 0  # that have been measured since the last edit of the weights
         self._before_step = dict(self._references)  # the weights before a step whose update is being measured
         self.updates: dict[int, float] = {}  # by layer: that step's mean change, over the weights' mean magnitude
         self.updates_lr = 0.0  # the learning rate at which they were measured
@@ -163,6 +167,25 @@ class NeuronStats:
                 recent[full, 1], recent[full, 0] = recent[full, 0], 0
             recent[:, 0] += count
             self._warming |= bool(recent[:, :, SAMPLES].sum(axis=1).min() < DEAD_AFTER)
+
+    @property
+    def importance_is_settled(self) -> bool:
+        return self.importance_batches >= IMPORTANCE_BATCHES
+
+    def wants_importance(self, step: int) -> bool:
+        """It changes fast at the start of a run, so it is measured at least 8 times while the step count doubles."""
+        return not self.importance_is_settled or step % min(MEASURE_EVERY, 1 << (step // 16).bit_length()) == 0
+
+    def add_importance(self, by_layer: dict[int, Floats]) -> None:
+        self.importance_batches = min(self.importance_batches + 1, IMPORTANCE_BATCHES)
+        for layer, new in by_layer.items():
+            old = self._arrays[layer]["importance"]
+            mean = old + (new - old) / self.importance_batches
+            self._arrays[layer]["importance"] = np.where(np.isnan(mean), np.fmax(old, new), mean)
+
+    def importance(self, layer: Layer) -> Floats:
+        """The mean would take many batches to show that a neuron has died."""
+        return np.where(self.dead(layer), 0.0, self._arrays[layer.id]["importance"])
 
     def set_evaluation(self, counts: Counts) -> None:
         for layer, count in counts.items():
@@ -226,6 +249,7 @@ class NeuronStats:
             moved = {name: carry(array, origins, fills[name]) for name, array in self._arrays[layer.id].items()}
             tx.set_item(self._arrays, layer.id, moved)
             tx.set_attribute(self, "_warming", True)
+        tx.set_attribute(self, "importance_batches", min(self.importance_batches, _OUTDATED_BATCHES))
         tx.set_item(self._references, layer.id, self._sample(layer))
         tx.set_item(self._before_step, layer.id, ABSENT)
 
@@ -234,7 +258,7 @@ class NeuronStats:
             return
         arrays = {name: array.copy() for name, array in self._arrays[layer.id].items()}
         arrays["recent"][neurons] = 0
-        arrays["eval_trigger_rate"][neurons] = np.nan
+        arrays["eval_trigger_rate"][neurons] = arrays["importance"][neurons] = np.nan
         tx.set_item(self._arrays, layer.id, arrays)
         tx.set_attribute(self, "_warming", True)
 
@@ -262,6 +286,7 @@ class NeuronStats:
             "weight_norm": norms,
             "weight_difference": arrays["weight_difference"].copy(),
             "bias_difference": arrays["bias_difference"].copy(),
+            "importance": self.importance(layer),
             "frozen_weights": rates.frozen_weights | rates.frozen,
             "frozen_bias": rates.frozen_bias | rates.frozen,
             "frozen_inputs": np.zeros_like(ids) if rates.frozen_links is None else rates.frozen_links.sum(axis=1),
@@ -276,11 +301,13 @@ class NeuronStats:
             "updates": self.updates,
             "updates_lr": self.updates_lr,
             "peak_update": self.peak_update,
+            "importance_batches": self.importance_batches,
         }
 
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         tx.preserve_attributes(self)
-        self._arrays = state["arrays"]
+        self._arrays = {layer: _unmeasured(len(own["born"]), 0) | own for layer, own in state["arrays"].items()}
+        self.importance_batches = state.get("importance_batches", 0)
         # A checkpoint of a sharded model has none.
         self._references = state["references"] or {layer.id: self._sample(layer) for layer in self._network.layers}
         self._warming = state["warming"]

@@ -5,13 +5,14 @@ derives from that what each kind offers.
 
 | Part | `wlab serve` | `run.batches` | other own loops | own loop, if wlab cannot trace the model |
 |---|---|---|---|---|
-| counters, settings, metrics, schedule, samples, loss, tokens, spikes, rules | yes | yes | yes | yes |
+| counters, settings, metrics, schedule, samples, loss, tokens, spikes, rules, shrink | yes | yes | yes | yes |
 | network, neurons | yes | yes | yes | no |
 | position, random | yes | yes | no | no |
 | optimizers, recipe | yes | no | no | no |
 | labels, calls, scalers, registered | no | yes | yes | yes |
 """
 
+from wlab.engine.training.shrink_goal import ShrinkGoal
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -61,11 +62,13 @@ _LOAD_ORDER = (
     "tokens",
     "spikes",
     "rules",
+    "shrink",
     "scalers",
     "registered",
     "random",
 )
-_OPTIONAL = ("labels", "calls", "tokens", "spikes", "rules", "scalers", "registered")  # older checkpoints lack these
+# Older checkpoints lack these.
+_OPTIONAL = ("labels", "calls", "tokens", "spikes", "rules", "shrink", "scalers", "registered")
 
 
 class Part(Protocol):
@@ -148,6 +151,7 @@ class State:
         self.tokens, self.decoder = Tokens(task.model, task.device), Decoder()
         self.spikes = SpikeDetector()
         self.rules_that_hold: frozenset[int] = frozenset()  # they fire again only once their condition has been false
+        self.shrink: ShrinkGoal | None = None
         self.parts: dict[str, Part] = {
             "counters": _Attributes(self._counters, self._set_counters),
             "settings": _Attributes(lambda: self.settings.to_dict(), self._set_settings),
@@ -158,6 +162,7 @@ class State:
             "tokens": self.tokens,
             "spikes": self.spikes,
             "rules": _Attributes(lambda: sorted(self.rules_that_hold), self._set_rules),
+            "shrink": _Attributes(lambda: self.shrink and self.shrink.to_dict(), self._set_shrink),
         }
         self.metrics: dict[str, float] = {"model-params": self.count_parameters()}  # the latest value of each
         self.old_metrics: dict[str, float] = {}  # those that have not been measured since an edit of the weights
@@ -240,6 +245,9 @@ class State:
 
     def _set_rules(self, saved: list[int] | None) -> None:
         self.rules_that_hold = frozenset(saved or ())
+
+    def _set_shrink(self, saved: dict[str, Any] | None) -> None:
+        self.shrink = ShrinkGoal.from_dict(saved)
 
     def _set_metrics(self, saved: dict[str, float]) -> None:
         self.metrics, self.old_metrics = old_metrics.split(saved)

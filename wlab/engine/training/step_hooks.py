@@ -1,5 +1,6 @@
 """What wlab does around one optimizer update: it checks for NaNs, keeps frozen weights frozen, and measures."""
 
+from wlab.engine.training.importance_meter import ImportanceMeter
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -71,6 +72,7 @@ class StepHooks:
             # On several ranks, the gradients are averaged after `before_update`.
             state.network.hides_gradients = ranks is None
         self._batch: Batch | None = None
+        self.last_batch: Batch | None = None  # of the latest update, until the next step begins
         self._result: StepResult | None = None
         self._counts: Counts = {}
         self._pixels: Tensor | None = None  # the step's counts, on their way to the host
@@ -84,7 +86,7 @@ class StepHooks:
 
     def begin(self, measuring: bool | None = None) -> None:
         """`measuring` says whether this step counts activations. By default the neuron statistics decide."""
-        self._batch, self.tokens, self.figures = None, [], None
+        self._batch, self.last_batch, self.tokens, self.figures = None, None, [], None
         self._rng_state = RNGState.capture(self._state.device)
         self._state.task.is_in_step = True
         self._state.task.pixels.begin_step(self._state.step + 1)
@@ -135,6 +137,8 @@ class StepHooks:
         counter = self._model if self._model and self._model.measuring else None
         if counter:
             self.attempt(_STATISTICS, counter.finish_counting, batch, forward)
+        if forward and self._model and self._model.importance.is_due:
+            self.attempt(_STATISTICS, self._model.importance.take_gradients)
         if forward is None and after_sync:
             after_sync()
         self._norms = None
@@ -204,7 +208,7 @@ class StepHooks:
         return math.sqrt(self._squared_norm())
 
     def can_skip_sync(self, batch: Batch, forward: Forward) -> bool:
-        measuring = self._model is None or self._model.measuring
+        measuring = self._model is None or self._model.measuring or self._model.importance.is_due
         return not (measuring or self._ranks or forward.terms) and self.fused.is_exact(batch, forward.loss)
 
     def before_fused_update(self, batch: Batch, forward: Forward) -> None:
@@ -273,7 +277,7 @@ class StepHooks:
 
     def after_update(self, batch: Batch) -> StepResult | None:
         """Returns the step's result for the metrics log, or None on a rank other than 0 and for an unconfirmed step."""
-        state, result = self._state, self._result
+        state, result, self.last_batch = self._state, self._result, batch
         if self._model:
             state.network.after_update(state.optimizer)
         state.schedule.unscale_groups()
@@ -368,6 +372,7 @@ class _ModelHooks:
     def __init__(self, state: State, attempt: Attempt, health: StepHealth | None) -> None:
         self._state, self._network, self._attempt, self._health = state, state.network, attempt, health
         self._counter = ActivationCounter(state.network, partial(attempt, _STATISTICS))
+        self.importance = ImportanceMeter(state)
         self.measuring = False
         self._cached_at: tuple[int, int] | None = None
 
@@ -385,6 +390,8 @@ class _ModelHooks:
         self._buffers.save()
         self._network.before_update()
         self.measuring = state.neurons.wants(state.step) if measuring is None else measuring
+        if measuring is None:  # the other ranks are told, and keep no statistics
+            self.importance.begin()
         if self._health:
             self._attempt(HEALTH, self._health.begin, self.measuring, changed)
 
@@ -422,6 +429,7 @@ class _ModelHooks:
         state = self._state
         if self.measuring:
             state.neurons.add_training(counts)
+        self.importance.after_update()
         state.neurons.after_step(state.step, state.schedule.rate)
 
     @contextmanager

@@ -95,9 +95,9 @@ class SeenEvaluation:
         loader = recording.loader if (recording := self._best()) else None
         return DataSource(loader.loader, "loader", shuffle=False, borrowed=True) if loader and loader.has_ids else None
 
-    def start(self) -> "_Pass":
+    def start(self, *, records: bool = True) -> "_Pass":
         assert self._chosen
-        return _Pass(self._state, self._task, self._evaluations, *self._chosen, self._is_the_scripts)
+        return _Pass(self._state, self._task, self._evaluations, *self._chosen, self._is_the_scripts, records)
 
 
 def _rank(words: str) -> int:
@@ -116,7 +116,9 @@ class _Pass:
         recording: Recording,
         batches: list[RecordedBatch],
         is_the_scripts: Callable[[str, float | None], bool],
+        records: bool,
     ) -> None:
+        self._records = records
         self._state, self._task, self._evaluations, self._recording = state, task, evaluations, recording
         self._batches, self._is_the_scripts = batches, is_the_scripts
         held_out = evaluations.held_out
@@ -193,7 +195,7 @@ class _Pass:
 
     def _record_samples(self) -> None:
         state, loader = self._state, self._recording.loader
-        if loader is None or not self._results:
+        if loader is None or not self._results or not self._records:
             return
         samples = state.evaluated_samples
         if samples is None or samples.source.dataset is not self._recording.dataset:

@@ -39,7 +39,8 @@ def runner(task: LoopTask, reader: SampleReader) -> RunBatch:
             raise _refusal("the model does not return its class scores")
         if result.losses is None and not task.why_no_relabel:
             log_probability = log_probabilities(scores, probability=task.class_scores.probability)
-            return result._replace(losses=cross_entropies(log_probability, target))
+            losses = cross_entropies(log_probability, target)
+            return result._replace(loss=losses.mean(), losses=losses)
         return result
 
     return run

@@ -165,7 +165,7 @@ class LoopRun:
                 self.tracker.boundary(from_loop=True)
         finally:
             listeners.remove(changes.append)
-        return self._resumes or any(change is None or change.row.kind == "weights" for change in changes)
+        return self._resumes or any(change is None or change.row.is_weights for change in changes)
 
 
 def _guess_call(task: LoopTask, loaders: Loaders, tracked: TrackedLoader | None) -> Call:

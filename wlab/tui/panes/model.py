@@ -13,12 +13,12 @@ from wlab import where
 from wlab.client.dashboard_reads import NeuronTable
 from wlab.client.results import Layer, Reply
 from wlab.errors import WlabError
-from wlab.operations import Operation
+from wlab.operations import OPERATIONS, Operation
 from wlab.text import count, plural, ranges
 from wlab.tui.layer_tree import LayerTree, Node
-from wlab.tui.operations import MENU, MenuEntry
+from wlab.tui.operations import MENU, MenuEntry, shrink_arguments
 from wlab.tui.panes.base import TablePane
-from wlab.tui.request import weight_request
+from wlab.tui.request import Request, weight_request
 from wlab.tui.session import Session
 from wlab.tui.widgets import layer_rows
 from wlab.tui.widgets.dialogs import Menu, Prompt
@@ -30,12 +30,14 @@ _NEURONS = (
     Column("dead", "state", 6, left=True),
     Column("trigger_rate", "trigger"),
     Column("eval_trigger_rate", "in eval", spare=2),
+    Column("importance", "importance", spare=1),
     Column("lr", "lr", 3),
     Column("weight_norm", "norm", 6, spare=1),
     Column("weight_difference", "Δweight", 8, spare=3),
     Column("bias_difference", "Δbias", 8, spare=5),
     Column("age", "age", 7, spare=4),
 )
+_SHRINK_HINT = "As for `wlab shrink`: --flops or --params, and --steps, --max-drop, --keep, --round or --uniform."
 _TRIAL_LAYOUT = -1  # the layout version of the model while an edit is being tried
 _FORMATS = {"id": ".0f", "age": ",.0f", "trigger_rate": ".1%", "eval_trigger_rate": ".1%"}
 
@@ -66,7 +68,7 @@ class ModelPane(TablePane):
         "or block while the list of layers has the focus."
     )
     EXAMPLES = "dead, or trigger_rate < 0.05 and not frozen"
-    STEERING = ("operate", "operations")
+    STEERING = ("operate", "operations", "shrink")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "mark", "Mark", tooltip="Mark or unmark the neuron"),
         Binding("a", "mark_all", "All", tooltip="Mark every neuron in the table"),
@@ -75,6 +77,7 @@ class ModelPane(TablePane):
         Binding("f", "operate('freeze')", "Freeze"),
         Binding("u", "operate('unfreeze')", "Unfreeze"),
         Binding("x", "operate('prune')", "Prune"),
+        Binding("X", "shrink", "Shrink", tooltip="Shrink the whole model to a share of its size"),
         Binding("g", "operate('grow')", "Grow"),
         Binding("l", "operate('rate')", "Set a learning rate factor", show=False),
         Binding("z", "operate('zero')", "Zero", show=False),
@@ -425,6 +428,17 @@ class ModelPane(TablePane):
 
     def action_operations(self) -> None:
         self.app.push_screen(Menu(f"Operations on {self.selection() or 'nothing'}", self.more_commands()))
+
+    def action_shrink(self) -> None:
+        def send(arguments: dict[str, Any]) -> None:
+            request = Request("Shrink the model", OPERATIONS["shrink"], client.shrink, arguments)
+            self.session.steer(request, preview=True, slow=True)
+
+        client, status = self.session.client, self.session.status
+        if status and status.shrink:
+            self.session.steer(Request("End the shrink", OPERATIONS["end_shrink"], client.cancel_shrink), preview=True)
+        else:
+            self.app.push_screen(Prompt("Shrink the model", _SHRINK_HINT, shrink_arguments, send, "--flops 50% --steps 200"))
 
     def action_operate(self, name: str) -> None:
         self._begin(MENU[name], self.selection())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from textual import events
 
-from wlab.client.formatting import short_count
+from wlab.client.formatting import short_count, shrink_progress
 from wlab.client.results import Fault, Status
 from wlab.text import printable
 from wlab.tui.notices import Notice
@@ -173,6 +173,8 @@ class NoticeBar(Canvas):
             notices.append(Notice("problem", f"{fault.message}{self._keys_for(fault)}\n{fault.frames}".rstrip()))
         elif session.status and (suspension := session.status.suspension):
             notices.append(Notice("problem" if suspension.hits else "hint", suspension.message))
+        if session.status and session.status.shrink and not session.connection_error:
+            notices.append(Notice("hint", f"Shrinking: {shrink_progress(session.status.shrink)}."))
         if session.trial_steps is not None:
             notices.append(
                 Notice("hint", f"Your next edit is tried for {session.trial_steps:,} steps. T cancels that.")

@@ -1,5 +1,6 @@
 """Adding and removing rules. All that can be checked of a rule is checked when it is added."""
 
+from wlab.engine.control.shrinking import rounds
 from wlab import rules
 from wlab.engine.control import capabilities
 from wlab.engine.control.capabilities import Unsupported
@@ -8,7 +9,7 @@ from wlab.engine.control.rules import metrics
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.from_command import request_of
 from wlab.engine.edits.reply import Reply
-from wlab.engine.edits.requests import Edit, Restore, SkipBatch, Undo
+from wlab.engine.edits.requests import Edit, Restore, Shrink, SkipBatch, Undo
 from wlab.engine.history.restore_target import find_target
 from wlab.engine.history.run_history import RunHistory
 from wlab.engine.training.state import State
@@ -36,7 +37,9 @@ def check(
         skip.check_count(request.batches or 0)
     if isinstance(request, Restore) and min(request.step or 0, request.back or 0) < 0:
         raise Refused("A restore takes a number of steps that is 0 or more.", code="invalid_value")
-    if isinstance(request, Restore | Undo | SkipBatch):
+    if isinstance(request, Shrink):
+        rounds.check(state, request)
+    if isinstance(request, Restore | Undo | SkipBatch | Shrink):
         return []
     try:
         change = changes.resolve(state, request)

@@ -1,0 +1,71 @@
+"""The training batches on which a shrink runs the model, between two steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from wlab.engine.control.components import Components
+from wlab.engine.data.prefetch import BatchSpec, Prefetcher
+from wlab.engine.training.scoring import RunBatch
+from wlab.engine.training.task import Forward
+from wlab.errors import Refused
+from wlab.surgery.rng import derive_seed, fork_rng
+
+Pass = Callable[[], Forward]  # runs the model on one batch
+
+
+class TrainingBatches:
+    """They are drawn by seed, so the same round gets the same ones, and the run's own order does not move."""
+
+    def __init__(self, components: Components, check: Callable[[], None]) -> None:
+        """`check` is called before each batch, and raises to interrupt."""
+        self._components, self._state, self._check = components, components.history.state, check
+        self._prefetcher = Prefetcher(self._state.train.source)
+        self._run_batch = self._runner()
+
+    def _runner(self) -> RunBatch | None:
+        state, own_loop = self._state, self._components.evaluator.runner_of_own_loop
+        if state.train.source.stream:  # reading it would use it up
+            return None
+        if own_loop is None:
+            return lambda data, _: state.task.forward(data)
+        with suppress(Refused):  # only the script can prepare its batches
+            return own_loop()
+        return None
+
+    @property
+    def can_draw(self) -> bool:
+        return self._run_batch is not None
+
+    def give_up(self) -> None:
+        self._run_batch = None
+
+    def draw(self, batches: int, *purpose: object) -> Iterator[Pass]:
+        assert self._run_batch
+        state, samples = self._state, self._state.train
+        seed = derive_seed(state.seed, "shrink", *purpose)
+        size = state.settings.batch_size or samples.source.batch_size or 32
+        allowed = np.flatnonzero(~samples.denied)
+        size, generator = min(size, len(allowed)), np.random.default_rng(seed)
+        ids = generator.choice(allowed, min(batches * size, len(allowed)), replace=False)
+        rows = np.resize(ids, (batches, size))
+        self._prefetcher.follow(BatchSpec(row, derive_seed(seed, place)) for place, row in enumerate(rows))
+        for _ in rows:
+            self._check()
+            with fork_rng(device=state.device):
+                loaded = self._prefetcher.next()
+            assert loaded
+            spec, data = loaded
+            yield partial(self._run_batch, samples.relabelled(spec.ids, data) if samples.relabels else data, spec.ids)
+
+    def latest(self) -> list[Pass]:
+        """Those of the last step. A script may have overwritten or freed them since."""
+        batch, task = self._components.step_hooks.last_batch, self._state.task
+        if batch is None or not task.repeatable:
+            return []
+        return [partial(task.forward, part.data) for part in batch.parts or [batch]]
+
+    def close(self) -> None:
+        self._prefetcher.close()

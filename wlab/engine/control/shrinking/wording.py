@@ -1,0 +1,78 @@
+"""What a shrink says about its rounds, its outcome, and the layers that it has left alone."""
+
+import math
+
+from wlab.engine.edits.reply import Reply
+from wlab.engine.training.shrink_goal import ShrinkGoal
+from wlab.engine.training.state import State
+from wlab.surgery.reshaping.plan import why_fixed
+from wlab.surgery.tracing.tracer import OUTPUT
+from wlab.text import Note, count, plural, ranges
+
+_MAX_REASONS = 3
+_NOTICEABLE_DROP = 1.0  # in points of accuracy
+
+
+def share_of(goal: ShrinkGoal, size: float) -> str:
+    return f"{100 * size / goal.start_size:.3g}% of its {'FLOPs' if goal.measure == 'flops' else 'parameters'}"
+
+
+def round_done(goal: ShrinkGoal, size: float) -> str:
+    progress = f"Round {goal.rounds_done} of {len(goal.round_steps)} leaves {100 * size / goal.start_size:.3g}%."
+    if goal.rounds_done > 1:
+        return f"Shrank the model further. {progress}"
+    return f"Began to shrink the model to {share_of(goal, goal.final_size)}, over {count(goal.steps, 'step')}. {progress}"
+
+
+def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float], *, too_costly: bool) -> Reply:
+    """`after` has the figures that were measured on the smaller model."""
+    before = {name: value for name, value in goal.before.items() if name in after or name in ("flops", "parameters")}
+    reply = Reply(values={f"{name}_before": value for name, value in before.items()} | after)
+    over = f", over {count(goal.steps, 'step')}" if goal.steps else ""
+    reply.describe("Shrank", "shrink", f"the model to {share_of(goal, size)}{over}.")
+    if too_costly:
+        limit = f"more than {goal.max_drop:g} {plural(1 if goal.max_drop == 1 else 2, 'point')} of accuracy"
+        more = "More --steps" if goal.steps else "Training with --steps N"
+        reply.notes.append(Note(f"A smaller size cost {limit}. {more} may allow one.", "stopped_at_max_drop"))
+        if size >= goal.start_size:
+            reply.message = reply.dry_run_message = "The model stays as it was."
+    elif size > goal.final_size:
+        reply.notes.append(Note("That is as small as it can be made.", "size_not_reached"))
+    elif not goal.steps and before.get("accuracy", 0) - after.get("accuracy", 0) > _NOTICEABLE_DROP:
+        reply.notes.append("The model has not been trained at this size. Shrinking with --steps N loses less.")
+    reply.notes += [Note(text, "layers_left_alone") for text in _refusals(goal)]
+    if goal.steps and not state.schedule.rate:
+        reply.notes.append("The learning rate is 0, so steps do not help. Set one with `wlab set lr=X --hold`.")
+    return reply
+
+
+def out_of_reach(state: State, goal: ShrinkGoal, size: float) -> str:
+    network, reasons = state.network, _refusals(goal)
+    fixed: dict[str, list[int]] = {}
+    for layer in network.layers:
+        rates, why = network.rates[layer.id], why_fixed(network.graph, layer)
+        if layer.id in goal.kept:
+            why = "--keep names them"
+        elif not why and (rates.frozen.any() or not layer.weight.requires_grad):
+            why = "they are frozen"
+        if why and why != OUTPUT:
+            fixed.setdefault(why, []).append(layer.id)
+    reasons += [f"Neurons of {_layers(ids)} must stay: {why}." for why, ids in list(fixed.items())[:_MAX_REASONS]]
+    if goal.multiple and goal.multiple > 1:
+        reasons.append(f"No layer can be narrower than --round {goal.multiple}.")
+    if size >= goal.start_size:
+        return " ".join(["No neuron of this model can be removed.", *reasons])
+    smallest = math.ceil(1000 * size / goal.start_size) / 10
+    first = f"The model cannot be shrunk to {share_of(goal, goal.final_size)}, so nothing was changed."
+    return " ".join([first, f"The smallest size is {smallest:g}%.", *reasons])
+
+
+def _refusals(goal: ShrinkGoal) -> list[str]:
+    by_reason: dict[str, list[int]] = {}
+    for name, why in goal.refused.items():
+        by_reason.setdefault(why, []).extend(map(int, name.partition("/")[0].split()[0].split(",")))
+    return [f"Removing neurons from {_layers(ids)} failed: {why}" for why, ids in list(by_reason.items())[:_MAX_REASONS]]
+
+
+def _layers(ids: list[int]) -> str:
+    return f"{plural(len(set(ids)), 'layer')} {ranges(ids)}"

@@ -1,0 +1,109 @@
+"""Sorts a model's neurons into groups that can be narrowed independently of each other.
+
+A *member* of a group is the smallest set of neurons that can be removed: a channel with its counterparts in every layer
+of a residual stream, say, or an attention head. The members of one group lie in the same tensors, so they save alike.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from wlab.surgery.freezing import Floats
+from wlab.surgery.layers import Ints, Layer, Mask
+from wlab.surgery.network import Network
+from wlab.surgery.tracing.graph import Coupling, Graph, scrambled
+
+_BLOCK_NUMBER = re.compile(r"^(.*\.)?[0-9]+\.")
+
+
+@dataclass(eq=False)
+class Group:
+    name: str  # its layers' ids, which stay the same while the model shrinks
+    members: Ints  # each one's class of labels
+    neurons: dict[Layer, Ints]  # for each layer: (members, neurons of a member)
+    removable: Mask  # for each member
+    is_square: bool  # it keeps attention as wide as its input
+
+    @property
+    def member_width(self) -> int:
+        """Every layer of the group loses a multiple of this many neurons with each member."""
+        return math.gcd(*(ids.shape[1] for ids in self.neurons.values()))
+
+
+class Grouping:
+    """`square` names the groups whose neurons must go together with as many features of their attention's input."""
+
+    def __init__(self, network: Network, kept: Collection[Layer], square: Collection[str] = ()) -> None:
+        self._network, self._graph = network, network.graph
+        self._slots = {layer: slot for layer in network.layers if (slot := self._graph.neuron_slot(layer))}
+        self._protected = [self._protected_labels(layer, layer in kept) for layer in network.by_id.values()]
+        self._regroup(np.zeros(len(self._graph.unit), dtype=bool))
+        if joined := [group.members for group in self.groups if group.name in square]:
+            squares = self._graph.classes[Coupling.SQUARE]
+            self._regroup(np.isin(squares, squares[np.concatenate(joined)]))
+
+    def _protected_labels(self, layer: Layer, is_kept: bool) -> Ints:
+        if (slot := self._graph.neuron_slot(layer)) is None:
+            return np.zeros(0, np.int64)
+        if is_kept or not layer.weight.requires_grad or not self._graph.ran(layer):
+            return slot.labels
+        rates = self._network.rates[layer.id]
+        frozen = rates.frozen | rates.frozen_weights | rates.frozen_bias
+        return slot.labels[frozen if rates.frozen_links is None else frozen | rates.frozen_links.any(axis=1)]
+
+    def _regroup(self, square: Mask) -> None:
+        graph, labels = self._graph, np.arange(len(self._graph.unit))
+        self.classes: Ints = np.where(square, graph.classes[Coupling.SQUARE], graph.classes[Coupling.IN_STEP])
+        fixed = np.where(square, graph.pinned(labels, Coupling.SQUARE), graph.pinned(labels, Coupling.IN_STEP))
+        fixed[self.classes[np.concatenate([labels[:0], *self._protected])]] = True
+        digests = _digests(graph, self.classes)
+        neurons: dict[int, dict[Layer, Ints]] = defaultdict(dict)  # by digest
+        members: dict[int, Ints] = {}
+        for layer, slot in self._slots.items():
+            classes = self.classes[slot.labels]
+            for digest in dict.fromkeys(digests[classes].tolist()):
+                ids = np.flatnonzero(digests[classes] == digest)
+                members[digest] = np.unique(classes[ids])
+                neurons[digest][layer] = ids[np.argsort(classes[ids], kind="stable")].reshape(len(members[digest]), -1)
+        self.groups: list[Group] = []
+        seen: dict[str, int] = defaultdict(int)
+        for digest, own in members.items():
+            is_square = bool(square[own[0]])
+            layers = ",".join(str(layer.id) for layer in neurons[digest])
+            name = f"{layers}{' square' * is_square}/{seen[layers]}"
+            seen[layers] += 1
+            self.groups.append(Group(name, own, neurons[digest], ~fixed[own], is_square))
+
+    def can_be_square(self, group: Group) -> bool:
+        """Whether keeping attention as wide as its input would remove anything more."""
+        squares = self._graph.classes[Coupling.SQUARE]
+        return bool((squares == squares[group.members[0]]).sum() > (self.classes == group.members[0]).sum())
+
+    def importance(self, by_label: Floats) -> Floats:
+        """By class: the sum over its units, or NaN if none of them has been measured."""
+        units = np.flatnonzero((self._graph.unit == np.arange(len(by_label))) & ~np.isnan(by_label))
+        sums = np.full(len(by_label), np.nan)
+        classes = self.classes[units]
+        sums[classes] = np.bincount(classes, by_label[units], len(by_label))[classes]
+        return sums
+
+
+def _digests(graph: Graph, classes: Ints) -> np.typing.NDArray[np.uint64]:
+    """By class: a hash of the tensors and the pieces of them that it lies in."""
+    places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
+    digests = np.zeros(len(classes), dtype=np.uint64)
+    np.add.at(digests, classes[: len(places)], scrambled(scrambled(places) + graph.mark_digests[: len(places)]))
+    return digests
+
+
+def alike_in_blocks(groups: list[Group], *, any_width: bool) -> list[list[Group]]:
+    """Join the groups that play the same part in each of a model's numbered blocks."""
+    sets = defaultdict(list)
+    for group in groups:
+        parts = [(_BLOCK_NUMBER.sub("", x.name), x.inputs, ids.shape[1]) for x, ids in group.neurons.items()]
+        sets[any_width or len(group.members), *parts].append(group)
+    return list(sets.values())
