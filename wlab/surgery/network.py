@@ -21,14 +21,15 @@ from wlab.surgery.copies.search import Copy
 from wlab.surgery.copies.walk import Variables
 from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for, whole_scalers
-from wlab.surgery.isolation import own_attributes, preserve_state
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints, Layer, ModelGroup, find_layers, head_layers, plain_name, unwrap
 from wlab.surgery.optimizers.bias_correction import BiasCorrection
 from wlab.surgery.optimizers.combined import trained_by, trainers_of
 from wlab.surgery.optimizers.loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.optimizers.named_state import NamedOptimizerState, layout_of, lost_state, name_in
 from wlab.surgery.optimizers.wrapped import group_sizes, innermost
-from wlab.surgery.reshaping.sizes import SIZES, is_size, stored_sizes
+from wlab.surgery.reshaping.config_search import configs_state, load_configs
+from wlab.surgery.reshaping.sizes import is_size, plain_attributes, stored_sizes
 from wlab.surgery.rng import CPU
 from wlab.surgery.rollback.transaction import ABSENT, Transaction
 from wlab.surgery.stored_tensors import loaded, read
@@ -86,7 +87,8 @@ class Network:
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
             self.graph = self.retrace()
         following_ops.annotate(self.model, self.graph)
-        self._first_attributes = self._attributes()
+        self._first_attributes = plain_attributes(self.model)
+        self.first_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self._first_paths = {path for path, _ in self.model.named_modules()}
 
     def _layers_of_copies(self) -> list[Layer]:
@@ -134,6 +136,10 @@ class Network:
         if optimizer is None or optimizer is self.optimizer:
             return lambda tensor: True
         return lambda tensor: trainers_of(self.optimizer, tensor)[:1] == [optimizer]
+
+    @property
+    def in_own_loop(self) -> bool:
+        return self._own_loop
 
     @property
     def has_freezes(self) -> bool:
@@ -381,19 +387,10 @@ class Network:
         known = set(map(id, named.values()))
         return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
 
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        """The numbers and tensors in plain attributes of the user's modules, such as a counter or a hidden state."""
-        return {
-            (path, name): value
-            for path, module in self.model.named_modules()
-            for name in own_attributes(module)
-            if name not in SIZES and _is_plain(value := vars(module)[name])
-        }
-
     def resized_attributes(self) -> dict[tuple[str, str], Any]:
         """The integer attributes of the user's modules that have changed since the model was built."""
-        first = self._first_attributes
-        return {k: v for k, v in self._attributes().items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
+        first, now = self._first_attributes, plain_attributes(self.model)
+        return {k: v for k, v in now.items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
 
     def state_dict(self) -> dict[str, Any]:
         """Everything about the model, the optimizer and the copies of the weights. The tensors are the live ones."""
@@ -402,6 +399,8 @@ class Network:
             state["optimizer_wrappers"] = wrapper_states(self.optimizer, named)
         if copies := Followers(self._copies.find(self.optimizer, with_last=True)).state_dict(named):
             state["copies"] = copies
+        if configs := configs_state(self.model):
+            state["configs"] = configs
         if self._own_loop:
             state["optimizer_layout"] = layout_of(self.optimizer, named)
             state["optimizer_waiting"] = self._named_state.waiting
@@ -411,9 +410,9 @@ class Network:
         """The part of the state dict that every run has."""
         self.notice_groups()
         modules = dict(self.model.named_modules())
-        first = self._first_attributes
+        first, now = self._first_attributes, plain_attributes(self.model)
         return {
-            "attributes": {k: v for k, v in self._attributes().items() if k not in first or first[k] is not v},
+            "attributes": {k: v for k, v in now.items() if k not in first or first[k] is not v},
             "tensors": self._tensors(),
             "sizes": {name: sizes for name, m in modules.items() if (sizes := stored_sizes(m))},
             "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
@@ -440,7 +439,8 @@ class Network:
         copies = state.get("copies", {})
         known = [name for name, stored in copies.items() if stored["kind"] == "weights"]
         with self.with_copies(known, loads=True) as followers:
-            reshaped = self._load_model(tx, state)
+            if reshaped := self._load_model(tx, state):
+                load_configs(tx, self.model, state.get("configs"))
             self._load_optimizer(tx, state)
             left_alone = self.best_copies.left_alone(followers, copies, self._tensors())
             followers.load_state_dict(tx, copies, self._tensors(), state["tensors"], left_alone)
@@ -475,7 +475,7 @@ class Network:
                 tx.set_attribute(modules[path], attribute, size)
         wanted = self._first_attributes | state["attributes"]
         stored = (self._first_paths | {path for path, _ in wanted}) & modules.keys()
-        for path, name in wanted.keys() | self._attributes().keys():
+        for path, name in wanted.keys() | plain_attributes(self.model).keys():
             if path in stored:
                 tx.set_item(vars(modules[path]), name, wanted.get((path, name), ABSENT))
         for path, extra in state["extra"].items():
@@ -491,11 +491,6 @@ class Network:
         else:
             load_in_place(tx, self.optimizer, state["optimizer"])
         load_wrapper_states(tx, self.optimizer, state.get("optimizer_wrappers", []), self._tensors())
-
-
-def _is_plain(value: object) -> bool:
-    items = value if type(value) is tuple else (value,)
-    return is_size(value) or all(item is None or isinstance(item, int | float | Tensor) for item in items)
 
 
 def _has_extra_state(module: nn.Module) -> bool:

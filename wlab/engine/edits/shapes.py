@@ -13,15 +13,16 @@ from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping import plan
 from wlab.surgery.reshaping.reshape import LayerMove, Reshaped, reshape
+from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, saving_notes
 from wlab.surgery.rng import derive_seed
 from wlab.surgery.rollback.transaction import Transaction
-from wlab.text import Note, count, ranges
+from wlab.text import Note, code_of, count, ranges
 
 
 def prune(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
     targets = [(part.layer, part.neurons) for part in selection.layers]
     reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
-    reply = _reshape(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
+    reply = reshape_layers(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
     reply.describe("Removed", "remove", f"{selection.description}{_and_coupled(reply, len(targets))}.")
     removed = {changed.layer: changed.neurons for changed in reply.layers}
     for layer, ids in targets:
@@ -34,7 +35,7 @@ def grow(state: State, tx: Transaction, change: WeightChange, selection: Selecti
     network, layer = state.network, selection.layers[0].layer
     plans = plan.growth(network, layer, change.count)
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
-    reply = _reshape(state, tx, "grow", plans, [layer], change.seed)
+    reply = reshape_layers(state, tx, "grow", plans, [layer], change.seed)
     added = reply.layers[0].neurons
     what = f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_and_coupled(reply, 1)}."
     reply.describe("Added", "add", what)
@@ -57,7 +58,7 @@ def sort(state: State, tx: Transaction, change: WeightChange, selection: Selecti
     what = f"{layer} by {change.statistic}, highest first."
     if (order == np.arange(len(order))).all():
         return Reply(f"Already sorted: {what} Nothing changed.", changed=False, notes=notes)
-    reply = _reshape(state, tx, "sort", plan.permutation(network, layer, order), [layer])
+    reply = reshape_layers(state, tx, "sort", plan.permutation(network, layer, order), [layer])
     reply.describe("Sorted", "sort", what)
     reply.notes[:0] = notes
     return reply
@@ -79,9 +80,10 @@ def _grouped_note(layer: Layer, changed: list[int], reason: str | None) -> str:
     return f"The neurons of {layer} come in groups{why}. So {len(changed):,} changed: {ranges(changed)}."
 
 
-def _reshape(
+def reshape_layers(
     state: State, tx: Transaction, operation: str, plans: list[plan.Plan], asked: list[Layer], seed: int = 0
 ) -> Reply:
+    """Apply the first plan that works. The reply has no message yet, and lists the `asked` layers first."""
     network = state.network
     reply = Reply("", values={"parameters_before": network.count_parameters(), "flops_before": network.count_flops()})
     result = reshape(network, tx, plans, seed)
@@ -93,7 +95,7 @@ def _reshape(
             moves.setdefault(~move.layer.id, move._replace(layer=network.layers[~move.layer.id], neurons=None))
     for move in sorted(moves.values(), key=lambda move: (move.layer not in asked, move.layer.id)):
         reply.layers.append(_record_move(state, tx, operation, move))
-    reply.notes = _notes(network, operation, result, asked)
+    reply.notes = _notes(network, operation, result, asked) + saving_notes(network, result)
     return reply
 
 
@@ -165,6 +167,8 @@ def _layer_by_layer(
             replies.append(edit(state, tx, own, all_._replace(layers=[part])))
     if not (changed := [reply for reply in replies if reply.changed]):
         return Reply("These layers are sorted already. Nothing changed.", changed=False)
+    for reply in changed[:-1] if change.operation == "grow" else ():  # only the last sizes count
+        reply.notes = [note for note in reply.notes if code_of(note) != NEEDS_LOAD_INTO]
     whole = Reply(notes=list(dict.fromkeys(note for reply in replies for note in reply.notes)))
     whole.values = changed[-1].values | {k: v for k, v in changed[0].values.items() if k.endswith("_before")}
     layers: dict[int, LayerChange] = {}

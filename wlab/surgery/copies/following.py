@@ -14,6 +14,7 @@ from wlab.surgery.copies.counters import counters_of, load_counters
 from wlab.surgery.copies.evidence import memory_of
 from wlab.surgery.copies.search import Copy
 from wlab.surgery.layers import Ints, Part, index_on
+from wlab.surgery.reshaping.config_fields import changes_between, config_of, set_fields, size_fields
 from wlab.surgery.reshaping.sizes import is_size
 from wlab.surgery.rollback.transaction import Transaction, laid_out_like
 from wlab.surgery.stored_tensors import read
@@ -41,7 +42,14 @@ class Followers:
                     self._own[id(source)].append((copy, tensor))
                 else:
                     self._aliases.append((copy, tensor, owners[memory_of(tensor)]))
-        self._sizes = [(ours, theirs, _sizes(ours)) for copy in copies for ours, theirs in copy.modules]
+        modules = [pair for copy in copies for pair in copy.modules]
+        self._sizes = [(ours, theirs, _equal_sizes(ours, theirs)) for ours, theirs in modules]
+        configs = {id(config_of(theirs)): (config_of(ours), config_of(theirs)) for ours, theirs in modules}
+        self._configs = [
+            (ours, theirs)
+            for ours, theirs in configs.values()
+            if ours is not None and theirs is not None and size_fields(ours) == size_fields(theirs)
+        ]
 
     def of(self, source: Tensor) -> list[tuple[Copy, Tensor]]:
         """The tensors that must change with this one of the model. Refuses if that is unclear."""
@@ -90,10 +98,12 @@ class Followers:
             self._followed[copy.name] = None
 
     def settle(self, tx: Transaction) -> None:
-        """After a change of shape, update the size attributes of the copies, and join aliases to their tensors."""
-        for ours, theirs, before in self._sizes:
+        """After a change of shape, update the sizes and configs of the copies, and join aliases to their tensors."""
+        for config, copied in self._configs:
+            set_fields(tx, copied, changes_between(size_fields(copied), size_fields(config)))
+        for ours, theirs, equal in self._sizes:
             for name, size in _sizes(ours).items():
-                if name in before and size != before[name] and vars(theirs).get(name) == before[name]:
+                if name in equal and size != vars(theirs).get(name):
                     tx.set_attribute(theirs, name, size)
             if isinstance(theirs, nn.RNNBase):
                 tx.on_commit(theirs.flatten_parameters)
@@ -150,6 +160,11 @@ class Followers:
 
 def _sizes(module: nn.Module) -> dict[str, Any]:
     return {k: v for k, v in vars(module).items() if k != "training" and (is_size(v) or isinstance(v, bool))}
+
+
+def _equal_sizes(ours: nn.Module, theirs: nn.Module) -> set[str]:
+    copied = _sizes(theirs)
+    return {name for name, size in _sizes(ours).items() if copied.get(name) == size}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from wlab.surgery.network import Network
 from wlab.surgery.optimizers.combined import trainers_of
 from wlab.surgery.optimizers.state import initial_value, require_sliceable, state_along, state_of
 from wlab.surgery.reshaping import sizes, verify
+from wlab.surgery.reshaping.config_search import Proposal, proposals
+from wlab.surgery.reshaping.configs import update_configs
 from wlab.surgery.reshaping.plan import Move, Plan
 from wlab.surgery.reshaping.sizes import Setting
 from wlab.surgery.rng import fork_rng
@@ -48,6 +50,7 @@ class Reshaped:
     drift: float | None  # the largest change in an output on the example batch that a norm has caused
     left: list[str]  # attributes that may hold an outdated size or activation, and were left unchanged
     obstacle: str | None = None  # the code that forces attention to stay as wide as its input
+    config: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # the fields of Transformers configs, likewise
 
 
 def reshape(network: Network, tx: Transaction, plans: list[Plan], seed: int = 0) -> Reshaped:
@@ -104,9 +107,12 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
 
     refusals = []
     guesses = sizes.guesses(network.model, updated, *_changes(graph, survivors))
-    for guess in guesses.options[:1] if one_attempt else guesses.options:
+    is_resized = any(old != list(tensor.shape) for tensor, old in shapes.values())
+    configs = proposals(network.model) if is_resized else []
+    for guess, proposed in _attempts(guesses.options[:1] if one_attempt else guesses.options, configs):
         try:
             with tx.attempt():
+                config = update_configs(tx, proposed)
                 guessed = {setting: _set(network.model, tx, setting, value) for setting, value in guess.items()}
                 network.followers.settle(tx)
                 after, drift = check.passed()
@@ -117,10 +123,21 @@ def _apply(network: Network, tx: Transaction, plan: Plan, seed: int, *, one_atte
         network.set_rates(tx, {m.layer.id: network.rates[m.layer.id].moved(m.neurons, m.columns) for m in moved})
         tensors = {name: (old, list(tensor.shape)) for name, (tensor, old) in shapes.items()}
         reported = {k: v for k, v in updated.items() if k[1] in ("num_heads", "embed_dim", "use_nested_tensor")}
-        reported |= {setting: (old, new) for setting, (old, new) in guessed.items() if old != new}
+        implied = {setting for proposal in proposed for setting in proposal.attributes} - guesses.options[0].keys()
+        reported |= {k: (old, new) for k, (old, new) in guessed.items() if old != new and k not in implied}
         left += [_dotted(*setting) for setting in guesses.likely if setting not in guess]
-        return Reshaped(moved, tensors, reported, drift, left)
+        return Reshaped(moved, tensors, reported, drift, left, config=config)
     raise refusals[0]
+
+
+def _attempts(
+    options: list[dict[Setting, Any]], configs: list[Proposal]
+) -> list[tuple[dict[Setting, Any], list[Proposal]]]:
+    """The attributes and configs to try. A forward pass may read its config, so a new one must pass the checks too."""
+    implied = {setting: value for proposal in configs for setting, value in proposal.attributes.items()}
+    merged = [option | implied for option in options] if configs else []
+    with_configs = [(option, configs) for i, option in enumerate(merged) if option not in merged[:i]]
+    return with_configs + [(option, []) for option in options]
 
 
 def _mirrored(network: Network, plan: Plan) -> dict[int, Move]:

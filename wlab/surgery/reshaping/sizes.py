@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from wlab.surgery.isolation import is_users
+from wlab.surgery.isolation import is_users, own_attributes
 from wlab.surgery.layers import is_norm
 
 # The size attributes of torch's own modules. A checkpoint stores all of them.
@@ -36,6 +36,21 @@ def is_size(value: object) -> bool:
 def stored_sizes(module: nn.Module) -> dict[str, Any]:
     found = {name: vars(module).get(name) for name in SIZES}
     return {name: size for name, size in found.items() if is_size(size) or isinstance(size, bool)}
+
+
+def plain_attributes(model: nn.Module) -> dict[Setting, Any]:
+    """The numbers and tensors in plain attributes of the user's modules, such as a counter or a hidden state."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name in own_attributes(module)
+        if name not in SIZES and _is_plain(value := vars(module)[name])
+    }
+
+
+def _is_plain(value: object) -> bool:
+    items = value if type(value) is tuple else (value,)
+    return is_size(value) or all(item is None or isinstance(item, int | float | Tensor) for item in items)
 
 
 def from_tensors(module: Any) -> dict[str, Any]:
