@@ -50,7 +50,7 @@ soak: .venv/dev-installed
 	$(BIN)/python benchmarks/soak.py
 
 benchmarks: .venv/installed
-	$(BIN)/pip $(INSTALL) cleanlab
+	$(BIN)/pip $(INSTALL) cleanlab torch-pruning -e '.[onnx,tensorboard]'
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit 1; done
 
 zoo: .venv-zoo/installed

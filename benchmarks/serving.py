@@ -36,9 +36,9 @@ def steps(run: Run, count: int) -> None:
 
 
 @contextmanager
-def watched(target: str, count: int) -> Iterator[tuple[Run, str]]:
+def watched(target: str, count: int, seed: int = 0) -> Iterator[tuple[Run, str]]:
     """A run that has taken some steps and is paused, answering on a thread."""
-    with served(target) as (run, address):
+    with served(target, seed) as (run, address):
         steps(run, count)
         run.submit(Control("pause"))
         thread = threading.Thread(target=training_loop.train, args=(run,))

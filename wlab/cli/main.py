@@ -37,7 +37,19 @@ COMMANDS = {
     "folder": ("clean", "repair"),
 }
 _LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
-_SINGLE_OPTIONS = ("--layer", "--neurons", "--where", "--heads", "--weakest", "--flops", "--params", "--incoming", "--match", "--config", "--optimizer")
+_SINGLE_OPTIONS = (
+    "--layer",
+    "--neurons",
+    "--where",
+    "--heads",
+    "--weakest",
+    "--flops",
+    "--params",
+    "--incoming",
+    "--match",
+    "--config",
+    "--optimizer",
+)
 
 
 class _Commands(TyperGroup):

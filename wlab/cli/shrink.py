@@ -21,14 +21,17 @@ _POLL_SECONDS = 0.25
 @client_command
 def shrink(
     session: Session,
-    flops: Annotated[str | None, typer.Option(metavar="SHARE", help="The share of its FLOPs to keep, as in 33%.")] = None,
+    flops: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="The share of its FLOPs to keep, as in 33%.")
+    ] = None,
     params: Annotated[str | None, typer.Option(metavar="SHARE", help="The share of its parameters to keep.")] = None,
     steps: Annotated[int, typer.Option(min=0, metavar="N", help="Shrink and recover over N training steps.")] = 0,
     multiple: Annotated[
         int | None, typer.Option("--round", min=1, metavar="N", help="Make the layers' widths multiples of N.")
     ] = None,
     keep: Annotated[
-        list[str] | None, typer.Option(metavar="L", help="A layer, block or pattern that keeps its neurons. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="L", help="A layer, block or pattern that keeps its neurons. Repeatable."),
     ] = None,
     max_drop: Annotated[
         float | None, typer.Option(metavar="POINTS", help="Stop at the last size within so many points of accuracy.")
@@ -82,7 +85,7 @@ def _showing_progress(client: "Client") -> Iterator[None]:
             while not done.wait(_POLL_SECONDS):
                 if now := client.status().shrink:
                     share = now.steps_done / now.steps if now.steps else (1 - now.share) / (1 - now.target)
-                    show(share, shrink_progress(now))
+                    show(share, f"shrinking: {shrink_progress(now)}")
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()

@@ -1,6 +1,7 @@
 """The values of an override, typed out or in a .npy file."""
 
 from typing import Any
+
 from wlab.errors import UsageError
 from wlab.parsing import parse_rows
 

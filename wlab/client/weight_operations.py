@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from wlab.parsing import parse_share, parse_share_or_count, shape_of
 from typing import TYPE_CHECKING, Any
 
 from wlab.client.calls import Calls, Safeguards, build, checked, flattened
@@ -11,6 +10,7 @@ from wlab.client.id_lists import Ids
 from wlab.client.results import Reply
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Operation
+from wlab.parsing import parse_share, parse_share_or_count, shape_of
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.text import suggest
 
@@ -161,7 +161,7 @@ class WeightOperations(Calls):
     ) -> Reply:
         """Write a row of `weights`, or one of `biases`, for each neuron in the order given.
 
-        A flat list has the rows one after the other. A nested one, or an array, must have the neurons on its first axis.
+        A flat list has the rows one after the other. An array must have the neurons on its first axis.
         """
         if (weights is None) == (biases is None):
             raise UsageError("Give either weights or biases.", code="conflicting_options")

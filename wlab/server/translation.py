@@ -78,8 +78,8 @@ def _restore(restore: pb.Restore) -> requests.Restore:
 
 
 def _shrink(shrink: pb.Shrink) -> requests.Shrink:
-    given = {field.name: value for field, value in shrink.ListFields()}
-    return requests.Shrink(**given | {"keep": list(shrink.keep)})
+    given: dict[str, Any] = {field.name: value for field, value in shrink.ListFields()}
+    return requests.Shrink(**given)
 
 
 def _weight_edit(edit: pb.WeightEdit) -> requests.WeightEdit:

@@ -1,9 +1,9 @@
 """The dashboard's menu of weight operations, derived from the table in `wlab.operations`."""
 
-from wlab import edit_commands
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from wlab import edit_commands
 from wlab.client.values import parse_values
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Argument, Operation

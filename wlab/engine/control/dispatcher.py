@@ -1,6 +1,5 @@
 """Carries out the commands in a run's queue, between two steps."""
 
-from wlab.engine.control.shrinking.shrinker import Shrinker
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -15,6 +14,7 @@ from wlab.engine.control.components import Components
 from wlab.engine.control.editing import Editing
 from wlab.engine.control.rules import changing
 from wlab.engine.control.script_trial import ScriptTrial
+from wlab.engine.control.shrinking.shrinker import Shrinker
 from wlab.engine.control.trial import Trial
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.reply import Reply
@@ -160,7 +160,9 @@ class Dispatcher:
             case RemoveRules():
                 return changing.remove(self._history, command)
             case Try():
-                trial = (Trial if self._state.can_repeat_steps else ScriptTrial)(self._components, self.shrinker, command, future)
+                trial = (Trial if self._state.can_repeat_steps else ScriptTrial)(
+                    self._components, self.shrinker, command, future
+                )
                 if command.dry_run:
                     return trial.preview()
                 trial.start()

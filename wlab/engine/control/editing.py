@@ -3,12 +3,12 @@
 A method returns None if the reply is sent later, when the run has retrained to its goal.
 """
 
-from wlab.engine.edits.changes import Change
 from concurrent.futures import Future
 from typing import Any
 
 from wlab.engine.control.components import Components
 from wlab.engine.control.recovery_job import RecoveryJob
+from wlab.engine.edits.changes import Change
 from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import Edit, Restore, SettingsEdit, Undo
 from wlab.engine.history import editor, restore, reverted, undo

@@ -1,8 +1,5 @@
 """Whether a run is to train: pauses, `step N`, the step limit and faults."""
 
-from wlab.engine.training.shrink_goal import ShrinkGoal
-from wlab.engine.training.state import State
-from wlab.surgery.shrinking.costs import size_of
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +9,10 @@ from wlab.engine.control.jobs import Job
 from wlab.engine.edits.reply import Reply
 from wlab.engine.history.run_history import RunHistory
 from wlab.engine.training.nan_guard import Fault
+from wlab.engine.training.shrink_goal import ShrinkGoal
+from wlab.engine.training.state import State
 from wlab.errors import Refused
+from wlab.surgery.shrinking.costs import size_of
 from wlab.text import count
 
 

@@ -1,10 +1,10 @@
 """What a run publishes about itself, for any thread to read."""
 
-from wlab.engine.control.run_control import ShrinkProgress
 from typing import NamedTuple
 
 from wlab.engine.control.components import Components
 from wlab.engine.control.debugger import Suspension
+from wlab.engine.control.run_control import ShrinkProgress
 from wlab.engine.training.nan_guard import Fault
 from wlab.engine.training.state import Settings
 from wlab.surgery.layers import Mask

@@ -9,14 +9,14 @@ from wlab import frames
 from wlab.engine.control.commands import Try
 from wlab.engine.control.components import Components
 from wlab.engine.control.jobs import PAST_THE_LOOP, Job
-from wlab.engine.data.step_samples import StepSamples
-from wlab.engine.edits import changes
-from wlab.engine.edits.reply import Reply
-from wlab.engine.edits.changes import Change
-from wlab.engine.edits.requests import Shrink
-from wlab.engine.edits.shrink import ShrinkChange, Sizes
 from wlab.engine.control.shrinking.shrinker import Shrinker
 from wlab.engine.control.shrinking.tried_rounds import TriedRounds
+from wlab.engine.data.step_samples import StepSamples
+from wlab.engine.edits import changes
+from wlab.engine.edits.changes import Change
+from wlab.engine.edits.reply import Reply
+from wlab.engine.edits.requests import Shrink
+from wlab.engine.edits.shrink import ShrinkChange, Sizes
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.errors import Refused, WlabError
@@ -307,7 +307,9 @@ class Trial(Job):
             for point in points[recorded:before]:
                 history.metrics_log.record(*point)
             recorded = before
-            editor.record_edit(history, change, later, replace(edit, request_id=""), before=None, snapshot=False, eval_due=False)
+            editor.record_edit(
+                history, change, later, replace(edit, request_id=""), before=None, snapshot=False, eval_due=False
+            )
         for point in points[recorded:]:
             history.metrics_log.record(*point)
         control.checkpoint_due = bool(state.settings.checkpoint_every and self._steps)

@@ -4,7 +4,6 @@
 The journal stores changes, so applying one again, after a crash or in a replay, gives bit-identical results.
 """
 
-from wlab.engine.edits.shrink import ShrinkChange
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.requests import Request
 from wlab.engine.edits.samples import RelabelChange, SampleChange
 from wlab.engine.edits.settings import SettingsChange
+from wlab.engine.edits.shrink import ShrinkChange
 from wlab.engine.edits.skip import DroppedUpdate, PendingSkip, SkipChange
 from wlab.engine.edits.weight_change import WeightChange
 from wlab.engine.training.state import State

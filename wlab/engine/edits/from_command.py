@@ -52,4 +52,6 @@ def _weight_edit(row: Operation, given: dict[str, Any], file_text: str | None) -
     if typed := given.get("weights") or given.get("biases"):
         fields["shape"] = shape_of(parse_rows(file_text or typed))
     targets = [requests.Target(given["layer"], neurons)]
-    return requests.WeightEdit(row.name, targets, where=given.get("where"), heads=heads, weakest=given.get("weakest"), **fields)
+    return requests.WeightEdit(
+        row.name, targets, where=given.get("where"), heads=heads, weakest=given.get("weakest"), **fields
+    )

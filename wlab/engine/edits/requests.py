@@ -166,7 +166,17 @@ class SkipBatch:
 
 
 Request = (
-    WeightEdit | Shrink | SampleEdit | SettingsEdit | OptimizerEdit | RecipeEdit | Relabel | Fixes | Restore | Undo | SkipBatch
+    WeightEdit
+    | Shrink
+    | SampleEdit
+    | SettingsEdit
+    | OptimizerEdit
+    | RecipeEdit
+    | Relabel
+    | Fixes
+    | Restore
+    | Undo
+    | SkipBatch
 )
 
 

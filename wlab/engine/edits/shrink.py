@@ -70,7 +70,9 @@ class Sizes:
         for layer, keys, inputs in self._layers:
             gone = np.flatnonzero(~np.isin(keys, self._state.neurons.keys(layer))).tolist()
             if gone or inputs != layer.inputs:
-                reply.layers.append(LayerChange(layer.id, layer.name, gone, len(keys), layer.neurons, inputs, layer.inputs))
+                reply.layers.append(
+                    LayerChange(layer.id, layer.name, gone, len(keys), layer.neurons, inputs, layer.inputs)
+                )
         changes = (TensorChange(name, old, list(tensor.shape)) for name, (tensor, old) in self._tensors.items())
         reply.tensors = [change for change in changes if change.shape_before != change.shape_after]
         now = {"parameters": network.count_parameters(), "flops": network.count_flops()}

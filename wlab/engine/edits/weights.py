@@ -1,7 +1,5 @@
 """Weight operations: checks a request, resolves it to neuron ids and values, and hands it to the operation's code."""
 
-from wlab.parsing import parse_share_or_count
-from wlab.surgery.shrinking.groups import Grouping
 import numpy as np
 
 from wlab import where
@@ -13,6 +11,7 @@ from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import Operation
+from wlab.parsing import parse_share_or_count
 from wlab.surgery import values
 from wlab.surgery.layers import Ints, Layer, Role
 from wlab.surgery.owners import Owner, select
@@ -20,6 +19,7 @@ from wlab.surgery.reshaping import plan
 from wlab.surgery.rng import derive_seed
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.network import RESHAPING
+from wlab.surgery.shrinking.groups import Grouping
 from wlab.text import count, suggest
 
 # The function of each weight operation in wlab.operations.
@@ -153,7 +153,9 @@ def _check_arguments(edit: WeightEdit) -> None:
             code="conflicting_options",
         )
     if edit.weakest is not None and not edit.row.accepts("weakest"):
-        raise Refused(f"The operation {operation} does not take --weakest. Only a prune does.", code="conflicting_options")
+        raise Refused(
+            f"The operation {operation} does not take --weakest. Only a prune does.", code="conflicting_options"
+        )
     if operation == "grow" and not 1 <= edit.count <= MAX_GROWTH:
         raise Refused(f"Cannot add {edit.count} neurons. Give a count from 1 to {MAX_GROWTH:,}.", code="invalid_value")
     if operation == "rate" and (edit.factor is None or not 0 <= edit.factor <= MAX_FACTOR):

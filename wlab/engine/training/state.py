@@ -12,7 +12,6 @@ derives from that what each kind offers.
 | labels, calls, scalers, registered | no | yes | yes | yes |
 """
 
-from wlab.engine.training.shrink_goal import ShrinkGoal
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -30,6 +29,7 @@ from wlab.engine.training.neuron_stats import NeuronStats
 from wlab.engine.training.optimizers import Optimizers
 from wlab.engine.training.parts import LossPart, NetworkPart, SamplesPart, with_layer_ids
 from wlab.engine.training.script_trials import ScriptTrials
+from wlab.engine.training.shrink_goal import ShrinkGoal
 from wlab.engine.training.spikes import SpikeDetector
 from wlab.engine.training.task import Task
 from wlab.engine.training.tokens.counter import Tokens

@@ -1,6 +1,5 @@
 """What wlab does around one optimizer update: it checks for NaNs, keeps frozen weights frozen, and measures."""
 
-from wlab.engine.training.importance_meter import ImportanceMeter
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +18,7 @@ from wlab.engine.training.fused_updates import FusedUpdates
 from wlab.engine.training.health.norms import Norms
 from wlab.engine.training.health.step_health import StepHealth
 from wlab.engine.training.host_copies import to_host_soon, wait_for
+from wlab.engine.training.importance_meter import ImportanceMeter
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.neuron_stats import ActivationCounter, Counts
 from wlab.engine.training.spikes import StepFigures

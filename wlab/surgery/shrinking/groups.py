@@ -11,6 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Ints, Layer, Mask
@@ -92,7 +93,7 @@ class Grouping:
         return sums
 
 
-def _digests(graph: Graph, classes: Ints) -> np.typing.NDArray[np.uint64]:
+def _digests(graph: Graph, classes: Ints) -> NDArray[np.uint64]:
     """By class: a hash of the tensors and the pieces of them that it lies in."""
     places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
     digests = np.zeros(len(classes), dtype=np.uint64)
@@ -105,5 +106,5 @@ def alike_in_blocks(groups: list[Group], *, any_width: bool) -> list[list[Group]
     sets = defaultdict(list)
     for group in groups:
         parts = [(_BLOCK_NUMBER.sub("", x.name), x.inputs, ids.shape[1]) for x, ids in group.neurons.items()]
-        sets[any_width or len(group.members), *parts].append(group)
+        sets[any_width or len(group.members), tuple(parts)].append(group)
     return list(sets.values())

@@ -438,7 +438,9 @@ class ModelPane(TablePane):
         if status and status.shrink:
             self.session.steer(Request("End the shrink", OPERATIONS["end_shrink"], client.cancel_shrink), preview=True)
         else:
-            self.app.push_screen(Prompt("Shrink the model", _SHRINK_HINT, shrink_arguments, send, "--flops 50% --steps 200"))
+            self.app.push_screen(
+                Prompt("Shrink the model", _SHRINK_HINT, shrink_arguments, send, "--flops 50% --steps 200")
+            )
 
     def action_operate(self, name: str) -> None:
         self._begin(MENU[name], self.selection())

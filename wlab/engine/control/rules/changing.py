@@ -1,11 +1,11 @@
 """Adding and removing rules. All that can be checked of a rule is checked when it is added."""
 
-from wlab.engine.control.shrinking import rounds
 from wlab import rules
 from wlab.engine.control import capabilities
 from wlab.engine.control.capabilities import Unsupported
 from wlab.engine.control.commands import AddRule, RemoveRules
 from wlab.engine.control.rules import metrics
+from wlab.engine.control.shrinking import rounds
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.from_command import request_of
 from wlab.engine.edits.reply import Reply

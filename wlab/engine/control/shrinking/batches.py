@@ -42,7 +42,7 @@ class TrainingBatches:
     def give_up(self) -> None:
         self._run_batch = None
 
-    def draw(self, batches: int, *purpose: object) -> Iterator[Pass]:
+    def draw(self, batches: int, *purpose: int | str) -> Iterator[Pass]:
         assert self._run_batch
         state, samples = self._state, self._state.train
         seed = derive_seed(state.seed, "shrink", *purpose)

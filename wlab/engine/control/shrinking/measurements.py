@@ -54,7 +54,7 @@ class Measurements:
         self._batches.close()
 
     @contextmanager
-    def _isolated(self, *purpose: object, gradients: bool = False) -> Iterator[None]:
+    def _isolated(self, *purpose: int | str, gradients: bool = False) -> Iterator[None]:
         state = self._state
         torch.clear_autocast_cache()
         try:
@@ -191,7 +191,9 @@ class Measurements:
     def inference_seconds(self) -> float:
         """Of one batch in eval mode. Other work on the machine disturbs the shortest of several times least."""
         state = self._state
-        run: Callable[[], object] = next(self._batches.draw(1, "time")) if self._batches.can_draw else state.network.forward
+        run: Callable[[], object] = (
+            next(self._batches.draw(1, "time")) if self._batches.can_draw else state.network.forward
+        )
         times: list[float] = []
         with self._isolated():
             state.stateful_modules().eval()

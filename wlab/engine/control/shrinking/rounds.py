@@ -33,11 +33,16 @@ def check(state: State, request: Shrink) -> list[int]:
     shares = [share for share in (request.flops, request.params) if share is not None]
     if len(shares) != 1:
         code = "conflicting_options" if shares else "missing_argument"
-        raise Refused("Say how small the model is to be with one of --flops and --params, as in --flops 50%.", code=code)
+        raise Refused(
+            "Say how small the model is to be with one of --flops and --params, as in --flops 50%.", code=code
+        )
     limits = (
         (0 < shares[0] < 1, f"The size to reach must be above 0% and below 100%, not {100 * shares[0]:g}%."),
         (0 <= request.steps <= MAX_STEPS, f"A shrink takes 0 to {MAX_STEPS:,} steps, not {request.steps:,}."),
-        (request.round is None or 1 <= request.round <= MAX_ROUND, f"--round is 1 to {MAX_ROUND:,}, not {request.round}."),
+        (
+            request.round is None or 1 <= request.round <= MAX_ROUND,
+            f"--round is 1 to {MAX_ROUND:,}, not {request.round}.",
+        ),
         (0 <= (request.max_drop or 0) <= 100, f"--max-drop is 0 to 100 points of accuracy, not {request.max_drop}."),
     )
     for holds, message in limits:
@@ -57,7 +62,11 @@ def _round_steps(share: float, steps: int, *, checks_accuracy: bool) -> list[int
 
 class Rounds:
     def __init__(
-        self, history: RunHistory, measurements: Measurements, check: Callable[[], None], show: Callable[[ShrinkGoal], None]
+        self,
+        history: RunHistory,
+        measurements: Measurements,
+        check: Callable[[], None],
+        show: Callable[[ShrinkGoal], None],
     ) -> None:
         """`show` is called whenever the model has another size."""
         self._history, self._state, self._measurements = history, history.state, measurements
@@ -126,17 +135,17 @@ class Rounds:
             goal, share = rehearsal.goal, rehearsal.size / goal.start_size
         if share > goal.share:
             goal = replace(goal, share=share, round_steps=_round_steps(share, goal.steps, checks_accuracy=True))
-        change = self.next(goal)
-        change.is_first = True
-        return change
+        return self.next(goal, is_first=True)
 
-    def next(self, goal: ShrinkGoal) -> ShrinkChange:
+    def next(self, goal: ShrinkGoal, *, is_first: bool = False) -> ShrinkChange:
         with self._rehearsal(goal) as (rehearsal, tx):
             self._in_stages(rehearsal, goal.next_size)
             statistics = self._recalibrate(tx) if rehearsal.removals else {}
             goal = replace(rehearsal.goal, rounds_done=goal.rounds_done + 1)
-            report = Reply(wording.round_done(goal, rehearsal.size))
-        return ShrinkChange(goal, rehearsal.removals, statistics, report=report)
+            while goal.has_rounds and goal.next_size >= rehearsal.size:
+                goal = replace(goal, rounds_done=goal.rounds_done + 1)
+            report = Reply(wording.round_done(goal, rehearsal.size, is_first=is_first))
+        return ShrinkChange(goal, rehearsal.removals, statistics, is_first, report)
 
     def _in_stages(self, rehearsal: Rehearsal, size: float) -> None:
         while rehearsal.size > size:

@@ -157,7 +157,9 @@ class Shrinker:
         self._went_back_from = None
 
     def close(self) -> None:
-        ended = "the script ended" if self._state.task.observed and not self._control.stopping else "the run was stopped"
+        ended = (
+            "the script ended" if self._state.task.observed and not self._control.stopping else "the run was stopped"
+        )
         self._release(f"{ended}. It goes on if the run is resumed.")
 
     def _release(self, why: str, *, code: str = "interrupted", pause: bool = False) -> None:

@@ -17,11 +17,12 @@ def share_of(goal: ShrinkGoal, size: float) -> str:
     return f"{100 * size / goal.start_size:.3g}% of its {'FLOPs' if goal.measure == 'flops' else 'parameters'}"
 
 
-def round_done(goal: ShrinkGoal, size: float) -> str:
-    progress = f"Round {goal.rounds_done} of {len(goal.round_steps)} leaves {100 * size / goal.start_size:.3g}%."
-    if goal.rounds_done > 1:
-        return f"Shrank the model further. {progress}"
-    return f"Began to shrink the model to {share_of(goal, goal.final_size)}, over {count(goal.steps, 'step')}. {progress}"
+def round_done(goal: ShrinkGoal, size: float, *, is_first: bool) -> str:
+    if not is_first:
+        return f"Shrank the model further, to {share_of(goal, size)}."
+    over = count(goal.steps, "step")
+    first = f"{100 * size / goal.start_size:.3g}%"
+    return f"Began to shrink the model to {share_of(goal, goal.final_size)} over {over}, with a first round to {first}."
 
 
 def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float], *, too_costly: bool) -> Reply:
@@ -71,7 +72,9 @@ def _refusals(goal: ShrinkGoal) -> list[str]:
     by_reason: dict[str, list[int]] = {}
     for name, why in goal.refused.items():
         by_reason.setdefault(why, []).extend(map(int, name.partition("/")[0].split()[0].split(",")))
-    return [f"Removing neurons from {_layers(ids)} failed: {why}" for why, ids in list(by_reason.items())[:_MAX_REASONS]]
+    return [
+        f"Removing neurons from {_layers(ids)} failed: {why}" for why, ids in list(by_reason.items())[:_MAX_REASONS]
+    ]
 
 
 def _layers(ids: list[int]) -> str:
