@@ -24,7 +24,7 @@ from wlab.surgery.rollback.transaction import Transaction
 MAX_STEPS = 10_000_000
 MAX_ROUND = 4096
 _KEPT_BY_A_STAGE = 0.85  # of the size. The importance is measured again before more is removed
-_STEPS_OF_A_ROUND = 20  # at least, unless --max-drop needs the finer sizes
+_STEPS_OF_A_ROUND = 16  # at least, unless --max-drop needs the finer sizes
 _HALVINGS = 3  # of a stage that costs more than --max-drop allows
 
 
@@ -52,12 +52,12 @@ def check(state: State, request: Shrink) -> list[int]:
 
 
 def _round_steps(share: float, steps: int, *, checks_accuracy: bool) -> list[int]:
-    """The second half of the steps is for recovery. With --max-drop, each size gets as many steps as the last."""
+    """The last three quarters of the steps are for recovery. With --max-drop, each size gets as many steps as the last."""
     rounds = math.ceil(math.log(share) / math.log(_KEPT_BY_A_STAGE))
     if checks_accuracy and steps:
         return [number * steps // rounds for number in range(rounds)]
-    rounds = min(rounds, 1 + steps // 2 // _STEPS_OF_A_ROUND)
-    return [number * (steps // 2) // max(1, rounds - 1) for number in range(rounds)]
+    rounds = min(rounds, 1 + steps // 4 // _STEPS_OF_A_ROUND)
+    return [number * (steps // 4) // max(1, rounds - 1) for number in range(rounds)]
 
 
 class Rounds:
