@@ -114,6 +114,18 @@ def test_the_config_follows_dry_runs_undo_restore_and_a_restart(serve, tmp_path)
     assert run.model.config.intermediate_size == 40
 
 
+def test_a_prune_names_all_the_heads_that_share_a_key(serve):
+    run = serve(LLAMA)
+    queries, keys = (f"model.layers.0.self_attn.{kind}_proj" for kind in "qk")
+    for message in (
+        run.prune(queries, heads=[3], dry_run=True).message,
+        run.prune(queries, [9], dry_run=True).message,
+        run.prune(keys, heads=[1]).message,
+    ):
+        assert "heads 2,3 (8 neurons) of layer 1 " in message and "head 1 (4 neurons) of layer 2 " in message
+    assert [layer.neurons for layer in run.layers()[1:4]] == [16, 8, 8]
+
+
 def test_a_checkpoint_without_configs_gets_them_from_its_shapes():
     network, resumed = own_loop(gpt2()), own_loop(gpt2())
     prune(network, "c_fc", [0])

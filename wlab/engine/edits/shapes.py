@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from wlab.engine.edits.removed_neurons import Removed, describe
 from wlab.engine.edits.reply import LayerChange, Reply, TensorChange
 from wlab.engine.edits.weight_change import Implementation, Selection, WeightChange
 from wlab.engine.training.state import State
@@ -20,15 +21,22 @@ from wlab.text import Note, code_of, count, ranges
 
 
 def prune(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
+    network = state.network
     targets = [(part.layer, part.neurons) for part in selection.layers]
-    reasons = {layer: _why_grouped(state.network, layer, ids) for layer, ids in targets}
-    reply = reshape_layers(state, tx, "prune", plan.removal(state.network, targets), [layer for layer, _ in targets])
-    reply.describe("Removed", "remove", f"{selection.description}{_and_coupled(reply, len(targets))}.")
-    removed = {changed.layer: changed.neurons for changed in reply.layers}
-    for layer, ids in targets:
-        if len(ids) < len(removed.get(layer.id, ())):
-            reply.notes.insert(0, _grouped_note(layer, removed[layer.id], reasons[layer]))
-    return reply
+    reasons = {layer: _why_grouped(network, layer, ids) for layer, ids in targets}
+    heads = {layer: network.graph.heads_of(layer) for layer in network.layers}
+    reply = reshape_layers(state, tx, "prune", plan.removal(network, targets), [layer for layer, _ in targets])
+    changed = [(network.layers[entry.layer], entry) for entry in reply.layers if entry.neurons]
+    removed = {layer: Removed.of(layer, entry, heads[layer]) for layer, entry in changed}
+    grouped = [layer for layer, ids in targets if layer in removed and len(ids) < len(removed[layer].neurons)]
+    for layer in grouped:
+        reply.notes.insert(0, _grouped_note(layer, removed[layer].neurons, reasons[layer]))
+    asked = [removed.pop(layer) for layer, _ in targets if layer in removed]
+    what = describe(asked) if asked and (grouped or change.heads) else selection.description
+    what += _and_coupled(len(removed))
+    if with_heads := [part for part in removed.values() if part.heads]:
+        what += f"{':' if len(with_heads) == len(removed) else ', including'} {describe(with_heads)}"
+    return reply.describe("Removed", "remove", f"{what}.")
 
 
 def grow(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
@@ -37,7 +45,8 @@ def grow(state: State, tx: Transaction, change: WeightChange, selection: Selecti
     reason = _why_grouped(network, layer, np.array([layer.neurons - 1]))
     reply = reshape_layers(state, tx, "grow", plans, [layer], change.seed)
     added = reply.layers[0].neurons
-    what = f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_and_coupled(reply, 1)}."
+    others = sum(entry.neurons_before != entry.neurons_after for entry in reply.layers[1:])
+    what = f"{count(len(added), 'neuron')} ({ranges(added)}) to {layer}{_and_coupled(others)}."
     reply.describe("Added", "add", what)
     if len(added) > change.count:
         reply.notes.insert(0, _grouped_note(layer, added, reason))
@@ -64,9 +73,7 @@ def sort(state: State, tx: Transaction, change: WeightChange, selection: Selecti
     return reply
 
 
-def _and_coupled(reply: Reply, asked: int) -> str:
-    """The clause about other layers that changed. The first `asked` of the reply's layers are those of the request."""
-    others = sum(change.neurons_before != change.neurons_after for change in reply.layers[asked:])
+def _and_coupled(others: int) -> str:
     return f", and the coupled neurons of {count(others, 'other layer')}" if others else ""
 
 
