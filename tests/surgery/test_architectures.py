@@ -4,6 +4,7 @@ import copy
 import math
 
 import architectures
+import detectors
 import numpy as np
 import oracle
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from zoo import everything, grow, remove, shuffle
 
 from wlab.surgery import values
+from wlab.surgery.network import Network
 from wlab.surgery.reshaping import plan
 from wlab.surgery.rollback.transaction import Transaction
 
@@ -263,3 +265,46 @@ def test_two_towers_can_be_sorted_and_say_why_not_pruned():
     assert oracle.error(original, network.model, x, "sort") < oracle.TOLERANCE
     with refused("cannot_reshape", "`mm`"):
         remove(network, 0, [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "threshold", "layer", "readers"),
+    [
+        ("faster_rcnn", 0.3, "roi_heads.box_head.fc6", ["roi_heads.box_head.fc7"]),
+        ("mask_rcnn", 0.0, "backbone.0", ["backbone.2"]),
+        ("mask_rcnn", 1.0, "roi_heads.mask_predictor.conv5_mask", ["roi_heads.mask_predictor.mask_fcn_logits"]),
+        ("retinanet", 0.01, "head.classification_head.conv.0.0", ["head.classification_head.conv.1.0"]),
+        ("ssd", 0.3, "backbone.2", [f"head.{task}_head.module_list.0" for task in ("classification", "regression")]),
+        ("fcos", 0.0, "backbone.0", ["backbone.2"]),
+    ],
+)
+def test_a_detector_detects_as_if_the_removed_neurons_were_unread(kind, threshold, layer, readers):
+    pytest.importorskip("torchvision")
+    images, targets = detectors.images_and_targets()
+    images, model = [image.double() for image in images], detectors.build(kind, threshold).double()
+    unread = copy.deepcopy(model).eval()
+    for reader in readers:
+        unread.get_submodule(reader).weight.data[:, :2] = 0
+    network = Network(model, torch.optim.SGD(model.parameters(), 0.1), lambda: model(images, targets))
+    remove(network, layer, [0, 1])
+    grow(network, layer, 3)
+    shuffle(network, layer)
+    torch.testing.assert_close(model.eval()(images), unread(images))
+
+
+def test_a_served_detector_is_pruned_through_its_region_pooling(serve):
+    pytest.importorskip("torchvision")
+    run = serve(
+        """
+        import detectors
+        model = detectors.build("mask_rcnn")
+        samples = list(zip(*detectors.images_and_targets()))
+        train_data, eval_data = DataLoader(samples, 2, collate_fn=lambda batch: tuple(zip(*batch))), None
+        del batch_size
+        def step(model, batch):
+            return model(list(batch[0]), list(batch[1]))
+        """
+    )
+    run.prune("backbone.2", [0, 1])
+    run.grow("roi_heads.box_head.fc6", 2)
+    assert run.model.roi_heads.box_head.fc6.weight.shape == (18, 54) and run.step(1).step == 1

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wlab.frames import out_of_memory
-from wlab.surgery.isolation import preserve_state
+from wlab.surgery.isolation import is_users, preserve_state
 from wlab.surgery.network import Network
 from wlab.surgery.rng import seed_rngs
 from wlab.surgery.tracing.rules.along import REDUCTIONS
@@ -97,13 +97,23 @@ class Probe:
         self._autocast_off = network.graph.precision > _FLOAT32_PRECISION
         self._precision = 0.0 if self._autocast_off else network.graph.precision
         self._autocast_checked = False
+        self.shapes: list[tuple[int, ...]] = []  # of all that the latest pass returned
 
     @property
     def rounding(self) -> float:
         return rounding(self._network.device, self._precision)
 
-    def outputs(self, statistics: Statistics | None = None) -> list[Tensor]:
-        """The outputs in eval mode. Without `statistics`, torch takes the same fused paths as in an evaluation."""
+    def outputs(
+        self,
+        statistics: Statistics | None = None,
+        inside: AbstractContextManager[object] | None = None,
+        *,
+        training: bool = False,
+    ) -> list[Tensor]:
+        """The outputs in eval mode. Without `statistics`, torch takes the same fused paths as in an evaluation.
+
+        `inside` wraps the forward pass. With `training`, the user's blocks stay in their modes, but not their layers.
+        """
         if not self._autocast_checked and self._autocast_off:  # autocast's rounding could hide an error of 20%
             try:
                 self._run(None)
@@ -112,9 +122,14 @@ class Probe:
                     raise
                 self._autocast_off = False
         self._autocast_checked = True
-        return self._run(statistics)
+        return self._run(statistics, inside, training)
 
-    def _run(self, statistics: Statistics | None) -> list[Tensor]:
+    def _run(
+        self,
+        statistics: Statistics | None,
+        inside: AbstractContextManager[object] | None = None,
+        training: bool = False,
+    ) -> list[Tensor]:
         network, model = self._network, self._network.model
         returned: list[Tensor] = []
         without_noise = _WithoutNoise()  # type: ignore[no-untyped-call]
@@ -132,12 +147,16 @@ class Probe:
             if self._autocast_off:
                 for module in model.modules():
                     stack.enter_context(module.register_forward_pre_hook(disable_autocast))
+            blocks = [m for m in model.modules() if training and m.training and is_users(m) and m._modules]
             model.eval()
+            for block in blocks:
+                block.training = True
             seed_rngs(0)
             torch.clear_autocast_cache()
-            plain = not network.graph.random and network.graph.precision <= _FLOAT32_PRECISION
-            with nullcontext() if plain else without_noise, statistics or nullcontext():
+            plain = not training and not network.graph.random and network.graph.precision <= _FLOAT32_PRECISION
+            with nullcontext() if plain else without_noise, statistics or nullcontext(), inside or nullcontext():
                 results = tensors_in(network.forward())
+            self.shapes = [tuple(tensor.shape) for tensor in returned + results]
             self._precision = max(self._precision, without_noise.precision)
             # Prefer the model's own outputs, and tensors to scalars: a loss may rightly depend on the neuron count.
             found = [t for t in returned or results if t.is_floating_point() and t.numel()]

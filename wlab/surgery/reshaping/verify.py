@@ -1,18 +1,31 @@
 """Verifies a reshape: the model must be coupled as before, and its outputs must match. Running is not enough."""
 
+from typing import NamedTuple
+
 import numpy as np
 from torch import Tensor
 
 from wlab.errors import Refused
 from wlab.frames import headline, out_of_memory, user_line
-from wlab.surgery.layers import Ints, index_on
+from wlab.surgery.layers import Ints, Mask, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping import output_probe
+from wlab.surgery.reshaping.inner_tensors import InnerTensors, change_and_limit
 from wlab.surgery.reshaping.plan import Plan
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.tracing.graph import Coupling, Graph, Mark, Slot
 
 _ADVICE = "Nothing was changed. The forward pass probably depends on a size or a position written into the code."
+
+
+class _Pass(NamedTuple):
+    """What one pass over the example batch gave."""
+
+    outputs: list[Tensor]
+    shapes: list[tuple[int, ...]]  # of all outputs, integer and empty ones included
+    statistics: output_probe.Statistics | None = None
+    inner: InnerTensors | None = None
+    training: bool = False
 
 
 class Check:
@@ -22,24 +35,48 @@ class Check:
         self._network = network
         self._plan = plan
         self._probe = output_probe.Probe(network)
-        self._statistics = output_probe.Statistics() if renormalises else None
+        self._renormalises = renormalises
+        self._moved = np.zeros(len(network.graph.unit), dtype=bool)
         with Transaction(tx.folder) as zeroed:
             for move in plan.moves.values():
                 slot = move.slot
+                self._moved[slot.labels] = True
                 is_read = slot.axis >= 0 and slot.start in network.graph.reads
                 if is_read and len(gone := np.setdiff1d(np.arange(slot.size), move.index)):
                     zeroed.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
-            self._before = self._probe.outputs()
-            self._with_statistics = self._probe.outputs(self._statistics) if renormalises else []
+            self._record()
             zeroed.rollback()
+
+    def _record(self) -> None:
+        graph, probe = self._network.graph, self._probe
+        self._varies = graph.varies
+        if self._renormalises or not self._varies:
+            self._before = probe.outputs()
+            # The trace does not see a selection that is made in Python or NumPy.
+            is_as_traced = probe.shapes == graph.shapes[len(graph.shapes) - len(probe.shapes) :]
+            self._varies |= not is_as_traced or not self._before or any(0 in shape for shape in probe.shapes)
+        if not self._varies and not self._renormalises:
+            self._expected = [_Pass(self._before, probe.shapes)]
+            return
+        self._expected = [self._recorded(training=False)]
+        if (inner := self._expected[0].inner) and inner.has_idle_layers:
+            self._expected.append(self._recorded(training=True))
+
+    def _recorded(self, *, training: bool) -> _Pass:
+        network = self._network
+        statistics = output_probe.Statistics() if self._renormalises else None
+        inner = InnerTensors(network.graph, network.layers, self._moved) if self._varies else None
+        outputs = self._probe.outputs(statistics, inner.recording() if inner else None, training=training)
+        return _Pass(outputs, self._probe.shapes, statistics, inner, training)
 
     def passed(self) -> tuple[Graph, float | None]:
         """Return the new graph and how far norms have moved the outputs. Raises Refused if the edit is not sound."""
         try:
-            outputs = self._probe.outputs()  # first, since it is the quickest way to fail
+            # The passes come first, since they are the quickest way to fail.
+            drift = self._drift() if self._renormalises else None
+            found = [self._repeated(expected) for expected in self._expected]
             after = self._network.retrace()
-            _check_couplings(self._network.graph, self._plan, after)
-            replayed = self._probe.outputs(output_probe.Statistics(self._statistics)) if self._with_statistics else []
+            self._check_trace(after)
         except Refused:
             raise
         except Exception as error:  # the user's forward pass
@@ -51,15 +88,44 @@ class Check:
                 "code. Derive it from the tensor instead, as `x.flatten(1)` does.",
                 code="reshape_check_failed",
             ) from error
-        expected = self._with_statistics or self._before
-        _check_outputs(expected, replayed or outputs, self._probe.rounding, removes=self._plan.removes)
-        return after, output_probe.distance(self._before, outputs) if self._with_statistics else None
+        for expected, actual in zip(self._expected, found):
+            _check_outputs(expected, actual, self._probe.rounding, removes=self._plan.removes)
+        return after, drift
+
+    def _repeated(self, expected: _Pass) -> _Pass:
+        statistics = output_probe.Statistics(expected.statistics) if expected.statistics else None
+        comparing = expected.inner.comparing(self._probe.rounding) if expected.inner else None
+        return _Pass(self._probe.outputs(statistics, comparing, training=expected.training), self._probe.shapes)
+
+    def _drift(self) -> float:
+        if inner := self._expected[0].inner:  # its outputs may be other detections, which cannot be compared
+            self._probe.outputs(None, inner.comparing(self._probe.rounding))
+            return inner.largest_change
+        outputs = self._probe.outputs()
+        pairs = [(old, new) for old, new in zip(self._before, outputs) if old.shape == new.shape]
+        return output_probe.distance([old for old, _ in pairs], [new for _, new in pairs])
+
+    def _check_trace(self, after: Graph) -> None:
+        before = self._network.graph
+        ignored = np.zeros(len(before.unit), dtype=bool)
+        if self._varies:
+            # The two traces may have taken different paths after a selection, so only the edited units are compared.
+            ignored = ~np.isin(before.unit, before.unit[self._moved])
+            for layer in self._network.layers:
+                if before.ran(layer) != after.ran(layer):
+                    for slot in filter(None, (before.neuron_slot(layer), before.input_slot(layer))):
+                        ignored |= np.isin(before.unit, before.units(slot))
+        elif after.shapes != before.shapes and not self._renormalises:
+            raise _shape_refusal()
+        _check_couplings(before, self._plan, after, ignored)
 
 
-def _check_couplings(before: Graph, plan: Plan, after: Graph) -> None:
+def _shape_refusal() -> Refused:
+    return Refused(f"The shape of the model's output would change. {_ADVICE}", code="reshape_check_failed")
+
+
+def _check_couplings(before: Graph, plan: Plan, after: Graph, ignored: Mask) -> None:
     """Require that old and new units correspond one to one, and that each neuron keeps its marks and pins."""
-    if after.shapes != before.shapes:
-        raise Refused(f"The shape of the model's output would change. {_ADVICE}", code="reshape_check_failed")
     # A single remaining head has no axis of its own, so its trace may differ. The check of the outputs covers it.
     survivors = plan.survivors(before)
     left = [block[survivors[block[:, 0]] > 0, 0] for block in before.heads if survivors[block[:, 0]].sum() == 1]
@@ -74,6 +140,7 @@ def _check_couplings(before: Graph, plan: Plan, after: Graph) -> None:
         if new:
             rows.append(np.stack([labels, move.copy if move else np.zeros_like(labels), new.labels]))
     table = np.concatenate(rows, axis=1)  # a column for each index: its old label, its copy number, its new label
+    table = table[:, ~ignored[table[0]]]
     exempt = after.unit[table[2, np.isin(before.unit[table[0]], lone)]] if left and plan.removes else []
     old, copy, now = table[:, ~np.isin(before.unit[table[0]], lone) & ~np.isin(after.unit[table[2]], exempt)]
     if (misplaced := np.flatnonzero(before.mark_digests[old] != after.mark_digests[now])).size:
@@ -117,12 +184,23 @@ def _misplaced_message(slot: Slot, old: dict[int, Mark], new: dict[int, Mark]) -
     )
 
 
-def _check_outputs(before: list[Tensor], after: list[Tensor], rounding: float, *, removes: bool) -> None:
+def _check_outputs(expected: _Pass, actual: _Pass, rounding: float, *, removes: bool) -> None:
     """Require matching outputs. This catches what the tracer misses, like NumPy code or a scale derived from a size."""
-    drift = output_probe.distance(before, after)
-    scale = max((float(a.nan_to_num(0, 0, 0).abs().max()) for a in before), default=0.0)
-    if drift > rounding * scale + 1e-6:
-        should = "beyond what the removed neurons contributed" if removes else "but should stay the same"
-        raise Refused(
-            f"The model's outputs would change by up to {drift:.3g}, {should}. {_ADVICE}", code="reshape_check_failed"
-        )
+    should = "beyond what the removed neurons contributed" if removes else "but should stay the same"
+    if expected.inner and (difference := expected.inner.difference):
+        raise Refused(f"Inside the model, {difference}, {should}. {_ADVICE}", code="reshape_check_failed")
+    if expected.shapes != actual.shapes:
+        raise _shape_refusal()
+    if expected.training:  # a loss may rightly depend on the number of neurons
+        return
+    if expected.inner:  # a box's coordinates would hide an error in its score
+        changes = [change_and_limit(old, new, rounding) for old, new in zip(expected.outputs, actual.outputs)]
+    else:
+        scale = max((float(old.nan_to_num(0, 0, 0).abs().max()) for old in expected.outputs), default=0.0)
+        changes = [(output_probe.distance(expected.outputs, actual.outputs), rounding * scale + 1e-6)]
+    for change, limit in changes:
+        if change > limit:
+            raise Refused(
+                f"The model's outputs would change by up to {change:.3g}, {should}. {_ADVICE}",
+                code="reshape_check_failed",
+            )

@@ -85,6 +85,9 @@ class Graph:
         self.carried: dict[Place, Planes] = {}  # hidden state that the forward pass stores in the modules
         self.called: set[nn.Module] = set()
         self.shapes: list[tuple[int, ...]] = []  # of the outputs, in both modes
+        self.varies = False  # whether the weights decide the size of some tensor, as through a threshold
+        # The labels on each layer's output, by its module, and on the inputs of each op that selects, by its call site.
+        self.passing: dict[nn.Module | str, list[Ints]] = {}
         self.random = False  # whether the outputs are random even in eval mode
         self.precision = 0.0  # the epsilon of the coarsest floating-point dtype in use
         self.flops = 0  # of the products and convolutions in eval mode, for the whole example batch

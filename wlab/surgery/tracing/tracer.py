@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Layer, is_norm, norm_axis
 from wlab.surgery.rng import seed_rngs
-from wlab.surgery.tracing import hidden_state
+from wlab.surgery.tracing import hidden_state, selections
 from wlab.surgery.tracing.following_ops import FollowingOps
 from wlab.surgery.tracing.graph import Graph
 from wlab.surgery.tracing.planes import Plane
@@ -101,6 +101,7 @@ class _Recorder(TorchDispatchMode):
         self.suspended = False
         self._flops_before: dict[nn.Module, int] = {}
         self._alive: list[Tensor] = []  # tensors are known by id, which must not be reused
+        self._from_weights = {id(slot.tensor) for slot in graph.slots}
         for slot in graph.slots:
             if slot.axis >= 0:
                 self.known.planes.setdefault(id(slot.tensor), []).append(Plane((slot.axis,), slot.labels))
@@ -124,6 +125,10 @@ class _Recorder(TorchDispatchMode):
         if name in _FACTORIES:
             uniform.add(id(out))
             return result
+        if name in selections.SELECTING:
+            self.note_passing(selections.call_site(name), inputs)
+        if any(id(tensor) in self._from_weights for tensor in selections.deciding_inputs(name, inputs)):
+            self.graph.varies = True
         self.following_ops.op(name, args, inputs, out, masked=any(id(t) in uniform for t in inputs))
 
         elementwise = name in _FILLS or torch.Tag.pointwise in func.tags
@@ -147,11 +152,18 @@ class _Recorder(TorchDispatchMode):
     def call(self, name: str, args: Any, kwargs: Any, result: object) -> Call:
         call = Call(name, args, kwargs or {}, tensors_in((args, kwargs)), tensors_in(result), self.graph, self.known)
         self._alive += call.outputs
+        if name not in _FACTORIES and not self._from_weights.isdisjoint(map(id, call.inputs)):
+            self._from_weights.update(map(id, call.outputs))
+            self._from_weights.update(id(out._base) for out in call.outputs if out._base is not None)
         for tensor in call.inputs:
             self.used(tensor)
         if call.outputs and call.out.is_floating_point():
             self.graph.precision = max(self.graph.precision, torch.finfo(call.out.dtype).eps)
         return call
+
+    def note_passing(self, place: nn.Module | str, tensors: list[Tensor]) -> None:
+        planes = [plane for tensor in tensors for plane in self.known.planes.get(id(tensor), [])]
+        self.graph.passing.setdefault(place, []).extend(plane.labels for plane in planes)
 
     def add_flops(self, flops: int, factors: list[Tensor]) -> None:
         """The op's cost is proportional to the size of each factor. The one with the most labelled axes says most."""
@@ -178,6 +190,7 @@ class _Recorder(TorchDispatchMode):
         self.graph.called.add(layer.module)
         if isinstance(output, Tensor):
             self._alive.append(output)
+            self.note_passing(layer.module, [output])
             self.following_ops.layer_ran(layer, output)
 
     def before_norm(self, norm: nn.Module, args: tuple[Tensor, ...]) -> None:

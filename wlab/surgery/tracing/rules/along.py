@@ -16,6 +16,13 @@ def spatial(call: Call) -> Planes:
     return call.without(call.x, range(-int(match[1]), 0))
 
 
+@rule("roi_align roi_pool")
+def pool_regions(call: Call) -> Planes:
+    """torchvision's ops, which give a crop of every channel for each box."""
+    call.pin(call.planes(call.inputs[1]), "uses it as coordinates")
+    return call.without(call.x, [0, 2, 3])
+
+
 @rule("roll flip cumsum cumprod tril triu")
 def reorder(call: Call) -> Planes:
     dims = [-2, -1] if call.name.startswith("tri") else call.dims(2 if call.name == "roll" else 1)
