@@ -10,6 +10,11 @@ from harness import refused
 from torch import nn
 from zoo import everything, grow, remove, shuffle
 
+from wlab.surgery.reshaping import plan
+from wlab.surgery.reshaping.reshape import reshape
+from wlab.surgery.rollback import backups
+from wlab.surgery.rollback.transaction import Transaction
+
 
 def hidden(table):
     return [
@@ -180,3 +185,17 @@ def test_own_norms_and_rectifiers_are_found():
         lambda: nn.Sequential(zoo.conv(2, 4), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU(), *zoo.head(4))
     )
     assert zoo.network_of(*pooled).layers[0].rectified
+
+
+def test_a_rollback_from_partial_backups_gives_the_same_bits(monkeypatch, tmp_path):
+    monkeypatch.setattr(backups, "IN_MEMORY_BYTES", 0)
+    model, x = zoo.randomised(zoo.NORMALISED["group_norm"])
+    network = zoo.network_of(model.to(memory_format=torch.channels_last), x)
+    zoo.train(network, x, 2)
+    layer, before, strides = network.layer(0), zoo.everything(network), model[0].weight.stride()
+    with Transaction(tmp_path) as tx:
+        reshape(network, tx, plan.removal(network, [(layer, np.array([1]))]))
+        reshape(network, tx, plan.growth(network, layer, 2))
+        reshape(network, tx, plan.permutation(network, layer, plan.descending_order(network, layer, np.arange(8.0))))
+        tx.rollback()
+    assert zoo.everything(network) == before and model[0].weight.stride() == strides

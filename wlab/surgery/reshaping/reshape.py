@@ -25,6 +25,7 @@ from wlab.surgery.reshaping.configs import update_configs
 from wlab.surgery.reshaping.plan import Move, Plan
 from wlab.surgery.reshaping.sizes import Setting
 from wlab.surgery.rng import fork_rng
+from wlab.surgery.rollback.backups import Kept
 from wlab.surgery.rollback.transaction import Transaction, laid_out_like
 from wlab.surgery.tracing import hidden_state
 from wlab.surgery.tracing.graph import Graph
@@ -194,11 +195,17 @@ def _move(network: Network, tx: Transaction, moves: list[Move]) -> None:
         _move_with_gradient(tx, move)
         for optimizer, key in keys:
             state = state_of(optimizer, tensor)
-            tx.replace_tensor(state, key, _selected(move, state[key], initial_value(optimizer, tensor, key)), tensor)
+            fill = initial_value(optimizer, tensor, key)
+            tx.replace_tensor(state, key, _selected(move, state[key], fill), tensor, _kept(move))
         if tensor in network.ema.of:
             tx.replace_tensor(network.ema.of, tensor, _selected(move, network.ema.of[tensor], RESTART), tensor)
         if ages is not None:
             network.bias_correction.set_ages(tx, tensor, _selected(move, ages, 0).to(tensor.device))
+
+
+def _kept(move: Move) -> Kept | None:
+    """A removal or a sort can be rolled back from the new values, and needs a backup only of what goes."""
+    return None if move.copy.any() else Kept(move.slot.axis, torch.tensor(move.index, device="cpu"))
 
 
 def _move_with_gradient(tx: Transaction, move: Move) -> None:
@@ -206,7 +213,7 @@ def _move_with_gradient(tx: Transaction, move: Move) -> None:
     grad = None
     if tensor.grad is not None and tensor.grad.layout == torch.strided:
         grad = _selected(move, tensor.grad, 0.0).cpu()
-    tx.resize(tensor, _selected(move, tensor, None))
+    tx.resize(tensor, _selected(move, tensor, None), _kept(move))
     if grad is not None:
         tensor.grad = laid_out_like(tensor, grad)
 

@@ -43,7 +43,7 @@ class Check:
                 self._moved[slot.labels] = True
                 is_read = slot.axis >= 0 and slot.start in network.graph.reads
                 if is_read and len(gone := np.setdiff1d(np.arange(slot.size), move.index)):
-                    zeroed.writable(slot.tensor).index_fill_(slot.axis, index_on(slot.tensor, gone), 0)
+                    zeroed.zero(slot.tensor, slot.axis, index_on(slot.tensor, gone))
             self._record()
             zeroed.rollback()
 

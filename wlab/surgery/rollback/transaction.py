@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wlab.surgery.rollback.backups import Backups
+from wlab.surgery.rollback.backups import Backups, Kept
 from wlab.surgery.rollback.waiting_for_memory import repeat_until_it_fits
 from wlab.surgery.stored_tensors import Values, read
 from wlab.surgery.stored_tensors import memory_order as memory_order
@@ -118,10 +118,26 @@ class Transaction:
         self.on_rollback(lambda: put_back(tensor))
         return tensor.detach()
 
-    def replace_tensor(self, owner: MutableMapping[Any, Any], key: object, values: Values, like: Tensor) -> None:
+    def zero(self, tensor: Tensor, axis: int, index: Tensor) -> None:
+        """Set these indices of an axis to zero. On the host, only they are backed up."""
+        if not tensor.is_cpu:  # a rollback must not need memory on the device
+            self.writable(tensor).index_fill_(axis, index, 0)
+            return
+        old = self.backups.set_aside(tensor.detach().index_select(axis, index))
+        self.on_rollback(lambda: tensor.detach().index_copy_(axis, index, old()))
+        tensor.detach().index_fill_(axis, index, 0)
+
+    def replace_tensor(
+        self, owner: MutableMapping[Any, Any], key: object, values: Values, like: Tensor, kept: Kept | None = None
+    ) -> None:
         """Set an item to a copy of `values` that is laid out like `like`. The tensor that it had is freed first."""
-        self.drop_tensor(owner, key)
-        owner[key] = laid_out_like(like, values)
+        if kept is None or not owner[key].is_cpu:
+            self.drop_tensor(owner, key)
+            owner[key] = laid_out_like(like, values)
+            return
+        old, new = self.backups.set_aside_rest(owner[key], kept), laid_out_like(like, values)
+        self.on_rollback(lambda: owner.__setitem__(key, old(owner[key])()))
+        owner[key] = new
 
     def drop_tensor(self, owner: MutableMapping[Any, Any], key: object) -> None:
         """Set an item to None, and free its tensor if it has one."""
@@ -137,14 +153,16 @@ class Transaction:
         self.on_rollback(undo)
         owner[key] = None
 
-    def resize(self, tensor: Tensor, values: Values) -> None:
+    def resize(self, tensor: Tensor, values: Values, kept: Kept | None = None) -> None:
         """Replace a tensor's contents with values of any shape, and drop its gradient.
 
         `set_` keeps the Parameter object, so the optimizer and hooks still know it, and it works while the last
         loss is alive. Assigning `.data` would break the next backward pass.
         """
         order = memory_order(tensor)
-        old = self.backups.set_aside(tensor.detach())
+        old = self.backups.set_aside_rest(tensor.detach(), kept)
+        # A partial backup needs the new values, so the old ones must not go before those exist.
+        new = _laid_out(values, order, tensor.device) if kept and tensor.is_cpu else None
         old_grad = None if tensor.grad is None else self.backups.set_aside(tensor.grad)
 
         @torch.no_grad()
@@ -154,9 +172,9 @@ class Transaction:
             tensor.set_(make())  # type: ignore[call-overload]
 
         def undo() -> None:
-            refill(old)
+            refill(old(tensor))
             tensor.grad = old_grad() if old_grad else None
 
         self.on_rollback(undo)
         Transaction.resizes += 1
-        refill(lambda: _laid_out(values, order, tensor.device))
+        refill(lambda: _laid_out(values, order, tensor.device) if new is None else new)
