@@ -38,7 +38,7 @@ def size(model):
 
 
 @contextmanager
-def looping(folder, model, batches, loss_of, loader=None, after_step=lambda: None):
+def looping(folder, model, batches, loss_of, loader=None, after_step=lambda: None, frees_batch=False):
     runs, optimizer = [], torch.optim.Adam(model.parameters(), 0.01)
 
     def work():
@@ -47,6 +47,8 @@ def looping(folder, model, batches, loss_of, loader=None, after_step=lambda: Non
             for batch in batches(run):
                 optimizer.zero_grad()
                 loss_of(*batch).backward()
+                if frees_batch:
+                    batch[0].zero_()
                 optimizer.step()
                 after_step()
 
@@ -65,8 +67,6 @@ def test_each_style_of_loop(style, tmp_path):
         while True:
             for x, y in [(X.clone(), Y)] if style in ("no loader", "freed batch") else loader:
                 yield x, y
-                if style == "freed batch":
-                    x.zero_()
 
     def loss_of(x, y):
         scores = model(x * 2 if style == "changed batch" else x)
@@ -78,7 +78,7 @@ def test_each_style_of_loop(style, tmp_path):
             theirs.lerp_(ours, 0.1)
 
     has_loader = style not in ("no loader", "freed batch")
-    with looping(tmp_path, model, batches, loss_of, loader if has_loader else None, average) as run:
+    with looping(tmp_path, model, batches, loss_of, loader if has_loader else None, average, style == "freed batch") as run:
         assert run.shrink(params=0.5, dry_run=True).changed
         run.step(20)
         before, parameters = bits(model), size(model)

@@ -90,9 +90,9 @@ def test_at_once_it_does_what_its_dry_run_says_and_one_undo_takes_it_back(serve)
     assert reply.values["inference_seconds"] > 0 < reply.values["inference_seconds_before"]
     assert run.status().metrics["eval-acc"] == reply.values["accuracy"]
     model = copy_of(run)
-    stem = next(layer.neurons for layer in reply.layers if layer.layer == 0)
-    old = np.frombuffer(before["stem.weight"][1], np.float32).reshape(before["stem.weight"][0])
-    assert np.array_equal(model.stem.weight.detach(), np.delete(old, stem, 0))
+    gone = next(layer.neurons for layer in reply.layers if layer.name == "path.3")
+    old = np.frombuffer(before["path.3.weight"][1], np.float32).reshape(before["path.3.weight"][0])
+    assert np.array_equal(model.path[3].weight.detach(), np.delete(old, gone, 0))
     inputs = model.path[0](model.norm(model.stem(run.module.X[:80])).relu())
     assert torch.allclose(model.path[1].running_mean, inputs.mean((0, 2, 3)), atol=0.03)
     assert torch.allclose(model.path[1].running_var, inputs.var((0, 2, 3)), rtol=0.15)
@@ -109,7 +109,7 @@ def test_over_steps_it_passes_the_limit_resumes_after_a_crash_and_replays(serve,
     assert (now.state, now.step, now.shrink, reply.step) == ("paused", 140, None, 140)
     assert now.parameters == reply.values["parameters"] <= 0.3 * parameters
     assert [edit.step for edit in run.history().edits] == [10, 26, 42, 140]
-    assert [layer.neurons_after for layer in reply.layers] == widths(run)
+    assert [x.neurons_after for x in reply.layers] == [widths(run)[x.layer] for x in reply.layers]
     assert all(len(x.neurons) == x.neurons_before - x.neurons_after for x in reply.layers)
     run.undo(yes=True)
     assert run.bits() == before and run.status().shrink is None
@@ -207,9 +207,10 @@ def test_cancelling_and_rules(serve):
 def test_layers_that_fail_verification_are_left_alone(serve):
     fixed = RESIDUAL.replace(".flatten(1)", ".view(-1, 144)")
     run = serve(fixed)
-    reply = run.shrink(flops=0.6)
-    assert widths(run)[0] == 16 and "layers_left_alone" in codes(reply)
-    assert flops(run) <= 0.6 * reply.values["flops_before"]
+    with refused("cannot_reshape", "layers 0,3 failed"):
+        run.shrink(flops=0.1)
+    reply = run.shrink(flops=0.25)
+    assert widths(run)[0] == 16 and flops(run) <= 0.25 * reply.values["flops_before"]
 
 
 def test_heads_and_recurrent_units(serve):

@@ -1,5 +1,7 @@
 """One round of a shrink in resolved form. `control/shrinking/` chooses the rounds."""
 
+from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, config_notes
+from wlab.surgery.reshaping.configs import config_sizes
 import base64
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,10 +64,11 @@ class Sizes:
         self._state, network = state, state.network
         self._layers = [(layer, state.neurons.keys(layer), layer.inputs) for layer in network.layers]
         self._tensors = {slot.name: (slot.tensor, list(slot.tensor.shape)) for slot in network.graph.slots}
+        self._config = config_sizes(network)
         self._values = {"parameters_before": network.count_parameters(), "flops_before": network.count_flops()}
 
     def describe(self, reply: Reply) -> Reply:
-        """Fill in the layers, the tensors and the totals."""
+        """Fill in the layers, the tensors, the totals and what has changed in a Transformers config."""
         network, reply.layers = self._state.network, []
         for layer, keys, inputs in self._layers:
             gone = np.flatnonzero(~np.isin(keys, self._state.neurons.keys(layer))).tolist()
@@ -77,6 +80,9 @@ class Sizes:
         reply.tensors = [change for change in changes if change.shape_before != change.shape_after]
         now = {"parameters": network.count_parameters(), "flops": network.count_flops()}
         reply.values = self._values | now | reply.values
+        config = {k: (self._config.get(k), v) for k, v in config_sizes(network).items() if self._config.get(k) != v}
+        reply.notes = [note for note in reply.notes if code_of(note) != "config_updated"]
+        reply.notes += config_notes(network, config)
         return reply
 
 
@@ -100,7 +106,7 @@ def apply(state: State, tx: Transaction, change: ShrinkChange) -> Reply:
     if change.removals:
         with state.network.with_copies() as followers:
             for removal in change.removals:
-                notes = [note for note in remove(state, tx, removal).notes if code_of(note)]
+                notes = [note for note in remove(state, tx, removal).notes if code_of(note) == NEEDS_LOAD_INTO]
             write_statistics(state.network, tx, change.statistics)
         notes += followers.notes() + keep_ftrl_weights(state.optimizer, tx)
     tx.set_attribute(state, "shrink", change.goal)

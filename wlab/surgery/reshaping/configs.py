@@ -22,3 +22,12 @@ def update_configs(tx: Transaction, proposals: list[Proposal]) -> dict[str, tupl
         for name, value in proposal.fields.items():
             changed[f"{proposal.path}.config.{name}".lstrip(".")] = (before.get(name), value)
     return changed
+
+
+def config_sizes(network: Network) -> dict[str, Any]:
+    """By the names that `update_configs` uses."""
+    return {
+        f"{path}.config.{name}".lstrip("."): value
+        for path, model in transformers_models(network.model).items()
+        for name, value in size_fields(model.config).items()
+    }

@@ -1,5 +1,6 @@
 """Tells the user whether what their script saves can still be loaded after a reshape."""
 
+from typing import Any
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping.config_fields import transformers_models
 from wlab.surgery.reshaping.config_search import is_described
@@ -11,13 +12,18 @@ _LOAD = "`wlab.load_into(model, path)`"
 
 
 def saving_notes(network: Network, result: Reshaped) -> list[str]:
-    notes: list[str] = []
-    if result.config:
-        fields = "; ".join(f"{name} {old} -> {new}" for name, (old, new) in result.config.items())
-        notes.append(Note(f"The Transformers config was updated to the new sizes: {fields}.", "config_updated"))
-    if warning := _warning(network, result):
-        notes.append(Note(warning, NEEDS_LOAD_INTO))
-    return notes
+    warning = _warning(network, result)
+    return [*config_notes(network, result.config), *([Note(warning, NEEDS_LOAD_INTO)] if warning else [])]
+
+
+def config_notes(network: Network, changes: dict[str, tuple[Any, Any]]) -> list[str]:
+    if not changes:
+        return []
+    fields = "; ".join(f"{name} {old} -> {new}" for name, (old, new) in changes.items())
+    text = f"The Transformers config was updated to the new sizes: {fields}."
+    if network.in_own_loop:
+        text += f" A script that resumes by building its model from the old config needs {_LOAD}."
+    return [Note(text, "config_updated")]
 
 
 def _warning(network: Network, result: Reshaped) -> str | None:

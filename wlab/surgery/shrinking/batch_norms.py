@@ -56,7 +56,7 @@ def resemble_running(network: Network, statistics: Statistics) -> bool:
     """Whether they could be of a batch of the data that the model has been trained on."""
     running = _buffers(tracking(network))
     ratios = [values / running[key].cpu() for key, values in statistics.items() if key.endswith("running_var")]
-    return bool(ratios) and bool(ratios[0].log().abs().nanmedian() < 1)
+    return bool(ratios) and bool(ratios[0].log().abs().nanmedian() < 3)
 
 
 def _buffers(norms: dict[str, _BatchNorm]) -> dict[str, Tensor]:

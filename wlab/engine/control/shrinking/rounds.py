@@ -52,7 +52,7 @@ def check(state: State, request: Shrink) -> list[int]:
 
 
 def _round_steps(share: float, steps: int, *, checks_accuracy: bool) -> list[int]:
-    """The last three quarters of the steps are for recovery. With --max-drop, each size gets as many steps as the last."""
+    """Three quarters of the steps are left for recovery. With --max-drop, every size gets the same number."""
     rounds = math.ceil(math.log(share) / math.log(_KEPT_BY_A_STAGE))
     if checks_accuracy and steps:
         return [number * steps // rounds for number in range(rounds)]

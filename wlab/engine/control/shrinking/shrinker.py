@@ -237,8 +237,8 @@ class Shrinker:
         if caller is None:
             return
         with_removals = [each for each in caller.replies if each.layers][: -1 if went_back else None]
-        reply = self._history.stamp(caller.sizes.describe(replace(reply)))
-        reply.notes = reply.notes + (with_removals[-1].notes if with_removals else [])
+        notes = reply.notes + (with_removals[-1].notes if with_removals else [])
+        reply = self._history.stamp(caller.sizes.describe(replace(reply, notes=notes)))
         reply.checkpoint = caller.replies[0].checkpoint if reply.changed else None
         if went_back:
             text = f"The run has gone back to step {self._state.step:,}, where that size was last checked."
