@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from wlab.run_folders.listing import list_runs
     from wlab.run_folders.opening import open_run
     from wlab.storage.repair import repair
-    from wlab.surgery.exported_weights import load_into
+    from wlab.surgery.exported_weights.loading import load_into
     from wlab.surgery.sharding.shapes import load_shapes
 
 __version__ = "0.1.0"
@@ -49,7 +49,7 @@ _HOMES = {
     "compare": "wlab.run_folders.comparison",
     "connect": "wlab.client.api",
     "list_runs": "wlab.run_folders.listing",
-    "load_into": "wlab.surgery.exported_weights",
+    "load_into": "wlab.surgery.exported_weights.loading",
     "load_shapes": "wlab.surgery.sharding.shapes",
     "open_run": "wlab.run_folders.opening",
     "repair": "wlab.storage.repair",

@@ -26,6 +26,7 @@ ADDED_KEYS = {
     "checkpoint /tokens",
     "checkpoint /rules",
     "meta data_reading",
+    *(f"meta state_dict_keys{key}" for key in ("", ".tied", ".not_persistent", ".inner_copies")),
     "derive_seed(_, 'view')",
     *(f"checkpoint /samples/train/losses{kind}" for kind in ("", " is array")),
     *(f"checkpoint /samples/{origin}/{key}" for origin in ("train", "eval") for key in ("disputes", "means")),

@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 
 import pytest
+import torch
 from harness import ATTENTION, CNN, MLP, WLAB, OnlyExperimentService, command
 from textual import events
 from textual.screen import ModalScreen
@@ -717,6 +718,24 @@ def test_the_history_pane_shows_the_disk_use_and_cleans_after_a_preview(serve, u
         await user.press("enter")
         assert len(run.checkpoints()) == 2
         await user.until(f"{run.history().disk_bytes / 2**10:,.0f} KiB")
+
+
+def test_the_history_pane_exports_a_checkpoint(serve, use, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = serve(MLP)
+    first = run.weights(0, [0]).weights[0]
+    run.step(2)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("5")
+        await user.until("checkpoints take")
+        await user.press("home", "x")
+        await user.until("Checkpoint 1, at step 0")
+        await user.press("enter", "enter")
+        await user.until("step 0: Wrote model.pt")
+
+    assert torch.load("model.pt")["1.weight"][0].tolist() == first
 
 
 def test_going_back_past_a_spike(serve, use):

@@ -10,7 +10,6 @@ import typer
 from wlab.cli import tables
 from wlab.cli.session import DryRun, Session, Yes, client_command, describe, folder_command, say
 from wlab.errors import Refused, WlabError
-from wlab.sizes import byte_size
 
 _MAX_UNCONFIRMED_OVERSHOOT = 100  # steps by which a restore may go back further than it was asked to
 
@@ -93,25 +92,32 @@ def restore(
     session.reply(session.client.restore(id, step=step, back=back, exact=exact, dry_run=dry_run))
 
 
-@client_command
+@folder_command
 def export(
     session: Session,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A file on this machine: NAME.pt2 or NAME.safetensors.")],
+    out: Annotated[
+        str, typer.Argument(metavar="OUT", help="A file on this machine: .onnx, .pt2, .pt or .safetensors.")
+    ],
+    checkpoint: Annotated[
+        int | None, typer.Option(metavar="ID", help="The model as it was at this checkpoint.")
+    ] = None,
+    ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
+    ema_name: Annotated[str | None, typer.Option(metavar="NAME", help="Which average, if there are several.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Replace an existing file without asking.")] = False,
 ) -> None:
-    """Write the current model to a file, for use without wlab.
+    """Write the model to a file, for use without wlab.
 
-    A .pt2 file is the whole program, and needs only torch. A .safetensors file is the state dict.
+    A .onnx file runs in ONNX Runtime, and a .pt2 file needs only torch. A .pt or .safetensors file is the state dict.
 
     \b
     Example:
-      wlab export pruned.pt2
+      wlab export pruned.onnx
+      wlab export best.pt --run-dir wlab-runs/model --checkpoint 4 --ema
     """
+    from wlab.client.files import describe_export
+
     asking = os.path.isfile(out) and not yes and sys.stdin.isatty() and sys.stderr.isatty()
     if asking and not typer.confirm("That file exists. Replace it?", err=True):
         raise WlabError("Nothing was written.", code="cancelled")
-    file = session.client.export(out)
-    path = repr(file.path)
-    use = f"torch.export.load({path}).module()" if file.format == "pt2" else f"wlab.load_into(model, {path})"
-    wrote = f"{file.run}, step {file.step:,}: Wrote {file.path} ({byte_size(file.size)})."
-    session.show(file, lambda: say("\n  ".join([wrote, *file.notes, f"Load it with {use}"])))
+    file = session.client.export(out, checkpoint=checkpoint, ema=ema_name or ema)
+    session.show(file, lambda: say("\n  ".join(describe_export(file))))

@@ -139,14 +139,19 @@ class Client(Data, WeightOperations, Debugging, Recipes, Rules):
                 curves.setdefault(series.name, {}).update(zip(series.steps, series.values))
         return curves
 
-    def export(self, path: str | os.PathLike[str]) -> results.Export:
-        """Write the model to a `.pt2` or `.safetensors` file on this machine. An existing file is replaced."""
+    def export(
+        self, path: str | os.PathLike[str], *, checkpoint: int | None = None, ema: bool | str = False
+    ) -> results.Export:
+        """Write the model to a `.onnx`, `.pt2`, `.pt` or `.safetensors` file on this machine, replacing any old one.
+
+        `checkpoint` takes the model as it was then. `ema` takes the average of the weights, and may be its name.
+        """
         from pathlib import Path
 
         from wlab.client import files
 
         target = Path(path).expanduser()
-        request = pb.ExportRequest(format=files.format_of(target))
+        request = files.export_request(target, checkpoint, ema)
         return files.write(target, self._stream("Export", request, pb.ExportChunk))
 
     def pause(self) -> Reply:

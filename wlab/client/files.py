@@ -11,14 +11,35 @@ from typing import Any
 from wlab.client.results import Export
 from wlab.errors import NoServer, Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.sizes import byte_size
+
+_FORMATS = {".onnx": "onnx", ".pt2": "pt2", ".pt": "pt", ".pth": "pt", ".safetensors": "safetensors"}
 
 
 def format_of(path: Path) -> str:
-    if (kind := path.suffix.lower()[1:]) not in ("pt2", "safetensors"):
+    if (suffix := path.suffix.lower()) not in _FORMATS:
         raise UsageError(
-            f"Cannot tell a format from {str(path)!r}. End the name in .pt2 or .safetensors.", code="invalid_value"
+            f"Cannot tell a format from {str(path)!r}. End the name in .onnx, .pt2, .pt or .safetensors.",
+            code="invalid_value",
         )
-    return kind
+    return _FORMATS[suffix]
+
+
+def export_request(path: Path, checkpoint: int | None, ema: bool | str) -> pb.ExportRequest:
+    if checkpoint is not None and (type(checkpoint) is not int or not 0 <= checkpoint < 2**63):
+        raise UsageError(f"{checkpoint!r} is not a checkpoint's id. See `wlab checkpoints`.", code="invalid_value")
+    name = ema if isinstance(ema, str) else ""
+    return pb.ExportRequest(format=format_of(path), checkpoint=checkpoint, ema=bool(ema), ema_name=name)
+
+
+def describe_export(file: Export) -> list[str]:
+    path = repr(file.path)
+    loaders = {"onnx": f"onnxruntime.InferenceSession({path})", "pt2": f"torch.export.load({path}).module()"}
+    return [
+        f"{file.run}, step {file.step:,}: Wrote {file.path} ({byte_size(file.size)}).",
+        *file.notes,
+        f"Load it with {loaders.get(file.format, f'wlab.load_into(model, {path})')}",
+    ]
 
 
 @contextmanager

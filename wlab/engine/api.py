@@ -29,7 +29,7 @@ from wlab.engine.inspection.doctor.checkup import Checkup, is_checked
 from wlab.engine.inspection.doctor.data import HELD_OUT
 from wlab.engine.inspection.doctor.progress import why_loss_is_not_progress
 from wlab.engine.inspection.doctor.ranks import input_checksums
-from wlab.engine.inspection.export import export
+from wlab.engine.inspection.export.formats import Exported, StoredNetwork, export, export_stored
 from wlab.engine.inspection.recipe_report import describe_recipe
 from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.evaluation import Evaluated
@@ -75,6 +75,9 @@ __all__ = [  # noqa: RUF022
     "module_graph",
     "describe_recipe",
     "export",
+    "export_stored",
+    "Exported",
+    "StoredNetwork",
     "Watchpoint",
     "format_metrics",
     # Calling the step boundary from a user's own loop

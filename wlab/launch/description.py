@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wlab.engine.api import State
+from wlab.surgery.exported_weights import stored_keys
 
 _SECRET = re.compile(r"(^|[^a-z])(token|key|apikey|secret|password|passwd|credentials?|auth)$", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
@@ -22,6 +23,8 @@ def of(state: State, file: Path) -> dict[str, Any]:
     }
     if state.class_names and len(state.class_names) <= _MAX_CLASS_NAMES:
         meta["class_names"] = state.class_names
+    if state.has("network"):
+        meta[stored_keys.META_KEY] = stored_keys.keys_of(state.network).to_dict()
     if sys.argv and os.path.basename(sys.argv[0]) == file.name:
         meta["arguments"] = without_secrets(sys.argv[1:])
     return meta

@@ -75,7 +75,7 @@ def replay(
     end = max([*(edit.step for edit in entries), *(checkpoint.step for checkpoint in saved), *losses])
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wlab-replay-")))
-        options = _options(meta, scratch / "run", file, device)
+        options = options_of(meta, scratch / "run", file, device)
         host = launch(options).host
         stack.callback(host.close)
         stack.callback(host.run.close, save=False)
@@ -93,7 +93,8 @@ def replay(
     return result
 
 
-def _options(meta: dict[str, Any], run_dir: Path, file: str | None, device: str | None) -> Options:
+def options_of(meta: dict[str, Any], run_dir: Path, file: str | None, device: str | None) -> Options:
+    """How the run was started. This also goes to its directory, and sets its thread count."""
     launched = meta.get("launch", {"file": meta["file"], "flags": meta["flags"]})
     target = launched["file"] if file is None else os.path.abspath(file)
     if not os.path.isfile(target) and not os.path.isfile(target.rpartition(":")[0]):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from wlab import layer_patterns
 from wlab.errors import Refused
 from wlab.health import PREFIX, without_old
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.run_folders import exporting
 from wlab.server.history_service import HistoryService
 from wlab.storage import headers, old_metrics, queries
 from wlab.storage.database import DatabaseReader
@@ -89,6 +91,9 @@ class FolderService(HistoryService):
             for m in modules
         ]
         return pb.Layers(layers=self._with_statistics([x for x in layers if request.all or not x.is_other]))
+
+    def Export(self, request: pb.ExportRequest, context: Any) -> Iterator[pb.ExportChunk]:
+        return exporting.chunks(self.reader, self._metrics_log.lineage.path, self._status, request)
 
     @cached_property
     def _samples(self) -> "StoredSamples":

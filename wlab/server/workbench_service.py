@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wlab.engine.api import State, commands, describe_recipe, export, layer_table, reads
+from wlab.engine.api import Exported, State, StoredNetwork, commands, describe_recipe, export, layer_table, reads
 from wlab.errors import Refused, WlabError
 from wlab.health import without_old
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -139,16 +139,23 @@ class WorkbenchService(HistoryService, SampleService, AdviceService, DebuggerSer
         return translation.reply(self._handle.ask(command, context))
 
     def Export(self, request: pb.ExportRequest, context: Context) -> Iterator[pb.ExportChunk]:
-        def write(state: State) -> Any:
-            return export(state, request.format, self._run.history.database.path)
+        history = self._run.history
+        ema = request.ema_name if request.ema or request.ema_name else None
+
+        def write() -> Exported:
+            folder, stored = history.database.path, None
+            if request.HasField("checkpoint"):
+                checkpoint = self._handle.read(lambda _: history.checkpoints.find(request.checkpoint), context)
+                stored = StoredNetwork.read(folder, checkpoint)
+            return self._handle.read_head(lambda state: export(state, request.format, folder, stored, ema), context)
 
         for _ in self._handle.polls(context, follow=False):
             try:
-                file = self._handle.read_head(write, context)
+                file = write()
+                data = file.data()
             except WlabError as error:
                 yield pb.ExportChunk(**translation.refusal(error))
                 return
-            data = file.data()
             yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
             for start in range(0, len(data), _CHUNK_BYTES):
                 yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])

@@ -15,7 +15,7 @@ from torch import nn
 
 import wlab
 from wlab import UsageError
-from wlab.surgery import exported_weights
+from wlab.surgery.exported_weights import writing
 
 
 def edited(run):
@@ -57,10 +57,12 @@ def test_every_architecture_loads_into_a_fresh_model(tmp_path, name):
     network = zoo.network_of(model, x)
     for layer in network.layers[:-1]:
         zoo.grow(network, layer.id, 1)
-    tensors, metadata = exported_weights.contents(network)
-    save_file(tensors, tmp_path / "model.safetensors", metadata)
-    fresh = wlab.load_into(architectures.MODELS[name]().double(), tmp_path / "model.safetensors")
-    assert torch.equal(zoo.outputs(fresh, x), zoo.outputs(model, x))
+    (tmp_path / "model.safetensors").write_bytes(writing.as_safetensors(writing.contents(network)))
+    (tmp_path / "model.pt").write_bytes(writing.as_pt(writing.contents(network)))
+    torch.save(model.state_dict(), tmp_path / "without_sizes.pt")
+    for file in ("model.safetensors", "model.pt", "without_sizes.pt"):
+        fresh = wlab.load_into(architectures.MODELS[name]().double(), tmp_path / file)
+        assert torch.equal(zoo.outputs(fresh, x), zoo.outputs(model, x)), file
 
 
 def test_a_compiled_model_and_named_inputs(serve, tmp_path):
@@ -94,7 +96,7 @@ def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_reported(serv
     run = serve("""
         class Net(nn.Linear):
             def forward(self, x, targets=None):
-                scores = super().forward(x.view(len(x), -1))
+                scores = super().forward(x.view(int(x.size(0)), -1))
                 return scores, None if targets is None else F.cross_entropy(scores, targets)
 
         model = Net(36, 3)
@@ -105,7 +107,7 @@ def test_positional_targets_are_left_out_and_a_fixed_batch_size_is_reported(serv
     (tmp_path / "model.pt2").touch(0o600)
     takes, warning = run.export(tmp_path / "model.pt2").notes
     assert "float32 [3, 1, 6, 6]" in takes
-    assert "x.size(0)" in warning
+    assert "only this batch size" in warning
     assert (tmp_path / "model.pt2").stat().st_mode & 0o777 == 0o600
     (tmp_path / "loop.pt2").symlink_to("loop.pt2")
     with refused("file_unwritable"):
@@ -127,7 +129,7 @@ def test_a_failed_export_leaves_the_old_file(serve, tmp_path):
     with refused("export_failed", r"model\.py:\d+.*safetensors"):
         run.export(folder / "model.pt2")
     with refused("invalid_value", r"\.pt2.*\.safetensors", kind=UsageError):
-        run.export(folder / "model.pth")
+        run.export(folder / "model.h5")
     with refused("file_unwritable", "model.safetensors"):
         run.export(folder / "missing" / "model.safetensors")
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("model.pt2", "older")]

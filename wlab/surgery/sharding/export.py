@@ -1,4 +1,4 @@
-"""Writes a sharded model's weights as one safetensors file. Rank 0 holds one tensor at a time."""
+"""Gathers a sharded model's weights for an export."""
 
 import json
 from typing import IO
@@ -7,17 +7,27 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from wlab.surgery import exported_weights
+from wlab.surgery.exported_weights import writing
 from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.sharding.shards import Block, block_of, is_first_replica, is_sharded, local
 
 
-def write(network: ShardedNetwork, file: IO[bytes]) -> None:
+def contents(network: ShardedNetwork) -> writing.Contents:
+    """All the weights at once, in rank 0's host memory."""
     with network.units.without_fsdp():
-        tensors = exported_weights.tensors_of(network.model)
+        tensors = writing.tensors_of(network.model)
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    copies = {key: gathered(network, tensor) for key, tensor in distinct.items()}
+    return writing.Contents({name: copies[id(t)] for name, t in tensors.items()}, writing.metadata_of(network))
+
+
+def write(network: ShardedNetwork, file: IO[bytes]) -> None:
+    """Write a safetensors file. Rank 0 holds one tensor at a time."""
+    with network.units.without_fsdp():
+        tensors = writing.tensors_of(network.model)
     # The widest types come first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    header: dict[str, object] = {"__metadata__": exported_weights.metadata_of(network)}
+    header: dict[str, object] = {"__metadata__": writing.metadata_of(network)}
     end = 0
     for name in names:
         tensor = tensors[name]
@@ -40,7 +50,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 def gathered(network: ShardedNetwork, tensor: Tensor) -> Tensor:
     """A whole copy on the CPU of one of the model's tensors."""
     if not is_sharded(tensor):
-        return tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return writing.host_copy(tensor)
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     for block, shard in filter(
         None, network.ranks.collect(_own_shard, list(network.units.parameters).index(id(tensor)))

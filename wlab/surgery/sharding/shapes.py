@@ -1,13 +1,15 @@
 """Gives a model the shapes of an edited one, ahead of `fully_shard`."""
 
 import os
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from wlab.errors import Refused
-from wlab.surgery import exported_weights
-from wlab.surgery.exported_weights import Model
+from wlab.surgery.exported_weights.loading import Model, set_sizes
+from wlab.surgery.exported_weights.matching import match
+from wlab.surgery.exported_weights.reading import read_weights
 from wlab.surgery.layers import unwrap
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.surgery.sharding.units import units_of
@@ -25,20 +27,16 @@ def load_shapes(model: Model, path: str | os.PathLike[str]) -> Model:
         raise TypeError(f"load_shapes takes an nn.Module and then a path, not {type(model).__name__} first")
     if units_of(model):
         raise Refused("The model is sharded already. Call load_shapes before fully_shard.", code="weights_mismatch")
-    shapes, settings = exported_weights.read_shapes(os.fspath(path))
     inner = unwrap(model)
-    live = exported_weights.tensors_of(inner)
-    exported_weights.require_same_names(shapes, live, path)
+    matches, settings = match(inner, read_weights(Path(path).expanduser()), path)
     with Transaction() as tx:
-        resized = set()
-        for name, shape in shapes.items():
-            tensor = live[name]
-            exported_weights.require_same_rank(name, tensor, shape, path)
-            if list(tensor.shape) != shape:
+        old_shapes = {}
+        for _, tensor, saved in matches:
+            if tensor.shape != saved.shape:
                 values = tensor.detach()
-                for axis, size in enumerate(shape):
+                for axis, size in enumerate(saved.shape):
                     values = values.index_select(axis, torch.arange(size, device=values.device) % values.shape[axis])
+                old_shapes[id(tensor)] = tuple(tensor.shape)
                 tx.set_attribute(tensor, "data", values)
-                resized.add(id(tensor))
-        exported_weights.set_sizes(tx, inner, settings, resized)
+        set_sizes(tx, inner, settings, old_shapes)
     return model

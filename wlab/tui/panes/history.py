@@ -2,15 +2,16 @@
 
 import os
 from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from wlab.client import history_tree
+from wlab.client import files, history_tree
 from wlab.client.formatting import figure, main_measure
 from wlab.client.replay import replay
-from wlab.client.results import History, Replay
+from wlab.client.results import Export, History, Replay
 from wlab.errors import NoServer, WlabError
 from wlab.operations import OPERATIONS
 from wlab.sizes import byte_size
@@ -18,7 +19,7 @@ from wlab.tui.panes.base import Pane
 from wlab.tui.request import Request
 from wlab.tui.session import Session
 from wlab.tui.widgets.charts import Charts
-from wlab.tui.widgets.dialogs import Confirm, Dialog
+from wlab.tui.widgets.dialogs import Confirm, Dialog, Menu, Prompt
 from wlab.tui.widgets.grid import Column, Grid, Row
 
 _COLUMNS = (
@@ -38,6 +39,7 @@ class HistoryPane(Pane):
         Binding("enter,r", "restore", "Restore", tooltip="Go back to the checkpoint, or read the edit"),
         Binding("space", "mark", "Overlay", tooltip="Keep this branch in the chart, or drop it"),
         Binding("m", "metric", "Metric", tooltip="Chart the next metric"),
+        Binding("x", "export", "Export", tooltip="Write the model, or the checkpoint's, to a file"),
         Binding("X", "clean", "Clean", tooltip="Free disk space by removing automatic checkpoints"),
         Binding("P", "replay", "Replay", tooltip="Train the run again, and check that the result is bit-identical"),
     ]
@@ -113,6 +115,42 @@ class HistoryPane(Pane):
             self.session.steer(request, preview=True)
         elif node and node.kind == "edit":
             self.app.push_screen(Dialog(f"Edit {node.id}, at step {node.step:,}", node.text))
+
+    def action_export(self) -> None:
+        node = self.lines[self.grid.cursor].node if self.lines else None
+        sources: dict[str, int | None] = {"The model now": None}
+        if node and node.kind == "checkpoint":
+            sources = {f"Checkpoint {node.id}, at step {node.step:,}": node.id} | sources
+        choices = [
+            (f"{source}{', with its EMA weights' if ema else ''}", checkpoint, ema)
+            for source, checkpoint in sources.items()
+            for ema in (False, True)
+        ]
+        self.app.push_screen(Menu("Export", [(choice[0], partial(self._ask_for_file, *choice)) for choice in choices]))
+
+    def _ask_for_file(self, title: str, checkpoint: int | None, ema: bool) -> None:
+        session = self.session
+
+        def checked(text: str) -> str:
+            files.format_of(Path(text))
+            return text
+
+        def done(file: Export) -> None:
+            session.notices.show("applied", " ".join(files.describe_export(file)))
+
+        def start(path: str) -> None:
+            session.notices.show("pending", f"Export {path}")
+            call = partial(session.client.export, path, checkpoint=checkpoint, ema=ema)
+            session.connection.send(call, done, session.read_failed, slow=True)
+
+        def confirm(path: str) -> None:
+            if os.path.isfile(os.path.expanduser(path)):
+                self.app.push_screen(Confirm("Replace the file", f"{path} exists.", partial(start, path)))
+            else:
+                start(path)
+
+        hint = "A file on this machine, ending in .onnx, .pt2, .pt or .safetensors."
+        self.app.push_screen(Prompt(title, hint, checked, confirm, "model.pt"))
 
     def action_clean(self) -> None:
         self.session.steer(Request("Clean the run folder", None, self.session.client.clean), preview=True)
