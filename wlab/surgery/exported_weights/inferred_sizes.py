@@ -6,12 +6,13 @@ its name, and how the module's code uses it.
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from wlab.surgery.exported_weights.attribute_uses import HEAD_COUNT, uses_in
+from wlab.surgery.exported_weights.attribute_uses import HEAD_COUNT, Uses, uses_in
 from wlab.surgery.exported_weights.resized_attention import OldShapes, Size, attention_in, size_along
 from wlab.surgery.exported_weights.writing import Settings
 from wlab.surgery.isolation import is_users, own_attributes
@@ -40,7 +41,7 @@ def infer_sizes(model: nn.Module, old_shapes: OldShapes) -> Inferred:
 class _Inference:
     def __init__(self, model: nn.Module, old_shapes: OldShapes) -> None:
         self._model, self._old_shapes = model, old_shapes
-        self._uses = cache(uses_in)
+        self._uses: Callable[[type], Uses] = cache(uses_in)
         self._attention = {m: found for m in model.modules() if (found := attention_in(m, old_shapes))}
         self.doubts: list[str] = []
 

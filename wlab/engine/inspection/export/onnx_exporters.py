@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import TracerWarning
 from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from wlab.engine.inspection.export.dynamic_axes import Axes
@@ -72,7 +73,7 @@ def with_torchscript(model: FlatModel, inputs: list[Tensor], axes: Axes, outputs
 
     file: Any = io.BytesIO()
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.simplefilter("always", TracerWarning)
         torch.onnx.export(
             model.module,
             tuple(inputs),
@@ -83,7 +84,7 @@ def with_torchscript(model: FlatModel, inputs: list[Tensor], axes: Axes, outputs
             opset_version=_TRACING_OPSET,
             dynamo=False,
         )
-    traced = [warning for warning in caught if warning.category is torch.jit.TracerWarning]
+    traced = [warning for warning in caught if warning.category is TracerWarning]
     reads_values = any("Converting a tensor" in str(w.message) and not w.filename.startswith(_TORCH) for w in traced)
     return onnx.load_from_string(file.getvalue()), reads_values
 
