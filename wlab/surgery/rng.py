@@ -116,9 +116,16 @@ def seed_rngs(seed: int) -> None:
     random.seed(seed)
 
 
+def built_for_accelerator() -> torch.device | None:
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # a build of torch 2.6 for the CPU raises, where later ones give None
+        return None
+
+
 def _device_in_use() -> torch.device:
     """The accelerator if this process has begun to use it, since asking for its RNG state would initialise it."""
-    device = torch.accelerator.current_accelerator()
+    device = built_for_accelerator()
     if (
         device is None
         or not getattr(torch.get_device_module(device), "is_initialized", torch.accelerator.is_available)()

@@ -14,6 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from wlab.engine.data.dataset import DataSource, LoadFailure
 from wlab.surgery.layers import Ints
+from wlab.surgery.rng import built_for_accelerator
 
 _PR_SET_PDEATHSIG = 1
 
@@ -102,7 +103,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _can_pin() -> bool:
-    device = torch.accelerator.current_accelerator()
+    device = built_for_accelerator()
     return device is not None and device.type in ("cuda", "xpu") and torch.accelerator.is_available()
 
 
