@@ -122,7 +122,8 @@ def test_two_and_three_ranks_match_one_process(start, tmp_path):
     assert bits(load_file(tmp_path / "whole.safetensors")) == bits(weights | {"head.weight": saved["embed.weight"]})
     for checkpoint in (None, numbers[1]):
         two.run.export(tmp_path / "whole.pt", checkpoint=checkpoint)
-        assert bits(torch.load(tmp_path / "whole.pt")) == bits(load_file(tmp_path / "whole.safetensors"))
+        exported = {name: tensor.numpy() for name, tensor in torch.load(tmp_path / "whole.pt").items()}
+        assert bits(exported) == bits(load_file(tmp_path / "whole.safetensors"))
     for job, number in zip(jobs, numbers):
         job.run.unfreeze("gru")
         job.run.step(2)  # to the end of an epoch

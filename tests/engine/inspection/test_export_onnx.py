@@ -16,7 +16,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 6, 3, groups=6))
-        self.drop, self.out = nn.Dropout(), torch.compile(nn.Linear(24, 3), backend="eager")
+        self.drop, self.out = nn.Dropout(), nn.Linear(24, 3)
 
     def forward(self, image):
         with torch.autocast("cpu", enabled=AUTOCAST):

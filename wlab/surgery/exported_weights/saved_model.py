@@ -85,7 +85,7 @@ def tensors_replaced(model: nn.Module, replacements: dict[int, Tensor]) -> Itera
                 for name, tensor in list(tensors.items()):
                     if id(tensor) in replacements:
                         tx.set_item(tensors, name, replacements[id(tensor)])
-            if isinstance(module, nn.RNNBase):  # it keeps a list of its weights
+            if replacements and isinstance(module, nn.RNNBase):  # it keeps a list of its weights
                 tx.preserve_attributes(module)
                 module._init_flat_weights()
         yield tx

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from wlab.engine.inspection.export.dynamic_axes import Axes
 from wlab.engine.inspection.export.inference import Inference, adopt
+from wlab.surgery.rollback.transaction import Transaction
 
 _TORCH = os.path.dirname(torch.__file__)
 _TRACING_OPSET = 17
@@ -72,7 +74,7 @@ def with_torchscript(model: FlatModel, inputs: list[Tensor], axes: Axes, outputs
     import onnx
 
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
+    with _without_graph_dumps(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TracerWarning)
         torch.onnx.export(
             model.module,
@@ -87,6 +89,15 @@ def with_torchscript(model: FlatModel, inputs: list[Tensor], axes: Axes, outputs
     traced = [warning for warning in caught if warning.category is TracerWarning]
     reads_values = any("Converting a tensor" in str(w.message) and not w.filename.startswith(_TORCH) for w in traced)
     return onnx.load_from_string(file.getvalue()), reads_values
+
+
+@contextmanager
+def _without_graph_dumps() -> Iterator[None]:
+    """When the TorchScript exporter fails, it prints its whole graph from C++, into the script's output."""
+    with Transaction() as tx:
+        tx.set_attribute(torch._C, "_jit_onnx_log", lambda *parts: None)
+        yield
+        tx.rollback()
 
 
 def _dims_in(graph: Any) -> Iterator[Any]:
