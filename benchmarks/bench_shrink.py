@@ -85,6 +85,7 @@ def by_torch_pruning(model: nn.Module, share: float, *, taylor: bool, is_global:
             global_pruning=is_global,
             pruning_ratio=ratio,
             max_pruning_ratio=0.9,
+            round_to=None if attention else 4,  # as wlab does. Other widths are slow in ONNX Runtime
             ignored_layers=[[module for module in pruned.modules() if isinstance(module, nn.Linear)][-1]],
             num_heads={module.qkv: module.num_heads for module in attention},
             prune_num_heads=True,

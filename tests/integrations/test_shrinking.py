@@ -65,8 +65,7 @@ def test_each_style_of_loop(style, tmp_path):
         if style == "batches":
             yield from run.batches(steps=10_000)
         while True:
-            for x, y in [(X.clone(), Y)] if style in ("no loader", "freed batch") else loader:
-                yield x, y
+            yield from loader if has_loader else [(X.clone(), Y)]
 
     def loss_of(x, y):
         scores = model(x * 2 if style == "changed batch" else x)
@@ -78,7 +77,9 @@ def test_each_style_of_loop(style, tmp_path):
             theirs.lerp_(ours, 0.1)
 
     has_loader = style not in ("no loader", "freed batch")
-    with looping(tmp_path, model, batches, loss_of, loader if has_loader else None, average, style == "freed batch") as run:
+    with looping(
+        tmp_path, model, batches, loss_of, loader if has_loader else None, average, style == "freed batch"
+    ) as run:
         assert run.shrink(params=0.5, dry_run=True).changed
         run.step(20)
         before, parameters = bits(model), size(model)

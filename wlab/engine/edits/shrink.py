@@ -1,7 +1,5 @@
 """One round of a shrink in resolved form. `control/shrinking/` chooses the rounds."""
 
-from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, config_notes
-from wlab.surgery.reshaping.configs import config_sizes
 import base64
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +17,8 @@ from wlab.operations import OPERATIONS, Operation
 from wlab.surgery.layers import Part, plain_name
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping import plan
+from wlab.surgery.reshaping.configs import config_sizes
+from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, config_notes
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import code_of
 

@@ -1,6 +1,7 @@
 """Tells the user whether what their script saves can still be loaded after a reshape."""
 
 from typing import Any
+
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping.config_fields import transformers_models
 from wlab.surgery.reshaping.config_search import is_described

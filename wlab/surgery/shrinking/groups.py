@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
+from wlab.surgery.reshaping.config_fields import transformers_models
+from wlab.surgery.reshaping.configs import fits_config
 from wlab.surgery.tracing.graph import Coupling, Graph, scrambled
 
 _BLOCK_NUMBER = re.compile(r"^(.*\.)?[0-9]+\.")
@@ -33,6 +35,10 @@ class Group:
     def member_width(self) -> int:
         """Every layer of the group loses a multiple of this many neurons with each member."""
         return math.gcd(*(ids.shape[1] for ids in self.neurons.values()))
+
+    @property
+    def width(self) -> int:
+        return len(self.members) * self.member_width
 
 
 class Grouping:
@@ -101,10 +107,21 @@ def _digests(graph: Graph, classes: Ints) -> NDArray[np.uint64]:
     return digests
 
 
-def alike_in_blocks(groups: list[Group], *, any_width: bool) -> list[list[Group]]:
-    """Join the groups that play the same part in each of a model's numbered blocks."""
-    sets = defaultdict(list)
+def alike_in_blocks(network: Network, groups: list[Group]) -> list[list[Group]]:
+    """Join the groups that play the same part in each of a model's numbered blocks.
+
+    A Transformers config has one field for the residual stream and for a pooler that is as wide, so those are joined
+    too. If no config describes the model, blocks whose widths differ are joined, so that they become alike again.
+    """
+    has_config, is_described = bool(transformers_models(network.model)), fits_config(network)
+    sets: dict[object, list[Group]] = defaultdict(list)
     for group in groups:
-        parts = [(_BLOCK_NUMBER.sub("", x.name), x.inputs, ids.shape[1]) for x, ids in group.neurons.items()]
-        sets[any_width or len(group.members), tuple(parts)].append(group)
+        parts = tuple((_BLOCK_NUMBER.sub("", x.name), x.inputs, ids.shape[1]) for x, ids in group.neurons.items())
+        is_in_blocks = all(_BLOCK_NUMBER.match(layer.name) for layer in group.neurons)
+        if not is_described:
+            sets[parts].append(group)
+        elif has_config and not is_in_blocks and group.removable.any():
+            sets[group.width].append(group)
+        else:
+            sets[group.width, parts].append(group)
     return list(sets.values())

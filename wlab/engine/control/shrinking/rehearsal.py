@@ -19,7 +19,7 @@ from wlab.surgery.shrinking.groups import Group, Grouping, alike_in_blocks
 from wlab.surgery.shrinking.importance import Importance
 
 _NOT_THE_GROUPS_FAULT = ("out_of_memory", "interrupted")
-_NO_CONFIG = "the model's config cannot describe that size"
+_NO_CONFIG = "the model's config cannot describe that size."
 # For each group of a set, the keys of the neurons that go in each of its layers. Their ids move as others go.
 _Chosen = list[tuple[Group, dict[Layer, Ints]]]
 
@@ -53,7 +53,7 @@ class Rehearsal:
         sets = [[group] for group in groups]
         if goal.uniform:
             usable = set(groups)
-            sets = [s for s in alike_in_blocks(grouping.groups, any_width=not fits_config(network)) if usable >= set(s)]
+            sets = [s for s in alike_in_blocks(network, grouping.groups) if usable >= set(s)]
         costs = Costs(network, goal.measure, grouping, sets)
         removals = choice.choose(sets, costs, grouping.importance(importance), size, goal.final_size, goal.multiple)
         chosen = [
@@ -95,8 +95,8 @@ class Rehearsal:
             self.removals.append(removal)
 
     def _set_aside(self, groups: list[Group], grouping: Grouping, why: str) -> None:
-        goal, names = self.goal, [group.name for group in groups]
-        if all(grouping.can_be_square(group) and group.name not in goal.square for group in groups):
+        goal = self.goal
+        if names := [g.name for g in groups if grouping.can_be_square(g) and g.name not in goal.square]:
             self.goal = replace(goal, square=goal.square + names)
         else:
-            self.goal = replace(goal, refused=goal.refused | dict.fromkeys(names, why))
+            self.goal = replace(goal, refused=goal.refused | {group.name: why for group in groups})
