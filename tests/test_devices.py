@@ -83,6 +83,7 @@ def test_a_served_run_shows_what_it_shows_on_the_cpu(tmp_path):
             lambda run: run.prune(1, [0]),
             lambda run: run.zero(0, [2]),
             lambda run: run.sort(0, "weight_norm"),
+            lambda run: run.shrink(flops=0.8, steps=3),
             lambda run: run.deny([3]),
             lambda run: run.undo(),
             lambda run: run.evaluate(),
@@ -91,7 +92,7 @@ def test_a_served_run_shows_what_it_shows_on_the_cpu(tmp_path):
             edit(run)
         run.restore(run.checkpoint().checkpoint)
         rows = [(s.label, s.prediction, s.loss) for s in run.samples()]
-        neurons = [(n.trigger_rate, n.weight_difference) for n in run.neurons(0)]
+        neurons = [(n.trigger_rate, n.weight_difference, n.importance) for n in run.neurons(0)]
         results.append([*sum(rows, ()), *sum(neurons, ()), *run.metrics()["train-acc"].values()])
         run.close()
     assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-5)
@@ -207,6 +208,7 @@ def test_steering_an_own_loop(tmp_path):
     with own_loop(tmp_path, model.to(DEVICE), optimizer, loader) as run:
         run.step(1)
         run.prune(0, [1])
+        assert run.shrink(flops=0.8).changed
         run.step(199)
         assert all(row.loss < 5 for row in run.samples())
         average, lines = syncs_per_step(run, 160)

@@ -10,6 +10,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -89,8 +90,11 @@ def nan(page):
 
 def shrink(page):
     page.finish()
-    exported = load_file("small.safetensors")
-    assert (len(exported["conv2.weight"]), len(exported["hidden.weight"])) == (21, 36)
+    import onnxruntime
+
+    scores = onnxruntime.InferenceSession("small.onnx").run(None, {"x": np.zeros((7, 1, 8, 8), np.float32)})[0]
+    assert scores.shape == (7, 10) and sum(layer["flops"] for layer in answer("wlab layers")) < 0.33 * 636_864
+    assert answer("wlab eval")["values"]["eval-acc"] > 93
 
 
 def ssh(page):

@@ -25,6 +25,8 @@ ADDED_KEYS = {
     "derive_seed('seen', 0)",
     "checkpoint /tokens",
     "checkpoint /rules",
+    "checkpoint /shrink",
+    "checkpoint /neurons/importance_batches",
     "meta data_reading",
     *(f"meta state_dict_keys{key}" for key in ("", ".tied", ".not_persistent", ".inner_copies")),
     "derive_seed(_, 'view')",

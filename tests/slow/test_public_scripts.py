@@ -8,6 +8,8 @@ from forked_scripts import Witnessed, freeze_and_prune, on_two_ranks, run_to_end
 from harness import refused, wait_for
 from public_scripts import PUBLIC, SAMPLES, SCRIPTS, WORDS
 
+from wlab.text import code_of
+
 pytestmark = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"the public scripts are not in {PUBLIC}")
 STRICT = ["--strict"]
 DENIED = {1, 6, 7, 18}
@@ -52,6 +54,21 @@ def test_it_survives_a_freeze_and_a_prune_and_obeys_a_denial(name, tmp_path):
         if script.has_dataset:
             run.step(2)
             assert {i for batch in process.trained_on()[start:] for i in batch} == set(range(SAMPLES)) - DENIED
+        process.stop()
+
+
+def test_nanogpt_shrinks_and_its_own_checkpoint_loads_into_a_fresh_model(tmp_path):
+    script = SCRIPTS["nanoGPT"]
+    with Witnessed(copied(script, tmp_path), script.endless, [*STRICT, "--paused"]) as process:
+        run = process.connect()
+        run.step(2)
+        reply = run.shrink(flops=0.3, steps=4)
+        assert reply.values["flops"] <= 0.3 * reply.values["flops_before"]
+        assert "needs_load_into" in map(code_of, reply.notes)
+        fresh = "__import__('wlab').load_into(GPT(GPTConfig(**model_args)), 'out/ckpt.pt')"
+        sizes = "[list(p.shape) for p in {}.parameters()]"
+        assert process.peek(sizes.format(fresh)) == process.peek(sizes.format("raw_model"))
+        assert process.peek(f"{fresh}(X, Y)[1].item()") < 5
         process.stop()
 
 

@@ -284,6 +284,26 @@ def test_an_edit_chosen_before_another_change_of_shape_is_refused(serve, use, ch
         assert (run.bits(), run.layers()[0].frozen, user.model.marks) == (before, 0, set())
 
 
+def test_shrinking_shows_its_plan_and_its_progress(serve, use):
+    run = serve(CNN)
+    run.step(3)
+    parameters = run.status().parameters
+
+    @use(run.address)
+    async def _(user):
+        await user.press("2", "X")
+        await user.answer("--params 150%")
+        assert "above 0% and below 100%" in user.words
+        await user.answer("--params 50% --steps 100000")
+        assert user.confirming and "neurons 12 ->" in user.words and run.status().parameters == parameters
+        await user.pilot.press("enter")
+        await user.until("Shrinking:")
+        await user.pilot.press("X")
+        await user.until(lambda: user.confirming)
+        await user.press("enter")
+        assert run.until("paused").shrink is None and run.status().parameters < parameters
+
+
 def test_an_edit_is_pending_until_the_step_ends(serve, use):
     gate = """
         import threading

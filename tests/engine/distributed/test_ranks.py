@@ -80,6 +80,7 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
         lambda run: run.sort(0, "weight_norm"),
         lambda run: run.prune(0, [3, 5]),
         lambda run: run.grow(1, 3),
+        lambda run: run.shrink(flops=0.7),
         lambda run: run.restore(1),
         lambda run: run.set(lr=0.02, batch_size=24),
         lambda run: run.deny("0-30"),
@@ -148,7 +149,7 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
         lambda: run.prune(1, [0], dry_run=True),
         lambda: run.sort(0, "weight_norm"),
         lambda: run.reinit(1, [1]),
-        lambda: run.prune(1, [0]),
+        lambda: (run.prune(1, [0]), run.shrink(flops=0.8, steps=2)),
         lambda: run.restore(checkpoint),
     ):
         edit()
@@ -156,14 +157,14 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     run.watch("max > -1", "0")
     run.step(3)
     (hit,) = run.status().suspension.hits
-    assert (hit.step, hit.rank, hit.module) == (43, 0, "0") and "also hit on rank 1" in hit.message
+    assert (hit.step, hit.rank, hit.module) == (45, 0, "0") and "also hit on rank 1" in hit.message
     run.unwatch()
     run.step(2)
     run.stop()
     assert run.end() == 0, run.err
     first, second = ([line[0] for line in own] for own in notes(tmp_path))
-    assert first == second and len(first) == 56
-    assert len(set(first)) == 54  # every step moved the weights, but for the two at a learning rate of 0
+    assert first == second and len(first) == 58
+    assert len(set(first)) == 56  # every step moved the weights, but for the two at a learning rate of 0
 
 
 def test_metrics_and_denials_under_fsdp(torchrun, tmp_path):
