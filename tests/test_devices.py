@@ -392,7 +392,8 @@ def test_a_fused_optimizer_needs_no_sync_and_a_nan_changes_nothing(tmp_path, kin
         results.append((at_fault, run.read(state_of_run), run.metrics()["train-loss"], records))
         run.close()
     assert results[1] == results[0]
-    assert syncs == [8 + 1, 2 + 1]  # the debugger captures the last two steps of a `wlab step`, and the pause has one
+    # The debugger captures the last two steps of a `wlab step`, one measures the importance, and the pause has one.
+    assert syncs == [8 + 1, 2 + 1 + 1]
 
 
 # CUDA graphs

@@ -1,6 +1,7 @@
 """What was released keeps working: its names, flags and JSON keys, its client, and its run folders."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,8 @@ ADDED_KEYS = {
     "checkpoint /tokens",
     "checkpoint /rules",
     "checkpoint /shrink",
+    *(f"checkpoint /neurons/arrays/N/importance{kind}" for kind in ("", " is array")),
+    "derive_seed(_, 'shrink', _)",
     "checkpoint /neurons/importance_batches",
     "meta data_reading",
     *(f"meta state_dict_keys{key}" for key in ("", ".tied", ".not_persistent", ".inner_copies")),
@@ -66,7 +69,7 @@ def test_the_public_surface_is_still_there_and_the_stored_keys_are_the_same(tmp_
     json_keys = inventory.run_session(tmp_path)
     assert sorted(stored("surface.txt") - inventory.public_surface(json_keys)) == []
     keys = {key.replace("old\t", "") for key in inventory.stored_keys(tmp_path / "run")}
-    assert sorted(keys) == sorted(stored("stored_keys.txt") | ADDED_KEYS)
+    assert keys == stored("stored_keys.txt") | ADDED_KEYS
 
 
 def train_on(folder, source):
@@ -80,7 +83,8 @@ def train_on(folder, source):
     tensors = bits_of_file(max(folder.glob("run/checkpoints/*.safetensors")))
     # The release went on gathering evidence about a sample's label after it had been relabelled.
     evidence = {f"samples/train/{name}" for name in ("judged", "margin_sum", "decoy_sum", "rival", "votes")}
-    return {n: bits for n, bits in tensors.items() if f"checkpoint /{n}" not in ADDED_KEYS and n not in evidence}
+    added = {n for n in tensors if f"checkpoint /{re.sub('/[0-9]+/', '/N/', n)}" in ADDED_KEYS}
+    return {n: bits for n, bits in tensors.items() if n not in added | evidence}
 
 
 def test_a_released_run_resumes_to_the_same_bits_and_the_released_client_drives_this_server(released, tmp_path):

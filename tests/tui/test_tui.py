@@ -297,7 +297,7 @@ def test_shrinking_shows_its_plan_and_its_progress(serve, use):
         await user.answer("--params 50% --steps 100000")
         assert user.confirming and "neurons 12 ->" in user.words and run.status().parameters == parameters
         await user.pilot.press("enter")
-        await user.until("Shrinking:")
+        await user.until(lambda: re.search(r"Shrinking: .* step [1-9]", user.words))
         await user.pilot.press("X")
         await user.until(lambda: user.confirming)
         await user.press("enter")

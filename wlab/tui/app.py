@@ -214,6 +214,8 @@ class Dashboard(App[None]):
         if old is None or newly_connected or (old.fault, old.suspension) != (status.fault, status.suspension):
             self._notice_bar.redraw()
             self._key_bar.redraw()
+        elif old.shrink != status.shrink:
+            self._notice_bar.redraw()
         self._status_bar.redraw()
         self._polls += 1
         if old is None or newly_connected or (old.branch, old.suspension) != (status.branch, status.suspension):

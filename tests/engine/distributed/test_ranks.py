@@ -157,7 +157,7 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     run.watch("max > -1", "0")
     run.step(3)
     (hit,) = run.status().suspension.hits
-    assert (hit.step, hit.rank, hit.module) == (45, 0, "0") and "also hit on rank 1" in hit.message
+    assert (hit.step, hit.rank, hit.module) == (43, 0, "0") and "also hit on rank 1" in hit.message
     run.unwatch()
     run.step(2)
     run.stop()
