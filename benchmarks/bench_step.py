@@ -58,7 +58,12 @@ def times_in(path: Path) -> np.ndarray:
 
 
 def compare(
-    title: str, ours: Sequence[str], theirs: Sequence[str], folder: Path, seconds: float, then: Callable[[], object] = list
+    title: str,
+    ours: Sequence[str],
+    theirs: Sequence[str],
+    folder: Path,
+    seconds: float,
+    then: Callable[[], object] = list,
 ) -> None:
     """Each side is what follows `python` on a command line. `then` is called once both have begun to train."""
     paths = folder / "ours.txt", folder / "theirs.txt"
@@ -72,7 +77,9 @@ def compare(
             processes.append(stack.enter_context(subprocess.Popen(command, **options)))
             stack.callback(processes[-1].kill)
         while min(len(times_in(path)) for path in paths) < WARM_UP:
-            assert all(process.poll() is None for process in processes), [p.with_suffix(".log").read_text() for p in paths]
+            assert all(process.poll() is None for process in processes), [
+                p.with_suffix(".log").read_text() for p in paths
+            ]
             time.sleep(0.5)
         then()
         edges = time.monotonic() + np.linspace(0, seconds, WINDOWS + 1)
@@ -133,7 +140,11 @@ def of_nanogpt(title: str, folder: Path, seconds: float) -> None:
 
 LINES = {
     "a bare loop against itself": of_model("bare", "cnn"),
-    **{f"{how} {name}": of_model(how, name) for name in ("cnn", "resnet18", "transformer", "mlp") for how in ("serve", "run")},
+    **{
+        f"{how} {name}": of_model(how, name)
+        for name in ("cnn", "resnet18", "transformer", "mlp")
+        for how in ("serve", "run")
+    },
     **{f"{how}, watching nan": of_model(how, "cnn", watch="nan") for how in ("serve", "run")},
     "run nanoGPT": of_nanogpt,
     "nanoGPT with TensorBoard": of_nanogpt,

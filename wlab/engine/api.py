@@ -34,7 +34,7 @@ from wlab.engine.inspection.recipe_report import describe_recipe
 from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
-from wlab.engine.training.losses import sample_losses_in, terms_of
+from wlab.engine.training.losses import MANY_CLASSES, sample_losses_in, terms_of
 from wlab.engine.training.micro_batches import join_results
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.parts import RNGPart
@@ -59,6 +59,7 @@ __all__ = [  # noqa: RUF022
     "SampleResults",
     "Samples",
     "sample_losses_in",
+    "MANY_CLASSES",
     "duplicates",
     "fixes",
     "names_of",

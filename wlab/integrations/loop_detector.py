@@ -34,6 +34,7 @@ from wlab.launch.own_loop import OwnLoopLauncher
 from wlab.surgery.layers import unwrap
 
 MAX_RUNS = 32  # of one script. One that makes a model for every task or client would otherwise fill the disk
+_TORCH_LOSSES = frozenset(getattr(nn, name) for name in nn.modules.loss.__all__ if "Linear" not in name)
 _EVALUATION = "the figures of your script's evaluation"
 _RECORDING = "`wlab eval`"
 _OUTSIDE_THE_LOOP = "The script trains outside its loop over `run.batches`, so wlab detaches. The script runs on."
@@ -160,7 +161,9 @@ class LoopDetector:
 
     def enters(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any] | None:
         """None for a module that is not the model's. Those that it calls come here in turn."""
-        if isinstance(module, DistributedDataParallel):
+        if type(module) in _TORCH_LOSSES or (
+            module not in self._members and isinstance(module, DistributedDataParallel)
+        ):
             return None
         if getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward":  # Lightning's way to its step
             return None
@@ -297,7 +300,8 @@ class LoopDetector:
     def after_backward(self) -> None:
         if self.tracker:
             self.tracker.after_backward()
-            self._checks.after_backward()
+            if self._checks.is_active:
+                self._checks.after_backward()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._opener.optimizer_made(optimizer)
@@ -332,7 +336,8 @@ class LoopDetector:
         if optimizer not in around and (followed := tracker.optimizers.followed.get(optimizer)):
             was_checked = self._checks.is_active
             tracker.after_update(followed)
-            self._checks.after_update(followed, was_checked)
+            if was_checked or self._checks.is_active:
+                self._checks.after_update(followed, was_checked)
             if self._short_run:
                 self._short_run.after_update(tracker)
         if not around:

@@ -71,6 +71,7 @@ class Patches:
         self._inside = False  # a forward pass of the model
         self._capturing = False  # the loop's thread is capturing a CUDA graph, in which a sync is an error
         self._captured_step = False  # and that has a backward pass or an update in it
+        self._steps_begun = 0  # of optimizers, since the last outermost one ended
         self._scaled: tuple[object, Any] = (None, None)
         self._uncompiled = torch.compiler.disable(lambda method, *args: method(*args))
         self._undo = ExitStack()
@@ -310,6 +311,7 @@ class Patches:
         if self._thread != threading.get_ident():
             self._captured_step |= self._capturing
             return None
+        self._steps_begun += 1
         is_positional = len(args) > 1 and callable(args[1])
         closure = args[1] if is_positional else kwargs.get("closure")
         if closure is None:
@@ -329,7 +331,10 @@ class Patches:
     @eager
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not is_compiling() and self._thread == threading.get_ident():
-            self.tell(self._listener.after_update, optimizer, _stepping(sys._getframe(1).f_back))
+            around = [] if self._steps_begun == 1 else _stepping(sys._getframe(1).f_back)
+            if not around:
+                self._steps_begun = 0
+            self.tell(self._listener.after_update, optimizer, around)
 
 
 @eager

@@ -6,6 +6,7 @@
 4. `serve` starts to answer requests, and to print the event log.
 """
 
+import gc
 import os
 import shlex
 import uuid
@@ -272,6 +273,7 @@ class RunHost:
 
     def start_server(self) -> None:
         assert self._server
+        gc.collect()  # the imports and the trace have made a full collection due, which would fall into a step
         self._server.start(self.run)
 
     def serve(

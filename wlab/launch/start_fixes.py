@@ -36,7 +36,7 @@ def apply(run: Run, fixes: Fixes) -> None:
     def report(done: Future[Any]) -> None:
         error = done.exception()
         if isinstance(error, WlabError) and error.code == "not_enough_data" and state.step < last_step:
-            run.after_next_step = attempt
+            run.boundary.after_next_step = attempt
         elif error:
             history.log("warning", f"The fixes were not applied. {error}")
         else:

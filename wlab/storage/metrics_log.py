@@ -22,6 +22,9 @@ _SAVE_SECONDS = 1.0
 _BUSY_SECONDS = 30.0  # another program may hold the database for so long without a warning
 
 
+StepPoints = tuple[int, int, dict[str, float]]  # a step, the samples seen by then, and values by name
+
+
 class Point(NamedTuple):
     id: int
     branch: int
@@ -69,9 +72,12 @@ class _Log:
         self.last = self._saved = 0 if is_older else database.last_id(table)
 
     def append(self, *fields: Any) -> None:
+        self.extend([fields])
+
+    def extend(self, rows: list[tuple[Any, ...]]) -> None:
         with self._lock:
-            self.unsaved.append((self.last + 1, *fields))
-            self.last += 1
+            self.unsaved += [(number, *fields) for number, fields in enumerate(rows, self.last + 1)]
+            self.last += len(rows)
 
     def insert(self, db: sqlite3.Connection) -> int:
         """Returns the number of rows, since more may be appended meanwhile."""
@@ -184,7 +190,7 @@ class MetricsLog(MetricsReader):
         self._digested = metric_digests.end(database)
         self._modules: list[layer_log.Module] | None = None  # of the last row of `layers`
         self.muted = False  # while retraining steps that are already recorded
-        self.aside: list[tuple[int, int, dict[str, float]]] | None = None  # if set, points go here and not to disk
+        self.aside: list[StepPoints] | None = None  # if set, points go here and not to disk
 
     def forget_after(self, step: int) -> None:
         """Drop this branch's points for steps that a crash has undone."""
@@ -201,15 +207,19 @@ class MetricsLog(MetricsReader):
         self._page, self._modules = (None, []), None
 
     def record(self, step: int, age: int, metrics: dict[str, float]) -> None:
+        self.record_steps([(step, age, metrics)])
+
+    def record_steps(self, steps: list[StepPoints], prefix: str = "") -> None:
         if self.aside is not None:
-            self.aside.append((step, age, metrics))
-        elif not self.muted:
-            for name, value in metrics.items():
-                self._points.append(self.branch, step, age, name, value)
-            if not self._names.issuperset(metrics):
-                self._add_names(metrics)
+            self.aside += [(step, age, {prefix + n: v for n, v in metrics.items()}) for step, age, metrics in steps]
+        elif steps and not self.muted:
+            branch = self.branch
+            rows = [(branch, step, age, prefix + n, v) for step, age, metrics in steps for n, v in metrics.items()]
+            self._points.extend(rows)
+            if not self._names.issuperset(names := {row[3] for row in rows}):
+                self._add_names(names)
             if time.monotonic() > self._due:
-                self._save_soon(step, age)
+                self._save_on_a_thread(*steps[-1][:2])
 
     def _add_names(self, names: Iterable[str]) -> None:
         shown = {name: self.shown(name) for name in self._names}
@@ -218,9 +228,12 @@ class MetricsLog(MetricsReader):
             self.lineage = self.lineage._replace(name=uuid.uuid4().hex)
 
     def record_health(self, step: int, age: int, curves: dict[str, float]) -> None:
+        self.record_health_steps([(step, age, curves)])
+
+    def record_health_steps(self, steps: list[StepPoints]) -> None:
         if self.aside is None and not self.muted:
-            self.health = self.health | curves
-        self.record(step, age, {PREFIX + name: value for name, value in curves.items()})
+            self.health = self.health | {name: value for *_, curves in steps for name, value in curves.items()}
+        self.record_steps(steps, PREFIX)
 
     def record_layers(self, step: int, modules: list[layer_log.Module], values: layer_log.Values) -> None:
         if self.aside is None and not self.muted:
@@ -238,10 +251,14 @@ class MetricsLog(MetricsReader):
 
     def _save_soon(self, step: int, age: int) -> None:
         """With a WAL, a commit waits for neither readers nor the disk. Without one it is left to a thread."""
-        self._due = time.monotonic() + _SAVE_SECONDS
         if self._database.has_wal and not self._write_lock.locked() and not self._database.unindexed:
             self.save(step, age)
-        elif self._saver is None or not self._saver.is_alive():
+        else:
+            self._save_on_a_thread(step, age)
+
+    def _save_on_a_thread(self, step: int, age: int) -> None:
+        self._due = time.monotonic() + _SAVE_SECONDS
+        if self._saver is None or not self._saver.is_alive():
             self._saver = threading.Thread(target=self.save, args=(step, age), name="wlab-metrics", daemon=True)
             try:
                 self._saver.start()
@@ -271,6 +288,8 @@ class MetricsLog(MetricsReader):
 
     def close(self) -> None:
         """Write what is left. Training is over, so this may wait for another program's lock."""
+        if self._saver and self._saver.is_alive():
+            self._saver.join()
         try:
             if self._has_unsaved:
                 with self.write():

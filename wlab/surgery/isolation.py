@@ -1,5 +1,6 @@
 """Runs the user's code without disturbing training: RNG state, weights, buffers and modes are restored afterwards."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -40,9 +41,12 @@ class BufferBackup:
         self._copies: list[torch.Tensor] = []
 
     def save(self) -> None:
-        self._attributes = [(live, live.copy()) for live, _ in self._attributes]
+        if self._attributes:
+            self._attributes = [(live, live.copy()) for live, _ in self._attributes]
+        if not self._places:
+            return
         current = [buffers[name] for buffers, name in self._places]
-        if len(current) != len(self._buffers) or any(a is not b for a, b in zip(current, self._buffers)):
+        if len(current) != len(self._buffers) or not all(map(operator.is_, current, self._buffers)):
             self._buffers = current  # a forward pass may assign a new tensor rather than write into the old one
             # Through .data, so that a live autograd graph sees no change.
             self._live = [b.data for b in current if b is not None and b.layout == torch.strided]

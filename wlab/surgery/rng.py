@@ -1,9 +1,7 @@
 """Captures, restores and seeds the global RNG state of torch, NumPy and `random`."""
 
-import ctypes
 import hashlib
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,76 +12,31 @@ import torch
 CPU = torch.device("cpu")
 
 
-class _NumpyRNG:
-    """Reads and writes NumPy's global RNG state.
-
-    Reading it costs a twentieth of a small training step, and few models use it. So the last reading is reused for as
-    long as the generator's memory is unchanged.
-    """
-
-    _MT19937_BYTES = 625 * 4
-
-    def __init__(self) -> None:
-        self._last: tuple[bytes, Any] = (b"", None)
-        self._generator: Any = None
-        self._memory: Any = None
-
-    def get(self) -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(generator) is not np.random.MT19937:
-            return np.random.get_state(legacy=False)
-        if generator is not self._generator:
-            self._generator, self._memory = generator, _memory_view(generator.ctypes.state_address, self._MT19937_BYTES)
-        memory = self._memory.raw
-        seen, state = self._last
-        if memory != seen or state["has_gauss"]:  # a spare normal deviate is used up without touching that memory
-            state = np.random.get_state(legacy=False)
-            state["state"]["key"] = state["state"]["key"].tolist()  # NumPy takes a list back several times faster
-            self._last = memory, state
-        return state
-
-    def set(self, state: Any) -> None:
-        if state["has_gauss"]:
-            self._last = b"", None
-        np.random.set_state(state)
-
-
-class _PythonRNG:
-    """Reads the RNG state of `random`, with the same cache. CPython keeps the state inside the generator object."""
-
-    def __init__(self) -> None:
-        self._object: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        self._last: tuple[object, tuple[Any, ...]] = (None, ())
-        start, end = object.__basicsize__, random.Random.__bases__[0].__basicsize__
-        known = sys.implementation.name == "cpython" and end - start >= 625 * 4
-        self._memory = _memory_view(id(self._object) + start, end - start) if known else None
-
-    def get(self) -> tuple[Any, ...]:
-        if self._memory is None:
-            return random.getstate()
-        if (now := (self._memory.raw, self._object.gauss_next)) != self._last[0]:
-            self._last = now, random.getstate()
-        return self._last[1]
-
-
-def _memory_view(address: int, size: int) -> Any:
-    """A live view of raw memory. It must only be read."""
-    return (ctypes.c_char * size).from_address(address)
-
-
-_numpy, _python = _NumpyRNG(), _PythonRNG()
+def _numpy_state() -> Any:
+    state = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # NumPy takes a list back several times faster
+    return state
 
 
 class RNGState(NamedTuple):
     torch_cpu: torch.Tensor
-    numpy: Any
-    python: tuple[Any, ...]
+    numpy: Any  # this and the next are None if only torch's state was captured
+    python: tuple[Any, ...] | None
     accelerator: torch.Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device = CPU) -> "RNGState":
+    def capture(cls, device: torch.device = CPU, *, only_torch: bool = False) -> "RNGState":
+        """The states of NumPy and `random` take fifty times as long to read as torch's."""
         accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.default_generator.get_state(), _numpy.get(), _python.get(), accelerator)
+        if only_torch:
+            return cls(torch.default_generator.get_state(), None, None, accelerator)
+        return cls(torch.default_generator.get_state(), _numpy_state(), random.getstate(), accelerator)
+
+    def others_have_moved(self) -> bool:
+        """Whether anything has drawn from NumPy or from `random` since."""
+        is_comparable = self.numpy["bit_generator"] == "MT19937"  # the states of others have arrays in them
+        return self.python != random.getstate() or not is_comparable or self.numpy != _numpy_state()
 
     def to_tuple(self) -> tuple[Any, ...]:
         """The state in the form that a checkpoint stores."""
@@ -95,8 +48,9 @@ class RNGState(NamedTuple):
 
     def restore(self, device: torch.device = CPU) -> None:
         torch.default_generator.set_state(self.torch_cpu)
-        _numpy.set(self.numpy)
-        random.setstate(self.python)
+        if self.python is not None:
+            np.random.set_state(self.numpy)
+            random.setstate(self.python)
         if self.accelerator is not None and device.type != "cpu":
             module = torch.get_device_module(device)
             # Setting CUDA's state makes cuDNN reseed the dropout of a recurrent layer, even if it is the same state.

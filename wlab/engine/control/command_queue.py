@@ -19,6 +19,7 @@ def closed_error() -> NoServer:
 class CommandQueue:
     def __init__(self) -> None:
         self._queue: SimpleQueue[QueuedCommand | None] = SimpleQueue()
+        self.is_empty = self._queue.empty
         self._lock = threading.Lock()
         self._closed = False
         self.waiting = False  # the training thread has nothing to do

@@ -15,16 +15,16 @@ from wlab.engine.training import micro_batches
 from wlab.engine.training.task import Forward
 from wlab.recipe.gradients import MicroBatchMean
 
-Boundary = Run | WorkerRun
+AnyRun = Run | WorkerRun
 
 
-def train(run: Boundary) -> None:
+def train(run: AnyRun) -> None:
     """Returns when the run is to end. The caller closes it."""
     while run.before_step():  # commands take effect here, and a pause waits here
         take_step(run)
 
 
-def take_step(run: Boundary) -> None:
+def take_step(run: AnyRun) -> None:
     optimizer, recipe = run.state.optimizer, run.state.recipe
     try:
         if run.rank_sync:
@@ -51,7 +51,7 @@ def take_step(run: Boundary) -> None:
         run.after_step(batch)
 
 
-def _passes(run: Boundary) -> tuple[Batch, Forward | None]:
+def _passes(run: AnyRun) -> tuple[Batch, Forward | None]:
     batch = run.next_batch()
     run.state.optimizer.zero_grad()
     if run.rank_sync:
@@ -62,7 +62,7 @@ def _passes(run: Boundary) -> tuple[Batch, Forward | None]:
         return batch, _gradients(run, batch)
 
 
-def _gradients(run: Boundary, batch: Batch) -> Forward:
+def _gradients(run: AnyRun, batch: Batch) -> Forward:
     """The forward and the backward pass, and what the recipe does to the gradients of each micro-batch."""
     recipe = run.state.recipe
     if recipe.gradient_transform is None or (run.rank_sync and recipe.micro_batches == 1):
@@ -83,7 +83,7 @@ def _gradients(run: Boundary, batch: Batch) -> Forward:
     return micro_batches.join_results(results, parts)
 
 
-def _forward(run: Boundary, batch: Batch) -> Forward:
+def _forward(run: AnyRun, batch: Batch) -> Forward:
     result = run.state.task.forward(batch.data)
     if tokens := run.step_hooks.read_tokens(batch.data, result.loss, batch.ids, batch.size):
         run.step_hooks.tokens.append(tokens)
@@ -91,13 +91,13 @@ def _forward(run: Boundary, batch: Batch) -> Forward:
     return result
 
 
-def _before_clipping(run: Boundary) -> None:
+def _before_clipping(run: AnyRun) -> None:
     """If each micro-batch is clipped on its own, the watchpoints test each, and grad-norm is that of the last."""
     run.step_hooks.gradients_ready()
     run.test_gradients(adds=True)
 
 
-def _closure(run: Boundary, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
+def _closure(run: AnyRun, batch: Batch, first: Tensor) -> Callable[[], Tensor]:
     """The closure for LBFGS. Its first call returns the loss that the NaN guard has already checked."""
     known = [first]
 

@@ -151,6 +151,8 @@ class DataSource:
         if self.plain:
             return [tensor.index_select(0, torch.from_numpy(ids).to(tensor.device)) for tensor in self.dataset.tensors]
         seed_rngs(seed)
+        if not self._generators:
+            return self._fetch(ids, augment)
         with user_generators.preserved(self._generators) if self._borrowed else nullcontext():
             user_generators.seed(self._generators, seed)
             return self._fetch(ids, augment)

@@ -33,7 +33,7 @@ class Prefetcher:
     def __init__(self, source: DataSource) -> None:
         self._source = source
         self._plan: Iterator[BatchSpec] = iter(())
-        self._generation = 0
+        self._generation, self._pins = 0, False
         self._workers: Any = None
         self._recipe: object = None  # the recipe's transform and loader options, as the workers have them
 
@@ -43,6 +43,7 @@ class Prefetcher:
             self._recipe = recipe
             self.close()
         self._plan = plan
+        self._pins = bool(self._source.worker_options().get("pin_memory")) and _can_pin()
         self._generation += 1
 
     def next(self) -> tuple[BatchSpec, Any] | None:
@@ -52,8 +53,7 @@ class Prefetcher:
             if spec is None:
                 return None
             data = self._source.load(spec.ids, spec.seed, augment=True)
-            pins = self._source.worker_options().get("pin_memory") and _can_pin()
-            return spec, pin_memory(data) if pins else data
+            return spec, pin_memory(data) if self._pins else data
         try:
             generation = None
             while generation != self._generation:

@@ -15,8 +15,8 @@ from wlab.engine.distributed.sharded_stats import ShardedNeuronStats
 from wlab.engine.distributed.worker_run import WorkerRun
 from wlab.engine.edits.weight_change import WeightChange
 from wlab.engine.inspection.watchpoints import Watchpoint
+from wlab.engine.training.model_hooks import Attempt
 from wlab.engine.training.state import SHARDED_PARTS, State
-from wlab.engine.training.step_hooks import Attempt
 from wlab.errors import Refused
 
 # How long a rank whose script has ended waits for the others. In the middle of a step it has probably failed alone.

@@ -25,6 +25,8 @@ from wlab.surgery.rollback.transaction import Transaction
 
 
 class WorkerRun:
+    is_quiet = False
+
     def __init__(self, control_group: ControlGroup, state: State) -> None:
         self.state, self.rank_sync = state, WorkerRankSync(control_group, state)
         self.step_hooks = StepHooks(state, nan_tracing.diagnose, self.rank_sync)
@@ -32,9 +34,7 @@ class WorkerRun:
         self._measuring = self.is_on_a_job = False
         self.rank_sync.take_checksums = RankChecksums(state, self.step_hooks).take
         if health := self.step_hooks.health:
-            self.rank_sync.take_health = lambda: [
-                squares_of(measured, by_parameter=True) for measured in health.take_arrived(wait=False)
-            ]
+            self.rank_sync.take_health = lambda: [squares_of(measured) for measured in health.take_arrived(wait=False)]
 
     def between_steps(self) -> bool:
         step = self._next_step_or_end()

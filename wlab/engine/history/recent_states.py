@@ -22,7 +22,7 @@ from wlab.surgery.rng import CPU
 from wlab.surgery.rollback.tensor_file import TensorFile
 from wlab.surgery.stored_tensors import StoredTensor
 
-TIME_SHARE = 0.01  # of training
+TIME_SHARE = 0.003  # of training
 MAX_STATES = 12
 # Together they take up to this much, or as much as so many states. But they take only a share of the free space.
 DISK_BYTES, DISK_STATES, FREE_SHARE = 2**30, 3, 0.25

@@ -38,12 +38,8 @@ class FusedUpdates:
         self._state = state
         self._under_way: _Unconfirmed | None = None
         self._unconfirmed: _Unconfirmed | None = None
+        self.unconfirmed: StepResult | None = None  # the latest step, if its flag has not been read
         self._failed_step: int | None = None
-
-    @property
-    def unconfirmed(self) -> StepResult | None:
-        """The latest step, if its flag has not been read."""
-        return self._unconfirmed.result if self._unconfirmed else None
 
     def is_exact(self, batch: Batch, loss: Tensor) -> bool:
         """Whether this step could be taken back completely, after an update that the device has left out."""
@@ -104,7 +100,7 @@ class FusedUpdates:
         assert self._under_way
         for restore in restorers:
             self._under_way.undo.callback(restore)
-        self._unconfirmed = self._under_way
+        self._unconfirmed, self.unconfirmed = self._under_way, self._under_way.result
         self.withdraw_flag()
 
     def withdraw_flag(self) -> None:
@@ -119,11 +115,11 @@ class FusedUpdates:
         step.copied.synchronize()
         if step.flag.item():
             return None
-        self._unconfirmed = None
+        self._unconfirmed = self.unconfirmed = None
         return step.result._replace(metrics={"train-loss": step.loss.item()})
 
     def take_back(self) -> None:
-        step, self._unconfirmed = self._unconfirmed, None
+        step, self._unconfirmed, self.unconfirmed = self._unconfirmed, None, None
         assert step
         self._failed_step = step.result.step
         step.undo.close()

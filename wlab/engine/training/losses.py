@@ -19,7 +19,7 @@ MAX_TERMS = 32
 _UNLABELLED = 255  # in a mask
 _TOTALS = ("loss", "total", "total_loss", "loss_total")
 
-_MANY_CLASSES = 1000
+MANY_CLASSES = 1000
 
 
 def total_of(terms: Mapping[Any, Any]) -> Any:
@@ -151,7 +151,7 @@ def sample_losses_in(loss: Tensor) -> Tensor | None:
     node: Any = loss.grad_fn
     if node is None or node.name() != "NllLossBackward0" or (inputs := saved(node, "self")) is None:
         return None
-    if inputs.shape[-1] < _MANY_CLASSES or node._saved_weight is not None or (target := saved(node, "target")) is None:
+    if inputs.shape[-1] < MANY_CLASSES or node._saved_weight is not None or (target := saved(node, "target")) is None:
         return None
     ignored = node._saved_ignore_index
     ignored -= 2**64 if ignored >= 2**63 else 0  # torch gives it back without its sign

@@ -64,7 +64,7 @@ class Schedule:
     @property
     def lead(self) -> dict[str, Any]:
         """The first parameter group that trains anything. Its learning rate is reported as the run's."""
-        groups = self.optimizer.param_groups
+        groups = self._get_optimizer().param_groups
         for group in groups:
             if group["params"]:
                 return group
@@ -97,9 +97,10 @@ class Schedule:
         return not self._external and schedule_of(self.lead) is None and (self.scheduler is None or not self.own_trains)
 
     def effective(self, group: dict[str, Any]) -> float:
-        for other, lr in zip(self.groups, self.held) if self.held else ():
-            if other is group:
-                return lr
+        if self.held:
+            for other, lr in zip(self.groups, self.held):
+                if other is group:
+                    return lr
         return self.ratio[0] * (float(group["lr"]) / self.ratio[1])
 
     def regroup(self, tx: Transaction, step: int, *, whole: bool) -> None:
@@ -112,7 +113,7 @@ class Schedule:
 
     def follow(self, step: int) -> None:
         """Set the learning rate of each group that has a recipe's schedule to its value at this step."""
-        if self.optimizer is not self._own:
+        if not self._external and self._get_optimizer() is not self._own:
             for group in self.optimizer.param_groups:
                 if curve := schedule_of(group):
                     group["lr"] = curve(step)
@@ -156,9 +157,10 @@ class Schedule:
         )
 
     def unscale_groups(self) -> None:
-        unscaled, self._unscaled = self._unscaled, None
-        for group, lr in zip(self.optimizer.param_groups, unscaled or ()):
-            group["lr"] = lr
+        if self._unscaled:
+            for group, lr in zip(self.optimizer.param_groups, self._unscaled):
+                group["lr"] = lr
+            self._unscaled = None
 
     def advance(self, interval: str, *measure: float) -> None:
         """Step the scheduler, if this is its interval."""

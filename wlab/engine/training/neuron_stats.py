@@ -174,7 +174,8 @@ class NeuronStats:
 
     def wants_importance(self, step: int) -> bool:
         """It changes fast at the start of a run, so it is measured at least 8 times while the step count doubles."""
-        return not self.importance_is_settled or step % min(MEASURE_EVERY, 1 << (step // 16).bit_length()) == 0
+        every = MEASURE_EVERY if step >= 8 * MEASURE_EVERY else 1 << (step // 16).bit_length()
+        return self.importance_batches < IMPORTANCE_BATCHES or step % every == 0
 
     def add_importance(self, by_layer: dict[int, Floats]) -> None:
         self.importance_batches = min(self.importance_batches + 1, IMPORTANCE_BATCHES)
@@ -199,6 +200,8 @@ class NeuronStats:
 
     def rests_after(self, step: int, lr: float) -> bool:
         """Whether `after_step` has nothing to do."""
+        if step > DIFFERENCE_WINDOW and 0 < step % DIFFERENCE_WINDOW < DIFFERENCE_WINDOW - 1:
+            return not self._before_step and self.updates_lr / 2 <= lr <= self.updates_lr * 2
         return not (_ends_window(step) or self._before_step or self._measures_next_update(step, lr))
 
     def after_step(self, step: int, lr: float) -> None:

@@ -1,8 +1,8 @@
 """What wlab does around one optimizer update: it checks for NaNs, keeps frozen weights frozen, and measures."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -18,9 +18,9 @@ from wlab.engine.training.fused_updates import FusedUpdates
 from wlab.engine.training.health.norms import Norms
 from wlab.engine.training.health.step_health import StepHealth
 from wlab.engine.training.host_copies import to_host_soon, wait_for
-from wlab.engine.training.importance_meter import ImportanceMeter
+from wlab.engine.training.model_hooks import HEALTH, STATISTICS, Attempt, ModelHooks
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
-from wlab.engine.training.neuron_stats import ActivationCounter, Counts
+from wlab.engine.training.neuron_stats import Counts
 from wlab.engine.training.spikes import StepFigures
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
@@ -28,13 +28,13 @@ from wlab.engine.training.step_timer import StepTimer
 from wlab.engine.training.task import Forward, scores_of
 from wlab.engine.training.tokens.sequences import Pass
 from wlab.health import PREFIX
-from wlab.surgery.isolation import BufferBackup, preserve_state
+from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints
 from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.rng import RNGState, fork_rng
 
-_STATISTICS, HEALTH, _TOKENS = "neuron statistics", "the health curves", "the loss of each token"
-Attempt = Callable[..., Any]  # given a feature's name, a function and its arguments, it calls the function
+_TOKENS = "the loss of each token"
+_NOTHING = nullcontext()
 
 
 def _call(feature: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -62,13 +62,13 @@ class StepHooks:
     ) -> None:
         self._state, self._trace_nan, self._ranks = state, trace_nan, ranks
         self.attempt: Attempt = _call  # an own loop's turns the feature off after an error
-        self._model: _ModelHooks | None = None
+        self._model: ModelHooks | None = None
         self.health: StepHealth | None = None
         if state.has("network"):
             rank = ranks.rank if ranks else 0
             if rank == 0 or state.sharded:
                 self.health = StepHealth(state, lambda *args: self.attempt(HEALTH, *args), rank)
-            self._model = _ModelHooks(state, lambda *args: self.attempt(*args), self.health)
+            self._model = ModelHooks(state, lambda *args: self.attempt(*args), self.health)
             # On several ranks, the gradients are averaged after `before_update`.
             state.network.hides_gradients = ranks is None
         self._batch: Batch | None = None
@@ -80,6 +80,9 @@ class StepHooks:
         self.figures: StepFigures | None = None  # of the latest step, on rank 0
         self.judge: Callable[[Batch, StepResult, StepFigures], object] = lambda *args: None  # it may raise Faulted
         self.tokens: list[Pass] = []  # of the step's passes
+        # A script's step is never taken back, so its RNG state serves only to repeat a pass that had a NaN. The
+        # measured steps show whether that takes more than torch's.
+        self._draws_only_from_torch = state.task.observed
         self.has_other_updates = False  # they may come after the main one
         self.timer, self.fused = StepTimer(), FusedUpdates(state)
         self.updating = False  # the checks have passed, and the step can no longer be taken back
@@ -87,15 +90,17 @@ class StepHooks:
     def begin(self, measuring: bool | None = None) -> None:
         """`measuring` says whether this step counts activations. By default the neuron statistics decide."""
         self._batch, self.last_batch, self.tokens, self.figures = None, None, [], None
-        self._rng_state = RNGState.capture(self._state.device)
-        self._state.task.is_in_step = True
-        self._state.task.pixels.begin_step(self._state.step + 1)
+        task = self._state.task
+        task.is_in_step = True
+        task.pixels.begin_step(self._state.step + 1)
         if self._model:
             self._model.begin(measuring)
+        is_measured = self._model is None or self._model.measuring
+        self._rng_state = RNGState.capture(task.device, only_torch=self._draws_only_from_torch and not is_measured)
 
     def measured(self) -> AbstractContextManager[None]:
         """Wraps the step's forward passes. At any other time the model has no hooks, since a script may copy it."""
-        return self._model.measured() if self._model else nullcontext()
+        return self._model.measured() if self._model and self._model.measuring else _NOTHING
 
     def next_batch(self) -> Batch:
         state = self._state
@@ -120,6 +125,11 @@ class StepHooks:
             chosen = self._model.parameters if parameters is None else parameters
             self.attempt(HEALTH, self.health.gradients_ready, chosen, scale, optimizer)
 
+    def gradients_of_script_ready(self) -> None:
+        """In place of that, for a script's only optimizer, while no rule or watchpoint looks at the step."""
+        if self.health and self._model and not self.health.may_leave_to_the_guard(self._model.parameters):
+            self.gradients_ready()
+
     def gradients_changed(self) -> None:
         """Call this if they have changed since `before_update`, which takes their norms too."""
         if self.health and self._model and self.health.current:
@@ -136,14 +146,15 @@ class StepHooks:
         self._take_pixels(forward)
         counter = self._model if self._model and self._model.measuring else None
         if counter:
-            self.attempt(_STATISTICS, counter.finish_counting, batch, forward)
+            self.attempt(STATISTICS, counter.finish_counting, batch, forward)
+            self._draws_only_from_torch = self._draws_only_from_torch and not self._rng_state.others_have_moved()
         if forward and self._model and self._model.importance.is_due:
-            self.attempt(_STATISTICS, self._model.importance.take_gradients)
+            self.attempt(STATISTICS, self._model.importance.take_gradients)
         if forward is None and after_sync:
             after_sync()
         self._norms = None
         result = forward and self._check(batch, forward, after_sync)
-        counts = (counter and self.attempt(_STATISTICS, counter.take_counts, batch)) or {}
+        counts = (counter and self.attempt(STATISTICS, counter.take_counts, batch)) or {}
         share = Share(result, counts, self._squared_norm())
         if self._ranks:
             share = self._ranks.agree(share, self._judge)
@@ -154,7 +165,7 @@ class StepHooks:
         for _ in range(batch.epoch - state.epoch):  # the end of an IterableDataset shows only with the next batch
             state.schedule.advance("epoch")
         state.schedule.scale_groups()
-        if self._model:
+        if self._model and self._model.changes_updates:
             state.network.hide_frozen_gradients()
 
     def _take_pixels(self, forward: Forward | None) -> None:
@@ -166,9 +177,9 @@ class StepHooks:
     def _squared_norm(self) -> float:
         if self._norms is None or not self._model:
             return math.nan
-        if self.health and self.health.current and self._state.sharded:
+        if self._ranks and self.health and self.health.current and self._state.sharded:
             return self.health.current.layout.total(self._norms)
-        return math.hypot(*self._norms.read()) ** 2
+        return self._norms.total() ** 2
 
     def _figures_of(self, result: StepResult, squared_norm: float) -> StepFigures:
         norm = math.sqrt(squared_norm) if math.isfinite(squared_norm) else None
@@ -227,7 +238,9 @@ class StepHooks:
 
     def _check(self, batch: Batch, forward: Forward, after_sync: Callable[[], object] | None) -> StepResult:
         state, task = self._state, self._state.task
-        on_host, output, target, forward = None, forward.output, forward.target, self._without_logits(forward)
+        on_host, output, target = None, forward.output, forward.target
+        if self.tokens:
+            forward = self._without_logits(forward)
         if self._ranks and forward.sample_loss:  # they exchange only tensors
             forward = forward._replace(losses=task.sample_losses(forward), sample_loss=None)
         is_pure = task.pure_sample_loss
@@ -278,7 +291,7 @@ class StepHooks:
     def after_update(self, batch: Batch) -> StepResult | None:
         """Returns the step's result for the metrics log, or None on a rank other than 0 and for an unconfirmed step."""
         state, result, self.last_batch = self._state, self._result, batch
-        if self._model:
+        if self._model and self._model.changes_updates:
             state.network.after_update(state.optimizer)
         state.schedule.unscale_groups()
         state.count_step()
@@ -288,7 +301,7 @@ class StepHooks:
         if result:
             state.age = result.age
             if self._model:
-                self.attempt(_STATISTICS, self._model.update_statistics, self._counts)
+                self.attempt(STATISTICS, self._model.update_statistics, self._counts)
             self.timer.end(result.size)
         if self.health:
             self.health.updated()
@@ -359,90 +372,3 @@ class StepHooks:
             except Exception as second:  # tracing runs the user's code again
                 return replace(fault, message=f"{fault.message}. Tracing it raised {frames.headline(second)}")
         return fault
-
-
-class _ModelHooks:
-    """The hooks that need the model's layers, which a run lacks if wlab cannot trace the model."""
-
-    _modules: nn.Module
-    _buffers: BufferBackup
-    _other_buffers: BufferBackup | None
-    parameters: list[Tensor]
-
-    def __init__(self, state: State, attempt: Attempt, health: StepHealth | None) -> None:
-        self._state, self._network, self._attempt, self._health = state, state.network, attempt, health
-        self._counter = ActivationCounter(state.network, partial(attempt, _STATISTICS))
-        self.importance = ImportanceMeter(state)
-        self.measuring = False
-        self._cached_at: tuple[int, int] | None = None
-
-    def begin(self, measuring: bool | None) -> None:
-        state = self._state
-        version = state.last_change, self._network.notice_groups()
-        if (
-            changed := self._cached_at != version
-        ):  # an edit, a load or the script may have replaced buffers, or the optimizer
-            self._cached_at = version
-            self._modules = state.stateful_modules()
-            self._buffers, self._other_buffers = BufferBackup(self._modules), None
-            self.parameters = trained_by(state.optimizer)
-            self._counter.clear()
-        self._buffers.save()
-        self._network.before_update()
-        self.measuring = state.neurons.wants(state.step) if measuring is None else measuring
-        if measuring is None:  # the other ranks are told, and keep no statistics
-            self.importance.begin()
-        if self._health:
-            self._attempt(HEALTH, self._health.begin, self.measuring, changed)
-
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
-        with self._counter.attached(), self._health.measuring_outputs() if self._health else nullcontext():
-            yield
-
-    def take_backup(self) -> BufferBackup:
-        """The buffers as they were at this step's start. They are kept until the end of the next step."""
-        self._buffers, self._other_buffers = self._other_buffers or BufferBackup(self._modules), self._buffers
-        return self._other_buffers
-
-    def use_optimizer(self, optimizer: Optimizer) -> None:
-        self._network.restore_frozen_buffers()
-        self._network.change_optimizer(optimizer)
-        self._network.before_update()
-        self.parameters = trained_by(self._state.optimizer)
-
-    def measured(self) -> AbstractContextManager[None]:
-        return self._attached() if self.measuring and not self._network.compiled else nullcontext()
-
-    def finish_counting(self, batch: Batch, forward: Forward | None) -> None:
-        if self._network.compiled and batch.size:  # hooks would break the compiled graph, so it takes an eager pass
-            with self._attached(), preserve_state(self._modules, self._state.device), torch.no_grad():
-                for part in batch.parts or [batch]:
-                    self._state.task.forward(part.data)
-        if forward and not forward.loss.is_cpu:
-            self._counter.start_copying(forward.loss.device)
-
-    def take_counts(self, batch: Batch) -> Counts:
-        return self._counter.take(batch.size)
-
-    def update_statistics(self, counts: Counts) -> None:
-        state = self._state
-        if self.measuring:
-            state.neurons.add_training(counts)
-        self.importance.after_update()
-        state.neurons.after_step(state.step, state.schedule.rate)
-
-    @contextmanager
-    def as_at_start(self) -> Iterator[None]:
-        device = self._state.device
-        with preserve_state(self._modules, device), self._counter.muted(), torch.autocast(device.type, enabled=False):
-            self._buffers.restore()
-            with self._health.outputs.muted() if self._health else nullcontext():
-                yield
-
-    def abandon(self) -> None:
-        self._counter.clear()
-        if self._health:
-            self._health.abandon()
-        self._network.show_frozen_gradients()
-        self._buffers.restore()

@@ -21,7 +21,7 @@ from wlab.engine.training.task import Forward, scores_of
 from wlab.engine.training.tokens.sequences import Pass, Sequences
 from wlab.engine.training.tokens.texts import Texts
 from wlab.health import PREFIX
-from wlab.storage.metrics_log import MetricsLog
+from wlab.storage.metrics_log import MetricsLog, StepPoints
 from wlab.surgery.layers import Ints
 from wlab.vision.pixel_counter import pixel_metrics
 
@@ -172,17 +172,17 @@ class StepMetrics:
             sizes, known = [len(s.ids) for s in steps if s.ids is not None], results if self._samples.in_order else None
             self.step_samples.add(self._metrics_log.branch, steps[0].step, sizes, ids, known)
         ends = np.cumsum([step.size if step.target is None else step.target.shape[0] for step in steps])
-        for step, correct, labelled in zip(steps, *_accuracies(results, ends)):
-            metrics = step.metrics
-            if labelled:
-                metrics = {"train-acc": 100 * correct / labelled} | metrics
-            self._publish(step.step, step.age, metrics)
+        points = [
+            (step.step, step.age, {"train-acc": 100 * correct / labelled} | step.metrics if labelled else step.metrics)
+            for step, correct, labelled in zip(steps, *_accuracies(results, ends))
+        ]
+        self._publish(points)
 
     def record_now(self, metrics: dict[str, float]) -> None:
         """Record metrics that are not a step's own, such as an evaluation's, at the present step."""
         state = self._state
         self._logged |= metrics.keys()
-        self._publish(state.step, state.age, metrics)
+        self._publish([(state.step, state.age, metrics)])
         self.recorded()
         is_mean = self._loss_is_token_mean or state.task.loss_is_cross_entropy
         if "eval-loss" in metrics and state.tokens.is_language_model and is_mean:
@@ -196,6 +196,7 @@ class StepMetrics:
         if always or parameters != self._state.metrics["model-params"]:
             self.record_now({"model-params": parameters})
 
-    def _publish(self, step: int, age: int, metrics: dict[str, float]) -> None:
-        self._state.set_metrics({name: value for name, value in metrics.items() if not name.startswith(PREFIX)})
-        self._metrics_log.record(step, age, metrics)
+    def _publish(self, steps: list[StepPoints]) -> None:
+        latest = {name: value for *_, metrics in steps for name, value in metrics.items()}
+        self._state.set_metrics({name: value for name, value in latest.items() if not name.startswith(PREFIX)})
+        self._metrics_log.record_steps(steps)

@@ -1,13 +1,17 @@
 """Times the steps, and how long each waits for its batch."""
 
 import time
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Cycle(NamedTuple):
-    seconds: float | None  # None if it was interrupted
-    waited: float | None  # for batches
-    samples: int
+@dataclass
+class Cycles:
+    """Sums over those that were not interrupted."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float | None = None  # for batches. None without a loader
+    samples: int = 0
 
 
 class StepTimer:
@@ -19,7 +23,7 @@ class StepTimer:
         self._loaded: float | None = None  # the time that this step has waited for batches. None without a loader
         # A cycle lasts from one boundary to the next, so it includes what a script does after its update.
         self._cycle_began: float | None = None
-        self._cycle_samples = 0
+        self._cycle_samples, self._cycles = 0, Cycles()
 
     def loading(self) -> None:
         self._loading = time.perf_counter()
@@ -38,10 +42,21 @@ class StepTimer:
         """Something other than training takes a part of it, such as the script's evaluation."""
         self._cycle_began = None
 
-    def end_cycle(self) -> Cycle | None:
-        """None if it has made no update."""
+    def end_cycle(self) -> bool:
+        """Returns whether it has made an update."""
         began, samples, self._cycle_samples = self._cycle_began, self._cycle_samples, 0
-        return Cycle(began and time.perf_counter() - began, self._loaded, samples) if samples else None
+        if samples and began is not None:
+            cycles = self._cycles
+            cycles.steps += 1
+            cycles.samples += samples
+            cycles.seconds += time.perf_counter() - began
+            if self._loaded is not None:
+                cycles.waited = (cycles.waited or 0.0) + self._loaded
+        return samples > 0
+
+    def take_cycles(self) -> Cycles:
+        cycles, self._cycles = self._cycles, Cycles()
+        return cycles
 
     def end(self, samples: int) -> None:
         self._ended = time.perf_counter()

@@ -17,6 +17,7 @@ from wlab.engine.data.dataset import DataSource
 from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.training import class_results, loss_modes
 from wlab.engine.training.losses import (
+    MANY_CLASSES,
     default_loss,
     is_only_losses,
     is_torchs,
@@ -108,6 +109,7 @@ class Task:
         self.metrics = {f"user-{k}" if k in ("loss", "acc") else k: v for k, v in (metrics or {}).items()}
         self.flatten = False  # whether images are flattened for a model that takes vectors
         self.loss_name = "step()" if step else name_of(loss)
+        self._is_torchs_loss = is_torchs(loss)
         self.has_sample_losses = False
         self.classes: int | None = None
         self.penalised: list[Any] = []  # modules whose regularization_loss() is added in training
@@ -266,9 +268,9 @@ class Task:
         else:
             assert self.loss is not None
             output = self.call(inputs)
-            loss = self.loss(scores_of(output) if is_torchs(self.loss) else output, target)
+            loss = self.loss(scores_of(output) if self._is_torchs_loss else output, target)
         terms = None
-        if isinstance(loss, Mapping):
+        if type(loss) is not Tensor and isinstance(loss, Mapping):
             output = loss if output is None and "logits" in loss else output
             loss, terms = total_of(loss), terms_of(loss)
         if not isinstance(loss, Tensor):
@@ -278,7 +280,7 @@ class Task:
                 code="invalid_model_file",
             )
         if loss.ndim == 0:
-            is_plain = self._sample_loss and (self.classes or 0) > 2 and is_torchs(self.loss)
+            is_plain = self._sample_loss and (self.classes or 0) >= MANY_CLASSES and self._is_torchs_loss
             return Forward(loss, output, target, sample_losses_in(loss) if is_plain else None, None, terms)
         return Forward(loss.mean(), output, target, _per_sample(loss.detach()), None, terms)
 
@@ -294,6 +296,7 @@ class Task:
                 )
             if self.loss is None:
                 self.loss, self.loss_name = default_loss(scores_of(self.call(inputs)), target)
+                self._is_torchs_loss = True
         result = self.forward(data)
         if not result.loss.requires_grad:
             raise Refused(
@@ -358,7 +361,7 @@ class Task:
     @property
     def pure_sample_loss(self) -> bool:
         """Whether per-sample losses can be worked out later, for many batches at once, with no user code."""
-        return self._sample_loss is None or is_torchs(self.loss)
+        return self._sample_loss is None or self._is_torchs_loss
 
     @torch.no_grad()
     def sample_losses(self, result: Forward) -> Tensor | None:

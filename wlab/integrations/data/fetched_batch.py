@@ -47,7 +47,8 @@ def _listed_images(data: Any) -> int | None:
 
 def count_rows(data: Any, tensors: Sequence[Tensor], drawn: int | None) -> int:
     """The number of samples in a batch. It is below the number that was `drawn` if the collate_fn dropped some."""
-    if (listed := _listed_images(data)) and (drawn is None or listed <= drawn):
+    is_first = bool(tensors) and type(data) is list and data[0] is tensors[0]
+    if not is_first and (listed := _listed_images(data)) and (drawn is None or listed <= drawn):
         return listed
     if drawn and tensors and _is_dense(tensors[0]) and tensors[0].shape[:1] == (drawn,):
         return drawn
@@ -78,7 +79,8 @@ class FetchedBatch:
     """
 
     def __init__(self, drawn: Ints | None, data: Any, on_free: Callable[[Any], object]) -> None:
-        items, tensors = items_of(data), tensors_of(data)
+        items = items_of(data)
+        tensors = data if type(data) is list and {*map(type, data)} == {Tensor} else tensors_of(data)
         self.drawn = drawn  # the ids that the loader's sampler gave
         self.ids: Ints | None = None  # of its rows in the run's training data, with -1 for a sample that is not there
         self.size = count_rows(data, tensors, None if drawn is None else len(drawn))

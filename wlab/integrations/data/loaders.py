@@ -5,7 +5,6 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count, tee
 from typing import Any
@@ -32,8 +31,10 @@ def plain_loader(loader: Any) -> Any:
 def ids_of(batch: Any) -> Ints | None:
     """None unless the sampler gave whole numbers."""
     if type(batch) is list and batch and type(batch[0]) is int:
-        with suppress(TypeError, OverflowError):
+        try:
             return np.frombuffer(array("q", batch), np.int64)  # NumPy would first search the list for its type
+        except (TypeError, OverflowError):
+            pass
     try:
         ids = np.array(batch)
     except (ValueError, TypeError, RuntimeError):

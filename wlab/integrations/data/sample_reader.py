@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wlab.engine.api import Forward, State, reordered_note, sample_losses_in, scores_of
+from wlab.engine.api import MANY_CLASSES, Forward, State, reordered_note, sample_losses_in, scores_of
 from wlab.integrations.data.class_gradients import ClassGradient, log_probabilities
 from wlab.integrations.data.class_scores import Source
 from wlab.integrations.data.fetched_batch import FetchedBatch, sent_to
@@ -130,7 +130,7 @@ class SampleReader:
         if scores.shape != usual.shape or target.shape != (batch.size,):
             return None
         self._passes += 1
-        losses = sample_losses_in(loss.result) if scores.shape[-1] > 2 else None
+        losses = sample_losses_in(loss.result) if usual.shape[-1] >= MANY_CLASSES else None
         return Forward(
             value, scores.data.clone(), target.clone(), losses, usual.sample_loss if losses is None else None
         )

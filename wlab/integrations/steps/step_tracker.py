@@ -90,7 +90,8 @@ class StepTracker:
         if (order := self._state.script_trials.order) or self.pairings.current:
             self.pairings.follow(order, is_compiled=self.passes.blind)
             self.passes.has_other_inputs = self.pairings.has_replaced_inputs if order else None
-        self.run.step_hooks.timer.begin_cycle()
+        if not self.run.is_quiet:
+            self.run.step_hooks.timer.begin_cycle()
 
     def boundary_if_possible(self, calling: nn.Module | None = None) -> None:
         """A module that is called again no longer needs the graph of its last output."""
@@ -152,7 +153,8 @@ class StepTracker:
         if self._known_calls.is_new(call.module):
             self._notices.attempt(_TRACING, self._known_calls.learn, call)
         self.begin()
-        self._show_to_debugger(call)
+        if not self.run.is_quiet:
+            self._show_to_debugger(call)
         self.passes.calls.append(call)
         measured = self.run.step_hooks.measured() if call.module.training else nullcontext()
         if self.task.class_scores.searching or isinstance(self.task.class_scores.source, nn.Module):
@@ -191,6 +193,9 @@ class StepTracker:
         if (new := self.passes.after_backward()) is None or self._batch:
             return
         main, scale = self.optimizers.main, self.scaler._scale if new.scaled and self.scaler else None
+        if self.run.is_quiet and not (self.optimizers.several or new.scaled) and new in main.pending.passes[-1:]:
+            self.run.step_hooks.gradients_of_script_ready()
+            return
         for followed in self.optimizers.followed.values():
             if new in followed.pending.passes[-1:]:
                 parameters = trained_by(followed.optimizer) if self.optimizers.several else None
@@ -205,7 +210,7 @@ class StepTracker:
             self._follow_new_optimizers()
         if (overflow := getattr(followed.optimizer, "found_inf", None)) is not None and overflow.item():
             return  # a fused optimizer leaves the update out by itself
-        if followed is self.optimizers.main and self._has_nothing_to_do(followed):
+        if followed is self.optimizers.main and not followed.pending.passes and self._has_nothing_to_do(followed):
             return
         self.begin()
         passes = followed.pending.take()
@@ -242,7 +247,7 @@ class StepTracker:
 
     def _has_nothing_to_do(self, followed: FollowedOptimizer) -> bool:
         """Some scripts call `step` without gradients, to silence a scheduler's warning."""
-        if followed.pending.passes or self.stale:
+        if self.stale:
             return False
         return all(parameter.grad is None for parameter in trained_by(followed.optimizer))
 

@@ -122,6 +122,10 @@ class BiasCorrection:
         self._optimizer = optimizer
         self._reset: dict[int, _ResetWeights] = {}  # by id of the parameter
 
+    @property
+    def is_active(self) -> bool:
+        return bool(self._reset)
+
     def __contains__(self, parameter: Tensor) -> bool:
         return id(parameter) in self._reset
 

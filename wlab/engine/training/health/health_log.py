@@ -2,12 +2,12 @@
 
 import math
 import time
-from dataclasses import dataclass
 
 from wlab.engine.training.health.resources import Resources
 from wlab.engine.training.health.squares import Squares
 from wlab.engine.training.health.step_health import Measured
 from wlab.engine.training.state import State
+from wlab.engine.training.step_timer import StepTimer
 from wlab.storage.layer_log import Module
 from wlab.storage.metrics_log import MetricsLog
 
@@ -19,32 +19,20 @@ _SPIKE = 3  # times the running mean of grad-norm. Such a step's gradients are k
 _STEPS_FOR_A_SPIKE = 8  # on average, so that wild gradients do not fill the disk
 
 
-def squares_of(measured: Measured, *, by_parameter: bool) -> Squares:
+def squares_of(measured: Measured) -> Squares:
     layout, gradients = measured.layout, measured.gradients
-    table = None
-    if by_parameter or measured.updates:
-        found = [*measured.other_gradients.values(), *([gradients] if gradients else [])]
-        table = layout.by_parameter(found, measured.updates)
+    table = layout.by_parameter(
+        [*measured.other_gradients.values(), *([gradients] if gradients else [])], measured.updates
+    )
     return Squares(measured.step, layout.total(gradients), layout.total(measured.used_gradients), table)
-
-
-@dataclass
-class _Window:
-    """Sums over the steps since the last point."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    waited: float = 0.0
-    samples: int = 0
-    judged: int = 0  # steps of which it is known whether they were clipped
-    clipped: int = 0
 
 
 class HealthLog:
     def __init__(self, state: State, metrics_log: MetricsLog, ranks: int) -> None:
         self._state, self._log, self._resources = state, metrics_log, Resources(state.device)
-        self._window, self._due = _Window(), 0.0
-        self._rates: dict[str, float] | None = None  # of a step that gets points
+        self.next_point_at, self.has_point = 0.0, False  # the latest step is to get the curves that go by the clock
+        self._rates: dict[str, float] = {}  # of that step
+        self._judged = self._clipped = 0  # of the steps since the last such one
         self._modules: tuple[object, list[Module]] = (None, [])
         self._usual_norm, self._spikes_allowed = math.inf, float(_STEPS_FOR_A_SPIKE)
         self._was_spike = False
@@ -55,41 +43,37 @@ class HealthLog:
         state.change_listeners.append(self._changed)
 
     def _changed(self, change: object) -> None:
-        self._due, self._scale, self._waiting = 0.0, None, {}
+        self.next_point_at, self._scale, self._waiting = 0.0, None, {}
 
     def before_update(self) -> None:
-        """Call this while the groups have the learning rates that the update uses."""
-        if self._state.step < FIRST_STEPS or time.monotonic() >= self._due:
-            self._due = time.monotonic() + SECONDS
-            lead, *others = [group for group in self._state.schedule.groups if group["params"]][:MAX_GROUPS] or [{}]
-            places = {id(group): place for place, group in enumerate(self._state.schedule.groups)}
-            named = {"lr": lead} | {f"lr-{places[id(group)]}": group for group in others}
-            self._rates = {name: float(g["lr"]) for name, g in named.items() if g.get("lr") is not None}
+        """Call this from `next_point_at` on, while the groups have the learning rates that the update uses."""
+        groups = self._state.schedule.groups
+        lead, *others = [group for group in groups if group["params"]][:MAX_GROUPS] or [{}]
+        places = {id(group): place for place, group in enumerate(groups)}
+        named = {"lr": lead} | {f"lr-{places[id(group)]}": group for group in others}
+        self._rates = {name: float(g["lr"]) for name, g in named.items() if g.get("lr") is not None}
+        self.has_point = True
+        self.next_point_at = time.monotonic() + SECONDS if self._state.step + 1 >= FIRST_STEPS else 0.0
 
-    def step_ended(self, seconds: float | None, waited: float | None, samples: int) -> None:
-        """`seconds` is None if something other than training has taken a part of the time."""
-        window, rates = self._window, self._rates
-        if seconds is not None:
-            window.steps, window.samples = window.steps + 1, window.samples + samples
-            window.seconds, window.waited = window.seconds + seconds, window.waited + (waited or 0.0)
-        if rates is None:
+    def step_ended(self, timer: StepTimer) -> None:
+        if not self.has_point:
             return
-        points, self._rates, self._window = rates | self._resources.measure(), None, _Window()
-        if window.judged:
-            points["grad-clipped"] = window.clipped / window.judged
-        if window.steps and window.seconds:
-            points["step-time"] = window.seconds / window.steps
-            if waited is not None:
-                points["data-wait"] = window.waited / window.steps
-            points |= self._state.tokens.speed(window.samples / window.seconds)
+        points, cycles, self.has_point = self._rates | self._resources.measure(), timer.take_cycles(), False
+        if self._judged:
+            points["grad-clipped"] = self._clipped / self._judged
+        self._judged = self._clipped = 0
+        if cycles.steps and cycles.seconds:
+            points["step-time"] = cycles.seconds / cycles.steps
+            if cycles.waited is not None:
+                points["data-wait"] = cycles.waited / cycles.steps
+            points |= self._state.tokens.speed(cycles.samples / cycles.seconds)
         self._log.record_health(self._state.step, self._state.age, points)
 
-    def add(self, measured: Measured) -> None:
-        squares = squares_of(measured, by_parameter=self._shards > 1)
+    def add(self, steps: list[Measured]) -> None:
         if self._shards == 1:
-            self._record(measured, squares)
+            self._log.record_health_steps([self._points_of(measured) for measured in steps])
         else:
-            self._waiting[measured.step] = measured, [squares]
+            self._waiting |= {each.step: (each, [squares_of(each)]) for each in steps}
 
     def add_shard(self, squares: Squares) -> None:
         if squares.step not in self._waiting:
@@ -100,28 +84,30 @@ class HealthLog:
             self._waiting = {step: entry for step, entry in self._waiting.items() if step > squares.step}
             for other in shards[1:]:
                 shards[0] = shards[0].plus(other)
-            self._record(measured, shards[0])
+            self._log.record_health(*self._points_of(measured, shards[0]))
 
-    def _record(self, measured: Measured, squares: Squares) -> None:
-        points, is_spike = {}, False
-        if measured.gradients is not None:
-            norm = points["grad-norm"] = math.sqrt(squares.gradient)
+    def _points_of(self, measured: Measured, of_shards: Squares | None = None) -> tuple[int, int, dict[str, float]]:
+        """It also records the statistics of the layers, if the step has any."""
+        points, is_spike, gradients, used = {}, False, measured.gradients, measured.used_gradients
+        if gradients is not None:
+            norm = points["grad-norm"] = math.sqrt(of_shards.gradient) if of_shards else gradients.total()
             is_spike = self._is_spike(norm)
-            if measured.used_gradients is not None:
-                self._window.judged += 1
-                self._window.clipped += squares.used_gradient < _CLIPPED_BELOW * squares.gradient
-            if measured.gradients.scale is not None:
-                points |= self._scale_point(measured.step, measured.gradients.scale.item())
-        if measured.updates and not math.isnan(ratio := squares.update_ratio):
-            points["update-ratio"] = ratio
-        self._log.record_health(measured.step, measured.age, points)
+            self._judged += used is not None
+            if used is not None and (of_shards or used is not gradients):
+                self._clipped += (
+                    of_shards.used_gradient if of_shards else used.total() ** 2
+                ) < _CLIPPED_BELOW * norm**2
+            if gradients.scale is not None:
+                points |= self._scale_point(measured.step, gradients.scale.item())
         follows_spike, self._was_spike = self._was_spike, is_spike  # so that the heat map shows where it ended
         if measured.updates or is_spike or follows_spike:
-            table = squares.by_parameter
-            table = squares_of(measured, by_parameter=True).by_parameter if table is None else table
-            assert table is not None
-            values = measured.layout.statistics(table, measured.outputs)
+            squares = of_shards or squares_of(measured)
+            if measured.updates and not math.isnan(ratio := squares.update_ratio):
+                points["update-ratio"] = ratio
+            assert squares.by_parameter is not None
+            values = measured.layout.statistics(squares.by_parameter, measured.outputs)
             self._log.record_layers(measured.step, self._modules_of(measured), values)
+        return measured.step, measured.age, points
 
     def _is_spike(self, norm: float) -> bool:
         usual = self._usual_norm

@@ -1,5 +1,6 @@
 """Norms that are reduced where the tensors are, and reach the host without a sync of their own."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
@@ -29,11 +30,20 @@ class Norms(NamedTuple):
         scale = self.scale.item()
         return [value / scale for value in values]
 
+    def total(self) -> float:
+        return math.hypot(*self.read())
+
 
 def gradients_of(parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The parameters that have a gradient, and the values of those gradients on this rank."""
-    having = [parameter for parameter in parameters if parameter.grad is not None]
-    return having, [g.coalesce()._values() if g.is_sparse else local(g) for p in having if (g := p.grad) is not None]
+    having, gradients = [], []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if type(gradient) is not Tensor:
+                gradient = local(gradient)
+            having.append(parameter)
+            gradients.append(gradient.coalesce()._values() if gradient.is_sparse else gradient)
+    return having, gradients
 
 
 def norms_on(device: torch.device, tensors: list[Tensor]) -> Tensor | list[float]:

@@ -1,5 +1,6 @@
 """Takes each step's measurements, at the moments that the step hooks name."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from wlab.engine.training.state import State
 from wlab.surgery.owners import owners_of
 
 
-@dataclass
+@dataclass(slots=True)
 class Measured:
     """Of one step. On an accelerator, its tensors are on their way to the host."""
 
@@ -35,6 +36,8 @@ class StepHealth:
         self.outputs = OutputProbe(attempt)
         self._layout: Layout | None = None
         self._update_probe: UpdateProbe | None = None
+        self._sees_changes = False  # of the gradients, between a backward pass and its update
+        self._untouched: tuple[list[Tensor], list[tuple[int, int]]] | None = None  # their versions after this one
         self.current: Measured | None = None
         self.last: Measured | None = None  # the latest step that was finished
         self.last_with_outputs: Measured | None = None
@@ -42,11 +45,17 @@ class StepHealth:
 
     def begin(self, measuring: bool, changed: bool) -> None:
         """`changed` says whether the model may have other modules or parameters than in the last step."""
-        self.outputs.clear()
         if self._layout is None or changed:
             self._layout = Layout(owners_of(self._state.network), self._rank)
-        self.current = Measured(self._layout)
-        self._update_probe = UpdateProbe(self._layout.parameters) if measuring else None
+        self.begin_plain()
+        if measuring:
+            self.outputs.clear()
+            self._update_probe = UpdateProbe(self._layout.parameters)
+
+    def begin_plain(self) -> None:
+        """Of a step that gets only the gradients' norms."""
+        self.current = Measured(self._layout) if self._layout else None
+        self._update_probe = self._untouched = None
 
     def measuring_outputs(self) -> AbstractContextManager[None]:
         return self.outputs.attached(self._layout.owners if self._layout else [])
@@ -60,21 +69,40 @@ class StepHealth:
         """Nothing has clipped them yet. `optimizer` is None for the main one. The last call of a step counts."""
         if current := self.current:
             if optimizer is None:
+                self._untouched = None
                 current.gradients = self.norms(parameters, scale)
             else:
                 current.other_gradients[optimizer] = self.norms(parameters, scale)
 
+    def may_leave_to_the_guard(self, parameters: list[Tensor]) -> bool:
+        """Call this after a backward pass. Returns True if the guard's norms will do for grad-norm too.
+
+        That is so until the script is seen to change a gradient before its update, as clipping does. A write through
+        `.data` does not show in a tensor's version, so the steps that are measured compare the values.
+        """
+        if self._sees_changes or self._update_probe or self._rank is not None:
+            return False
+        self._untouched = parameters, _versions(parameters)
+        if self.current:
+            self.current.gradients = None
+        return True
+
     def checked(self, norms: Norms) -> None:
-        """These are the guard's, from just before the update. Only in wlab's own loop is that all there is to know."""
+        """These are the guard's, from just before the update."""
         if (current := self.current) is None:
             return
-        if current.gradients is None and not self._state.task.observed:
-            current.gradients = norms
-        if current.gradients and current.other_gradients:
+        current.used_gradients = norms
+        if current.gradients is None:
+            if self._untouched and self._untouched[1] != _versions(self._untouched[0]):
+                self._sees_changes = True  # and this step's grad-norm is unknown
+            elif self._untouched or not self._state.task.observed:
+                current.gradients = norms
+        elif current.other_gradients:
             main = set(current.gradients.parameters)
             pairs = [(parameter, norm) for parameter, norm in zip(norms.parameters, norms.read()) if parameter in main]
-            norms = Norms([parameter for parameter, _ in pairs], [norm for _, norm in pairs])
-        current.used_gradients = norms
+            current.used_gradients = Norms([parameter for parameter, _ in pairs], [norm for _, norm in pairs])
+        elif not self._sees_changes:
+            self._sees_changes = not math.isclose(current.gradients.total(), norms.total(), rel_tol=1e-6)
 
     def updated(self) -> None:
         if current := self.current:
@@ -82,13 +110,14 @@ class StepHealth:
 
     def finish(self) -> None:
         """Call this after all the updates of a step."""
-        current, probe, device = self.current, self._update_probe, self._state.device
+        current, probe = self.current, self._update_probe
         if current is None or not current.step:
             return
         self.current = self._update_probe = None
-        current.outputs = self.outputs.take(device)
-        with torch.no_grad():
-            current.updates = probe.finish(device) if probe else None
+        if probe:
+            current.outputs = self.outputs.take(self._state.device)
+            with torch.no_grad():
+                current.updates = probe.finish(self._state.device)
         if self.finished and self.finished[-1].step >= current.step:  # a fused step was taken back
             self.finished = [earlier for earlier in self.finished if earlier.step < current.step]
         self.finished.append(current)
@@ -109,3 +138,7 @@ class StepHealth:
             wait_for(device)
         self.finished = []
         return [measured for measured in finished if measured.step <= self._state.step]
+
+
+def _versions(parameters: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(gradient), gradient._version) for p in parameters if (gradient := p.grad) is not None]

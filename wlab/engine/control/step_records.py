@@ -1,0 +1,49 @@
+"""Brings the records up to date with the steps that have been taken. A step leaves most of that for later."""
+
+from wlab.engine.control.components import Components
+from wlab.engine.control.step_judge import StepJudge
+from wlab.engine.training.health.health_log import HealthLog
+from wlab.engine.training.model_hooks import HEALTH
+
+
+class StepRecords:
+    def __init__(self, components: Components, health: HealthLog, judge: StepJudge) -> None:
+        self._state, self._control, self._hooks = components.history.state, components.control, components.step_hooks
+        self._step_metrics, self._health, self._judge = components.step_metrics, health, judge
+
+    def complete(self, *, is_between_steps: bool) -> None:
+        """Everything that is not a step comes after this, so that it finds the records of all earlier steps."""
+        self.settle_fused_step()
+        self._step_metrics.flush()
+        self._hooks.attempt(HEALTH, self._record_health, True, is_between_steps)
+
+    def record_arrived(self) -> None:
+        """At a boundary. It does not wait for the device."""
+        self._hooks.attempt(HEALTH, self._record_health, False, True)
+
+    def _record_health(self, wait: bool, is_between_steps: bool) -> None:
+        hooks = self._hooks
+        if hooks.health and hooks.health.finished:
+            self._health.add(hooks.health.take_arrived(wait=wait))
+        if is_between_steps and hooks.timer.end_cycle():
+            self._health.step_ended(hooks.timer)
+
+    def confirm_fused_step(self) -> bool:
+        """Read the flag of a step that had no sync. Returns False if the device has left its update out."""
+        if self._hooks.fused.unconfirmed is None:
+            return True
+        if confirmed := self._hooks.confirm_fused_step():
+            self._step_metrics.add(confirmed[0])
+            self._judge.after_fused_step(*confirmed)
+        return confirmed is not None
+
+    def settle_fused_step(self) -> None:
+        if not self.confirm_fused_step():
+            self.take_back_fused_step()
+
+    def take_back_fused_step(self) -> None:
+        """Its fault is reported when it is taken again."""
+        every = self._state.settings.checkpoint_every
+        if every and self._state.step % every == 0:
+            self._control.checkpoint_due = False
+        self._hooks.fused.take_back()
