@@ -9,6 +9,7 @@ from typing import Any
 
 from typer.main import get_command
 
+from wlab.cli.commands import COMMANDS, Command
 from wlab.cli.main import build
 
 PAGE = Path(__file__).parent.parent / "docs" / "commands.md"
@@ -26,7 +27,7 @@ def sections(name: str, command: Any) -> Iterator[str]:
         for inner, child in command.commands.items():
             yield from sections(f"{name} {inner}", child)
         return
-    yield f"## {name}"
+    yield f"### {name}"
     for paragraph in inspect.cleandoc(command.help).split("\n\n"):
         literal = textwrap.dedent(paragraph.removeprefix("\b\n").removeprefix("Example:\n"))
         yield textwrap.indent(literal, "    ") if paragraph.startswith("\b") else paragraph
@@ -46,8 +47,23 @@ def row(parameter: Any) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (f"`{value}`", meaning)) + " |"
 
 
+def overview(group: dict[str, Command], commands: dict[str, Any]) -> str:
+    lines = ["| Command | What it does |", "|---|---|"]
+    for name, command in group.items():
+        first_subcommand = list(getattr(commands[name], "commands", ()))[:1]
+        anchor = "-".join(["wlab", name, *first_subcommand])
+        lines.append(f"| [`{name}`](#{anchor}) | {command.summary} |")
+    return "\n".join(lines)
+
+
 def page() -> str:
-    return HEAD + "\n" + "\n\n".join(sections("wlab", get_command(build()))) + "\n"
+    commands = get_command(build()).commands
+    parts = []
+    for heading, group in COMMANDS.items():
+        parts += [f"## {heading}", overview(group, commands)]
+        for name in group:
+            parts += sections(f"wlab {name}", commands[name])
+    return HEAD + "\n" + "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ _ROWS = (
         title="Zero",
         arguments=(_INCOMING,),
         asks="without_ids",
-        help="""Set the weights and biases of neurons to zero, or only the weights from one incoming neuron.
+        help="""Set the weights and biases of neurons to zero. With --incoming, zero only the weights from that neuron.
 
         \b
         Example:

@@ -14,7 +14,8 @@ from harness import CNN, MLP, NOISY, WLAB, OnlyExperimentService, command, wait_
 from typer.testing import CliRunner
 
 import wlab
-from wlab.cli.main import COMMANDS, build
+from wlab.cli.commands import COMMANDS
+from wlab.cli.main import build
 from wlab.protocol import experiment_service_pb2 as old
 from wlab.run_folders.opening import FolderChannel
 

@@ -126,7 +126,7 @@ def duplicates(
         session.tell(note)
 
 
-@fixes.command("export")
+@fixes.command("export", short_help="Write the denials and the relabels that are in force.")
 @folder_command
 def export(session: Session, file: File) -> None:
     """Write the denials and the relabels that are in force, each with its sample's source.
@@ -141,7 +141,7 @@ def export(session: Session, file: File) -> None:
     session.show(found, lambda: say(exported_fixes(found, str(file))))
 
 
-@fixes.command("import")
+@fixes.command("import", short_help="Apply such a file, as one edit.")
 @client_command
 def import_(session: Session, file: File, dry_run: DryRun = False, yes: Yes = False) -> None:
     """Apply such a file by source, as one edit, and list the rows that match nothing.

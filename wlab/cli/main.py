@@ -6,36 +6,17 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer._click import Context, exceptions
+from typer._click import Context, HelpFormatter, exceptions
 from typer.core import TyperGroup
 
 import wlab
+from wlab.cli.commands import COMMANDS
 from wlab.cli.session import print_error_json, reporting
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_COMMANDS
 
-# The commands of each module, in the order of `wlab --help`.
-COMMANDS = {
-    "start": ("demo", "serve", "run"),
-    "dashboard": ("tui",),
-    "run": ("status", "logs", "pause", "resume", "step", "eval", "set", "stop"),
-    "curves": ("metrics",),
-    "runs": ("runs", "compare"),
-    "model": ("layers", "neurons", "weights"),
-    "edits": tuple(WEIGHT_COMMANDS),
-    "shrink": ("shrink",),
-    "data": ("samples", "deny", "allow", "relabel"),
-    "sample": ("sample", "texts"),
-    "recipes": ("optimizer", "config"),
-    "doctor": ("doctor", "check"),
-    "rules": ("rule", "wait"),
-    "labels": ("suspects", "duplicates", "fixes"),
-    "trial": ("try",),
-    "history": ("undo", "history", "replay"),
-    "debugging": ("watch", "tensor", "graph", "debug"),
-    "checkpoints": ("checkpoint", "checkpoints", "restore", "export"),
-    "folder": ("clean", "repair"),
-}
+_BY_NAME = {name: command for group in COMMANDS.values() for name, command in group.items()}
+_ANSWERED_BY_ROOT = ("-h", "--help", "--version")
 _LONG_FORMS = {"-l": "--layer", "-n": "--neurons"}
 _SINGLE_OPTIONS = (
     "--layer",
@@ -53,6 +34,12 @@ _SINGLE_OPTIONS = (
 
 
 class _Commands(TyperGroup):
+    def format_commands(self, ctx: Context, formatter: HelpFormatter) -> None:
+        width = max(map(len, _BY_NAME))
+        for heading, group in COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), command.summary) for name, command in group.items()])
+
     def invoke(self, ctx: Context) -> Any:
         """Give a command line that Typer cannot parse the same JSON form as every other error."""
         try:
@@ -75,43 +62,50 @@ def _root(
         bool, typer.Option("--version", help="Show the version.", is_eager=True, callback=_version)
     ] = False,
 ) -> None:
-    """Watch and steer a PyTorch run while it trains.
+    """Watch, debug and steer a PyTorch run while it trains.
+
+    `wlab run train.py` runs your training script unchanged. From another terminal you can then see what is wrong with
+    the run, pause it, and edit its model and its data.
 
     \b
     Example:
-      wlab serve model.py                    in one terminal
-      wlab freeze --layer 3 --neurons 1,2    in another
+      wlab run train.py                      in one terminal
+      wlab tui                               in another, for the dashboard
+      wlab freeze --layer 3 --neurons 1,2    or any other command
+
+    `wlab COMMAND --help` has a command's options and an example.
 
     Exit status: 0 done, 1 refused, 2 bad usage, 3 no server.
     """
 
 
 def build(only: str | None = None) -> typer.Typer:
-    """Build the app. If `only` names a command, the others are left out, which saves importing them."""
-    if not any(only in names for names in COMMANDS.values()):
-        only = None
+    """Build the app. `only` is the first word typed, and the commands that it does not need are not imported."""
     app = typer.Typer(
         cls=_Commands,
-        add_completion=only is None,
+        add_completion=only not in _BY_NAME,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     app.callback()(_root)
-    for module, names in COMMANDS.items():
-        for name in names:
-            if only not in (None, name):
-                continue
-            command = _load(module, name)
-            if isinstance(command, typer.Typer):
-                app.add_typer(command, name=name)
-            else:
-                # Options after the edit to try, or after the script to run, belong to that edit or script.
-                app.command(name, context_settings={"allow_interspersed_args": name not in ("try", "run", "check")})(
-                    command
-                )
+    for name in _needed_commands(only):
+        module, summary = _BY_NAME[name]
+        command = _load(module, name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, short_help=summary)
+        else:
+            # Options after the edit to try, or after the script to run, belong to that edit or script.
+            settings = {"allow_interspersed_args": name not in ("try", "run", "check")}
+            app.command(name, short_help=summary, context_settings=settings)(command)
     return app
+
+
+def _needed_commands(first_word: str | None) -> list[str]:
+    if first_word in _ANSWERED_BY_ROOT:
+        return []
+    return [first_word] if first_word in _BY_NAME else list(_BY_NAME)
 
 
 def _load(module_name: str, name: str) -> Any:
@@ -140,8 +134,15 @@ def _split_node_option(words: list[str]) -> list[str]:
     return split
 
 
+def _first_word() -> str | None:
+    """None while the shell completes a line, which may need any command."""
+    if "_WLAB_COMPLETE" in os.environ:
+        return None
+    return sys.argv[1] if len(sys.argv) > 1 else "--help"
+
+
 def main() -> None:
-    name = sys.argv[1] if len(sys.argv) > 1 and "_WLAB_COMPLETE" not in os.environ else None
+    name = _first_word()
     if name not in ("run", "check"):
         with reporting("--json" in sys.argv):
             _refuse_repeated_options(sys.argv[2:])

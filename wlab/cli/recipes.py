@@ -37,7 +37,7 @@ File = Annotated[str, typer.Argument(metavar="FILE", help="In protobuf's text fo
 _EFFECT_TITLES = {"rate": "learning rate"}
 
 
-@optimizer.command("show")
+@optimizer.command("show", short_help="Show which optimizer trains which parameters, and how.")
 @client_command
 def show_optimizer(session: Session) -> None:
     """Show which optimizer trains which parameters, and with what settings.
@@ -105,7 +105,7 @@ def set_optimizer(
     session.reply(session.client.set_optimizer(choice, settings_in(settings or []), match=match, dry_run=dry_run))
 
 
-@config.command("check")
+@config.command("check", short_help="Explain what a recipe's or an optimizer's file will do.")
 def check(file: File, as_json: Json = False) -> None:
     """Explain what a recipe's or an optimizer's file will do, and which of its fields have no effect.
 
@@ -129,7 +129,7 @@ def check(file: File, as_json: Json = False) -> None:
         say(f"Warning: {warning}", err=True)
 
 
-@config.command("show")
+@config.command("show", short_help="Print the active recipe.")
 @client_command
 def show_config(session: Session) -> None:
     """Print the active recipe, including changes by flags and edits, in the format that --config reads.
