@@ -1,4 +1,4 @@
-"""`wlab --help`, and the lists of subcommands."""
+"""`wlab --help`, the lists of subcommands, and what the entry point loads."""
 
 import re
 import subprocess
@@ -79,3 +79,15 @@ def test_it_imports_no_command_and_nothing_heavy(option):
     assert "wlab.cli.main" in modules
     assert not modules & {"torch", "grpc", "numpy", "textual", "rich"}
     assert not modules & {f"wlab.cli.{listed.module}" for group in COMMANDS.values() for listed in group.values()}
+
+
+def test_a_client_command_runs_with_the_collector_on_and_its_imports_frozen():
+    script = """if True:
+        import atexit, gc
+        from wlab.cli.main import main
+        atexit.register(lambda: print(gc.isenabled(), gc.get_freeze_count() > 0))
+        main()
+    """
+    line = [sys.executable, "-c", script, "status", "--server", "127.0.0.1:no-port"]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()) == (2, ["True", "True"]), result.stderr

@@ -1,5 +1,6 @@
 """The entry point. Only the module of the command that was typed is imported."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -11,7 +12,7 @@ from typer.core import TyperGroup
 
 import wlab
 from wlab.cli.commands import COMMANDS
-from wlab.cli.session import print_error_json, reporting
+from wlab.cli.session import Invocation, execute, print_error_json, reporting
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_COMMANDS
 
@@ -141,6 +142,15 @@ def _first_word() -> str | None:
     return sys.argv[1] if len(sys.argv) > 1 else "--help"
 
 
+def _execute_quickly(invocation: Invocation) -> None:
+    """Keep the garbage collector off the imported modules. Its passes, above all at exit, take a quarter of a call."""
+    gc.disable()
+    import_module("wlab.client.api")
+    gc.freeze()
+    gc.enable()
+    execute(invocation)
+
+
 def main() -> None:
     name = _first_word()
     if name not in ("run", "check"):
@@ -148,4 +158,4 @@ def main() -> None:
             _refuse_repeated_options(sys.argv[2:])
     if name == "step":
         sys.argv[2:] = _split_node_option(sys.argv[2:])
-    build(name)(prog_name="wlab")
+    build(name)(prog_name="wlab", obj=_execute_quickly)

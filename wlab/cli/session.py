@@ -141,7 +141,7 @@ class Invocation(NamedTuple):
     run_dir: str | None = None
 
 
-def _execute(invocation: Invocation) -> None:
+def execute(invocation: Invocation) -> None:
     with reporting(invocation.as_json), _client(invocation.server, invocation.tls_ca, invocation.run_dir) as client:
         invocation.call(Session(client, invocation.as_json))
 
@@ -171,7 +171,7 @@ def client_command(function: Callable[..., None], *more_options: inspect.Paramet
     @wraps(function)
     def command(context: typer.Context, **arguments: Any) -> None:
         shared = {option.name: arguments.pop(option.name) for option in shared_options}
-        handler = context.obj or _execute
+        handler = context.obj or execute
         handler(Invocation(partial(function, **arguments), **shared))
 
     own_parameters = list(inspect.signature(function).parameters.values())[1:]
