@@ -13,7 +13,7 @@ from wlab.errors import Refused, UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
 
 if TYPE_CHECKING:
-    from wlab.client.fallback import Fallback
+    from wlab.client.fallback.service import Fallback
 
 Message = TypeVar("Message")
 
@@ -102,7 +102,7 @@ class Calls:
         return id_list(ids, size, missing)
 
     def _fallback(self) -> Fallback:
-        from wlab.client.fallback import Fallback
+        from wlab.client.fallback.service import Fallback
 
         return Fallback(self._channel)
 
