@@ -1,18 +1,14 @@
 """A model and its optimizer, seen as layers of neurons."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from wlab import layer_patterns
-from wlab.errors import Refused
 from wlab.surgery.copies.best import BestCopies
 from wlab.surgery.copies.evidence import Pair
 from wlab.surgery.copies.following import Followers
@@ -22,24 +18,23 @@ from wlab.surgery.copies.walk import Variables
 from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for, whole_scalers
 from wlab.surgery.isolation import preserve_state
-from wlab.surgery.layers import Ints, Layer, ModelGroup, find_layers, head_layers, plain_name, unwrap
+from wlab.surgery.layer_lookup import LayerLookup
+from wlab.surgery.layers import Layer, find_layers, head_layers, plain_name, unwrap
+from wlab.surgery.model_state import ModelState
 from wlab.surgery.optimizers.bias_correction import BiasCorrection
 from wlab.surgery.optimizers.combined import trained_by, trainers_of
 from wlab.surgery.optimizers.loading import load_in_place, load_wrapper_states, wrapper_states, wrappers_of
 from wlab.surgery.optimizers.named_state import NamedOptimizerState, layout_of, lost_state, name_in
 from wlab.surgery.optimizers.wrapped import group_sizes, innermost
 from wlab.surgery.reshaping.config_search import configs_state, load_configs
-from wlab.surgery.reshaping.sizes import is_size, plain_attributes, stored_sizes
 from wlab.surgery.rng import CPU
-from wlab.surgery.rollback.transaction import ABSENT, Transaction
-from wlab.surgery.stored_tensors import loaded, read
-from wlab.surgery.tracing.graph import Coupling, Graph
+from wlab.surgery.rollback.transaction import Transaction
+from wlab.surgery.tracing.graph import Graph
 from wlab.surgery.tracing.tracer import trace
 from wlab.surgery.whole_freeze import WholeFreeze
-from wlab.text import count, suggest
 
 
-class Network:
+class Network(LayerLookup):
     """A model, its optimizer and its traced graph, with the per-neuron settings that apply to each update.
 
     `forward` runs the model on an example batch of `samples` samples. It is traced again after every change of shape.
@@ -87,9 +82,9 @@ class Network:
         if self.graph.carried:  # the first trace found hidden state, and the second can follow it
             self.graph = self.retrace()
         following_ops.annotate(self.model, self.graph)
-        self._first_attributes = plain_attributes(self.model)
         self.first_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
-        self._first_paths = {path for path, _ in self.model.named_modules()}
+        self.model_state = ModelState(self.model, device)
+        self._first_attributes = self.model_state.first_attributes  # for `SavedModel`
 
     def _layers_of_copies(self) -> list[Layer]:
         """Only the tracer knows these, since the forward pass may run a copy that is inside the model."""
@@ -228,101 +223,6 @@ class Network:
         trained = set(self._trained)
         return {plain_name(name): tensor for name, tensor in self._tensors().items() if tensor in trained}
 
-    def layer(self, key: int | str) -> Layer:
-        """The layer with this id or dotted name. Digits are an id; `name:3` is the module named 3."""
-        text = str(key).strip()
-        if text.isascii() and text.removeprefix("-").isdigit():
-            if len(text) < 10 and 0 <= int(text) < len(self.layers):
-                return self.layers[int(text)]
-            known = f"The ids are 0 to {len(self.layers) - 1}" if self.layers else "The model has no layers"
-            raise Refused(f"There is no layer {text}. {known}; see `wlab layers`.", code="no_such_layer")
-        name = text.removeprefix("name:")
-        if isinstance(self.model, ModelGroup) and name.partition(".")[0] not in self.model:
-            in_first_model = f"{next(iter(self.model))}.{name}"
-            name = in_first_model if any(layer.name == in_first_model for layer in self.layers) else name
-        for layer in self.layers:
-            if name == layer.name:
-                return layer
-            if name == layer.norm_name:
-                raise Refused(
-                    f"{name!r} is not a layer: it is the norm of {layer}, and is edited with that layer.",
-                    code="no_such_layer",
-                )
-        if layer_patterns.ids_of(text) or layer_patterns.matching(text, [layer.name for layer in self.layers]):
-            raise Refused(
-                f"{text!r} is a block, a pattern or a range, and this needs one layer. See `wlab layers --layer`.",
-                code="no_such_layer",
-            )
-        names = (f"name:{layer.name}" if layer.name.isdigit() else layer.name for layer in self.layers)
-        raise Refused(f"There is no layer named {name!r}. {suggest(name, names)}", code="no_such_layer")
-
-    @staticmethod
-    def neuron_ids(layer: Layer, ids: Sequence[int] | None) -> Ints:
-        """Check these ids and drop duplicates, keeping their order. None means the whole layer."""
-        if ids is None:
-            return np.arange(layer.neurons, dtype=np.int64)
-        size = layer.neurons
-        for i in ids:
-            if not 0 <= i < size:
-                raise Refused(
-                    f"There is no neuron {i} in {layer}: it has {count(size, 'neuron')}, 0 to {size - 1}.",
-                    code="no_such_neuron",
-                )
-        return np.array(list(dict.fromkeys(ids)), dtype=np.int64)
-
-    def head_neurons(self, layer: Layer, heads: Sequence[int]) -> Ints:
-        """The neurons that make up these attention heads."""
-        table = self.graph.heads_of(layer)
-        if table is None:
-            others = [other for other in self.layers if self.graph.heads_of(other) is not None]
-            near = min(others, key=lambda other: abs(other.id - layer.id + 0.5), default=None)
-            hint = f"They belong to the layers that make queries, keys and values, such as {near}."
-            raise Refused(
-                f"There are no attention heads in {layer}. {hint if near else 'Choose neurons instead.'}",
-                code="no_such_head",
-            )
-        for head in heads:
-            if not 0 <= head < len(table):
-                has = f"{count(len(table), 'head')}, 0 to {len(table) - 1}"
-                raise Refused(f"There is no head {head} in {layer}: it has {has}.", code="no_such_head")
-        return np.unique(table[list(heads)])
-
-    def input_features(self, layer: Layer, incoming: int, source: Layer | None = None) -> Ints:
-        """The input features of `layer` that carry one incoming neuron.
-
-        `incoming` is a position among all the incoming neurons, or a neuron id in `source` if that is given.
-        """
-        if source is not None:
-            features = np.flatnonzero(self._reads_from(layer, source) == self.neuron_ids(source, [incoming])[0])
-            if not len(features):
-                raise Refused(
-                    f"{str(layer).capitalize()} does not read neuron {incoming} of {source}.", code="no_such_neuron"
-                )
-            return features
-        positions = self.graph.incoming(layer)
-        if not 0 <= incoming <= positions.max():
-            raise Refused(
-                f"There is no incoming neuron {incoming} for {layer}: the ids are 0 to {positions.max()}.",
-                code="no_such_neuron",
-            )
-        return np.flatnonzero(positions == incoming)
-
-    def feeds(self, source: Layer, layer: Layer) -> bool:
-        return source is not layer and bool((self._reads_from(layer, source) >= 0).any())
-
-    def _reads_from(self, layer: Layer, source: Layer) -> Ints:
-        """For each input feature of `layer`, the neuron of `source` that it carries, or -1."""
-        axis, slot = self.graph.read_by(layer), self.graph.neuron_slot(source)
-        if axis is None or slot is None:
-            return np.full(layer.inputs, -1)
-        neuron = np.full(len(self.graph.unit), -1)
-        units = self.graph.units(slot, Coupling.SAME)
-        if len(np.unique(units)) == len(units):  # by unit, so that both sides of a residual add are found
-            neuron[units] = np.arange(slot.size)
-            return neuron[self.graph.classes[Coupling.SAME][axis.labels]]
-        neuron[slot.labels] = np.arange(slot.size)
-        return neuron[axis.labels]
-
     def is_in_a_copy(self, module: nn.Module) -> bool:
         return id(module) in self._copies.inside
 
@@ -388,9 +288,7 @@ class Network:
         return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
 
     def resized_attributes(self) -> dict[tuple[str, str], Any]:
-        """The integer attributes of the user's modules that have changed since the model was built."""
-        first, now = self._first_attributes, plain_attributes(self.model)
-        return {k: v for k, v in now.items() if is_size(v) and is_size(first.get(k)) and first[k] != v}
+        return self.model_state.resized_attributes()
 
     def state_dict(self) -> dict[str, Any]:
         """Everything about the model, the optimizer and the copies of the weights. The tensors are the live ones."""
@@ -409,13 +307,8 @@ class Network:
     def core_state(self) -> dict[str, Any]:
         """The part of the state dict that every run has."""
         self.notice_groups()
-        modules = dict(self.model.named_modules())
-        first, now = self._first_attributes, plain_attributes(self.model)
         return {
-            "attributes": {k: v for k, v in now.items() if k not in first or first[k] is not v},
-            "tensors": self._tensors(),
-            "sizes": {name: sizes for name, m in modules.items() if (sizes := stored_sizes(m))},
-            "extra": {name: m.get_extra_state() for name, m in modules.items() if _has_extra_state(m)},
+            **self.model_state.state_dict(self._tensors()),
             "optimizer": innermost(self.optimizer).state_dict(),
             "rates": {layer: rates.to_dict() for layer, rates in self.rates.items()},
             "youth": self._ages(),
@@ -455,34 +348,8 @@ class Network:
         self.set_rates(tx, {layer: Rates.from_dict(rates) for layer, rates in state["rates"].items()})
 
     def _load_model(self, tx: Transaction, state: dict[str, Any]) -> bool:
-        """Returns whether a shape has changed. What a resumed script has yet to add to its model is left out."""
-        live, modules = self._tensors(), dict(self.model.named_modules())
-        reshaped = any(name in live and live[name].shape != t.shape for name, t in state["tensors"].items())
-        for name, values in state["tensors"].items():
-            tensor = live.get(name)
-            if tensor is None or tensor.ndim != values.ndim:  # a buffer that the forward pass assigns
-                path, _, leaf = name.rpartition(".")
-                if path in modules and (hasattr(modules[path], leaf) or not self._own_loop):
-                    tx.set_attribute(modules[path], leaf, loaded(values, self.device))
-            elif tensor.shape != values.shape:
-                self.followers.of(tensor)  # refuses if a copy could not follow
-                tx.resize(tensor, values)
-            elif tensor.layout == torch.strided and 0 not in tensor.stride():
-                tx.writable(tensor).copy_(read(values))
-                tx.set_attribute(tensor, "grad", None)
-        for path in state["sizes"].keys() & modules.keys():
-            for attribute, size in state["sizes"][path].items():
-                tx.set_attribute(modules[path], attribute, size)
-        wanted = self._first_attributes | state["attributes"]
-        stored = (self._first_paths | {path for path, _ in wanted}) & modules.keys()
-        for path, name in wanted.keys() | plain_attributes(self.model).keys():
-            if path in stored:
-                tx.set_item(vars(modules[path]), name, wanted.get((path, name), ABSENT))
-        for path, extra in state["extra"].items():
-            if path in modules:
-                tx.on_rollback(partial(modules[path].set_extra_state, modules[path].get_extra_state()))
-                modules[path].set_extra_state(extra)
-        return reshaped
+        """Returns whether a shape has changed."""
+        return self.model_state.load(tx, state, self._tensors(), self.followers, own_loop=self._own_loop)
 
     def _load_optimizer(self, tx: Transaction, state: dict[str, Any]) -> None:
         if self._own_loop:
@@ -491,7 +358,3 @@ class Network:
         else:
             load_in_place(tx, self.optimizer, state["optimizer"])
         load_wrapper_states(tx, self.optimizer, state.get("optimizer_wrappers", []), self._tensors())
-
-
-def _has_extra_state(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state
