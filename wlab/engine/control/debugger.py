@@ -1,8 +1,7 @@
 """Suspends a step partway: when a watchpoint hits, or after a module has run. It costs nothing when not in use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,26 +10,21 @@ from torch import nn
 from wlab.engine.control.command_queue import CommandQueue
 from wlab.engine.control.commands import Watch
 from wlab.engine.control.run_control import RunControl
+from wlab.engine.control.watch_commands import WatchCommands
 from wlab.engine.data.batches import Batch
 from wlab.engine.distributed.rank_watching import MainWatching, RankFindings, TensorRequest
 from wlab.engine.edits.reply import Reply
 from wlab.engine.history.run_history import RunHistory
-from wlab.engine.inspection.module_graph import INPUT, ROOT, Modules, parameters_of
+from wlab.engine.inspection.module_graph import INPUT, Modules
 from wlab.engine.inspection.step_watcher import StepWatcher, WatchedStep
 from wlab.engine.inspection.tensor_capture import CapturedTensor, Recompute
-from wlab.engine.inspection.watchpoints import TARGETS, Finding, Hit, Watchpoint, parse_condition
+from wlab.engine.inspection.watchpoints import Finding, Hit, Watchpoint
 from wlab.engine.training.nan_guard import Fault
-from wlab.engine.training.task import has_replicas
 from wlab.errors import Refused
 from wlab.surgery.sharding.network import RUNNING_ALONE
-from wlab.text import Note, count, suggest
+from wlab.text import Note
 
 UPDATE = "update"  # the name of the stop between the backward pass and the optimizer update
-_REPLICATED = (
-    "nn.DataParallel gives each replica a part of the batch, so only nan, inf, nonfinite, `max >`, `min <` and "
-    "`absmax >` are tested on activations. A hit suspends the step before its update."
-)
-_ON_RANKS = "Each rank tests its own tensors, and a hit suspends the step on all ranks before its update."
 
 
 class Suspension(NamedTuple):
@@ -85,6 +79,7 @@ class Debugger:
         self._unattended = unattended
         self._ranks = ranks
         self._watcher = StepWatcher(self._state, self._tested_points, self._reached)
+        self._watch_commands = WatchCommands(history, self._watcher, on_ranks=ranks is not None)
         self._position = 0  # how many possible stops the step has passed
         self._early: list[Finding] = []  # on several ranks, what this one has found before the backward pass
         self._goal: _Goal | None = None
@@ -113,10 +108,6 @@ class Debugger:
 
     def _tested_points(self) -> list[Watchpoint]:
         return self._ranks.watchpoints if self._ranks else self.watchpoints.all
-
-    @property
-    def _is_replicated(self) -> bool:
-        return self._state.task.is_replicated or any(map(has_replicas, self._state.task.model.modules()))
 
     @property
     def has_step(self) -> bool:
@@ -153,63 +144,7 @@ class Debugger:
     # Commands
 
     def watch(self, command: Watch) -> Reply:
-        if command.condition is None:
-            reply = self._remove_watchpoints(command.remove)
-        else:
-            reply = self._add_watchpoint(self._resolve(command, command.condition))
-        if reply.changed:
-            self._history.log("run", reply.message)
-        return reply
-
-    def _remove_watchpoints(self, ids: Sequence[int] | None) -> Reply:
-        points = self.watchpoints.all
-        known = {point.id for point in points}
-        if (missing := next((i for i in ids or () if i not in known), None)) is not None:
-            raise Refused(f"There is no watchpoint {missing}. See `wlab watch list`.", code="no_such_watchpoint")
-        removed = [point for point in points if ids is None or point.id in ids]
-        self.watchpoints.replace([point for point in points if point not in removed])
-        what = str(removed[0]) if len(removed) == 1 else count(len(removed), "watchpoint")
-        return Reply(f"Removed {what}.", changed=bool(removed))
-
-    def _add_watchpoint(self, new: Watchpoint) -> Reply:
-        if existing := next((point for point in self.watchpoints.all if replace(point, id=0) == new), None):
-            reply = Reply(f"Already there: {existing}.", changed=False, values={"id": existing.id})
-        else:
-            added = self.watchpoints.add(new)
-            reply = Reply(f"Added {added}.", values={"id": added.id})
-        if self._is_replicated and new.target == "activations":
-            reply.notes.append(Note(_REPLICATED, "replicated_model"))
-        if self._ranks:
-            reply.notes.append(_ON_RANKS)
-        if self._state.network.compiled and new.target == "activations":
-            reply.notes.append("The model is compiled, so its activations are watched in an extra, eager pass.")
-        return reply
-
-    def _resolve(self, command: Watch, condition: str) -> Watchpoint:
-        target = command.target.strip().lower().removesuffix("s") + "s" if command.target else TARGETS[0]
-        if target not in TARGETS:
-            raise Refused(
-                f"{command.target[:40]!r} cannot be watched. {suggest(target, TARGETS)}", code="invalid_value"
-            )
-        if target == "activations" and self._state.sharded and self._state.network.compiled:
-            raise Refused(
-                f"The activations of a compiled model are watched in an extra pass, and {RUNNING_ALONE}. "
-                "Watch its gradients or weights.",
-                code="unsupported_by_run",
-            )
-        parameters, modules = parameters_of(self._state.network), self._watcher.modules
-        name = command.module.strip()
-        if command.layer is not None:
-            name = self._state.network.layer(command.layer).name or ROOT
-        elif name not in parameters or target == "activations":
-            name = ROOT if name in ("", "*") else modules.names[modules.find(name)]
-        new = Watchpoint(0, parse_condition(condition), target, name)
-        if target != "activations" and not any(map(new.covers, parameters)):
-            raise Refused(
-                f"{name} has no parameters, so it has no {target} to watch. Watch its activations.",
-                code="invalid_value",
-            )
-        return new
+        return self._watch_commands.carry_out(command)
 
     def run_to_node(self, name: str, future: Future[Any], *, strict: bool = True) -> None:
         """Train until the named module has run. With no name, stop after the next node."""
