@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from wlab import frames
 from wlab.engine.data.dataset import DataSource
 from wlab.errors import Refused
 from wlab.recipe import explain
@@ -25,7 +26,7 @@ class Preprocessing:
 
     def __init__(self, sources: dict[str, DataSource], box_format: str, class_names: list[str] | None) -> None:
         self._sources, self._box_format, self._class_names = sources, box_format, class_names
-        self._surveys: dict[str, SampleLayout | None] = {}
+        self._surveys: dict[str, SampleLayout] = {}
         self._boxed: dict[str, bool] = {}
 
     def arrange(self, tx: Transaction, recipe: Recipe | None, batch_size: int) -> None:
@@ -59,10 +60,7 @@ class Preprocessing:
         unwanted = source.batched or (recipe is None and (source.stream or source.own_collate))
         if not steps and (unwanted or source.gathers or not self._has_boxes(origin)):
             return None
-        if (found := self._survey(origin)) is None:
-            raise Refused(
-                "No training sample can be loaded, so the recipe cannot be fitted to them.", code="invalid_data"
-            )
+        found = self._survey(origin)
         transform = SampleTransform(found, self._box_format, steps)
         if recipe is None:
             return transform if found.ragged else None  # torch's own collation would fail
@@ -80,14 +78,20 @@ class Preprocessing:
 
     def _has_boxes(self, origin: str) -> bool:
         if origin not in self._boxed:
-            samples = _load_some(self._sources[origin], 1)
+            samples, _ = _load_some(self._sources[origin], 1)
             self._boxed[origin] = any(find_boxes(sample) is not None for sample in samples)
         return self._boxed[origin]
 
-    def _survey(self, origin: str) -> SampleLayout | None:
+    def _survey(self, origin: str) -> SampleLayout:
         if origin not in self._surveys:
-            samples = _load_some(self._sources[origin], _SURVEY_SIZE)
-            self._surveys[origin] = survey(samples) if samples else None
+            samples, error = _load_some(self._sources[origin], _SURVEY_SIZE)
+            if not samples:
+                cause = f" The last one raised:\n{frames.describe(error)}" if error else ""
+                raise Refused(
+                    f"No training sample can be loaded, so the recipe cannot be fitted to them.{cause}",
+                    code="invalid_data",
+                )
+            self._surveys[origin] = survey(samples)
         return self._surveys[origin]
 
     @staticmethod
@@ -106,17 +110,18 @@ class Preprocessing:
         return {"num_workers": workers, "prefetch_factor": max(1, ahead // workers)}
 
 
-def _load_some(source: DataSource, number: int) -> list[Any]:
-    """A few samples, as the dataset gives them. Any that fail to load are left for training to report."""
+def _load_some(source: DataSource, number: int) -> tuple[list[Any], Exception | None]:
+    """A few samples, as the dataset gives them, and the error of the last one that failed to load."""
     samples: list[Any] = []
+    last_error = None
     with fork_rng(0):
         if source.stream:
-            return list(islice(source.dataset, number))
+            return list(islice(source.dataset, number)), None
         for i in np.unique(np.linspace(0, source.size - 1, _SURVEY_SIZE).astype(np.int64)).tolist():
             if len(samples) >= number:
                 break
             try:
                 samples.append(source.dataset[i])
-            except Exception:  # the user's dataset. Training loads this sample too, and reports its error
-                continue
-    return samples
+            except Exception as error:  # the user's dataset. Training loads this sample too, and reports its error
+                last_error = error
+    return samples, last_error
