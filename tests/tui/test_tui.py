@@ -816,7 +816,7 @@ def test_a_bad_text_and_a_bad_layer_are_on_the_screen_and_a_block_is_frozen_from
         await user.press("escape")
         assert user.model.node.path == "1.2"
         await user.press("left")
-        assert not any(node.path.startswith("1.2.") for node in user.model.tree_of_layers.rows)
+        assert not any(node.path.startswith("1.2.") for node in user.model.layer_grid.layer_tree.rows)
 
     async def texts(user):
         await user.press("3", "x")

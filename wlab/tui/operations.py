@@ -1,4 +1,4 @@
-"""The dashboard's menu of weight operations, derived from the table in `wlab.operations`."""
+"""The dashboard's menu of weight operations, derived from the table in `wlab.operations`, and what they apply to."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +8,20 @@ from wlab.client.values import parse_values
 from wlab.errors import UsageError
 from wlab.operations import WEIGHT_OPERATIONS, Argument, Operation
 from wlab.parsing import parse_ids, parse_numbers, parse_ranges, parse_share_or_count
+from wlab.text import plural, ranges
+
+
+class Selection(NamedTuple):
+    layer: int | str  # an id, or the name of a block
+    neurons: list[int] | None  # None is the whole layer
+    layout_version: int | None  # the layout in which these ids were chosen
+
+    def __str__(self) -> str:
+        if isinstance(self.layer, str):
+            return f"all of {self.layer.removeprefix('name:')}"
+        if self.neurons is None:
+            return f"all of layer {self.layer}"
+        return f"{plural(len(self.neurons), 'neuron')} {ranges(self.neurons, 4)} of layer {self.layer}"
 
 
 class Question(NamedTuple):

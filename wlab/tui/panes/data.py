@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 
 from wlab import where
-from wlab.client.formatting import cell, duplicates_summary, suspects_summary
+from wlab.client.formatting import duplicates_summary, suspects_summary
 from wlab.client.results import Duplicates, Page, Reply, Sample, SampleRecord, Suspect, Suspects, Texts
 from wlab.errors import NoServer, WlabError
 from wlab.operations import OPERATIONS
@@ -20,24 +20,14 @@ from wlab.tui.operations import one_whole_number
 from wlab.tui.panes.base import TablePane
 from wlab.tui.panes.review import Review
 from wlab.tui.request import Request
+from wlab.tui.sample_pages import PAGE, Found, SamplePages, read_cursor_page
 from wlab.tui.session import Session
+from wlab.tui.widgets import sample_rows
 from wlab.tui.widgets.dialogs import Prompt
-from wlab.tui.widgets.grid import Column, Grid, Row
+from wlab.tui.widgets.grid import Grid, Row
 from wlab.tui.widgets.sample_views import Caption, Matrix, Picture
 from wlab.tui.widgets.text_views import SampleText, WorstTexts
 
-_COLUMNS = (
-    Column("id", "id", 4),
-    Column("label", "label"),
-    Column("prediction", "pred"),
-    Column("loss", "loss", 7),
-    Column("margin", "margin", 7, spare=1),
-    Column("encounters", "seen", spare=2),
-    Column("denied", "denied"),
-)
-_SOURCE = Column("source", "source", left=True)
-PAGE = 200
-_KEPT_PAGES = 8
 _TEXTS = 20
 MAX_MARKS = 100_000
 _NEED_CLASSES = ("suspects", "review", "relabel", "matrix")
@@ -75,13 +65,13 @@ class DataPane(TablePane):
         self._chosen_step = chosen_step
         self.step: int | None = None  # set while the table lists the samples of one step
         self.origin = "train"
-        self._pages: dict[int, list[SampleRecord]] = {}  # rows keep their places while their values refresh
+        self._pages = SamplePages()
         self._total = 0
         self.suspects: dict[int, Suspect] | None = None  # set while the table lists the suspects
         self.listed: list[int] | None = None  # set while it lists those, or the duplicates
         self._listing = 0  # rises when the rows are listed anew, so that a late page of the old list is dropped
         self._relisting = False
-        self.grid = Grid("Train", _COLUMNS, self._row, id="samples")
+        self.grid = Grid("Train", sample_rows.COLUMNS, self._row, id="samples")
         self.grid.moved = self._moved
         self.caption = Caption()
         self.picture = Picture(id="picture")
@@ -150,22 +140,12 @@ class DataPane(TablePane):
 
     @property
     def current(self) -> SampleRecord | None:
-        return self._record(self.grid.cursor)
-
-    def _record(self, place: int) -> SampleRecord | None:
-        page = self._pages.get(place // PAGE, ())
-        return page[place % PAGE] if place % PAGE < len(page) else None
+        return self._pages.at(self.grid.cursor)
 
     def _row(self, place: int) -> Row | None:
-        if (record := self._record(place)) is None:
+        if (record := self._pages.at(place)) is None:
             return None
-        cells = [f"{value:.3g}" if isinstance(value, float) else cell(value) for value in record[:-2]]
-        wrong = None not in (record.label, record.prediction) and record.label != record.prediction
-        style = "error" if wrong else ""
-        if record.denied:
-            style = "dim"
-        cells += ["yes" if record.denied else "", record.source or ""]
-        return Row(cells[: len(self.grid.columns)], style, record.id in self.marks)
+        return sample_rows.row(record, len(self.grid.columns), marked=record.id in self.marks)
 
     # Reading
 
@@ -175,9 +155,7 @@ class DataPane(TablePane):
         query = {"where": self.condition, "sort": self.order[0], "descending": self.order[1], **more}
         return partial(self.session.connection.reads.samples, self.origin, self.step, **query)
 
-    def _listed_page(
-        self, ids: list[int], limit: int, offset: int = 0, find: int | None = None
-    ) -> tuple[Page[SampleRecord], int | None]:
+    def _listed_page(self, ids: list[int], limit: int, offset: int = 0, find: int | None = None) -> Found:
         page = Page(self.session.connection.reads.samples_by_id(self.origin, ids[offset : offset + limit]))
         page.total = page.matched = len(ids)
         return page, ids.index(find) if find in ids else None
@@ -193,27 +171,14 @@ class DataPane(TablePane):
         if not routine or not self.grid.count or self.step is not None:
             return self._list(self.current, routine=routine) and asked
         self._read_missing()
-        ids = [record.id for place in self.grid.in_view if (record := self._record(place))]
+        ids = [record.id for place in self.grid.in_view if (record := self._pages.at(place))]
         call = partial(connection.reads.samples_by_id, self.origin, ids)
         show = partial(self._refresh, self._listing)
         return connection.read("values", call, show, self.session.read_failed, routine=True) and asked
 
     def _list(self, anchor: SampleRecord | None, *, routine: bool = False) -> bool:
         """List the rows anew. The cursor goes to where `anchor` is now, or else stays on its line."""
-        line = self.grid.cursor
-        query = self._query(limit=PAGE, find=anchor and anchor.id)
-
-        def call() -> tuple[int, Page[SampleRecord]]:
-            place = line
-            page, found = query(offset=line // PAGE * PAGE)
-            for _ in range(3):  # while the run trains, the anchor may move on between two requests
-                wanted = max(0, min(line, page.matched - 1)) if found is None else found
-                if wanted // PAGE == place // PAGE:
-                    return wanted, page
-                place = wanted
-                page, found = query(offset=wanted // PAGE * PAGE)
-            return place, page
-
+        call = partial(read_cursor_page, self._query(limit=PAGE, find=anchor and anchor.id), self.grid.cursor)
         asked = self.session.connection.read(
             "list", call, partial(self._show_list, anchor), self._list_failed, routine=routine
         )
@@ -228,14 +193,14 @@ class DataPane(TablePane):
         place, page = listed
         grid = self.grid
         self._listing += 1
-        self._pages = {place // PAGE: list(page)}
+        self._pages.clear()
+        self._pages.add(place // PAGE, page, place)
         self._total = page.total
         grid.top += place - grid.cursor
         grid.empty = "No sample matches. Esc shows all."
         grid.sorted_by = self.order if self.listed is None else None
         if page:
-            has_sources = any(record.source not in (None, str(record.id)) for record in page)
-            grid.columns = (*_COLUMNS, _SOURCE) if has_sources else _COLUMNS
+            grid.columns = sample_rows.columns_for(page)
         grid.place(place, page.matched)
         self.show_marks()
         self._moved()
@@ -243,7 +208,7 @@ class DataPane(TablePane):
     def _list_failed(self, error: WlabError) -> None:
         self._relisting = False
         if not isinstance(error, NoServer):
-            self._pages = {}
+            self._pages.clear()
             self._total = 0
             self.grid.empty = str(error)
             self.grid.note = ""
@@ -253,28 +218,23 @@ class DataPane(TablePane):
                 self.action_texts()
 
     def _read_missing(self) -> None:
-        missing = [
-            place // PAGE for place in (self.grid.cursor, *self.grid.in_view) if place // PAGE not in self._pages
-        ]
-        if missing and self.grid.count and not self._relisting:
-            show = partial(self._show_page, self._listing, missing[0])
+        missing = self._pages.first_missing((self.grid.cursor, *self.grid.in_view))
+        if missing is not None and self.grid.count and not self._relisting:
+            show = partial(self._show_page, self._listing, missing)
             self.session.connection.read(
-                "page", self._query(offset=missing[0] * PAGE, limit=PAGE), show, self.session.read_failed
+                "page", self._query(offset=missing * PAGE, limit=PAGE), show, self.session.read_failed
             )
 
-    def _show_page(self, listing: int, number: int, result: tuple[Page[SampleRecord], int | None]) -> None:
+    def _show_page(self, listing: int, number: int, result: Found) -> None:
         if listing == self._listing:
-            self._pages[number] = list(result[0])
-            for far in sorted(self._pages, key=lambda n: abs(n - self.grid.cursor // PAGE))[_KEPT_PAGES:]:
-                del self._pages[far]
-            self.grid.place(self.grid.cursor, max(result[0].matched, PAGE * number) if result[0] else result[0].matched)
+            page, _ = result
+            self._pages.add(number, page, self.grid.cursor)
+            self.grid.place(self.grid.cursor, max(page.matched, PAGE * number) if page else page.matched)
             self._moved()
 
     def _refresh(self, listing: int, records: list[SampleRecord]) -> None:
         if listing == self._listing:
-            fresh = {record.id: record for record in records}
-            for page in self._pages.values():
-                page[:] = [fresh.get(record.id, record) for record in page]
+            self._pages.refresh(records)
             self.grid.redraw()
             shown, now = self.caption.sample, self.current
             captioned = attrgetter("label", "prediction", "denied")
@@ -326,7 +286,7 @@ class DataPane(TablePane):
         if self.step is not None:
             self.grid.heading = f"Step {self.step:,}"
         self.grid.empty = "Loading..."
-        self._pages = {}
+        self._pages.clear()
         self._listing += 1
         self.grid.place(0, 0)
         if self.has_class("texts"):
@@ -337,7 +297,7 @@ class DataPane(TablePane):
             self._leave_matrix()
 
     def forget(self) -> None:
-        self._pages = {}
+        self._pages.clear()
         self.marks = set()
         self.condition = None
         self.suspects = self.listed = self.step = None
@@ -487,12 +447,12 @@ class DataPane(TablePane):
             self.session.notices.show(
                 "refused", f"At most {MAX_MARKS:,} can be marked. Filter first, or use `wlab deny --where`."
             )
-        elif all(number in self._pages for number in range(-(-self.grid.count // PAGE))):
-            mark([record for page in self._pages.values() for record in page])  # the very rows that are listed
+        elif (records := self._pages.whole_list(self.grid.count)) is not None:
+            mark(records)  # the very rows that are listed
         else:
             listing = self._listing
 
-            def fetched(result: tuple[Page[SampleRecord], int | None]) -> None:
+            def fetched(result: Found) -> None:
                 if listing == self._listing:
                     mark(result[0])
 

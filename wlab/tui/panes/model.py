@@ -1,9 +1,8 @@
 """The Model pane: layers, their neurons, and the operations on them."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from textual.app import ComposeResult
@@ -14,51 +13,21 @@ from wlab.client.dashboard_reads import NeuronTable
 from wlab.client.results import Layer, Reply
 from wlab.errors import WlabError
 from wlab.operations import OPERATIONS, Operation
-from wlab.text import count, plural, ranges
-from wlab.tui.layer_tree import LayerTree, Node
-from wlab.tui.operations import MENU, MenuEntry, shrink_arguments
+from wlab.text import count
+from wlab.tui.layer_tree import Node
+from wlab.tui.operations import MENU, MenuEntry, Selection, shrink_arguments
 from wlab.tui.panes.base import TablePane
 from wlab.tui.request import Request, weight_request
 from wlab.tui.session import Session
-from wlab.tui.widgets import layer_rows
+from wlab.tui.widgets import neuron_rows
 from wlab.tui.widgets.dialogs import Menu, Prompt
-from wlab.tui.widgets.grid import Column, Grid, Row
+from wlab.tui.widgets.grid import Grid, Row
+from wlab.tui.widgets.layer_list import LayerList
 from wlab.tui.widgets.neuron_views import HeatMap, WeightsView
 
-_NEURONS = (
-    Column("id", "id", 3),
-    Column("dead", "state", 6, left=True),
-    Column("trigger_rate", "trigger"),
-    Column("eval_trigger_rate", "in eval", spare=2),
-    Column("importance", "importance", spare=1),
-    Column("lr", "lr", 3),
-    Column("weight_norm", "norm", 6, spare=1),
-    Column("weight_difference", "Δweight", 8, spare=3),
-    Column("bias_difference", "Δbias", 8, spare=5),
-    Column("age", "age", 7, spare=4),
-)
 _SHRINK_HINT = "As for `wlab shrink`: --flops or --params, and --steps, --max-drop, --keep, --round or --uniform."
 _TRIAL_LAYOUT = -1  # the layout version of the model while an edit is being tried
-_FORMATS = {"id": ".0f", "age": ",.0f", "trigger_rate": ".1%", "eval_trigger_rate": ".1%"}
-
 _STALE = -1  # stands for the layout version of marks that cannot be followed through a change of layout
-
-
-def _cell(column: str, value: float) -> str:
-    return "-" if math.isnan(value) else format(value, _FORMATS.get(column, ".3g"))
-
-
-class Selection(NamedTuple):
-    layer: int | str  # an id, or the name of a block
-    neurons: list[int] | None  # None is the whole layer
-    layout_version: int | None  # the layout in which these ids were chosen
-
-    def __str__(self) -> str:
-        if isinstance(self.layer, str):
-            return f"all of {self.layer.removeprefix('name:')}"
-        if self.neurons is None:
-            return f"all of layer {self.layer}"
-        return f"{plural(len(self.neurons), 'neuron')} {ranges(self.neurons, 4)} of layer {self.layer}"
 
 
 class ModelPane(TablePane):
@@ -95,14 +64,13 @@ class ModelPane(TablePane):
     def __init__(self, session: Session, *, id: str) -> None:
         super().__init__(session, id=id)
         self.listed: list[Layer] = []
-        self.tree_of_layers = LayerTree()
         self.table: NeuronTable | None = None  # of the layer under the cursor; None while it is loading
         self.neuron = self._shown_layer = 0
         self._ids = np.arange(0)  # the table's rows. They keep their order while the values refresh
         self._marks_version: int | None = None
         self._own_layout = False  # whether this dashboard caused the next change of layout
-        self.layer_grid = Grid("Layers", layer_rows.FLAT, self._layer_row, id="layers")
-        self.grid = Grid("Neurons", _NEURONS, self._neuron_row, id="neurons")
+        self.layer_grid = LayerList(id="layers")
+        self.grid = Grid("Neurons", neuron_rows.COLUMNS, self._neuron_row, id="neurons")
         self.heat = HeatMap(self._picked)
         self.weights = WeightsView()
         self.layer_grid.moved = self._layer_moved
@@ -113,8 +81,7 @@ class ModelPane(TablePane):
 
     @property
     def node(self) -> Node | None:
-        rows = self.tree_of_layers.rows
-        return rows[min(self.layer_grid.cursor, len(rows) - 1)] if rows else None
+        return self.layer_grid.node
 
     @property
     def current(self) -> Layer | None:
@@ -137,12 +104,9 @@ class ModelPane(TablePane):
     def _show_layers(self, layers: list[Layer]) -> None:
         first = not self.listed
         self.listed = [layer for layer in layers if layer.id >= 0]
-        tree = self.tree_of_layers
-        tree.show(layers)
-        self.layer_grid.columns = layer_rows.FLAT if tree.is_flat else layer_rows.TREE
         if not self.listed:
             self.layer_grid.empty = self.grid.empty = "The model has no layers that wlab knows."
-        self.layer_grid.place(self.layer_grid.cursor, len(tree.rows))
+        self.layer_grid.show(layers)
         if first and self.listed:
             self._shown_layer = self.current.id if self.current else -1
             self.on_resize()
@@ -153,7 +117,7 @@ class ModelPane(TablePane):
         """The upper panels get what the layers and the widest heat map need, up to two fifths, or more for a tree."""
         widest = max((layer.neurons or 0 for layer in self.listed), default=0)
         needed = 2 + max(len(self.listed), -(-2 * widest // max(1, self.size.width // 3)), 4)
-        share = 0.4 if self.tree_of_layers.is_flat else 0.6
+        share = 0.4 if self.layer_grid.layer_tree.is_flat else 0.6
         self.styles.grid_rows = f"{max(3, min(needed, round(share * self.size.height)))} 1fr"
 
     def _read_neurons(self, *, routine: bool) -> bool:
@@ -249,28 +213,11 @@ class ModelPane(TablePane):
         self.grid.redraw()
         self.heat.redraw()
 
-    def _layer_row(self, place: int) -> Row:
-        return layer_rows.row(self.tree_of_layers, place)
-
     def _neuron_row(self, place: int) -> Row | None:
         if self.table is None:
             return None
         neuron = int(self._ids[place])
-        values = {name: float(column[neuron]) for name, column in self.table.columns.items()}
-        state = []
-        style = ""
-        if values["frozen"]:
-            state.append("frozen")
-            style = "good"
-        elif any(values.get(f"frozen_{part}", 0) > 0 for part in ("weights", "bias", "inputs")):
-            state.append("part frozen")
-            style = "good"
-        if values.get("dead") == 1:
-            state.insert(0, "dead")
-            style = "error"
-        cells = [_cell(column.key, values.get(column.key, math.nan)) for column in _NEURONS]
-        cells[1] = ", ".join(state)
-        return Row(cells, style, neuron in self.marks)
+        return neuron_rows.row(self.table, neuron, marked=neuron in self.marks)
 
     # Moving and marking
 
@@ -289,12 +236,11 @@ class ModelPane(TablePane):
 
     def forget(self) -> None:
         self.listed = []
-        self.tree_of_layers = LayerTree()
         self.table = None
         self.marks = set()
         self.condition = None
         self.neuron = self._shown_layer = 0
-        self.layer_grid.place(0, 0)
+        self.layer_grid.forget()
         self.grid.place(0, 0)
 
     def on_grid_chosen(self) -> None:
@@ -315,45 +261,26 @@ class ModelPane(TablePane):
 
     def action_enter(self) -> None:
         if self.layer_grid.has_focus and self.node and self.node.layer is None:
-            self.action_fold(not self.tree_of_layers.is_open(self.node))
+            self.action_fold(not self.layer_grid.layer_tree.is_open(self.node))
         else:
             self.screen.set_focus(self.grid)
 
     def action_fold(self, opened: bool) -> None:
-        tree, row = self.tree_of_layers, self.layer_grid.cursor
-        if not self.layer_grid.has_focus or (node := self.node) is None:
-            return
-        if node.children and tree.is_open(node) != opened and not tree.search:
-            tree.fold(node, opened=opened)
-        elif not opened:
-            row = tree.parent_of(row)
-        self.layer_grid.place(row, len(tree.rows))
-        self._layer_moved()
+        if self.layer_grid.has_focus:
+            self.layer_grid.fold(opened=opened)
 
     def action_filter(self) -> None:
-        if self.tree_of_layers.is_flat or not self.layer_grid.has_focus:
+        if self.layer_grid.layer_tree.is_flat or not self.layer_grid.has_focus:
             return super().action_filter()
         hint = "Part of a layer's name or type, in which * stands for anything. Leave it empty to show all."
-        self.app.push_screen(Prompt("Search the layers", hint, str, self._search, self.tree_of_layers.search))
+        self.app.push_screen(
+            Prompt("Search the layers", hint, str, self.layer_grid.search, self.layer_grid.layer_tree.search)
+        )
         return None
 
-    def _search(self, text: str) -> None:
-        """The cursor goes to the first layer that is found. When the search ends, it stays on its layer."""
-        tree, was_at = self.tree_of_layers, self.node
-        if not text.strip() and was_at:
-            above = self.layer_grid.cursor
-            while above != (above := tree.parent_of(above)):
-                tree.fold(tree.rows[above], opened=True)
-        tree.find(text)
-        found = (row for row, node in enumerate(tree.rows) if (node.layer if tree.search else node is was_at))
-        self.layer_grid.note = f"/{tree.search}" if tree.search else ""
-        self.layer_grid.empty = "No layer matches. Esc shows all."
-        self.layer_grid.place(next(found, 0), len(tree.rows))
-        self._layer_moved()
-
     def action_back(self) -> None:
-        if self.layer_grid.has_focus and self.tree_of_layers.search:
-            self._search("")
+        if self.layer_grid.has_focus and self.layer_grid.layer_tree.search:
+            self.layer_grid.search("")
             return
         if not self.marks and not self.condition:
             self.screen.set_focus(self.layer_grid)
