@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from wlab.errors import Refused, UsageError
 
+Columns = dict[str, NDArray[Any]]  # a table, by the names of its columns
+
 BINS = 16
 SHOWN = 256  # values in a summary
 

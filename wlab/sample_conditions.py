@@ -1,17 +1,15 @@
 """Gives the class names and the sources in a condition on samples their meaning."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wlab import class_labels, where
+from wlab.arrays import Columns
 from wlab.errors import Refused
 from wlab.sample_sources import Sources
 from wlab.where import Comparison, Condition, Logic
-
-Columns = dict[str, NDArray[Any]]
 
 
 class Names(NamedTuple):

@@ -4,6 +4,8 @@ import sys
 import time
 from collections.abc import Iterable
 
+Line = list[tuple[str, str]]  # pieces of text, each with the names of its styles
+
 
 class Note(str):
     """A remark for the user that code needs to recognise. Code looks at `code`, and never at the words."""

@@ -5,9 +5,7 @@ from bisect import bisect_right
 from rich.cells import cell_len
 
 from wlab.client.results import Text
-from wlab.text import printable
-
-Line = list[tuple[str, str]]  # pieces of text, each with the names of its styles
+from wlab.text import Line, printable
 
 _LIMITS = (1.5, 3.0, 6.0)
 _STYLES = ("", "warning", "eval bold", "error bold reverse")

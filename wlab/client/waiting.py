@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from wlab.client.api import Client
 
 KINDS = ("fault", "rule", "finding", "hit", "pause", "eval", "checkpoint", "end")
-DEFAULT = "fault,rule,end"
 _POLL_SECONDS = 0.5
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from wlab.errors import Refused
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.protocol.chunks import chunks_of
 from wlab.storage import headers, journal, queries
 from wlab.storage.database import BranchPath, DatabaseReader
 from wlab.storage.queries import Checkpoint
 from wlab.text import count
 
-_CHUNK_BYTES = 2**20
 _WEIGHTS = ("pt", "safetensors")
 _WEIGHT_EDITS = ("weights", "recipe", queries.LOST)  # the kinds of journal entries that can change what is exported
 
@@ -35,8 +35,8 @@ def chunks(
     else:
         file = export.latest(path, status)
     yield pb.ExportChunk(size=len(file.data), run=status.run, step=file.step, notes=file.notes)
-    for start in range(0, len(file.data), _CHUNK_BYTES):
-        yield pb.ExportChunk(data=file.data[start : start + _CHUNK_BYTES])
+    for chunk in chunks_of(file.data):
+        yield pb.ExportChunk(data=chunk)
 
 
 def _find(reader: DatabaseReader, number: int) -> Checkpoint:

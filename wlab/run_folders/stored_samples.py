@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from wlab import sample_conditions, where
+from wlab.arrays import Columns
 from wlab.engine.api import LabelEvidence, Renumbering, fixes, reads, suspects
 from wlab.errors import Refused
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -67,7 +68,7 @@ class StoredSamples:
             raise Refused(f"The run's {origin} samples had no ids.", code="no_sample_ids")
         return self._splits[origin]  # type: ignore[no-any-return]
 
-    def _columns(self, origin: str) -> tables.Columns:
+    def _columns(self, origin: str) -> Columns:
         records = self._records(origin)
         return reads.as_table({name: records[name] for name in where.SAMPLE_FIELDS[1:]})
 

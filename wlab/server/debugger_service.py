@@ -6,10 +6,9 @@ from wlab import arrays
 from wlab.engine.api import commands
 from wlab.errors import Refused, WlabError
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.protocol.chunks import chunks_of
 from wlab.server import translation
 from wlab.server.run_handle import Context, RunHandle
-
-_CHUNK_BYTES = 2**20
 
 
 class DebuggerService:
@@ -57,5 +56,5 @@ class DebuggerService:
             about = {name: value for name, value in found._asdict().items() if name != "array"}
             yield pb.TensorChunk(tensor=about | arrays.summary(array))
             data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes() if request.data else b""
-            for start in range(0, len(data), _CHUNK_BYTES):
-                yield pb.TensorChunk(data=data[start : start + _CHUNK_BYTES])
+            for chunk in chunks_of(data):
+                yield pb.TensorChunk(data=chunk)

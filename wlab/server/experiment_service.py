@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from wlab.arrays import Columns
 from wlab.engine.api import Reply, State, commands, reads, requests, sample_view
 from wlab.errors import Refused
 from wlab.health import PREFIX
@@ -49,7 +50,7 @@ class ExperimentService:
             self._describe_hyper_parameters(reply)
         if request.get_interactive_layers or single is not None:
 
-            def read(state: State) -> list[tuple[reads.LayerView, reads.Columns]]:
+            def read(state: State) -> list[tuple[reads.LayerView, Columns]]:
                 ids = range(len(state.layers)) if request.get_interactive_layers else [single or 0]
                 return [reads.neurons(state, i) for i in ids]
 
@@ -234,7 +235,7 @@ def _shared(rates: list[dict[int, float]]) -> dict[int, float]:
     return {key: factor for key, factor in rates[0].items() if all(other.get(key) == factor for other in rates)}
 
 
-def _describe_layer(out: pb.LayerRepresentation, layer: reads.LayerView, columns: reads.Columns) -> None:
+def _describe_layer(out: pb.LayerRepresentation, layer: reads.LayerView, columns: Columns) -> None:
     out.MergeFrom(
         pb.LayerRepresentation(
             layer_id=layer.id,
@@ -258,7 +259,7 @@ def _describe_layer(out: pb.LayerRepresentation, layer: reads.LayerView, columns
         )
 
 
-def _describe_samples(out: pb.SampleStatistics, origin: str, columns: reads.Columns) -> None:
+def _describe_samples(out: pb.SampleStatistics, origin: str, columns: Columns) -> None:
     out.origin, out.sample_count = origin, len(columns["id"])
     maps: list[tuple[Any, str, type]] = [
         (out.sample_label, "label", int),

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from wlab.arrays import Columns
 from wlab.engine.api import Run, State, commands, reads
 from wlab.errors import Refused
 from wlab.server.callers import Callers
@@ -76,7 +77,7 @@ class RunHandle:
                 return [f"The labels of {left:,} samples that the run has not seen yet are still unread. Ask again."]
         return []
 
-    def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> reads.Columns:
+    def sample_columns(self, origin: str, context: Context, rows: Ints | None = None) -> Columns:
         columns = reads.as_table(self.read(lambda state: reads.sample_columns(state, origin, rows), context))
         return columns if rows is None else columns | {"id": rows}
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from wlab import sample_conditions, where
+from wlab.arrays import Columns
 from wlab.engine.api import Run, State, duplicates, fixes, names_of, reads, sample_view, sources_of, texts
 from wlab.errors import Refused
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -46,14 +47,14 @@ class SampleService:
     def _notes(self) -> list[str]:
         return [note for note in self._run.notes if code_of(note) in _SAMPLE_NOTES]
 
-    def _table(self, origin: str, columns: tables.Columns, **fields: Any) -> pb.Table:
+    def _table(self, origin: str, columns: Columns, **fields: Any) -> pb.Table:
         return tables.of_samples(columns, self._run.state.split(origin).sources, **fields)
 
     def _samples_of_step(self, request: pb.SamplesRequest, context: Context) -> pb.Table:
         if request.origin not in ("", "train"):
             raise Refused("A step has only training samples. Leave out the origin.", code="conflicting_options")
 
-        def read(state: State) -> tuple[reads.Columns, list[str], sample_conditions.Names]:
+        def read(state: State) -> tuple[Columns, list[str], sample_conditions.Names]:
             state.train.require_ids()
             of_step, notes = self._run.step_samples.find(request.step, self._run.metrics_log.lineage.path)
             return reads.as_table(state.train.copy_columns(of_step["id"]) | of_step), notes, names_of(state, "train")

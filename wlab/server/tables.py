@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wlab import sample_conditions, where
+from wlab.arrays import Columns
 from wlab.errors import Refused
 from wlab.protocol import wlab_v1_pb2 as pb
 from wlab.sample_sources import Sources
 
 MAX_ROWS = 2_000_000  # in one reply
-Columns = dict[str, NDArray[Any]]
 
 
 def page(

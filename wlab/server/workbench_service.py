@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from wlab.arrays import Columns
 from wlab.engine.api import Exported, State, StoredNetwork, commands, describe_recipe, export, layer_table, reads
 from wlab.errors import Refused, WlabError
 from wlab.health import without_old
 from wlab.protocol import wlab_v1_pb2 as pb
+from wlab.protocol.chunks import chunks_of
 from wlab.server import tables, translation
 from wlab.server.advice_service import AdviceService
 from wlab.server.debugger_service import DebuggerService
@@ -20,7 +22,6 @@ from wlab.text import code_of
 
 _LAYER_FIELDS = ("id", "neurons", "inputs", "norm", "dead", "fixed", "heads", "frozen_heads")
 _ROW_FIELDS = ("name", "type", "shape", "parameters", "trainable", "flops")
-_CHUNK_BYTES = 2**20
 
 
 class WorkbenchService(HistoryService, SampleService, AdviceService, DebuggerService):
@@ -94,7 +95,7 @@ class WorkbenchService(HistoryService, SampleService, AdviceService, DebuggerSer
     def GetNeurons(self, request: pb.NeuronsRequest, context: Context) -> pb.Table:
         journal = self._run.history.journal
 
-        def read(state: State) -> tuple[reads.Columns, Ints, int]:
+        def read(state: State) -> tuple[Columns, Ints, int]:
             layer = state.network.layer(request.layer)
             return state.neurons.columns(layer, state.age), state.neurons.keys(layer), journal.layout_version
 
@@ -158,8 +159,8 @@ class WorkbenchService(HistoryService, SampleService, AdviceService, DebuggerSer
                 yield pb.ExportChunk(**translation.refusal(error))
                 return
             yield pb.ExportChunk(size=len(data), run=self._run.status.settings.name, step=file.step, notes=file.notes)
-            for start in range(0, len(data), _CHUNK_BYTES):
-                yield pb.ExportChunk(data=data[start : start + _CHUNK_BYTES])
+            for chunk in chunks_of(data):
+                yield pb.ExportChunk(data=chunk)
 
 
 def _layer(row: layer_table.LayerRow) -> pb.Layer:

@@ -11,10 +11,10 @@ from wlab.engine.training.optimizers import keep_ftrl_weights
 from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.operations import OPERATIONS, Operation
+from wlab.recipe.config import MAX_BATCH_SIZE
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, ranges
 
-MAX_BATCH_SIZE = 2**20
 MAX_STEPS = 2**53
 MAX_NAME = 200
 MAX_LR = 1e30

@@ -1,11 +1,11 @@
 """Reads of a run's state. They run on the training thread, and return copies that any thread may use."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from wlab.arrays import Columns
 from wlab.engine.data import sample_records
 from wlab.engine.training.state import State
 from wlab.errors import Refused
@@ -15,8 +15,6 @@ from wlab.surgery.layers import Ints, Layer
 from wlab.surgery.reshaping import plan
 
 MAX_WEIGHTS = 2**25  # in one reply
-
-Columns = dict[str, NDArray[Any]]
 
 
 class LayerView(NamedTuple):

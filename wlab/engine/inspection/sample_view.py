@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from wlab.arrays import Columns
 from wlab.engine.data.dataset import DataSource, LoadFailure
-from wlab.engine.inspection.reads import Columns
 from wlab.engine.inspection.sample_marks import Marks, marks_of
 from wlab.engine.training.state import State
 from wlab.errors import Refused

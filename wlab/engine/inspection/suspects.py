@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from wlab.arrays import Columns
 from wlab.engine.data.label_evidence import LabelEvidence
 from wlab.engine.inspection import label_noise
 from wlab.engine.training.state import State
@@ -13,8 +14,6 @@ from wlab.errors import Refused
 from wlab.surgery.layers import Ints
 
 _MAX_NOISE = 0.6  # an untrained model's labels all look wrong
-
-Records = dict[str, NDArray[Any]]
 
 
 class Suspects(NamedTuple):
@@ -29,7 +28,7 @@ class Suspects(NamedTuple):
     notes: list[str]  # reasons to doubt the list
 
 
-def evidence(state: State, origin: str = "train") -> Records:
+def evidence(state: State, origin: str = "train") -> Columns:
     """A copy of the records, for `rank` on any thread."""
     samples = state.split(origin)
     samples.require_ids()
@@ -49,14 +48,14 @@ def evidence(state: State, origin: str = "train") -> Records:
     return records_of(samples.copy_columns(), samples.evidence, samples.relabels)
 
 
-def records_of(columns: Records, gathered: LabelEvidence, relabels: Mapping[int, tuple[int, int]]) -> Records:
+def records_of(columns: Columns, gathered: LabelEvidence, relabels: Mapping[int, tuple[int, int]]) -> Columns:
     handled, original = columns["denied"].copy(), columns["label"].copy()
     handled[list(relabels)] = True
     original[list(relabels)] = [label for _, label in relabels.values()]
     return columns | gathered.copy_columns() | {"handled": handled, "original": original}
 
 
-def rank(records: Records, top: int | None = None, origin: str = "train") -> Suspects:
+def rank(records: Columns, top: int | None = None, origin: str = "train") -> Suspects:
     """The most suspect samples: `top` of them, or by default those whose label is more likely wrong than right."""
     judged = records["judged"]
     has_means = records["probabilities"].any(1) if "probabilities" in records else np.zeros(len(judged), dtype=bool)
@@ -95,13 +94,13 @@ def rank(records: Records, top: int | None = None, origin: str = "train") -> Sus
     )
 
 
-def _probabilities(records: Records, seen: Ints) -> label_noise.Probabilities:
+def _probabilities(records: Columns, seen: Ints) -> label_noise.Probabilities:
     classes = np.column_stack([records["original"][seen], records["others"][seen]]).astype(np.int64)
     values, early = (records[name][seen].astype(np.float32) for name in ("probabilities", "early_probability"))
     return label_noise.Probabilities(classes, values, records["early_class"][seen], early)
 
 
-def _doubts(records: Records, seen: Ints, margins: NDArray[Any], *, is_trained: bool) -> list[str]:
+def _doubts(records: Columns, seen: Ints, margins: NDArray[Any], *, is_trained: bool) -> list[str]:
     if is_trained and (np.median(records["encounters"][seen]) < 3 or len(seen) < (~records["handled"]).sum()):
         return ["It is early in training, so this list is rough. It is most accurate after 5 to 10 epochs."]
     if (margins > 0).mean() < 0.5:

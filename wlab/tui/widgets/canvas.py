@@ -11,8 +11,8 @@ from textual.strip import Strip
 from textual.theme import Theme
 from textual.widget import Widget
 
+from wlab.text import Line as Line
 from wlab.text import printable
-from wlab.tui.widgets.lines import Line as Line
 
 # For a dark and for a light background.
 _COLOURS = {

@@ -1,4 +1,4 @@
-"""A line of styled text. It needs no Textual, so that the commands can draw charts too."""
+"""Builds a line of styled text. It needs no Textual, so that the commands can draw charts too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Line = list[tuple[str, str]]  # pieces of text, each with the names of its styles
+from wlab.text import Line
 
 
 def runs(text: str, codes: NDArray[Any], names: Sequence[str]) -> Line:

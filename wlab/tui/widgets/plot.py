@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wlab.client.curves import BAD, COUNT, FIRST, HIGH, LAST, LOW, SUM, Curve, Table, merge
-from wlab.tui.widgets.lines import Line, runs
+from wlab.text import Line
+from wlab.tui.widgets.lines import runs
 
 GUTTER = 9  # columns for the values' labels
 POINT = "●"
