@@ -271,7 +271,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         *("watch add nan", "watch list", "watch hits", "watch remove --all", "step --node", "tensor 0", "graph"),
         *("rule add nan=>skip", "rule list", "rule firings", "rule remove --all", "wait --for pause"),
         *("duplicates", f"fixes export {ended}/fixes.csv", f"fixes import {ended}/fixes.csv"),
-        *("optimizer show", "optimizer set adagrad", "config show"),
+        *("optimizer show", "optimizer set adagrad", "config show", "shrink --flops 90% --dry-run"),
         f"config check {Path(wlab.__file__).parent}/examples/boxes.config",
         f"history --run-dir {run.run_dir}",
         f"export {run.run_dir}/model.safetensors",
