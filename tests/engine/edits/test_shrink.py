@@ -298,3 +298,13 @@ def test_an_array_with_its_axes_in_another_order_is_refused(serve, tmp_path):
     for array in (kernel, kernel.reshape(5, -1), kernel.ravel(), torch.from_numpy(kernel)):
         run.override(1, weights=array)
         assert bits(copy_of(run))["4.weight"] == bits(nn.ParameterDict({"w": torch.tensor(kernel).float()}))["w"]
+
+
+def test_activation_checkpointing_does_not_change_the_plan(serve):
+    def plan(call, folder):
+        source = RESIDUAL.replace("self.path(x)", call)
+        run = serve("from torch.utils.checkpoint import checkpoint", source, folder=folder)
+        return run.shrink(flops=0.5, dry_run=True).layers
+
+    assert plan("checkpoint(self.path, x, use_reentrant=True)", "reentrant") == plan("self.path(x)", "plain")
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)

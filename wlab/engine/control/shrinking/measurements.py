@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from wlab import frames
 from wlab.engine.control.components import Components
@@ -98,7 +99,7 @@ class Measurements:
                 raise Refused("The neurons' importance is unknown. Take a step first.", code="not_enough_data")
             return of_steps
         is_measured = ~np.isnan(found).all(axis=0)
-        return np.where(is_measured, np.nansum(found, axis=0) / len(found), np.nan)
+        return np.where(is_measured, np.nansum(found, axis=0) / len(found), of_steps)
 
     def _products(self, importance: Importance, run: Callable[[], Any]) -> Tensor:
         """A layer that the script has frozen may read neurons that it trains."""
@@ -108,9 +109,10 @@ class Measurements:
         try:
             for weight in untrained:
                 weight.requires_grad_(True)
-            if weights and (objective := self._objective(run())).requires_grad:
-                gradients = dict(zip(weights, torch.autograd.grad(objective, weights, allow_unused=True)))
-        except RuntimeError as error:  # reentrant activation checkpointing allows only `backward`
+            with _without_reentry():
+                if weights and (objective := self._objective(run())).requires_grad:
+                    gradients = dict(zip(weights, torch.autograd.grad(objective, weights, allow_unused=True)))
+        except RuntimeError as error:  # another library's activation checkpointing may allow only `backward`
             if "checkpoint" not in str(error).lower():
                 raise
         finally:
@@ -209,6 +211,24 @@ class Measurements:
 
     def _note(self, code: str, text: str) -> None:
         self.notes[code] = Note(text, code)
+
+
+@contextmanager
+def _without_reentry() -> Iterator[None]:
+    """`autograd.grad` does not reach the weights inside a reentrant checkpoint, so the other kind stands in for it."""
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    own = vars(CheckpointFunction).get("apply")
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        if own is None:
+            del CheckpointFunction.apply
+        else:
+            CheckpointFunction.apply = own  # type: ignore[method-assign]
 
 
 def figures_of(evaluated: Evaluated) -> dict[str, float]:
