@@ -308,3 +308,32 @@ def test_activation_checkpointing_does_not_change_the_plan(serve):
 
     assert plan("checkpoint(self.path, x, use_reentrant=True)", "reentrant") == plan("self.path(x)", "plain")
     assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
+
+
+@pytest.mark.parametrize(
+    "sampler", ["SubsetRandomSampler(range(40))", "WeightedRandomSampler([1, 2] * 20 + [0] * 80, 40)", "range(40)"]
+)
+def test_samples_that_the_sampler_holds_out_are_not_used(serve, sampler):
+    held_out = f"""
+    from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+    X[40:120] += 1000
+    train_data = DataLoader(train_data, 8, sampler={sampler})
+    model.insert(0, nn.BatchNorm1d(8))
+    """
+    run = serve(SEPARABLE, held_out)
+    run.step(5)
+    run.shrink(params=0.7)
+    assert copy_of(run)[0].running_mean.max() < 2
+
+
+def test_batches_that_only_the_batch_sampler_can_put_together(serve):
+    buckets = """
+    from torch.utils.data import DataLoader
+    items = [(torch.randn(1, 6 + i % 2), i % 3) for i in range(40)]
+    train_data = eval_data = DataLoader(items, batch_sampler=[list(range(odd, 40, 2)) for odd in (0, 1)])
+    model = nn.Sequential(nn.Conv1d(1, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    """
+    run = serve(buckets)
+    run.step(2)
+    assert run.shrink(params=0.6).changed and widths(run)[0] < 10

@@ -5,12 +5,15 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+from torch.utils import data as torch_data
 
 from wlab.engine.control.components import Components
 from wlab.engine.data.prefetch import BatchSpec, Prefetcher
+from wlab.engine.data.sample_records import Samples
 from wlab.engine.training.scoring import RunBatch
 from wlab.engine.training.task import Forward
 from wlab.errors import Refused
+from wlab.surgery.freezing import Floats
 from wlab.surgery.rng import derive_seed, fork_rng
 
 Pass = Callable[[], Forward]  # runs the model on one batch
@@ -47,9 +50,13 @@ class TrainingBatches:
         state, samples = self._state, self._state.train
         seed = derive_seed(state.seed, "shrink", *purpose)
         size = state.settings.batch_size or samples.source.batch_size or 32
-        allowed = np.flatnonzero(~samples.denied)
+        weights = _sampling_weights(samples) * ~samples.denied
+        allowed = np.flatnonzero(weights)
         size, generator = min(size, len(allowed)), np.random.default_rng(seed)
-        ids = generator.choice(allowed, min(batches * size, len(allowed)), replace=False)
+        if len(np.unique(weights[allowed])) > 1:
+            ids = generator.choice(len(weights), batches * size, p=weights / weights.sum())
+        else:
+            ids = generator.choice(allowed, min(batches * size, len(allowed)), replace=False)
         rows = np.resize(ids, (batches, size))
         self._prefetcher.follow(BatchSpec(row, derive_seed(seed, place)) for place, row in enumerate(rows))
         for _ in rows:
@@ -69,3 +76,20 @@ class TrainingBatches:
 
     def close(self) -> None:
         self._prefetcher.close()
+
+
+def _sampling_weights(samples: Samples) -> Floats:
+    """How often the run's sampler draws each sample. The rest of the dataset may be held out for evaluation."""
+    sampler, weights = samples.source.sampler, np.zeros(samples.source.size)
+    if sampler is None or isinstance(sampler, torch_data.DistributedSampler):
+        weights[:] = 1
+    elif isinstance(sampler, torch_data.RandomSampler | torch_data.SequentialSampler):
+        weights[: len(sampler.data_source)] = 1
+    elif isinstance(sampler, torch_data.SubsetRandomSampler):
+        weights[np.asarray(sampler.indices)] = 1
+    elif isinstance(sampler, torch_data.WeightedRandomSampler):
+        weights[: len(sampler.weights)] = sampler.weights[: len(weights)].cpu().numpy()
+    else:  # iterating over it could move the run's order, so only the steps so far can tell
+        samples.record_buffered()
+        weights[:] = samples.encounters > 0
+    return weights if weights[~samples.denied].any() else np.ones_like(weights)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from wlab import frames
 from wlab.engine.control.components import Components
 from wlab.engine.control.shrinking.batches import Pass, TrainingBatches
+from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
 from wlab.engine.training.step_metrics import accuracy
@@ -41,11 +42,16 @@ class Measurements:
         self._batches = TrainingBatches(components, check)
         self._latest: list[Pass] = []
         self.notes: dict[str, str] = {}  # by their codes
-        if self._batches.can_draw and self._state.task.observed:
+        has_own_batches = self._state.train.source.own_batches
+        if self._batches.can_draw and (self._state.task.observed or has_own_batches):
             try:
                 self._run_all(self._batches.draw(1, "check"))
             except Refused as refusal:  # the script passes something that is not in its batches
                 if refusal.code != "unsupported_by_run":
+                    raise
+                self._batches.give_up()
+            except LoadFailure:  # only the samples that its batch sampler puts together can be collated
+                if not has_own_batches:
                     raise
                 self._batches.give_up()
         if not self._batches.can_draw:
