@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from harness import bits, refused
 from loops import Background, data
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import wlab
 from wlab.text import code_of
@@ -154,3 +154,26 @@ def test_uniformly_shrunk_language_models_load_with_from_pretrained_alone(tmp_pa
         torch.save((tokens, model.eval()(tokens).logits.detach()), tmp_path / name / "outputs.pt")
     done = subprocess.run([sys.executable, "-c", LOADING, *configs], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_both_accuracies_are_of_the_same_data(tmp_path):
+    model, loader = mlp(), DataLoader(data(), 32, shuffle=True)
+    wrong_labels, steps = DataLoader(TensorDataset(X, (Y + 1) % 3), 48), itertools.count(1)
+
+    @torch.no_grad()
+    def evaluate():
+        if next(steps) == 32:
+            model.eval()
+            for x, y in wrong_labels:
+                F.cross_entropy(model(x), y)
+            model.train()
+
+    def batches(run):
+        while True:
+            yield from loader
+
+    with looping(tmp_path, model, batches, lambda x, y: F.cross_entropy(model(x), y), loader, evaluate) as run:
+        run.step(30)
+        reply = run.shrink(params=0.9, steps=5, max_drop=20)
+        assert reply.changed and reply.values["accuracy"] > 70 and "no_eval_data" in map(code_of, reply.notes)
+        assert run.shrink(params=0.9, dry_run=True).values["accuracy_before"] < 30

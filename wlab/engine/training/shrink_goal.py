@@ -18,6 +18,9 @@ class ShrinkGoal:
     max_drop: float | None
     uniform: bool
     before: dict[str, float]  # the model's figures at the start
+    # How those were measured, so that the later ones can be compared with them.
+    batch_size: int = 0  # 0 if wlab could not make the run's batches
+    on_training_data: bool = False
     rounds_done: int = 0
     # What has been learnt about the groups, by their names.
     square: list[str] = field(default_factory=list)
@@ -40,8 +43,10 @@ class ShrinkGoal:
         """Each round keeps the same share of what the one before has left."""
         return float(self.start_size * self.share ** ((self.rounds_done + 1) / len(self.round_steps)))
 
-    def allows(self, accuracy: float) -> bool:
-        return self.max_drop is None or self.before["accuracy"] - accuracy <= self.max_drop + 1e-9
+    def allows(self, accuracy: float | None) -> bool:
+        if self.max_drop is None:
+            return True
+        return accuracy is not None and self.before["accuracy"] - accuracy <= self.max_drop + 1e-9
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -55,6 +60,8 @@ class ShrinkGoal:
             "max_drop": self.max_drop,
             "uniform": self.uniform,
             "before": self.before,
+            "batch_size": self.batch_size,
+            "on_training_data": self.on_training_data,
             "rounds_done": self.rounds_done,
             "square": self.square,
             "refused": self.refused,

@@ -45,14 +45,17 @@ class TrainingBatches:
     def give_up(self) -> None:
         self._run_batch = None
 
-    def draw(self, batches: int, *purpose: int | str) -> Iterator[Pass]:
+    @property
+    def size(self) -> int:
+        return self._state.settings.batch_size or self._state.train.source.batch_size or 32
+
+    def draw(self, batches: int, *purpose: int | str, size: int = 0) -> Iterator[Pass]:
         assert self._run_batch
         state, samples = self._state, self._state.train
         seed = derive_seed(state.seed, "shrink", *purpose)
-        size = state.settings.batch_size or samples.source.batch_size or 32
         weights = _sampling_weights(samples) * ~samples.denied
         allowed = np.flatnonzero(weights)
-        size, generator = min(size, len(allowed)), np.random.default_rng(seed)
+        size, generator = min(size or self.size, len(allowed)), np.random.default_rng(seed)
         if len(np.unique(weights[allowed])) > 1:
             ids = generator.choice(len(weights), batches * size, p=weights / weights.sum())
         else:

@@ -16,6 +16,7 @@ from wlab.engine.control.shrinking.batches import Pass, TrainingBatches
 from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
+from wlab.engine.training.shrink_goal import ShrinkGoal
 from wlab.engine.training.step_metrics import accuracy
 from wlab.engine.training.task import Forward
 from wlab.errors import Refused
@@ -37,7 +38,8 @@ _TIMING_SECONDS, _TIMING_REPEATS = 0.25, 50
 class Measurements:
     """None of them changes the run."""
 
-    def __init__(self, components: Components, check: Callable[[], None]) -> None:
+    def __init__(self, components: Components, check: Callable[[], None], goal: ShrinkGoal | None) -> None:
+        """With the goal of a shrink that is under way, the figures are measured as they were at its start."""
         self._state, self._evaluator, self._check = components.history.state, components.evaluator, check
         self._batches = TrainingBatches(components, check)
         self._latest: list[Pass] = []
@@ -56,6 +58,9 @@ class Measurements:
                 self._batches.give_up()
         if not self._batches.can_draw:
             self._latest = self._latest_if_usable()
+        self.batch_size = goal.batch_size if goal else self._batches.size * self._batches.can_draw
+        self.on_training_data = bool(goal and goal.on_training_data)
+        self._needs_evaluation = bool(goal and "accuracy" in goal.before and not goal.on_training_data)
 
     def close(self) -> None:
         self._batches.close()
@@ -177,6 +182,8 @@ class Measurements:
             if refusal.code != "no_eval_data":
                 raise
             return self._on_training_data(str(refusal))
+        if self.on_training_data:
+            return self._on_training_data("The script had not yet evaluated when the shrink began.")
         evaluation = self._evaluator.new_pass(records=False)
         while (result := evaluation.advance()) is None:
             self._check()
@@ -184,24 +191,27 @@ class Measurements:
 
     def _on_training_data(self, why: str) -> Evaluated:
         task = self._state.task
-        if not (self._batches.can_draw and task.classes):
+        if self._needs_evaluation or not (self._batches.can_draw and task.classes):
             self._note("no_eval_data", f"The accuracy was not measured. {why}")
             return Evaluated({})
         counts = np.zeros(2, dtype=np.int64)
-        for run in self._batches.draw(ACCURACY_BATCHES, "accuracy"):
+        for run in self._batches.draw(ACCURACY_BATCHES, "accuracy", size=self.batch_size):
             with self._isolated():
                 self._state.stateful_modules().eval()
                 counts += accuracy(task.judge(run()))
         correct, labelled = counts.tolist()
+        self.on_training_data = bool(labelled)
         self._note("no_eval_data", f"The accuracy is that on {ACCURACY_BATCHES} batches of training data. {why}")
         return Evaluated({"eval-acc": 100 * correct / labelled} if labelled else {}, not_charted=["eval-acc"])
 
-    def inference_seconds(self) -> float:
+    def inference_time(self) -> dict[str, float]:
         """Of one batch in eval mode. Other work on the machine disturbs the shortest of several times least."""
         state = self._state
-        run: Callable[[], object] = (
-            next(self._batches.draw(1, "time")) if self._batches.can_draw else state.network.forward
-        )
+        run: Callable[[], object] = state.network.forward
+        if self.batch_size:
+            if not self._batches.can_draw:  # a resumed script has not yet shown how it calls the model
+                return {}
+            run = next(self._batches.draw(1, "time", size=self.batch_size))
         times: list[float] = []
         with self._isolated():
             state.stateful_modules().eval()
@@ -213,7 +223,7 @@ class Measurements:
                     run()
                     wait_for(state.device)
                     times.append(time.perf_counter() - start)
-        return min(times)
+        return {"inference_seconds": min(times)}
 
     def _note(self, code: str, text: str) -> None:
         self.notes[code] = Note(text, code)

@@ -101,8 +101,8 @@ class Rounds:
         if request.max_drop is not None and "accuracy" not in before:
             why = self._measurements.notes.get("no_eval_data", "Its evaluation gives none.")
             raise Refused(f"--max-drop needs this run's accuracy. {why}", code="no_eval_data")
-        before["inference_seconds"] = self._measurements.inference_seconds()
-        return goal
+        before |= (measurements := self._measurements).inference_time()
+        return replace(goal, batch_size=measurements.batch_size, on_training_data=measurements.on_training_data)
 
     def whole(self, goal: ShrinkGoal) -> ShrinkChange:
         """All of it at once. For a goal with steps, that is only an estimate of where its rounds will lead."""
@@ -122,7 +122,7 @@ class Rounds:
             if not goal.steps:
                 self.evaluated = self._measurements.evaluate()
                 after = figures_of(self.evaluated)
-            after["inference_seconds"] = self._measurements.inference_seconds()
+            after |= self._measurements.inference_time()
             report = wording.outcome(self._state, rehearsal.goal, rehearsal.size, after, too_costly=is_too_costly)
         report.notes += self._measurements.notes.values()
         return ShrinkChange(None, rehearsal.removals, statistics, True, report)

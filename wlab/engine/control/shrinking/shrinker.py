@@ -54,7 +54,7 @@ class Shrinker:
         self._caller: _Caller | None = None
         self._resolving: Future[Any] | None = None
         self._is_abandoned = False
-        self._waits_at = -1  # the revision at which the accuracy was too low for the next round
+        self._waits_at = -1  # the revision at which the accuracy was too low for the next round, or unknown
         self._went_back_from: ShrinkGoal | None = None
         self._undoing: Future[Any] | None = None
 
@@ -94,15 +94,15 @@ class Shrinker:
             raise Refused(f"Another shrink is under way. {_GOES_ON}", code="busy")
         self._resolving, self._is_abandoned = future, False
         try:
-            with self._rounds() as (rounds, _):
+            with self._rounds(None) as (rounds, _):
                 goal = rounds.goal(request)
                 return rounds.first(goal) if request.steps and not whole else rounds.whole(goal), rounds.evaluated
         finally:
             self._resolving, self._is_abandoned = None, False
 
     @contextmanager
-    def _rounds(self) -> Iterator[tuple[Rounds, Measurements]]:
-        with closing(Measurements(self._components, self._check)) as measurements:
+    def _rounds(self, goal: ShrinkGoal | None) -> Iterator[tuple[Rounds, Measurements]]:
+        with closing(Measurements(self._components, self._check, goal)) as measurements:
             yield Rounds(self._history, measurements, self._check, self._show), measurements
 
     def _check(self) -> None:
@@ -136,7 +136,7 @@ class Shrinker:
         if goal is None:
             return False
         if (done := state.step - goal.start_step) >= goal.steps:
-            return True
+            return self._waits_at != state.revision
         if not goal.has_rounds or done < goal.round_steps[goal.rounds_done]:
             return False
         return goal.max_drop is None or (done in goal.round_steps and self._waits_at != state.revision)
@@ -154,7 +154,7 @@ class Shrinker:
             self._release(f"the run was paused. {_GOES_ON}")
 
     def forget_going_back(self) -> None:
-        self._went_back_from = None
+        self._went_back_from, self._waits_at = None, -1
 
     def close(self) -> None:
         ended = (
@@ -193,14 +193,15 @@ class Shrinker:
             undoing, self._undoing = self._undoing, None
             self._components.command_queue.send_answers()
             undoing.result(0)
-        with self._rounds() as (rounds, measurements):
+        with self._rounds(goal) as (rounds, measurements):
             has_ended = state.step - goal.start_step >= goal.steps
             evaluated = Evaluated({})
             if goal.max_drop is not None or not goal.has_rounds:
                 evaluated = measurements.evaluate()
-            if not (self._went_back_from or goal.max_drop is None or goal.allows(figures_of(evaluated)["accuracy"])):
+            accuracy = figures_of(evaluated).get("accuracy")  # None until a resumed script has evaluated again
+            if not (self._went_back_from or goal.allows(accuracy)):
                 self._waits_at = state.revision
-                if has_ended:
+                if has_ended and accuracy is not None:
                     journal.take_back_last_round()
                     self._went_back_from = goal
                 return None
@@ -209,7 +210,7 @@ class Shrinker:
                 if self._caller and journal is self:
                     self._caller.replies.append(reply)
                 return None
-            after = figures_of(evaluated) | {"inference_seconds": measurements.inference_seconds()}
+            after = figures_of(evaluated) | measurements.inference_time()
         is_too_costly, self._went_back_from = self._went_back_from is not None, None
         report = wording.outcome(state, goal, self._size(goal), after, too_costly=is_too_costly)
         report.notes += [note for code, note in measurements.notes.items() if code == "no_eval_data"]
