@@ -337,3 +337,16 @@ def test_batches_that_only_the_batch_sampler_can_put_together(serve):
     run = serve(buckets)
     run.step(2)
     assert run.shrink(params=0.6).changed and widths(run)[0] < 10
+
+
+def test_frozen_statistics_keep_their_bits_in_float64(serve):
+    doubles = """
+    train_data = eval_data = TensorDataset(X.double(), Y)
+    model.insert(1, nn.BatchNorm1d(16)).double()
+    """
+    run = serve(SEPARABLE, doubles)
+    run.step(2)
+    run.freeze(0, [0])
+    before = copy_of(run)[1].running_var[0]
+    run.shrink(params=0.6)
+    assert copy_of(run)[1].running_var[0] == before

@@ -29,7 +29,7 @@ Removal = list[tuple[int, list[int]]]  # layers, each with the neurons that go
 class ShrinkChange:
     goal: ShrinkGoal | None  # what is left to do afterwards
     removals: list[Removal] = field(default_factory=list)  # in order. Each counts the neurons that the last has left
-    statistics: dict[str, Tensor] = field(default_factory=dict)  # BatchNorm's, by the buffer's name
+    statistics: dict[str, Tensor] = field(default_factory=dict)  # BatchNorm's, by the buffer's name. NaN stays
     is_first: bool = False  # an undo goes back to before the first round, and passes over the others
     report: Reply = field(default_factory=Reply)  # the reply's words and measurements, which are not stored
 
@@ -96,8 +96,9 @@ def remove(state: State, tx: Transaction, removal: Removal) -> Reply:
 def write_statistics(network: Network, tx: Transaction, statistics: dict[str, Tensor]) -> None:
     for name, buffer in network.model.named_buffers():
         if (values := statistics.get(plain_name(name))) is not None:
-            tx.writable(buffer).copy_(values)
-            network.followers.write(tx, Part(buffer, "mean"), torch.arange(len(buffer), device=buffer.device))
+            new = torch.nonzero(~values.isnan()).flatten().to(buffer.device)
+            tx.writable(buffer)[new] = values.to(buffer)[new]
+            network.followers.write(tx, Part(buffer, "mean"), new)
     network.set_rates(tx, {})
 
 

@@ -40,15 +40,15 @@ def of_batch(network: Network, forward: Callable[[], object]) -> Statistics:
 
 
 def averaged(network: Network, batches: list[Statistics]) -> Statistics:
-    """Frozen neurons keep their values, and so does a statistic that is not finite."""
+    """NaN where the old value is to stay: for frozen neurons, and for a statistic that is not finite."""
     frozen = {layer.norm: network.rates[layer.id].frozen for layer in network.layers if layer.norm is not None}
     statistics = {}
     for name, norm in tracking(network).items():
-        for key, buffer in _buffers({name: norm}).items():
+        for key in _buffers({name: norm}):
             if found := [batch[key] for batch in batches if key in batch]:
                 mean = torch.stack(found).nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(0)
-                stays = mean.isnan() | torch.from_numpy(frozen.get(norm, np.zeros(1, dtype=bool)))
-                statistics[key] = torch.where(stays, buffer.to("cpu", torch.float32), mean)
+                stays = torch.from_numpy(frozen.get(norm, np.zeros(1, dtype=bool)))
+                statistics[key] = torch.where(stays, torch.nan, mean)
     return statistics
 
 
