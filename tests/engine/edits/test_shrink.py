@@ -350,3 +350,14 @@ def test_frozen_statistics_keep_their_bits_in_float64(serve):
     before = copy_of(run)[1].running_var[0]
     run.shrink(params=0.6)
     assert copy_of(run)[1].running_var[0] == before
+
+
+def test_going_back_for_max_drop_keeps_or_names_the_edits_since(serve):
+    run = serve(SEPARABLE)
+    run.step(100)
+    run.add_rule("step == 139 => deny 1,2")
+    run.add_rule("step == 139 => freeze --layer 0 --neurons 0")
+    reply = run.shrink(params="1%", max_drop=1, steps=40)
+    assert reply.step < 139 and {"shrink_went_back", "edits_made_again", "edits_taken_back"} <= codes(reply)
+    assert [sample.id for sample in run.samples(where="denied")] == [1, 2]
+    assert any("Froze neuron 0" in note for note in reply.notes) and not run.neurons(0, where="frozen")

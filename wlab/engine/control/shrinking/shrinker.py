@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from wlab import frames
 from wlab.engine.control.components import Components
 from wlab.engine.control.editing import Editing
 from wlab.engine.control.run_control import ShrinkProgress
 from wlab.engine.control.shrinking import wording
+from wlab.engine.control.shrinking.later_edits import LaterEdits
 from wlab.engine.control.shrinking.measurements import Measurements, figures_of
 from wlab.engine.control.shrinking.rounds import Rounds
 from wlab.engine.edits.reply import Reply
@@ -46,6 +47,14 @@ class _Caller:
     was_paused: bool
 
 
+class _GoingBack(NamedTuple):
+    """The undo of a round that has cost too much accuracy."""
+
+    undoing: Future[Any]
+    later_edits: LaterEdits
+    branch: int  # that it has started
+
+
 class Shrinker:
     def __init__(self, components: Components, editing: Editing) -> None:
         self._components, self._editing = components, editing
@@ -56,7 +65,7 @@ class Shrinker:
         self._is_abandoned = False
         self._waits_at = -1  # the revision at which the accuracy was too low for the next round, or unknown
         self._went_back_from: ShrinkGoal | None = None
-        self._undoing: Future[Any] | None = None
+        self._going_back: _GoingBack | None = None
 
     def abandon(self, future: Future[Any]) -> None:
         """From any thread. A shrink whose caller has gone stops only if it has not changed anything yet."""
@@ -90,7 +99,7 @@ class Shrinker:
 
     def resolve(self, request: Shrink, future: Future[Any], *, whole: bool = False) -> tuple[ShrinkChange, Evaluated]:
         """The first round, which is the only one if there are no steps, and the evaluation after such a one."""
-        if self._state.shrink:
+        if self._state.shrink or self._went_back_from:
             raise Refused(f"Another shrink is under way. {_GOES_ON}", code="busy")
         self._resolving, self._is_abandoned = future, False
         try:
@@ -144,7 +153,12 @@ class Shrinker:
     def notice_interruption(self) -> None:
         """Call this at each boundary. It answers the caller if the run will not get to the end of the shrink."""
         control = self._control
-        if self._caller is None or (self._went_back_from and not control.stopping):
+        if self._going_back and self._going_back.branch != self._history.metrics_log.branch:
+            self.forget_going_back()
+            self._release("the run went to another point.", pause=True)
+        if self._going_back and control.paused and not (control.job or control.fault or control.stopping):
+            self.advance()  # what is left takes no step
+        if self._caller is None or (self._went_back_from and not (control.stopping or control.fault)):
             return
         if control.fault:
             self._release(f"the run stopped at a fault. {control.fault.in_full}", code="fault")
@@ -154,7 +168,7 @@ class Shrinker:
             self._release(f"the run was paused. {_GOES_ON}")
 
     def forget_going_back(self) -> None:
-        self._went_back_from, self._waits_at = None, -1
+        self._went_back_from, self._going_back, self._waits_at = None, None, -1
 
     def close(self) -> None:
         ended = (
@@ -189,10 +203,13 @@ class Shrinker:
         """Take the next round, or end the shrink. Returns the outcome if it has ended."""
         state, goal = self._state, self._went_back_from or self._state.shrink
         assert goal
-        if self._undoing:
-            undoing, self._undoing = self._undoing, None
+        notes: list[str] = []
+        if self._going_back:
+            going_back, self._going_back = self._going_back, None
             self._components.command_queue.send_answers()
-            undoing.result(0)
+            left = going_back.undoing.result(0).checkpoint
+            text = f"The run has gone back to step {state.step:,}, where that size was last checked."
+            notes = [Note(text, "shrink_went_back"), *going_back.later_edits.make_again(self._editing, left)]
         with self._rounds(goal) as (rounds, measurements):
             has_ended = state.step - goal.start_step >= goal.steps
             evaluated = Evaluated({})
@@ -213,7 +230,7 @@ class Shrinker:
             after = figures_of(evaluated) | measurements.inference_time()
         is_too_costly, self._went_back_from = self._went_back_from is not None, None
         report = wording.outcome(state, goal, self._size(goal), after, too_costly=is_too_costly)
-        report.notes += [note for code, note in measurements.notes.items() if code == "no_eval_data"]
+        report.notes += [note for code, note in measurements.notes.items() if code == "no_eval_data"] + notes
         reply = journal.apply(ShrinkChange(None, report=report)) if state.shrink else replace(report, changed=False)
         self._chart(evaluated)
         if journal is self:
@@ -226,8 +243,9 @@ class Shrinker:
     def take_back_last_round(self) -> None:
         future: Future[Any] = Future()
         request = Undo(confirmed=True, last_round=True)
+        later_edits = LaterEdits(self._history)
         self._editing.undo(Edit(request), request, future)
-        self._undoing = future
+        self._going_back = _GoingBack(future, later_edits, self._history.metrics_log.branch)
 
     def _chart(self, evaluated: Evaluated) -> None:
         if charted := {name: value for name, value in evaluated.metrics.items() if name not in evaluated.not_charted}:
@@ -241,9 +259,6 @@ class Shrinker:
         notes = reply.notes + (with_removals[-1].notes if with_removals else [])
         reply = self._history.stamp(caller.sizes.describe(replace(reply, notes=notes)))
         reply.checkpoint = caller.replies[0].checkpoint if reply.changed else None
-        if went_back:
-            text = f"The run has gone back to step {self._state.step:,}, where that size was last checked."
-            reply.notes.append(Note(text, "shrink_went_back"))
         if caller.edit.request_id:
             self._history.completed_replies[caller.edit.request_id] = reply
         self._history.write_metrics()
