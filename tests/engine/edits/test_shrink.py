@@ -361,3 +361,10 @@ def test_going_back_for_max_drop_keeps_or_names_the_edits_since(serve):
     assert reply.step < 139 and {"shrink_went_back", "edits_made_again", "edits_taken_back"} <= codes(reply)
     assert [sample.id for sample in run.samples(where="denied")] == [1, 2]
     assert any("Froze neuron 0" in note for note in reply.notes) and not run.neurons(0, where="frozen")
+
+
+def test_growing_meanwhile_is_not_called_the_smallest_size(serve):
+    run = serve(SEPARABLE)
+    run.add_rule("step == 2 => grow --layer 0 --count 4")
+    (note,) = (note for note in run.shrink(params=0.5, steps=4).notes if code_of(note) == "size_not_reached")
+    assert "The goal was 50%" in note

@@ -37,6 +37,9 @@ def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float]
         reply.notes.append(Note(f"A smaller size cost {limit}. {more} may allow one.", "stopped_at_max_drop"))
         if size >= goal.start_size:
             reply.message = reply.dry_run_message = "The model stays as it was."
+    elif size > goal.final_size and goal.rounds_done:
+        why = "neurons were added or frozen meanwhile, or could not be removed"
+        reply.notes.append(Note(f"The goal was {share_of(goal, goal.final_size)}, but {why}.", "size_not_reached"))
     elif size > goal.final_size:
         reply.notes.append(Note("That is as small as it can be made.", "size_not_reached"))
     elif not goal.steps and before.get("accuracy", 0) - after.get("accuracy", 0) > _NOTICEABLE_DROP:
