@@ -60,13 +60,19 @@ def shrink(
     options: dict[str, Any] = {"steps": steps, "round": multiple, "max_drop": max_drop, "uniform": uniform}
 
     def edit(preview: "Reply | None", **safeguards: Any) -> "Reply":
+        layout_version = client.status().layout_version
         try:
             with _showing_progress(client):
                 return client.shrink(flops=flops, params=params, keep=keep or (), **options, **safeguards)
         except KeyboardInterrupt:
             if not safeguards.get("dry_run"):
                 reply = client.cancel_shrink()
-                session.tell(" ".join([reply.message, *reply.notes]) if reply.changed else "Interrupted.")
+                if reply.changed:
+                    session.tell(" ".join([reply.message, *reply.notes]))
+                elif reply.layout_version != layout_version:
+                    session.tell("The model had already been shrunk. `wlab undo` takes that back.")
+                else:
+                    session.tell("Interrupted.")
             if session.json:
                 print_interruption_json("The shrink was interrupted.")
             raise
