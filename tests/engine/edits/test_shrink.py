@@ -300,6 +300,7 @@ def test_an_array_with_its_axes_in_another_order_is_refused(serve, tmp_path):
         assert bits(copy_of(run))["4.weight"] == bits(nn.ParameterDict({"w": torch.tensor(kernel).float()}))["w"]
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_activation_checkpointing_does_not_change_the_plan(serve):
     def plan(call, folder):
         source = RESIDUAL.replace("self.path(x)", call)

@@ -35,7 +35,7 @@ class LaterEdits:
         if lost:
             text = (
                 f"Taking back the shrink's last round has also taken back {', '.join(lost)}. "
-                f"`wlab restore {checkpoint}` brings back the state before that."
+                f"Checkpoint {checkpoint} has the state from before that."
             )
             self._history.log("warning", text)
             notes.append(Note(text, "edits_taken_back"))

@@ -74,6 +74,7 @@ class Measurements:
                 torch.inference_mode(False),
                 preserve_state(state.stateful_modules(), state.device),
                 torch.set_grad_enabled(gradients),
+                _without_reentry(),
             ):
                 seed_rngs(derive_seed(state.seed, "shrink", *purpose))
                 yield
@@ -120,9 +121,8 @@ class Measurements:
         try:
             for weight in untrained:
                 weight.requires_grad_(True)
-            with _without_reentry():
-                if weights and (objective := self._objective(run())).requires_grad:
-                    gradients = dict(zip(weights, torch.autograd.grad(objective, weights, allow_unused=True)))
+            if weights and (objective := self._objective(run())).requires_grad:
+                gradients = dict(zip(weights, torch.autograd.grad(objective, weights, allow_unused=True)))
         except RuntimeError as error:  # another library's activation checkpointing may allow only `backward`
             if "checkpoint" not in str(error).lower():
                 raise
@@ -237,7 +237,7 @@ def _without_reentry() -> Iterator[None]:
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
     own = vars(CheckpointFunction).get("apply")
-    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
     try:
         yield
     finally:
