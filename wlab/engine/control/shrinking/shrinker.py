@@ -151,7 +151,7 @@ class Shrinker:
         return goal.max_drop is None or (done in goal.round_steps and self._waits_at != state.revision)
 
     def notice_interruption(self) -> None:
-        """Call this at each boundary. It answers the caller if the run will not get to the end of the shrink."""
+        """Call this at each boundary and in a suspended step. It answers the caller if the run has stopped short."""
         control = self._control
         if self._going_back and self._going_back.branch != self._history.metrics_log.branch:
             self.forget_going_back()
@@ -164,6 +164,8 @@ class Shrinker:
             self._release(f"the run stopped at a fault. {control.fault.in_full}", code="fault")
         elif self._state.shrink is None or self._state.shrink.start_step != self._caller.goal.start_step:
             self._release("the run went back to before it.", pause=True)
+        elif suspension := self._components.debugger.suspension:
+            self._release(f"a step was suspended. {suspension.message} {_GOES_ON}")
         elif control.paused and not (control.stepping or self._caller.edit.firing):
             self._release(f"the run was paused. {_GOES_ON}")
 
