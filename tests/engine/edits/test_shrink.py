@@ -305,7 +305,7 @@ def test_activation_checkpointing_does_not_change_the_plan(serve):
     def plan(call, folder):
         source = RESIDUAL.replace("self.path(x)", call)
         run = serve("from torch.utils.checkpoint import checkpoint", source, folder=folder)
-        return run.shrink(flops=0.5, dry_run=True).layers
+        return run.shrink(params=0.9, keep=["hidden", "stem"], dry_run=True).layers
 
     assert plan("checkpoint(self.path, x, use_reentrant=True)", "reentrant") == plan("self.path(x)", "plain")
     assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
