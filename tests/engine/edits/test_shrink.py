@@ -298,3 +298,74 @@ def test_an_array_with_its_axes_in_another_order_is_refused(serve, tmp_path):
     for array in (kernel, kernel.reshape(5, -1), kernel.ravel(), torch.from_numpy(kernel)):
         run.override(1, weights=array)
         assert bits(copy_of(run))["4.weight"] == bits(nn.ParameterDict({"w": torch.tensor(kernel).float()}))["w"]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_activation_checkpointing_does_not_change_the_plan(serve):
+    def plan(call, folder):
+        source = RESIDUAL.replace("self.path(x)", call)
+        run = serve("from torch.utils.checkpoint import checkpoint", source, folder=folder)
+        return run.shrink(params=0.9, keep=["hidden", "stem"], dry_run=True).layers
+
+    assert plan("checkpoint(self.path, x, use_reentrant=True)", "reentrant") == plan("self.path(x)", "plain")
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
+
+
+@pytest.mark.parametrize(
+    "sampler", ["SubsetRandomSampler(range(40))", "WeightedRandomSampler([1, 2] * 20 + [0] * 80, 40)", "range(40)"]
+)
+def test_samples_that_the_sampler_holds_out_are_not_used(serve, sampler):
+    held_out = f"""
+    from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+    X[40:120] += 1000
+    train_data = DataLoader(train_data, 8, sampler={sampler})
+    model.insert(0, nn.BatchNorm1d(8))
+    """
+    run = serve(SEPARABLE, held_out)
+    run.step(5)
+    run.shrink(params=0.7)
+    assert copy_of(run)[0].running_mean.max() < 2
+
+
+def test_batches_that_only_the_batch_sampler_can_put_together(serve):
+    buckets = """
+    from torch.utils.data import DataLoader
+    items = [(torch.randn(1, 6 + i % 2), i % 3) for i in range(40)]
+    train_data = eval_data = DataLoader(items, batch_sampler=[list(range(odd, 40, 2)) for odd in (0, 1)])
+    model = nn.Sequential(nn.Conv1d(1, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    """
+    run = serve(buckets)
+    run.step(2)
+    assert run.shrink(params=0.6).changed and widths(run)[0] < 10
+
+
+def test_frozen_statistics_keep_their_bits_in_float64(serve):
+    doubles = """
+    train_data = eval_data = TensorDataset(X.double(), Y)
+    model.insert(1, nn.BatchNorm1d(16)).double()
+    """
+    run = serve(SEPARABLE, doubles)
+    run.step(2)
+    run.freeze(0, [0])
+    before = copy_of(run)[1].running_var[0]
+    run.shrink(params=0.6)
+    assert copy_of(run)[1].running_var[0] == before
+
+
+def test_going_back_for_max_drop_keeps_or_names_the_edits_since(serve):
+    run = serve(SEPARABLE)
+    run.step(100)
+    run.add_rule("step == 139 => deny 1,2")
+    run.add_rule("step == 139 => freeze --layer 0 --neurons 0")
+    reply = run.shrink(params="1%", max_drop=1, steps=40)
+    assert reply.step < 139 and {"shrink_went_back", "edits_made_again", "edits_taken_back"} <= codes(reply)
+    assert [sample.id for sample in run.samples(where="denied")] == [1, 2]
+    assert any("Froze neuron 0" in note for note in reply.notes) and not run.neurons(0, where="frozen")
+
+
+def test_growing_meanwhile_is_not_called_the_smallest_size(serve):
+    run = serve(SEPARABLE)
+    run.add_rule("step == 2 => grow --layer 0 --count 4")
+    (note,) = (note for note in run.shrink(params=0.5, steps=4).notes if code_of(note) == "size_not_reached")
+    assert "The goal was 50%" in note
