@@ -1,12 +1,14 @@
 """What the recent states of an own loop cost, and how near to a step they let `wlab restore --back` come."""
 
+import itertools
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from bench_step import loop
+import models
+from torch.utils.data import DataLoader
 
 import wlab
 from wlab.engine.history.recent_states import RecentStates
@@ -15,7 +17,8 @@ SECONDS = 60
 
 
 def measure(name: str) -> None:
-    train, parts = loop(name, 4)
+    parts = getattr(models, name)()
+    model, optimizer, loader = parts["model"], parts["optimizer"], DataLoader(parts["train_data"], 64, shuffle=True)
     saves: list[float] = []
 
     def timed(states: RecentStates, save: Any = RecentStates.save) -> None:
@@ -26,11 +29,15 @@ def measure(name: str) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(RecentStates, "save", timed),
-        wlab.attach(*parts, port=0, run_dir=Path(folder) / "run") as run,
+        wlab.attach(model, optimizer, loader, port=0, run_dir=Path(folder) / "run") as run,
     ):
         began = time.perf_counter()
-        while (seconds := time.perf_counter() - began) < SECONDS:
-            train()
+        for x, y in itertools.chain.from_iterable(itertools.repeat(loader)):
+            optimizer.zero_grad()
+            parts["loss"](model(x), y).backward()
+            optimizer.step()
+            if (seconds := time.perf_counter() - began) > SECONDS:
+                break
         with wlab.connect(run.address) as client:
             ages = [run.step - step for step in reversed(client.history().recent_steps)]
         print(

@@ -1,17 +1,19 @@
-"""Two gloo ranks on loopback, against plain DistributedDataParallel on the same global batch of 64."""
+"""Two gloo ranks on loopback, against plain DistributedDataParallel on the same global batch of 64.
+
+The ranks wait for each other, which CPU time would not show. So the two sides take turns, and the clock times them.
+"""
 
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 import models
 import torch
-from bench_step import unpatched
 from pairs import compare
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -19,6 +21,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import wlab
 from wlab.engine.control import training_loop
 from wlab.engine.distributed.control_group import ControlGroup
+from wlab.integrations.attachment import Attachment
+from wlab.integrations.patches import Patches
 from wlab.launch.model_run import Options, join, launch
 
 BLOCK = 16
@@ -40,6 +44,13 @@ def plain(name: str) -> tuple[Callable[[], None], list[object]]:
     return steps, [model, optimizer, loader]
 
 
+@contextmanager
+def unpatched(run: Attachment) -> Iterator[None]:
+    run._detector.patches.close()
+    yield
+    run._detector.patches = Patches(run._detector)
+
+
 def measure(name: str, pairs: int, folder: Path) -> None:
     control_group = ControlGroup()
     options, bare = Options(f"{models.__file__}:{name}", folder / "served", device="cpu"), plain(name)[0]
@@ -56,12 +67,7 @@ def measure(name: str, pairs: int, folder: Path) -> None:
         with wlab.attach(*parts, port=0, run_dir=folder / "attached") as attached:
             ours()
             compare(
-                f"attach {name}, two ranks",
-                ours,
-                bare,
-                pairs,
-                per=BLOCK,
-                around_theirs=lambda: unpatched(attached, nullcontext()),
+                f"attach {name}, two ranks", ours, bare, pairs, per=BLOCK, around_theirs=lambda: unpatched(attached)
             )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import torch
 from bench_tui import add_points
 from pairs import compare
 from serving import served, steps, watched
@@ -18,6 +19,8 @@ import wlab
 from wlab.client.dashboard_reads import DashboardReads
 from wlab.engine.control.commands import Read
 from wlab.engine.control.run import Run
+from wlab.engine.edits.requests import Edit, Target, WeightEdit
+from wlab.storage import headers
 from wlab.tui.run_log import RunLog
 
 # Fifty connections, half of them to each service. Five never read.
@@ -133,6 +136,26 @@ def parameters() -> None:
         print(f"at worst {max(waits) * 1000:.0f} ms")
 
 
+def pause() -> None:
+    with served("models.py:huge") as (run, _):
+        steps(run, 2)
+        network, file, rows = run.state.network, run.history.database.path / "bare.pt", []
+
+        def save() -> None:
+            torch.save([network.model.state_dict(), network.optimizer.state_dict()], file)
+            headers.sync(file)
+
+        for number in range(5):
+            step, bare_save = seconds(lambda: steps(run, 2)) / 2, seconds(save)
+            file.unlink()
+            done = run.submit(Edit(WeightEdit("prune", [Target("4", [number])])))
+            rows.append((step, bare_save, seconds(run.between_steps)))
+            assert done.result(0).checkpoint
+        step, bare_save, waited = np.median(rows, axis=0)
+        print(f"pruning a neuron pauses training for {waited / step:.2f} steps of {step:.2f} s, ", end="")
+        print(f"or {waited / bare_save:.2f}x a torch.save of the state with an fsync")
+
+
 def streams() -> None:
     with watched("models.py:cnn", 70) as (run, address), wlab.connect(address) as client:
         line = [sys.executable, "-c", STREAMS, address]
@@ -176,6 +199,6 @@ def streams() -> None:
 
 
 if __name__ == "__main__":
-    for part in (samples, points, parameters, streams):
+    for part in (samples, points, parameters, pause, streams):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

@@ -33,7 +33,7 @@ NANOGPT = (
     "--dataset=small --device=cpu --compile=False --n_layer=4 --n_head=4 --n_embd=128 --block_size=64 --batch_size=12 "
     "--gradient_accumulation_steps=1 --eval_interval=100000 --eval_iters=1 --log_interval=100 --max_iters=1000000"
 )
-# What a user would add to nanoGPT for wlab's curves, at wlab's intervals.
+# What a user would make of nanoGPT's lines to get wlab's curves, at wlab's intervals.
 TENSORBOARD = {
     "# training loop\n": "from torch.utils.tensorboard import SummaryWriter\nwriter = SummaryWriter('logs')\n",
     "    # clip the gradient\n": """\
@@ -46,7 +46,6 @@ TENSORBOARD = {
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), grad_clip)
         for name, value in {'loss': loss, 'perplexity': loss.exp(), 'grad-norm': norm, 'lr': lr}.items():
             writer.add_scalar(name, value, iter_num)
-    if False:
 """,
 }
 
@@ -130,9 +129,9 @@ def of_nanogpt(title: str, folder: Path, seconds: float) -> None:
     ours = ["-m", "wlab", "run", "--port", "0", *bare]
     if "TensorBoard" in title:
         source = script.read_text()
-        for place, addition in TENSORBOARD.items():
+        for place, replacement in TENSORBOARD.items():
             assert source.count(place) == 1
-            source = source.replace(place, addition + place)
+            source = source.replace(place, replacement)
         ours = [str(logging := script.with_name("logging_train.py")), *bare[1:]]
         logging.write_text(source)
     compare(title, ours, bare, script.parent, 2 * seconds)

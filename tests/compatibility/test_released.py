@@ -27,7 +27,7 @@ ADDED_KEYS = {
     "checkpoint /tokens",
     "checkpoint /rules",
     "checkpoint /shrink",
-    *(f"checkpoint /neurons/arrays/N/importance{kind}" for kind in ("", " is array")),
+    *(f"checkpoint /neurons/importance{kind}" for kind in ("", "/N", "/N is array")),
     "derive_seed(_, 'shrink', _)",
     "checkpoint /neurons/importance_batches",
     "meta data_reading",

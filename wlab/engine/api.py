@@ -42,7 +42,7 @@ from wlab.engine.training.scoring import RunBatch
 from wlab.engine.training.script_trials import Finding, TrialOrder, UnevenEpoch
 from wlab.engine.training.state import Part, State
 from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import TARGET_KEYS, Call, Forward, Task, scores_of
+from wlab.engine.training.task import Call, Forward, Task, scores_of
 from wlab.engine.training.tokens.decoding import Decode
 from wlab.engine.training.tokens.sequences import Pass as TokenPass
 from wlab.engine.training.tokens.texts import Text
@@ -104,7 +104,6 @@ __all__ = [  # noqa: RUF022
     "NonFinite",
     "DataSource",
     "LoadFailure",
-    "TARGET_KEYS",
     "accuracy",
     "join_results",
     "reordered_note",

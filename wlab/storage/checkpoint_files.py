@@ -65,7 +65,7 @@ def state_to_load(tree: Any, tensors: Mapping[str, Values], device: torch.device
 class StagedCheckpoint(NamedTuple):
     """A state whose file is written, and becomes a checkpoint only if it is published."""
 
-    row: Checkpoint
+    row: Future[Checkpoint]  # is there once the file is on the disk
     age: int
     metrics: dict[str, float]
     revision: int
@@ -102,13 +102,13 @@ class Damaged(Refused):
 
 def write(database: Database, copy: StateCopy, place: Place, earlier: Iterable[int]) -> Checkpoint:
     """Write the file, without the tensors that the `earlier` checkpoints have. Returns its row for the index."""
-    row = stage(database, copy, place, earlier)
+    row = sync(database, stage(database, copy, place, earlier))
     publish(database, row.id)
     return row
 
 
 def stage(database: Database, copy: StateCopy, place: Place, earlier: Iterable[int]) -> Checkpoint:
-    """The first half of `write`. The file has a temporary name, until `publish` or `discard`."""
+    """The part of `write` that reads the tensors. The file has a temporary name, until `publish` or `discard`."""
     database.check()
     folder = database.folder.anchor
     path = _staged_path(database, place.number)
@@ -133,6 +133,13 @@ def stage(database: Database, copy: StateCopy, place: Place, earlier: Iterable[i
         save_file(tensors, path, metadata)
         with suppress(OSError):  # not every file system has modes
             path.chmod(mode)
+    return row
+
+
+def sync(database: Database, row: Checkpoint) -> Checkpoint:
+    """Wait until a staged file is on the disk. Returns its row with the file's size and checksum."""
+    path = _staged_path(database, row.id)
+    with _writing(database, row.id):
         headers.sync(path)
         return row._replace(size=path.stat().st_size, crc32=headers.crc32(path))
 

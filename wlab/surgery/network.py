@@ -84,7 +84,6 @@ class Network(LayerLookup):
         following_ops.annotate(self.model, self.graph)
         self.first_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.model_state = ModelState(self.model, device)
-        self._first_attributes = self.model_state.first_attributes  # for `SavedModel`
 
     def _layers_of_copies(self) -> list[Layer]:
         """Only the tracer knows these, since the forward pass may run a copy that is inside the model."""

@@ -42,6 +42,10 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its bytes are all that there is to its values."""
     special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img")
-_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _OTHER_MASKS = ("pixel_mask", "attention_mask", "mask_labels")
 _SMALLEST_SIDE = 4
 _LARGEST_STRIDE = 32
@@ -78,7 +78,7 @@ def maps_in(data: Any, images: Tensor) -> list[Tensor]:
         for name, tensor in named_tensors(data)
         if tensor is not images and name not in _OTHER_MASKS and is_map_of(tensor, images)
     ]
-    return [tensor for name, tensor in found if name in _TARGET_KEYS] or [tensor for _, tensor in found]
+    return [tensor for name, tensor in found if name in TARGET_KEYS] or [tensor for _, tensor in found]
 
 
 def sparse_pixels(images: Tensor) -> Tensor:

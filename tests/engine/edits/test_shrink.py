@@ -369,3 +369,11 @@ def test_growing_meanwhile_is_not_called_the_smallest_size(serve):
     run.add_rule("step == 2 => grow --layer 0 --count 4")
     (note,) = (note for note in run.shrink(params=0.5, steps=4).notes if code_of(note) == "size_not_reached")
     assert "The goal was 50%" in note
+
+
+def test_a_watchpoint_returns_the_command(serve):
+    run = serve(SEPARABLE)
+    assert command("watch", "add", "max > 0", "--layer", "0", "--server", run.address).returncode == 0
+    with refused("interrupted", "Watchpoint 1"):
+        run.shrink(params=0.5, steps=3)
+    assert run.status().shrink.steps == 3

@@ -248,6 +248,7 @@ class Boundary:
 
     def wait_in_step(self) -> bool:
         """Answer commands for a moment, inside a suspended step. Returns False if one of them needs the boundary."""
+        self._shrinker.notice_interruption()
         self.perform(self.publish)
         if not (self._dispatcher.needs_boundary or self._control.stopping):
             self.answer_commands(wait=True)

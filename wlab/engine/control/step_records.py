@@ -19,7 +19,11 @@ class StepRecords:
 
     def record_arrived(self) -> None:
         """At a boundary. It does not wait for the device."""
-        self._hooks.attempt(HEALTH, self._record_health, False, True)
+        if self._health.has_point:
+            with self._health.budget.spending():
+                self._hooks.attempt(HEALTH, self._record_health, False, True)
+        else:
+            self._hooks.attempt(HEALTH, self._record_health, False, True)
 
     def _record_health(self, wait: bool, is_between_steps: bool) -> None:
         hooks = self._hooks

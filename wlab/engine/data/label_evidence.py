@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from wlab.arrays import Columns
 from wlab.surgery.layers import Ints, Mask
 
 OTHERS = 2  # classes beside its label that are kept for a sample
@@ -18,7 +19,6 @@ _MEMORISING, _MANY_DISPUTES = 1.5, 0.02
 _MAX_COUNT = 255
 
 Floats = NDArray[np.float32]
-Arrays = dict[str, NDArray[Any]]
 
 
 class Observed(NamedTuple):
@@ -39,12 +39,12 @@ class LabelEvidence:
         self.margin_sum, self.decoy_sum = np.zeros(size, dtype=np.float32), np.zeros(size, dtype=np.float32)
         self.rival = np.full(size, -1, dtype=np.int32)  # the class that a majority vote favours
         self.votes = np.zeros(size, dtype=np.int16)
-        self.means: Arrays = {}  # made by the first observation, since many tasks have no classes
+        self.means: Columns = {}  # made by the first observation, since many tasks have no classes
         self._budget_used = 0.0  # minus the sum of all decoy margins
         # Of this epoch: its samples, the disputed ones, and the sums of their labels' probabilities, before and now.
         self._epoch = np.zeros(4)
 
-    def _make_means(self) -> Arrays:
+    def _make_means(self) -> Columns:
         self.means = self.means or {
             "count": np.zeros(self._size, dtype=np.uint8),
             "others": np.zeros((self._size, OTHERS), dtype=np.int32),
@@ -130,7 +130,7 @@ class LabelEvidence:
         evidence._epoch = np.array(saved.get("disputes", evidence._epoch))
         return evidence
 
-    def copy_columns(self) -> Arrays:
+    def copy_columns(self) -> Columns:
         return {name: values.copy() for name, values in ({n: getattr(self, n) for n in _SUMS} | self.means).items()}
 
 

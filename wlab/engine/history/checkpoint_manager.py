@@ -5,7 +5,7 @@ A checkpoint may be written in the background. Every method here whose result de
 
 import threading
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -152,14 +152,16 @@ class CheckpointManager:
         state, place = self._state, self._next_place("snapshot")
         row = checkpoint_files.stage(self._database, self.copy_state(borrow=True), place, list(self._known)[:2])
         try:
-            yield StagedCheckpoint(row, state.age, state.stored_metrics, state.revision)
+            with ThreadPoolExecutor(1, "wlab-checkpoint") as pool:  # the disk catches up while the edit is made
+                synced = pool.submit(checkpoint_files.sync, self._database, row)
+                yield StagedCheckpoint(synced, state.age, state.stored_metrics, state.revision)
         finally:
             checkpoint_files.discard(self._database, row.id)
 
     def save_copy(self, copy: StateCopy | StagedCheckpoint, kind: str) -> int:
         self.wait()
         if isinstance(copy, StagedCheckpoint):
-            checkpoint = copy.row
+            checkpoint = copy.row.result()
             checkpoint_files.publish(self._database, checkpoint.id)
             self._index(checkpoint, copy.age)
         else:

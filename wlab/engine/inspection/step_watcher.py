@@ -47,6 +47,7 @@ class StepWatcher:
         self._state, self._watchpoints, self._reached = state, watchpoints, reached
         self._hooks = ExitStack()
         self.step: WatchedStep | None = None
+        self._parameters: dict[str, Tensor] = {}  # of that step
         self.muted = False  # the model is being run for a command, in the middle of the step
 
     @cached_property
@@ -64,14 +65,16 @@ class StepWatcher:
 
     def begin(self, batch: Batch, branch: int, *, may_suspend: bool, queues_tests: bool, testing: bool = True) -> None:
         state = self._state
+        parameters = self._parameters = parameters_of(state.network)
         unchanged = [p for p in self._watchpoints() if p.condition == "unchanged" and p.target == "weights"]
-        needed = {name for name in parameters_of(state.network) if any(p.covers(name) for p in unchanged)}
+        needed = {name for point in unchanged for name in parameters if point.covers(name)}
         if may_suspend and not state.sharded:
             self.modules.graph()  # trace it now, since that takes a forward pass of its own
-        record = self.capture.begin(branch, needed, may_suspend=may_suspend)
+        record = self.capture.begin(branch, parameters, needed, may_suspend=may_suspend)
         self.step = WatchedStep(batch, record, queues_tests, testing)
         self.capture.keep(INPUT, outputs_in(batch.data), needed=False)
-        weights = parameters_of(state.network) | statistics_of(state.network)
+        watches_weights = any(point.target == "weights" for point in self._watchpoints())
+        weights = parameters | statistics_of(state.network) if watches_weights else {}
         self._reached(None, self._test_parameters("weights", weights.items()))
         if not state.network.compiled:
             self._hooks.enter_context(register_module_forward_hook(self._forward_hook))
@@ -122,7 +125,7 @@ class StepWatcher:
         step.of_shards.start_copying(device)
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {name: local(p.grad) for name, p in parameters_of(self._state.network).items() if p.grad is not None}
+        return {name: local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
 
     def test_gradients(self, scale: Tensor | None, *, adds: bool) -> None:
         """Test and copy the gradients ahead of any clipping. Unless it `adds`, this replaces a step's earlier test."""

@@ -85,14 +85,15 @@ class TensorCapture:
         self._may_suspend = False
         self._never_overwritten: set[str] = set()  # outputs that no in-place op changes, so they need no copy
 
-    def begin(self, branch: int, needed: set[str], *, may_suspend: bool) -> CapturedStep:
+    def begin(self, branch: int, parameters: dict[str, Tensor], needed: set[str], *, may_suspend: bool) -> CapturedStep:
         """Start the record of the next step. The `needed` weights are copied whatever their size."""
         self._may_suspend = may_suspend
         record = CapturedStep(branch, self._state.step + 1, room=BUDGET if may_suspend else STEP_BUDGET)
         self.records = [old for old in self.records if (old.branch, old.step) == (branch, record.step - 1)] + [record]
-        shards = {name: local(parameter) for name, parameter in parameters_of(self._state.network).items()}
+        shards = {name: local(parameter) for name, parameter in parameters.items()}
         weights = _within(record.room, shards, needed)
-        record.weights = {name: parameter.detach().clone() for name, parameter in weights.items()}
+        with torch.no_grad():
+            record.weights = {name: parameter.clone() for name, parameter in weights.items()}
         return record
 
     def gradients_to_keep(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:

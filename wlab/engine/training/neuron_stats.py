@@ -296,8 +296,12 @@ class NeuronStats:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        arrays = {layer: dict(own) for layer, own in self._arrays.items()}
+        # Apart, since the first release fails on a name in "arrays" that it does not know.
+        importance = {layer: own.pop("importance") for layer, own in arrays.items()}
         return {
-            "arrays": self._arrays,
+            "arrays": arrays,
+            "importance": importance,
             "references": self._references,
             "warming": self._warming,
             "keys": self._keys,
@@ -310,6 +314,8 @@ class NeuronStats:
     def load_state_dict(self, state: dict[str, Any], tx: Transaction) -> None:
         tx.preserve_attributes(self)
         self._arrays = {layer: _unmeasured(len(own["born"]), 0) | own for layer, own in state["arrays"].items()}
+        for layer, importance in state.get("importance", {}).items():
+            self._arrays[layer]["importance"] = importance
         self.importance_batches = state.get("importance_batches", 0)
         # A checkpoint of a sharded model has none.
         self._references = state["references"] or {layer.id: self._sample(layer) for layer in self._network.layers}

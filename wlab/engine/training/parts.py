@@ -37,7 +37,7 @@ def with_layer_ids(saved: dict[str, Any], ids: dict[int, int]) -> dict[str, Any]
 
     return saved | {
         "network": renumbered(saved["network"], "rates"),
-        "neurons": renumbered(saved["neurons"], "arrays", "references", "keys", "updates"),
+        "neurons": renumbered(saved["neurons"], "arrays", "references", "keys", "updates", "importance"),
     }
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.data.step_samples import StepSamples
+from wlab.engine.training.budget import Budget
 from wlab.engine.training.state import State
 from wlab.engine.training.task import Forward, scores_of
 from wlab.engine.training.tokens.sequences import Pass, Sequences
@@ -25,9 +26,7 @@ from wlab.storage.metrics_log import MetricsLog, StepPoints
 from wlab.surgery.layers import Ints
 from wlab.vision.pixel_counter import pixel_metrics
 
-# The buffered steps are processed when either limit is passed.
-_MAX_ELEMENTS = 2**18
-_MAX_SECONDS = 0.7
+_MAX_ELEMENTS = 2**18  # of the buffered steps' scores and targets
 _NO_LOSS = torch.empty(())
 
 
@@ -112,7 +111,7 @@ class StepMetrics:
         self._steps: list[StepResult] = []
         self._signature: list[Any] = []
         self._elements_per_step = 0  # that a buffered step keeps in memory
-        self._due = 0.0
+        self._budget, self._due = Budget(0.002, shortest=0.5, longest=1.5), 0.0
         self._logged: set[str] = set()  # a script's own train-miou takes the place of wlab's
         self.recorded: Callable[[], object] = lambda: None  # called after `record_now`
         self._samples.record_buffered = self.flush
@@ -138,7 +137,8 @@ class StepMetrics:
             self._elements_per_step = sum(math.prod(shape or ()) for shape in signature[2:4])
         self._steps.append(step)
         if len(self._steps) * self._elements_per_step > _MAX_ELEMENTS or time.monotonic() > self._due:
-            self.flush()
+            with self._budget.spending():
+                self.flush()
 
     def _with_tokens(self, step: StepResult) -> StepResult:
         step, passes = arranged(self._state, step)
@@ -155,7 +155,7 @@ class StepMetrics:
 
     def flush(self) -> None:
         steps, self._steps = self._steps, []
-        self._due = time.monotonic() + _MAX_SECONDS
+        self._due = time.monotonic() + self._budget.interval
         if not steps:
             return
         scores, target, losses = (

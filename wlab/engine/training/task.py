@@ -33,10 +33,8 @@ from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Ints, unwrap
 from wlab.surgery.tracing.tracer import tensors_in
-from wlab.vision.images import are_aligned, images_in, maps_in, sparse_pixels, stack_lists
+from wlab.vision.images import TARGET_KEYS, are_aligned, images_in, maps_in, sparse_pixels, stack_lists
 from wlab.vision.pixel_counter import PixelCounter, SeenPass
-
-TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 
 class Forward(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from wlab.surgery.layers import Ints, Mask
+from wlab.surgery.stored_tensors import is_dense
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.vision.images import sent_to as sent_to
 
@@ -18,7 +19,7 @@ _MANY_WRITES = 8  # a buffer that the loop reuses is written to at every step
 
 def alike(a: Tensor, b: Tensor) -> bool:
     """Whether they hold the same values, whatever their shape, type and device."""
-    if not (_is_dense(a) and _is_dense(b)) or a.numel() != b.numel():
+    if not (is_dense(a) and is_dense(b)) or a.numel() != b.numel():
         return False
     return a is b or torch.equal(sent_to(b.device, a.detach().reshape(-1).to(b.dtype)), b.detach().reshape(-1))
 
@@ -50,9 +51,9 @@ def count_rows(data: Any, tensors: Sequence[Tensor], drawn: int | None) -> int:
     is_first = bool(tensors) and type(data) is list and data[0] is tensors[0]
     if not is_first and (listed := _listed_images(data)) and (drawn is None or listed <= drawn):
         return listed
-    if drawn and tensors and _is_dense(tensors[0]) and tensors[0].shape[:1] == (drawn,):
+    if drawn and tensors and is_dense(tensors[0]) and tensors[0].shape[:1] == (drawn,):
         return drawn
-    shapes = [tensor.shape for tensor in tensors if _is_dense(tensor) and tensor.ndim]
+    shapes = [tensor.shape for tensor in tensors if is_dense(tensor) and tensor.ndim]
     if drawn is None:
         return shapes[0][0] if shapes else 1
     if any(shape[0] == drawn for shape in shapes):
@@ -63,12 +64,8 @@ def count_rows(data: Any, tensors: Sequence[Tensor], drawn: int | None) -> int:
     return next((shape[0] for shape in shapes if len(shape) == 1 and shape[0] < drawn), drawn)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _row_sums(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
-    with_rows = [t.detach() for t in tensors if _is_dense(t) and t.shape[:1] == (size,) and t.numel()]
+    with_rows = [t.detach() for t in tensors if is_dense(t) and t.shape[:1] == (size,) and t.numel()]
     return [tensor.reshape(size, -1).real.sum(1, dtype=torch.float32).cpu() for tensor in with_rows]
 
 
@@ -92,7 +89,7 @@ class FetchedBatch:
         self._column_refs: dict[Key, weakref.ref[Tensor]] = {}
         self.columns: dict[Key, Tensor] = {}
         for key, item in items:
-            if isinstance(item, Tensor) and item.numel() == self.size and _is_dense(item) and item.ndim:
+            if isinstance(item, Tensor) and item.numel() == self.size and is_dense(item) and item.ndim:
                 self._column_refs[key] = weakref.ref(item)
                 self.columns[key] = (item.detach() if item.requires_grad else item).clone()
         self.pass_token: object = None  # the same for all the batches of one pass over a loader
@@ -134,8 +131,8 @@ class FetchedBatch:
         return bool(self._pairs_of_one_shape(tensors))
 
     def _pairs_of_one_shape(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        dense = [tensor for tensor in tensors if _is_dense(tensor) and tensor.ndim]
-        return [(own, other) for own in self._inputs if _is_dense(own) for other in dense if own.shape == other.shape]
+        dense = [tensor for tensor in tensors if is_dense(tensor) and tensor.ndim]
+        return [(own, other) for own in self._inputs if is_dense(own) for other in dense if own.shape == other.shape]
 
     def has_column_of(self, tensors: Sequence[Tensor]) -> bool:
         return self.size > 1 and any(alike(own, other) for own in self.columns.values() for other in tensors)
@@ -151,7 +148,7 @@ class FetchedBatch:
     def origins_of(self, tensors: Sequence[Tensor]) -> list[tuple[bool, int]]:
         """For each input among these: whether it is the batch's own, and how often it has been written to."""
         own = set(map(id, self.tensors))
-        inputs = [tensor for tensor in tensors if _is_dense(tensor) and tensor.numel() > self.size]
+        inputs = [tensor for tensor in tensors if is_dense(tensor) and tensor.numel() > self.size]
         return [(id(t) in own, 0 if t.is_inference() else min(t._version, _MANY_WRITES)) for t in inputs]
 
     def is_reordered_in(self, tensors: Sequence[Tensor]) -> bool:
@@ -187,7 +184,7 @@ class FetchedBatch:
         tensors = self.tensors
         if len(tensors) < len(self.refs) or self.ids is None or len(self.ids) != self.size:
             return None
-        if not all(_is_dense(t) and t.shape[:1] == (self.size,) and t._base is None for t in tensors):
+        if not all(is_dense(t) and t.shape[:1] == (self.size,) and t._base is None for t in tensors):
             return None  # a view may be one of the dataset itself
         return list({id(tensor): tensor for tensor in (*tensors, *self.columns.values())}.values())
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wlab.engine.api import TARGET_KEYS
 from wlab.integrations.data.fetched_batch import FetchedBatch, Key
 from wlab.surgery.rollback.transaction import Transaction
+from wlab.vision.images import TARGET_KEYS
 
 Table = dict[float, int]  # the class of each label
 

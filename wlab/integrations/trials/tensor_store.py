@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wlab.surgery.stored_tensors import is_dense
+
 _COMPARED = 16  # a tensor is kept only once if it equals one of so many before it
 
 
@@ -17,10 +19,10 @@ class Kept(NamedTuple):
         return self.values.to(self.device, copy=True)
 
     def fits(self, tensor: Tensor) -> bool:
-        return _is_dense(tensor) and (tensor.shape, tensor.dtype) == (self.values.shape, self.values.dtype)
+        return is_dense(tensor) and (tensor.shape, tensor.dtype) == (self.values.shape, self.values.dtype)
 
     def equals(self, tensor: Tensor) -> bool:
-        if not _is_dense(tensor) and tensor.layout == self.values.layout:
+        if not is_dense(tensor) and tensor.layout == self.values.layout:
             return torch.equal(_dense(tensor), _dense(self.values))
         return self.fits(tensor) and torch.equal(_bytes(tensor), _bytes(self.values))
 
@@ -40,10 +42,6 @@ class TensorStore:
             self.bytes += tensor.numel() * tensor.element_size()
         self._by_id[id(tensor)] = kept
         return kept._replace(device=tensor.device)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class SavedModel(NamedTuple):
             for name, tensor in live.items()
             if name in self.tensors
         }
-        attributes = network._first_attributes | self.attributes
+        attributes = network.model_state.first_attributes | self.attributes
         attributes |= {(path, name): size for path, own in self.sizes.items() for name, size in own.items()}
         modules = dict(model.named_modules())
         with tensors_replaced(model, replacements) as tx:

@@ -16,6 +16,7 @@ from wlab.engine.control.shrinking.batches import Pass, TrainingBatches
 from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
+from wlab.engine.training.neuron_stats import IMPORTANCE_BATCHES
 from wlab.engine.training.shrink_goal import ShrinkGoal
 from wlab.engine.training.step_metrics import accuracy
 from wlab.engine.training.task import Forward
@@ -29,7 +30,6 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.weight_guard import unguarded
 from wlab.text import Note
 
-IMPORTANCE_BATCHES = 16
 NORM_BATCHES = 16
 ACCURACY_BATCHES = 32  # of training data, in a run that has no evaluation
 _TIMING_SECONDS, _TIMING_REPEATS = 0.25, 50

@@ -15,8 +15,9 @@ from wlab.engine.inspection.doctor.changed_inputs import (
 )
 from wlab.engine.inspection.doctor.findings import Finding, mistake
 from wlab.engine.inspection.doctor.probes import ProbeFailed, Prober
-from wlab.engine.training.task import TARGET_KEYS, Call
+from wlab.engine.training.task import Call
 from wlab.frames import Place
+from wlab.vision.images import TARGET_KEYS
 
 _MIN_POSITIONS = 12
 

@@ -3,6 +3,7 @@
 import math
 import time
 
+from wlab.engine.training.budget import Budget
 from wlab.engine.training.health.resources import Resources
 from wlab.engine.training.health.squares import Squares
 from wlab.engine.training.health.step_health import Measured
@@ -11,8 +12,7 @@ from wlab.engine.training.step_timer import StepTimer
 from wlab.storage.layer_log import Module
 from wlab.storage.metrics_log import MetricsLog
 
-# Apart from grad-norm, a curve has a point for each of the first steps, and then one in so many seconds.
-FIRST_STEPS, SECONDS = 100, 0.25
+FIRST_STEPS = 100  # each have a point in every curve. After them only grad-norm does, and the others go by a budget
 MAX_GROUPS = 32  # whose learning rates are recorded
 _CLIPPED_BELOW = 0.999  # times the squared norm after the backward pass
 _SPIKE = 3  # times the running mean of grad-norm. Such a step's gradients are kept for each layer
@@ -31,6 +31,7 @@ class HealthLog:
     def __init__(self, state: State, metrics_log: MetricsLog, ranks: int) -> None:
         self._state, self._log, self._resources = state, metrics_log, Resources(state.device)
         self.next_point_at, self.has_point = 0.0, False  # the latest step is to get the curves that go by the clock
+        self.budget = Budget(0.001, shortest=0.25, longest=1.0)
         self._rates: dict[str, float] = {}  # of that step
         self._judged = self._clipped = 0  # of the steps since the last such one
         self._modules: tuple[object, list[Module]] = (None, [])
@@ -53,7 +54,7 @@ class HealthLog:
         named = {"lr": lead} | {f"lr-{places[id(group)]}": group for group in others}
         self._rates = {name: float(g["lr"]) for name, g in named.items() if g.get("lr") is not None}
         self.has_point = True
-        self.next_point_at = time.monotonic() + SECONDS if self._state.step + 1 >= FIRST_STEPS else 0.0
+        self.next_point_at = time.monotonic() + self.budget.interval if self._state.step + 1 >= FIRST_STEPS else 0.0
 
     def step_ended(self, timer: StepTimer) -> None:
         if not self.has_point:
