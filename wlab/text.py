@@ -62,6 +62,11 @@ def ranges(ids: Iterable[int], most: int = 12) -> str:
     return _join(runs)
 
 
+def ranges_to_end(ids: Iterable[int], most: int = 12) -> str:
+    """The same at the end of a sentence, with its full stop unless the list ends in dots."""
+    return ranges(ids, most).removesuffix(".") + "."
+
+
 def _join(runs: list[list[int]]) -> str:
     parts = []
     for first, last in runs:
@@ -79,7 +84,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     if near := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {near[0]!r}?"
-    return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
+    return f"Choose from: {', '.join(known[:32])}{', ...' if len(known) > 32 else '.'}"
 
 
 def title_of_finding(kind: str, place: str | None) -> str:

@@ -59,10 +59,9 @@ def runs(
 def _ago(moment: float | None) -> str | None:
     if moment is None:
         return None
-    minutes = max(0, time.time() - moment) / 60
-    size, unit = next(
-        (size, unit) for size, unit in ((1440, "d"), (60, "h"), (1, "min")) if minutes >= size or size == 1
-    )
+    if (minutes := (time.time() - moment) / 60) < 1:
+        return "just now"
+    size, unit = next((size, unit) for size, unit in ((1440, "d"), (60, "h"), (1, "min")) if minutes >= size)
     return f"{minutes / size:.0f} {unit} ago"
 
 

@@ -14,7 +14,7 @@ from wlab.client.id_lists import Ids
 from wlab.client.results import Page, Reply, Sample, SampleRecord, Suspect, Suspects
 from wlab.errors import UsageError
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.text import Note, count, ranges
+from wlab.text import Note, count, ranges_to_end
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -137,7 +137,7 @@ def _sparing_rare_classes(found: Suspects, chosen: Sequence[Suspect]) -> tuple[l
         Note(
             f"Class {class_name(c.label, c.name)} is left as it is: {taken[c.label]:,} of its "
             f"{count(c.allowed or c.samples, 'sample')} are suspects, and a rare class looks wrong until it is learnt. "
-            f"Look at them: {ranges(s.id for s in chosen if s.label == c.label)}.",
+            f"Look at them: {ranges_to_end(s.id for s in chosen if s.label == c.label)}",
             "class_spared",
         )
         for c in spared

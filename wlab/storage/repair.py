@@ -16,7 +16,7 @@ from wlab.storage import checkpoint_index, cleaning, headers, queries, salvage
 from wlab.storage.database import FORMAT, SCHEMA, DatabaseReader, WriteFailed
 from wlab.storage.rebuilt_index import RebuiltIndex
 from wlab.storage.run_folder import DATABASE, DATABASE_FILES
-from wlab.text import count, ranges
+from wlab.text import count, ranges_to_end
 
 
 class Repaired(NamedTuple):
@@ -92,9 +92,9 @@ def _repair(folder: Path, scratch: Path, readings: list[salvage.Remains]) -> Rep
 def _warnings(index: RebuiltIndex, unusable: list[int], edits: int) -> list[str]:
     warnings = []
     if damaged := [number for number in unusable if number not in index.foreign]:
-        warnings.append(f"Damaged, or lacking tensors that they share, and left as they are: {ranges(damaged)}.")
+        warnings.append(f"Damaged, or lacking tensors that they share, and left as they are: {ranges_to_end(damaged)}")
     if index.foreign:
-        warnings.append(f"Checkpoints of another run, left as they are: {ranges(index.foreign)}.")
+        warnings.append(f"Checkpoints of another run, left as they are: {ranges_to_end(index.foreign)}")
     if edits < len(index.journal):
         warnings.append("The record of some edits is lost. The checkpoints have them, but no undo or replay can.")
     if "file" not in index.meta["fingerprint"]:

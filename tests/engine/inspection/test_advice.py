@@ -82,6 +82,16 @@ def test_a_healthy_run_has_no_findings(serve, name):
         assert run.doctor() == []
 
 
+def test_a_learning_rate_that_ruins_the_model_is_not_blamed_on_the_labels(serve):
+    run = serve(DIGITS)
+    run.step(200)
+    run.set(lr=3)
+    run.step(50)
+    kinds = [finding.kind for finding in run.doctor()]
+    assert kinds[0] in ("updates_too_large", "diverged")
+    assert not {"wrong_labels", "plateau"} & set(kinds)
+
+
 @pytest.mark.parametrize("kind", PLANTED)
 def test_a_planted_fault_is_found_and_its_command_works(serve, kind):
     run = serve(DIGITS, PLANTED[kind][0], eval_every=50, checkpoint_every=50)

@@ -17,7 +17,7 @@ from wlab.surgery.reshaping.reshape import LayerMove, Reshaped, reshape
 from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, saving_notes
 from wlab.surgery.rng import derive_seed
 from wlab.surgery.rollback.transaction import Transaction
-from wlab.text import Note, code_of, count, ranges
+from wlab.text import Note, code_of, count, ranges, ranges_to_end
 
 
 def prune(state: State, tx: Transaction, change: WeightChange, selection: Selection) -> Reply:
@@ -84,7 +84,7 @@ def _why_grouped(network: Network, layer: Layer, neurons: Ints) -> str | None:
 
 def _grouped_note(layer: Layer, changed: list[int], reason: str | None) -> str:
     why = f", because of {reason}" if reason else ""
-    return f"The neurons of {layer} come in groups{why}. So {len(changed):,} changed: {ranges(changed)}."
+    return f"The neurons of {layer} come in groups{why}. So {len(changed):,} changed: {ranges_to_end(changed)}"
 
 
 def reshape_layers(

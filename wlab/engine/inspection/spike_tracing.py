@@ -17,7 +17,7 @@ from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.step_metrics import StepResult, arranged
 from wlab.engine.training.task import Forward
 from wlab.surgery.owners import Owner
-from wlab.text import count, plural, ranges
+from wlab.text import count, plural, ranges_to_end
 
 FEATURE = "the search for the cause of a spike"
 _UNUSUAL = 3  # times a layer's usual output, or the median loss of a batch's samples
@@ -67,9 +67,9 @@ class SpikeTracer:
         sentences += [origin.sentence] if origin else []
         culprits: list[int] = [] if spike.steps else self._hooks.attempt(FEATURE, self._culprits, result) or []
         if culprits:
-            sentences.append(f"It comes from {plural(len(culprits), 'sample')} {ranges(culprits)}.")
+            sentences.append(f"It comes from {plural(len(culprits), 'sample')} {ranges_to_end(culprits)}")
         elif (ids := ids_of(result)) and not spike.steps:
-            sentences.append(f"None of its {count(len(ids), 'sample')} stands out: {ranges(ids, 8)}.")
+            sentences.append(f"None of its {count(len(ids), 'sample')} stands out: {ranges_to_end(ids, 8)}")
         layer = origin.owner.layer if origin else None
         return TracedSpike(step, began, spike.severity, " ".join(sentences), layer, culprits or ids_of(result))
 

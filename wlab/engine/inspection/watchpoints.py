@@ -14,7 +14,7 @@ from wlab.engine.inspection.module_graph import ROOT, Modules
 from wlab.errors import Refused
 from wlab.storage.database import WriteFailed
 from wlab.storage.writer import Database
-from wlab.text import plural, ranges, suggest
+from wlab.text import plural, ranges_to_end, suggest
 
 TARGETS = ("activations", "weights", "gradients")
 MAX_WATCHPOINTS = 256
@@ -283,9 +283,9 @@ class Finding(NamedTuple):
         where = "" if self.rank is None else f" on rank {self.rank}"
         message = f"Watchpoint {point.id} ({point.condition}) hit at step {step:,}{where}: {subject} {self.words}."
         if others := list(self.other_ranks):
-            message += f" It also hit on {plural(len(others), 'rank')} {ranges(others)}."
+            message += f" It also hit on {plural(len(others), 'rank')} {ranges_to_end(others)}"
         if samples:
-            message += f" It comes from {plural(len(samples), 'sample')} {ranges(samples).removesuffix('.')}."
+            message += f" It comes from {plural(len(samples), 'sample')} {ranges_to_end(samples)}"
         elif point.tests_finiteness and point.target == "gradients":
             message += " If you resume, wlab traces it to the op and the samples that caused it."
         return Hit(

@@ -37,6 +37,7 @@ SYMPTOMS: dict[str, set[str]] = {
     "optimizer_recreated": {"plateau"},
     "clipping_misplaced": {"exploding_gradients"},
     "diverged": {"exploding_gradients", "dead_neurons", "saturated_neurons", "spike"} | _NOT_LEARNING,
+    "updates_too_large": {"plateau", "wrong_labels"},
 }
 
 
