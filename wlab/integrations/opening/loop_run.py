@@ -21,6 +21,7 @@ from wlab.integrations.evaluation.repeating import SeenEvaluation
 from wlab.integrations.loop_state import Registered, Scalers
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.notices import Notices
+from wlab.integrations.opening.batch_size import samples_in
 from wlab.integrations.opening.discovery import Trained, alive
 from wlab.integrations.patches import Patches
 from wlab.integrations.steps.known_calls import KnownCalls
@@ -96,7 +97,7 @@ class LoopRun:
         if first_batch:
             task.label_column.guess(first_batch)
         examples = [call for call, _ in calls] or [_guess_call(task, loaders, tracked)]
-        size = first_batch.size if first_batch else examples[0].size
+        size = first_batch.size if first_batch else samples_in(task, examples[0])
         network, why_no_network = _network_or_reason(task, optimizers, examples, size, notices)
         if network:
             network.compiled |= not calls or any("_orig_mod" in m._modules for _, c in calls for m in c.modules())
