@@ -33,7 +33,7 @@ def with_batch_size(inputs: list[Tensor], axes: Axes, size: int) -> list[Tensor]
     resized = []
     for tensor, own in zip(inputs, axes):
         for axis in (axis for axis, name in own.items() if name == BATCH):
-            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+            tensor = tensor.index_select(axis, (torch.arange(size) % tensor.shape[axis]).to(tensor.device))
         resized.append(tensor)
     return resized
 
