@@ -131,7 +131,7 @@ class RuleRunner:
             self._pause(hit, "Paused.")
         elif rule.action == "stop":
             editor.record_firing(self._history, hit.firing, "Stopping.")
-            self._end_steps(hit)
+            self._end_steps(hit, "Stopping.")
             self._send(hit, Control("stop"))
         else:
             editor.record_firing(self._history, hit.firing, "Saving a checkpoint.")
@@ -197,13 +197,14 @@ class RuleRunner:
 
     def _pause(self, hit: Hit, message: str) -> None:
         editor.record_firing(self._history, hit.firing, message)
-        self._end_steps(hit)
+        self._end_steps(hit, message)
         self._control.paused, self._control.paused_by_rule = True, hit.stored.id
         self._control.pauses += 1
 
-    def _end_steps(self, hit: Hit) -> None:
+    def _end_steps(self, hit: Hit, outcome: str) -> None:
         if stepping := self._control.stepping:
             taken = count(self._state.step - stepping.start, "step")
-            message = f"Took {taken}, and then rule {hit.stored.id} ({hit.stored.text}) fired. {hit.firing.evidence}"
+            fired = f"rule {hit.stored.id} ({hit.stored.text}) fired"
+            message = f"Took {taken}, and then {fired}. {hit.firing.evidence} {outcome}"
             self._history.write_metrics()
             self._control.end_steps(self._history.stamp(Reply(message, values=dict(self._state.metrics))))

@@ -59,7 +59,7 @@ def out_of_reach(state: State, goal: ShrinkGoal, size: float) -> str:
             why = "--keep names them"
         elif not why and (rates.frozen.any() or not layer.weight.requires_grad):
             why = "they are frozen"
-        if why and why != OUTPUT:
+        if why and (why != OUTPUT or layer is not network.layers[-1]):  # of the last layer, that goes without saying
             fixed.setdefault(why, []).append(layer.id)
     reasons += [f"Neurons of {_layers(ids)} must stay: {why}." for why, ids in list(fixed.items())[:_MAX_REASONS]]
     if goal.multiple and goal.multiple > 1:
