@@ -13,7 +13,9 @@ from wlab.client.api import Client
 from wlab.client.curves import read_curves
 from wlab.errors import UsageError
 from wlab.health import curve_of, without_old
+from wlab.run_folders.listing import DEFAULT_ROOT
 from wlab.run_folders.opening import FolderChannel
+from wlab.storage.run_folder import DATABASE
 
 MAX_RUNS = 32
 _HIGHER = re.compile(r"acc|f1|auc|precision|recall|iou|map|bleu|rouge|reward|return|psnr|dice|score")
@@ -44,10 +46,13 @@ class ComparedRun(NamedTuple):
 
 
 def folder_of(name: str | os.PathLike[str]) -> Path:
-    """A live run can be named in place of its folder."""
+    """A live run, or one in ./wlab-runs, can be named in place of its folder."""
     path = Path(name).expanduser()
-    live = None if path.exists() else live_runs.named(str(name))
-    return Path(live.folder) if live else path
+    if (path / DATABASE).exists():
+        return path
+    if live := live_runs.named(str(name)):
+        return Path(live.folder)
+    return DEFAULT_ROOT / path if (DEFAULT_ROOT / path / DATABASE).exists() else path
 
 
 def compare(*run_dirs: str | os.PathLike[str]) -> list[ComparedRun]:

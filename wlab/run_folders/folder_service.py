@@ -59,9 +59,11 @@ class FolderService(HistoryService):
         health = {p.name.removeprefix(PREFIX): p.value for p in points if p.name.startswith(PREFIX)}
         settings = self.saved.get("settings", {})
         is_saved = newest is not None and newest.step == head.step
+        # The steps after a periodic checkpoint leave no trace if the run is killed before their metrics are written.
+        has_ended = newest is not None and is_saved and (newest.kind != "periodic" or queries.stood_at(reader, newest))
         return pb.Status(
             run=settings.get("name", reader.path.name),
-            state="running" if is_in_use(reader.path) else "ended" if is_saved else "killed",
+            state="running" if is_in_use(reader.path) else "ended" if has_ended else "killed",
             step=head.step,
             samples_seen=self.saved["counters"][1] if is_saved and "counters" in self.saved else None,
             tokens_seen=(self.saved.get("tokens") or None) if is_saved else None,

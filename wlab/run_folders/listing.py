@@ -16,7 +16,7 @@ from wlab.run_folders.opening import open_run
 from wlab.storage.run_folder import DATABASE
 
 _ANSWER_SECONDS = 2.0
-_DEFAULT_ROOT = "wlab-runs"
+DEFAULT_ROOT = Path("wlab-runs")
 
 
 class RunSummary(NamedTuple):
@@ -42,7 +42,7 @@ def list_runs(*roots: str | os.PathLike[str]) -> list[RunSummary]:
     for place in places:
         if not place.is_dir():
             raise Refused(f"There is no folder {place}.", code="no_such_file")
-    folders = [found for place in places or [Path(_DEFAULT_ROOT)] for found in _runs_in(place)]
+    folders = [found for place in places or [DEFAULT_ROOT] for found in _runs_in(place)]
     if not roots:
         folders += map(Path, live_runs.known_folders())
     paths = dict.fromkeys(os.path.realpath(folder) for folder in folders if os.path.isfile(folder / DATABASE))

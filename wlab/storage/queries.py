@@ -106,6 +106,12 @@ def listed(reader: DatabaseReader) -> list[Checkpoint]:
     return [c._replace(size=c.size + folders.size_of(reader.path, c.id)) for c in available(reader)]
 
 
+def stood_at(reader: DatabaseReader, checkpoint: Checkpoint) -> bool:
+    """Whether the log shows that the run paused, stopped or started at the checkpoint's step."""
+    sql = "SELECT branch, step FROM events WHERE kind = 'run' ORDER BY id DESC LIMIT 1"
+    return [tuple(row) for row in reader.read(sql)] == [(checkpoint.branch, checkpoint.step)]
+
+
 def disk_bytes(folder: Path) -> int:
     """What the checkpoints' files take."""
     suffixes = (headers.WHOLE, headers.REMAINS)
