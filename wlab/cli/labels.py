@@ -87,7 +87,7 @@ def _draw_suspects(found: "Suspects", shown: "list[Suspect]") -> None:
         tables.table(("class", "samples", "suspects", "likely of others"), counts, left=("class",))
     summary = suspects_summary(found)
     if len(shown) < len(found):
-        summary += f" The first {len(shown)} are shown; --limit 0 shows all."
+        summary += f" The first {'is' if len(shown) == 1 else f'{len(shown)} are'} shown; --limit 0 shows all."
     say(summary, err=True)
 
 

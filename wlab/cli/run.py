@@ -60,6 +60,8 @@ def _describe(now: "Status") -> str:
             return None
         return f"every {steps:,} steps" if steps else "off"
 
+    # A script's own evaluation data is not among the run's samples.
+    is_evaluated = any(name.startswith("eval-") for name in (*now.metrics, *now.old_metrics))
     rows = {
         "run": known(("{}", printable(now.run)), ("in {}", now.run_dir)),
         "state": known(
@@ -87,7 +89,7 @@ def _describe(now: "Status") -> str:
             ("{:,} train", now.train_samples),
             ("{:,} denied", now.denied or None),
             ("{:,} relabelled", now.relabelled or None),
-            ("{:,} eval", now.eval_samples),
+            ("{:,} eval", None if is_evaluated and not now.eval_samples else now.eval_samples),
         ),
         "periodic": known(("eval {}", every(now.eval_every)), ("checkpoint {}", every(now.checkpoint_every))),
     }

@@ -54,7 +54,8 @@ def suspects_summary(found: Suspects) -> str:
     if not found and not found.handled:
         return "No label looks wrong."
     estimate = f"About {found.noise:.1%} of the {found.judged:,} labels that the run has seen look wrong."
-    handled = f" {found.handled:,} more are denied or relabelled already." if found.handled else ""
+    verb = "is" if found.handled == 1 else "are"
+    handled = f" {found.handled:,} more {verb} denied or relabelled already." if found.handled else ""
     return f"{estimate} Listing {len(found):,}.{handled}"
 
 
