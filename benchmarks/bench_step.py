@@ -24,7 +24,7 @@ from public_scripts import PUBLIC, SCRIPTS
 import wlab
 
 HERE = Path(__file__).parent
-WARM_UP = 70  # steps. The first ones are all measured and checked
+WARM_UP = 130  # steps. The first hundred are all measured, and some are checked by the doctor
 WINDOWS = 8  # in which the ratio is taken, for its range
 # Left alone, glibc hands freed tensors back to the system, and the page faults that follow depend on the heap's layout
 # by more than what is measured here.

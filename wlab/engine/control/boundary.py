@@ -65,9 +65,10 @@ class Boundary:
     def status(self) -> Status:
         """For any thread."""
         status, progress = self._published
-        if progress is None:
-            return status
-        return status._replace(step=progress[0], epoch=progress[1], age=progress[2], lr=progress[3])
+        if progress is not None:
+            step, epoch, age, lr = progress
+            status = status._replace(step=step, epoch=epoch, age=age, lr=lr, metrics=self._state.metrics)
+        return status._replace(metrics=status.metrics | self._components.step_metrics.buffered_loss(status.step))
 
     def between_steps(self) -> bool:
         """Returns True when it is time for a step, and False when the run is to end."""

@@ -116,6 +116,11 @@ class StepMetrics:
         self.recorded: Callable[[], object] = lambda: None  # called after `record_now`
         self._samples.record_buffered = self.flush
 
+    def buffered_loss(self, step: int) -> dict[str, float]:
+        """The loss of this step, if it is not recorded yet. For any thread."""
+        newest = (each.metrics for each in self._steps[-2:] if each.step == step)
+        return {name: value for metrics in newest for name, value in metrics.items() if name == "train-loss"}
+
     def add(self, step: StepResult) -> None:
         if step.tokens:
             step = self._with_tokens(step)
