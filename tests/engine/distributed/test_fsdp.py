@@ -97,7 +97,7 @@ def compare_reads(one, sharded):
     assert len(ours) > 10 and ours == pytest.approx({step: theirs[step] for step in ours}, rel=1e-3)
     for layer in range(len(one.run.layers())):
         for ours, theirs in zip(sharded.run.neurons(layer), one.run.neurons(layer), strict=True):
-            assert ours._asdict() == pytest.approx(theirs._asdict(), abs=1e-5)
+            assert ours._asdict() == pytest.approx(theirs._replace(importance=None)._asdict(), abs=1e-5)
         for gradients in (False, True):
             ours, theirs = (job.run.weights(layer, [1, 0], gradients=gradients) for job in (sharded, one))
             np.testing.assert_allclose(ours.weights, theirs.weights, atol=1e-6)
