@@ -2,11 +2,12 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+LOWEST := $(PYTHON) scripts/lowest_versions.py
 # Compiling all of torch would take most of the time of an install. Python compiles the part that is used instead.
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-zoo lint proto proto-check reference manual benchmarks zoo soak
+.PHONY: demo test test-zoo test-lowest lint proto proto-check reference manual benchmarks zoo soak
 
 demo: .venv/installed
 	$(BIN)/wlab demo $(ARGS)
@@ -19,6 +20,10 @@ test: .venv/dev-installed
 test-zoo: .venv-zoo/installed
 	.venv-zoo/bin/pytest -q -n 2 tests/slow/test_public_scripts.py tests/slow/test_libraries.py \
 		tests/integrations/test_attach.py tests/surgery/test_architectures.py tests/surgery/test_survival.py
+
+# The main paths again, on the lowest versions that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q -n 2 @tests/lowest.txt $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -70,6 +75,18 @@ zoo: .venv-zoo/installed
 .venv-zoo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-zoo
 	.venv-zoo/bin/pip $(INSTALL) torch==2.14.1 torchvision==0.29.1 -e '.[zoo]'
+	touch $@
+
+# conda-forge has the oldest Python, and a CPU build of the oldest torch. Without micromamba, this takes $(PYTHON), and
+# pip installs a CUDA build of several GB.
+.venv-lowest/installed: pyproject.toml
+	rm -rf .venv-lowest
+	if command -v micromamba >/dev/null; then \
+		micromamba create -q -y -p ./.venv-lowest -c conda-forge pip "python=$$($(LOWEST) python)" \
+			"pytorch==$$($(LOWEST) torch)=cpu_generic*"; \
+	else $(PYTHON) -m venv .venv-lowest; fi
+	$(LOWEST) > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip $(INSTALL) -c .venv-lowest/constraints.txt -e '.[onnx]' pytest pytest-timeout pytest-xdist
 	touch $@
 
 # protoc has an environment of its own, since this release of it needs an old protobuf.
