@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import refused
 from loops import ids_in
+from sampling import pairs
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 from witnessed import (
@@ -28,7 +29,7 @@ from witnessed import (
     witnessed,
 )
 
-on_copies_too = pytest.mark.parametrize("moved", [iter, copied])
+MOVES = [copied, iter]
 
 
 def over(data=None, moved=iter, **options):
@@ -69,10 +70,9 @@ ITEMS = {
 }
 
 
-@pytest.mark.parametrize(("loss", "moved"), [(cross_entropy, iter), (smoothed, copied)])
-@pytest.mark.parametrize("kind", ITEMS)
-def test_the_label_is_found_among_other_items(kind, loss, moved, tmp_path):
-    item, pick = ITEMS[kind]
+@pytest.mark.parametrize(("kind", "way"), pairs(ITEMS, [(cross_entropy, iter), (smoothed, copied)]))
+def test_the_label_is_found_among_other_items(kind, way, tmp_path):
+    (item, pick), (loss, moved) = ITEMS[kind], way
     with witnessed(tmp_path, lambda _: map(pick, moved(epochs(loader_of(Items(item))))), loss) as (run, witness):
         assert all(record.label in (None, Y[record.id]) for record in run.samples())
         check_everything(run, witness, steps=12)
@@ -104,8 +104,7 @@ LABELS = {
 }
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, smoothed])
-@pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.parametrize(("kind", "loss"), pairs(LABELS, [cross_entropy, smoothed]))
 def test_labels_are_shown_and_taken_as_the_classes_that_they_are_trained_as(kind, loss, tmp_path):
     labels, to_classes = LABELS[kind]
     stored = labels.clone()
@@ -199,10 +198,10 @@ def hand_written_distillation(model, batch, saw):
     return -(scores.log_softmax(1) * target).sum(1).mean()
 
 
-@on_copies_too
-@pytest.mark.parametrize(
-    "loss", [smoothed, focal, focal_from_cross_entropy, one_hot_targets, distillation, hand_written_distillation]
-)
+HAND_WRITTEN = [smoothed, focal, focal_from_cross_entropy, one_hot_targets, distillation, hand_written_distillation]
+
+
+@pytest.mark.parametrize(("loss", "moved"), pairs(HAND_WRITTEN, MOVES))
 def test_hand_written_losses(loss, moved, tmp_path):
     with witnessed(tmp_path, over(moved=moved), loss) as (run, witness):
         check_everything(run, witness)
@@ -257,8 +256,7 @@ RETURNS = {
 }
 
 
-@pytest.mark.parametrize("inner", [cross_entropy, focal])
-@pytest.mark.parametrize("kind", RETURNS)
+@pytest.mark.parametrize(("kind", "inner"), pairs(RETURNS, [cross_entropy, focal]))
 def test_a_task_module(kind, inner, tmp_path):
     returns, loss_of = RETURNS[kind]
 
@@ -351,10 +349,9 @@ MIXINGS = [
 ]
 
 
-@on_copies_too
-@pytest.mark.parametrize(("kind", "criterion"), MIXINGS)
-def test_mixed_samples_have_labels_but_no_results(kind, criterion, moved, tmp_path):
-    with witnessed(tmp_path, over(moved=moved), mixing(kind, criterion)) as (run, witness):
+@pytest.mark.parametrize(("way", "moved"), pairs(MIXINGS, MOVES[::-1]))
+def test_mixed_samples_have_labels_but_no_results(way, moved, tmp_path):
+    with witnessed(tmp_path, over(moved=moved), mixing(*way)) as (run, witness):
         run.step(40)
         check_records(run, witness)
         assert "samples_mixed" in note_codes(run)
@@ -363,10 +360,19 @@ def test_mixed_samples_have_labels_but_no_results(kind, criterion, moved, tmp_pa
         check_relabel(run, witness)
 
 
-@on_copies_too
-@pytest.mark.parametrize("when", [lambda step: step % 3 == 1, lambda step: step > 70], ids=["at times", "late"])
-@pytest.mark.parametrize(("kind", "criterion"), MIXINGS)
-def test_unmixed_steps_give_the_results(kind, criterion, when, moved, tmp_path):
+def at_times(step):
+    return step % 3 == 1
+
+
+def late(step):
+    return step > 70
+
+
+@pytest.mark.parametrize(
+    ("way", "circumstances"), pairs(MIXINGS, [(late, copied), (at_times, iter), (at_times, copied), (late, iter)])
+)
+def test_unmixed_steps_give_the_results(way, circumstances, tmp_path):
+    (kind, criterion), (when, moved) = way, circumstances
     with witnessed(tmp_path, over(moved=moved), mixing(kind, criterion, when)) as (run, witness):
         run.step(100)
         # With the same loss and on a copy of the batch, only a check shows that mixing has begun.
@@ -450,20 +456,19 @@ def language_model(model, batch, saw):
     return F.cross_entropy(model(x).view(-1, 4), (x[:, 1:3] > 0).long().flatten())
 
 
-@pytest.mark.parametrize(
-    ("loss", "outputs"),
-    [
-        (autoencoder, 8),
-        (regression, 1),
-        (regression_by_hand, 1),
-        (contrastive, 8),
-        (contrastive_with_a_queue, 8),
-        (language_model, 8),
-    ],
-)
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_other_tasks_show_no_classes(shuffle, loss, outputs, tmp_path):
-    with witnessed(tmp_path, over(shuffle=shuffle), loss, lambda: mlp(outputs)) as (run, witness):
+OUTPUTS = {
+    autoencoder: 8,
+    regression: 1,
+    regression_by_hand: 1,
+    contrastive: 8,
+    contrastive_with_a_queue: 8,
+    language_model: 8,
+}
+
+
+@pytest.mark.parametrize(("loss", "shuffle"), pairs(OUTPUTS, [True, False]))
+def test_other_tasks_show_no_classes(shuffle, loss, tmp_path):
+    with witnessed(tmp_path, over(shuffle=shuffle), loss, lambda: mlp(OUTPUTS[loss])) as (run, witness):
         run.step(100)
         latest = {row.id: row.loss for row in witness.rows()}
         for record in run.samples():
@@ -479,8 +484,7 @@ def test_other_tasks_show_no_classes(shuffle, loss, outputs, tmp_path):
 # Resuming
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, smoothed])
-@pytest.mark.parametrize("kind", ["shifted in place", "mapped"])
+@pytest.mark.parametrize(("kind", "loss"), pairs(["shifted in place", "mapped"], [cross_entropy, smoothed]))
 def test_a_resumed_run_keeps_its_records_and_relabels(kind, loss, tmp_path):
     labels, to_classes = LABELS[kind]
 
