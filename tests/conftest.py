@@ -1,7 +1,9 @@
 import atexit
+import functools
 import gc
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -22,11 +24,26 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the same goes for nohup
 _paths = [os.environ.get("PYTHONPATH"), os.path.join(os.path.dirname(__file__), "support")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 multiprocessing.set_forkserver_preload(["preloaded"])
+# A run waits for the disk at each edit and checkpoint, so the tests' folders are in memory if there is room.
+if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2**32:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+gc.disable()  # until the first test, since imports leave little garbage
 
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("harness", "loops", "styles", "witnessed", "forked_scripts")
 from harness import Process, Served, write_model  # noqa: E402
+
+from wlab import frames  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runner_is_no_script():
+    """Otherwise each search among the variables of a loop on the main thread would walk pytest's whole session."""
+    is_users, runner = frames.is_users, re.compile(r"-packages/(_?pytest|pluggy|xdist|execnet)/")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(frames, "is_users", functools.cache(lambda file: is_users(file) and not runner.search(file)))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -34,6 +51,7 @@ def small_heap():
     """Keeps imports, and what earlier files have left, out of each collection and each search for a script's model."""
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

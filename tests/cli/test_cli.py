@@ -1,4 +1,4 @@
-"""The installed commands, as processes."""
+"""The commands, as processes."""
 
 import json
 import os
@@ -165,7 +165,7 @@ def test_no_server():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        result = command("status", "--json", "--server", address)
+        result = command("status", "--json", "--server", address, fresh=True)
     one_error(result, 3, "no_server", address, "wlab serve")
     assert strict(result.stdout)["exit_status"] == 3
     one_message(command("status", "--server", "host:port"), 2, "HOST:PORT")
@@ -193,7 +193,7 @@ def test_mistakes_in_serving(serve, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits(spawn, serve, tmp_path, number):
     path = write_model(tmp_path / "a", MLP, NOISY, "train_data = DataLoader(train_data, 8, num_workers=2)\nprint('hi')")
-    server = spawn("serve", path, "--run-dir", tmp_path / "a" / "run", start_new_session=True)
+    server = spawn("serve", path, "--run-dir", tmp_path / "a" / "run", launcher=WLAB, start_new_session=True)
     step = wait_for(lambda: server.status().step)
     os.killpg(server.process.pid, number)  # the workers get it too, as from a terminal
     assert server.end() == 0
@@ -269,6 +269,7 @@ def test_client_commands_import_neither_torch_nor_textual(serve):
         *("restore 1", "undo", "history", "relabel 1 2", "doctor", "suspects --top 3", "try --steps 1 -- deny 5"),
         *("watch add nan", "watch list", "watch hits", "watch remove --all", "step --node", "tensor 0", "graph"),
         *("rule add nan=>skip", "rule list", "rule firings", "rule remove --all", "wait --for pause"),
+        "shrink --flops 0.9",
         *("duplicates", f"fixes export {ended}/fixes.csv", f"fixes import {ended}/fixes.csv"),
         *("optimizer show", "optimizer set adagrad", "config show"),
         f"config check {Path(wlab.__file__).parent}/examples/boxes.config",
@@ -303,7 +304,7 @@ def test_each_help_has_an_example(name):
 
 def test_shell_completion():
     words = {"_WLAB_COMPLETE": "complete_bash", "COMP_WORDS": "wlab fre", "COMP_CWORD": "1"}
-    assert command(env=words).stdout.split() == ["freeze"]
+    assert command(env=words, fresh=True).stdout.split() == ["freeze"]
     assert command(env=words | {"COMP_WORDS": "wlab freeze --neu", "COMP_CWORD": "2"}).stdout.split() == ["--neurons"]
 
 

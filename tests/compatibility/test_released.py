@@ -4,11 +4,10 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from harness import bits_of_file, wait_for
+from harness import bits_of_file, command, wait_for
 
 import wlab
 from compatibility import inventory, session
@@ -74,9 +73,9 @@ def test_the_public_surface_is_still_there_and_the_stored_keys_are_the_same(tmp_
 
 def train_on(folder, source):
     """Resume the session's run for some more steps. Returns the last checkpoint's tensors, if the release has them."""
-    line = [sys.executable, "-m", "wlab", "serve", *session.SERVE, "--port", "0", "--json", "--steps", "60", "--exit"]
+    line = ["serve", *session.SERVE, "--port", "0", "--json", "--steps", "60", "--exit"]
     line.remove("--paused")
-    done = subprocess.run(line, cwd=folder, env=inventory.environment(source), capture_output=True, text=True)
+    done = command(*line, cwd=folder, source=source)
     assert done.returncode == 0, done.stderr
     last = json.loads(done.stdout.splitlines()[-1])
     assert last["step"] == 60

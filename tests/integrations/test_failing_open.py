@@ -1,13 +1,13 @@
 """An error in wlab's own code, or a loop that it cannot follow, does not end the script unless it is strict."""
 
-import subprocess
-import sys
 import textwrap
+from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.nn.functional as F
 from discovered import watched
+from forked_scripts import on_two_ranks
 from harness import bits, command, refused
 from loops import data, parts
 from torch import nn
@@ -173,13 +173,7 @@ def test_after_an_error_on_one_rank_all_train_on(rank, tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
         """)
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    result = subprocess.run(
-        [*torchrun, "-m", "wlab", "run", "--port", "0", "train.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=100,
-    )
-    assert result.returncode == 0 and "TypeError" in result.stderr, result.stderr
+    with ExitStack() as stack:
+        ranks = [process.finish() for process in on_two_ranks(stack, tmp_path / "train.py", flags=[])]
+    assert "TypeError" in "".join(process.err for process in ranks)
     assert (tmp_path / "rank0.txt").read_text() == (tmp_path / "rank1.txt").read_text()

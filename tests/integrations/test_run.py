@@ -24,7 +24,7 @@ def data(size): return DataLoader(TensorDataset(torch.rand(size, 4), torch.rand(
 def test_left_alone_a_script_ends_with_the_same_bits(tmp_path):
     plain = subprocess.run([sys.executable, USUAL], cwd=tmp_path, capture_output=True, text=True, check=True)
     weights = torch.load(tmp_path / "weights.pt")
-    served = command("run", "--port", 0, "--tensorboard", USUAL, "--port", "mine", cwd=tmp_path)
+    served = command("run", "--port", 0, "--tensorboard", USUAL, "--port", "mine", cwd=tmp_path, fresh=True)
     assert (served.returncode, served.stdout) == (0, plain.stdout), served.stderr
     assert all(tensor.equal(weights[name]) for name, tensor in torch.load(tmp_path / "weights.pt").items())
 
@@ -103,7 +103,7 @@ def test_a_script_keeps_its_own_start_and_its_own_errors(tmp_path):
         model(torch.rand(3))
         """)
     )
-    result = command("run", "--port", 0, script, cwd=tmp_path)
+    result = command("run", "--port", 0, script, cwd=tmp_path, fresh=True)
     assert (result.returncode, result.stdout) == (1, "2\n")
     assert "20 samples" in result.stderr
     saved = command("checkpoints", "--run-dir", tmp_path / "wlab-runs" / "fails", "--json")

@@ -1,8 +1,6 @@
 """Scripts with several networks or optimizers, under `wlab run` without flags."""
 
-import os
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import numpy as np
@@ -456,8 +454,7 @@ def test_a_gans_run_from_the_release_resumes(tmp_path):
     (release := tmp_path / "release").mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=release, check=True)
     path, flags = write_script(tmp_path, LOADER, GAN, DCGAN), ["--paused", "--optimizer", "opt_d"]
-    environment = os.environ | {"PYTHONPATH": str(release)}
-    old = Process("run", *flags, path, *ENDLESS, launcher=[sys.executable, "-m", "wlab"], cwd=tmp_path, env=environment)
+    old = Process("run", *flags, path, *ENDLESS, cwd=tmp_path, source=release)
     try:
         old.step(3)
         old.freeze(0, [2])

@@ -219,7 +219,7 @@ def test_patterns_match_from_the_start_with_dots_or_slashes():
 
 def test_config_check_needs_no_torch_and_no_server():
     path = ROOT / "wlab/examples/boxes.config"
-    result = command("config", "check", path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = command("config", "check", path, env={"PYTHONPROFILEIMPORTTIME": "1"}, fresh=True)
     assert result.returncode == 0 and "1,000" in result.stdout and " torch" not in result.stderr
     assert json.loads(command("config", "check", path, "--json").stdout)["fields"]["num_steps"] == 1000
     assert [command("config", "check", bad).returncode for bad in (ROOT / "README.md", "missing")] == [1, 2]

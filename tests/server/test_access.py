@@ -65,7 +65,8 @@ def test_tls(serve, tmp_path):
 
 def test_a_proxy_does_not_capture_loopback(serve):
     run = serve(MLP)
-    assert command("status", "--server", run.address, env={"http_proxy": f"http://{run.address}"}).returncode == 0
+    proxy = {"http_proxy": f"http://{run.address}"}
+    assert command("status", "--server", run.address, env=proxy, fresh=True).returncode == 0
 
 
 def test_health_and_reflection(serve):

@@ -1,12 +1,10 @@
 """Real runs for tests: a model file on disk, a training thread and a loopback server."""
 
 import json
-import multiprocessing
 import os
 import re
 import subprocess
 import sys
-import tempfile
 import textwrap
 import threading
 import time
@@ -17,6 +15,7 @@ from pathlib import Path
 import grpc
 import pytest
 import torch
+from forked_command import ForkedCommand
 from safetensors.numpy import load_file
 
 import wlab
@@ -104,7 +103,7 @@ def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return result
 
 
@@ -188,43 +187,18 @@ def refused(code, *mentions, kind=wlab.Refused):
         assert re.search(pattern, str(caught.value)), f"{pattern!r} is not in {str(caught.value)!r}"
 
 
-def _run_command(words, env, cwd, folder):
-    from wlab.cli.main import main
-
-    for stream in (1, 2):
-        os.dup2(os.open(folder / str(stream), os.O_WRONLY | os.O_CREAT), stream)
-    multiprocessing.set_start_method("fork", force=True)
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(env)
-    sys.argv = ["wlab", *words]
-    main()
-
-
-def _forked_command(words, env, cwd="."):
-    with tempfile.TemporaryDirectory() as name:
-        folder, context = Path(name), multiprocessing.get_context("forkserver")
-        process = context.Process(target=_run_command, args=(words, env, cwd, folder))
-        process.start()
-        process.join(200)
+def command(*arguments, env=None, fresh=False, **options):
+    """Runs `wlab ...` to its end. It is forked, unless the test is about the start of a `fresh` interpreter."""
+    env = os.environ | (env or {})
+    if fresh:
+        line = [*WLAB, *map(str, arguments)]
+        return subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=env, **options)
+    process = ForkedCommand(arguments, env=env, **options)
+    try:
+        out, err = process.communicate()
+    finally:
         process.kill()
-        process.join()
-        return subprocess.CompletedProcess(words, process.exitcode, *((folder / n).read_text() for n in "12"))
-
-
-def command(*arguments, env=None, **options):
-    """`serve` and `replay` are forked, which spares them the import of torch. `Process` starts a fresh interpreter."""
-    if arguments[:1] in (("serve",), ("replay",)):
-        return _forked_command([*map(str, arguments)], os.environ | (env or {}), **options)
-    return subprocess.run(
-        [*WLAB, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-        env=os.environ | (env or {}),
-        timeout=200,
-        **options,
-    )
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
 def outputs_without_wlab(path, *inputs):
@@ -244,12 +218,16 @@ def outputs_without_wlab(path, *inputs):
 
 
 class Process:
-    """`wlab serve` or `wlab run` as a process of its own."""
+    """`wlab serve` or `wlab run` as a process of its own. It is forked, unless there is a `launcher`, such as WLAB."""
 
-    def __init__(self, command, *arguments, launcher=WLAB, **options):
-        line = [*launcher, command, "--port", "0", "--json", *map(str, arguments)]
-        self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
-        first = json.loads(self.process.stdout.readline() or pytest.fail(self.process.stderr.read()))
+    def __init__(self, command, *arguments, launcher=None, **options):
+        line = [command, "--port", "0", "--json", *map(str, arguments)]
+        if launcher:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            self.process = subprocess.Popen([*launcher, *line], text=True, **pipes, **options)
+        else:
+            self.process = ForkedCommand(line, **options)
+        first = json.loads(self.process.stdout.readline() or pytest.fail(self.process.communicate()[1]))
         assert "address" in first, first
         self.address = first["address"]
         self.client = wlab.connect(self.address)

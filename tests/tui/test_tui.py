@@ -1,6 +1,7 @@
 """The dashboard, driven by key presses against a real server."""
 
 import asyncio
+import gc
 import os
 import re
 import sqlite3
@@ -113,7 +114,10 @@ def use(monkeypatch):
 
         return lambda script: asyncio.run(drive(script))
 
-    return start
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)  # drawing makes many short-lived objects
+    yield start
+    gc.set_threshold(*thresholds)
 
 
 def test_charts_show_the_whole_history_and_read_values(serve, use):

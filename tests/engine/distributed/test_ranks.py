@@ -1,14 +1,16 @@
-"""Two gloo ranks on loopback, started by torchrun."""
+"""Two gloo ranks on loopback, started by torchrun or forked as it would start them."""
 
 import json
 import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
+from forked_ranks import TwoProcesses
 from harness import MLP, ROOT, refused, wait_for, write_model
 from loops import steer
 
@@ -57,11 +59,17 @@ def torchrun(spawn):
             run.end(signal.SIGTERM)  # which torchrun passes on
 
 
+@pytest.fixture
+def forked(tmp_path):
+    with ExitStack() as stack:
+        yield lambda *arguments: TwoProcesses(stack, *arguments, cwd=tmp_path)
+
+
 def weights(run):
     return np.concatenate([np.ravel(run.weights(layer).weights) for layer in range(3)])
 
 
-def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_path):
+def test_two_ranks_stay_identical_and_match_one_process(torchrun, forked, serve, tmp_path):
     path = write_model(tmp_path, MLP, SPIED, name="spied.py")
     two, one = torchrun("serve", path, "--paused", "--eval-every", 0), serve(MLP, SPIED)
     for name, on in (("a", "false"), ("b", "true")):
@@ -123,7 +131,7 @@ def test_two_ranks_stay_identical_and_match_one_process(torchrun, serve, tmp_pat
     two.resume()
     os.kill(pid, signal.SIGKILL)
     assert two.end() != 0 and json.loads(two.out.splitlines()[-1])["code"] == "rank_lost"
-    two = torchrun("serve", path, "--paused", "--eval-every", 0)
+    two = forked("serve", path, "--paused", "--eval-every", 0)
     one.step(two.step(2).step - one.status().step)
     np.testing.assert_allclose(weights(two), weights(one), atol=1e-4)
     two.stop()
@@ -140,8 +148,8 @@ def settled(run, folder):
     return wait_for(lambda: (found := notes(folder)) and len(found[1]) == len(found[0]) >= step and found)
 
 
-def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
-    run = torchrun("run", "--paused", DDP)
+def test_a_loop_under_distributed_data_parallel(forked, tmp_path):
+    run = forked("run", "--paused", DDP)
     run.grow(1, 1)  # in the middle of its first forward pass
     steer(run, lambda: [line[1:] for pair in zip(*settled(run, tmp_path)) for line in pair], 0, 96, batches_per_step=2)
     checkpoint = run.checkpoint().checkpoint
@@ -167,8 +175,8 @@ def test_a_loop_under_distributed_data_parallel(torchrun, tmp_path):
     assert len(set(first)) == 56  # every step moved the weights, but for the two at a learning rate of 0
 
 
-def test_metrics_and_denials_under_fsdp(torchrun, tmp_path):
-    run = torchrun("run", "--paused", DDP, "sharded")
+def test_metrics_and_denials_under_fsdp(forked, tmp_path):
+    run = forked("run", "--paused", DDP, "sharded")
     run.deny("0-9")
     run.set(lr=0.001)
     shown = run.step(30).values["train-loss"]
