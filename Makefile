@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/wlab demo $(ARGS)
 
+# Tests also wait for servers and timers, so three workers keep two cores busy.
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 # Surgery and `attach` again, on a second torch and with torchvision, and the public training scripts if
 # ../shared/scripts has them. That environment takes about 6 GB.
