@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import tempfile
+from types import SimpleNamespace
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models, and two test processes to a pair of cores
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -32,6 +34,7 @@ gc.disable()  # until the first test, since imports leave little garbage
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("harness", "loops", "styles", "witnessed", "forked_scripts")
+from forked_command import run_forked  # noqa: E402
 from harness import Process, Served, write_model  # noqa: E402
 
 from wlab import frames  # noqa: E402
@@ -52,6 +55,17 @@ def small_heap():
     gc.collect()
     gc.freeze()
     gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def forked_subcommands(request):
+    """A replay, a check and an export from a folder each start an interpreter. It is forked in unmarked tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("fresh_subcommands"):
+            forking = SimpleNamespace(run=run_forked, DEVNULL=subprocess.DEVNULL)
+            for module in ("wlab.client.subcommand", "wlab.run_folders.exporting"):
+                patch.setattr(f"{module}.subprocess", forking)
+        yield
 
 
 @pytest.fixture

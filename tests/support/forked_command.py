@@ -2,15 +2,17 @@
 
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def _main(words, cwd, env, source, out, err):
+def _main(module, words, cwd, env, source, out, err):
     os.dup2(out.fileno(), 1)
     os.dup2(err.fileno(), 2)
     out.close()
@@ -23,22 +25,20 @@ def _main(words, cwd, env, source, out, err):
         for name in [name for name in sys.modules if name.partition(".")[0] == "wlab"]:
             del sys.modules[name]
         sys.path.insert(0, str(source))
-    from wlab.cli.main import main
-
-    assert not source or main.__code__.co_filename.startswith(str(source))
-    sys.argv = ["wlab", *words]
-    main()
+        assert import_module("wlab").__file__.startswith(str(source))
+    sys.argv = [module, *words]
+    runpy.run_module(module, run_name="__main__")
 
 
 class ForkedCommand:
     """The part of `subprocess.Popen` that tests use. `source` is a folder with another release of wlab."""
 
-    def __init__(self, words, cwd=".", env=None, source=None):
+    def __init__(self, words, cwd=".", env=None, source=None, module="wlab"):
         self.args = [*map(str, words)]
         reading, writing = os.pipe()
         self.stdout, self._err = os.fdopen(reading), tempfile.TemporaryFile("a+")  # noqa: SIM115
         with Connection(writing) as out, Connection(os.dup(self._err.fileno())) as err:
-            arguments = (self.args, os.path.abspath(cwd), dict(env or os.environ), source, out, err)
+            arguments = (module, self.args, os.path.abspath(cwd), dict(env or os.environ), source, out, err)
             self._process = _CONTEXT.Process(target=_main, args=arguments)
             self._process.start()
         self.pid = self._process.pid
@@ -66,3 +66,16 @@ class ForkedCommand:
             self.wait(timeout)
             self._err.seek(0)
             return out, self._err.read()
+
+    def finish(self):
+        try:
+            out, err = self.communicate()
+        finally:
+            self.kill()
+        return subprocess.CompletedProcess(self.args, self.returncode, out, err)
+
+
+def run_forked(line, **_):
+    """Stands in for `subprocess.run` of `python -m MODULE ...` with captured text."""
+    assert line[:2] == [sys.executable, "-m"]
+    return ForkedCommand(line[3:], module=line[2]).finish()

@@ -193,12 +193,7 @@ def command(*arguments, env=None, fresh=False, **options):
     if fresh:
         line = [*WLAB, *map(str, arguments)]
         return subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=env, **options)
-    process = ForkedCommand(arguments, env=env, **options)
-    try:
-        out, err = process.communicate()
-    finally:
-        process.kill()
-    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+    return ForkedCommand(arguments, env=env, **options).finish()
 
 
 def outputs_without_wlab(path, *inputs):

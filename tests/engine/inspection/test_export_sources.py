@@ -125,6 +125,7 @@ def test_an_ema_inside_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("version", one_in(2, [1, 2]))
+@pytest.mark.fresh_subcommands
 def test_a_released_folder(serve, tmp_path, version):
     """The first was killed after its last edit. Both have moved, with their model files."""
     if version == 1:
