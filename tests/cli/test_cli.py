@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import CNN, MLP, NOISY, WLAB, OnlyExperimentService, command, wait_for, write_model
+from sampling import one_in
 from typer.testing import CliRunner
 
 import wlab
@@ -190,7 +191,7 @@ def test_mistakes_in_serving(serve, tmp_path):
     assert run.step(1).step == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", one_in(2, [signal.SIGINT, signal.SIGTERM]))
 def test_a_signal_saves_and_exits(spawn, serve, tmp_path, number):
     path = write_model(tmp_path / "a", MLP, NOISY, "train_data = DataLoader(train_data, 8, num_workers=2)\nprint('hi')")
     server = spawn("serve", path, "--run-dir", tmp_path / "a" / "run", launcher=WLAB, start_new_session=True)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import bits, refused, wait_for
 from loops import data, ids_in
 from rewinding import all_bits, attached, objects, update
+from sampling import one_in
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -79,7 +80,7 @@ def unbroken(folder, kind, steps, **options):
     return all_bits(own)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS][:4] + one_in(2, [*KINDS][4:]))
 def test_undo_try_restore_and_resuming_leave_no_trace(kind, tmp_path):
     expected = unbroken(tmp_path / "alone", kind, 30)
     own, loop = build(kind)

@@ -36,7 +36,7 @@ from witnessed import (
 
 import wlab
 
-SEEDS = int(os.environ.get("WLAB_TEST_LOOPS", "6"))
+SEEDS = int(os.environ.get("WLAB_TEST_LOOPS", "3"))
 HELD_OUT = TensorDataset(*blobs(40, seed=1))
 HIDDEN = 2  # layers
 PLAIN_STEPS = 20

@@ -6,8 +6,13 @@ import os
 ALL = bool(os.environ.get("WLAB_TEST_ALL"))
 
 
+def amount(few, *, of):
+    """Of steps, or of anything else that is repeated."""
+    return of if ALL else few
+
+
 def seeds(few, *, of):
-    return range(of if ALL else few)
+    return range(amount(few, of=of))
 
 
 def one_in(every, cases):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from harness import refused
-from sampling import one_in
+from sampling import one_in, pairs
 from torch import nn
 from zoo import everything, grow, remove, shuffle
 
@@ -35,17 +35,17 @@ EDITS = {"remove": lambda n, i: remove(n, i, [1]), "grow": lambda n, i: grow(n, 
 
 @pytest.mark.parametrize("name", architectures.MODELS)
 def test_every_hidden_layer_matches_the_oracle(name):
-    for layer in built(name)[0].layers[:-1]:
-        for operation, edit in EDITS.items():
-            network, x = built(name)
-            zoo.train(network, x, 1)
-            original = copy.deepcopy(network.model)
-            edit(network, layer.id)
-            change = network.layers[layer.id].neurons - layer.neurons
-            assert np.sign(change) == {"remove": -1, "grow": 1, "sort": 0}[operation]
-            assert oracle.error(original, network.model, x, operation) < oracle.TOLERANCE, (str(layer), operation)
-            oracle.trains(network.model, x)
-            assert zoo.train(network, x, 2).isfinite()
+    layers = built(name)[0].layers[:-1]
+    for layer, operation in pairs(layers, ["remove"]) + pairs(layers, ["grow", "sort"]):
+        network, x = built(name)
+        zoo.train(network, x, 1)
+        original = copy.deepcopy(network.model)
+        EDITS[operation](network, layer.id)
+        change = network.layers[layer.id].neurons - layer.neurons
+        assert np.sign(change) == {"remove": -1, "grow": 1, "sort": 0}[operation]
+        assert oracle.error(original, network.model, x, operation) < oracle.TOLERANCE, (str(layer), operation)
+        oracle.trains(network.model, x)
+        assert zoo.train(network, x, 2).isfinite()
 
 
 @pytest.mark.parametrize("name", one_in(2, architectures.MODELS))

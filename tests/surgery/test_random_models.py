@@ -138,7 +138,7 @@ def snapshot(run):
     return run.bits(), run.read(rest), run.status().layout_version
 
 
-@pytest.mark.parametrize("seed", seeds(2, of=12))
+@pytest.mark.parametrize("seed", seeds(1, of=12))
 def test_any_sequence_on_any_model(serve, seed):
     chance = random.Random(seed)
     run = serve(f"chance = random.Random({seed})", BLOCKS)

@@ -12,6 +12,7 @@ from contextlib import closing
 import pytest
 import torch
 from harness import ATTENTION, CNN, MLP, WLAB, OnlyExperimentService, command
+from sampling import one_in
 from textual import events
 from textual.screen import ModalScreen
 
@@ -689,7 +690,7 @@ def test_while_t_is_armed_no_weight_operation_is_applied(serve, use):
     @use(run.address)
     async def _(user):
         await user.press("2", "down", "enter")
-        for name in WEIGHT_OPERATIONS:
+        for name in one_in(2, WEIGHT_OPERATIONS):
             user.app.session.arm_trial(1)
             await user.press("o")
             await user.choose(MENU[name].label)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ATTENTION, CNN, MLP, NOISY, OnlyExperimentService, command, refused
+from sampling import one_in
 
 import wlab
 from wlab import Refused, UsageError, arrays
@@ -208,10 +209,17 @@ model = Net()
 """
 
 
-@pytest.mark.parametrize(
-    "model", [CNN, ATTENTION, ENCODER, CNN + "model = torch.compile(model, backend='eager')"], ids=range(4)
-)
-def test_a_run_stepped_node_by_node_has_the_same_bits(serve, model):
+STEPPED = {
+    "compiled": CNN + "model = torch.compile(model, backend='eager')",
+    "cnn": CNN,
+    "attention": ATTENTION,
+    "encoder": ENCODER,
+}
+
+
+@pytest.mark.parametrize("name", one_in(2, STEPPED))
+def test_a_run_stepped_node_by_node_has_the_same_bits(serve, name):
+    model = STEPPED[name]
     run = serve(model, NOISY, folder="plain", eval_every=2)
     run.step(4)
     expected = run.bits(), run.metrics()["train-loss"], run.neurons(1)

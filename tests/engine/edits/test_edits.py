@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from harness import CNN, MLP, UNEXPECTED, refused
+from sampling import amount
 
 from wlab import Refused, UsageError
 from wlab.text import code_of
@@ -43,7 +44,7 @@ def test_a_freeze_does_not_leak(serve, optimizer):
     run.freeze(1, [1, 2])
     frozen, free = rows(run, 1, [1, 2]), run.weights(1, [0, 3, 4])
     settings = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
-    run.step(200)
+    run.step(amount(20, of=200))
     assert rows(run, 1, [1, 2]) == frozen
     assert all(new != old for new, old in zip(run.weights(1, [0, 3, 4]).weights, free.weights))
     assert [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups] == settings

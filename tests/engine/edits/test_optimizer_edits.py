@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import CNN, MLP, OnlyExperimentService, bits, command, refused
+from sampling import one_in
 
 import wlab
 from wlab.optim.rule_settings import RULES
@@ -43,7 +44,7 @@ def rows(run, module, neurons):
     return run.read(read)
 
 
-@pytest.mark.parametrize("rule", LEARNING)
+@pytest.mark.parametrize("rule", one_in(2, LEARNING))
 def test_freezing_rates_surgery_undo_and_resuming(serve, rule):
     run = serve(CNN, optimizer=chosen(rule))
     linear, x = run.model[8], run.module.X[:9]

@@ -10,10 +10,11 @@ import pytest
 import torch
 from harness import CNN, MLP, NOISY, SPY, UNEXPECTED, bits, refused, wait_for, write_model
 from safetensors.torch import load_file
-from sampling import one_in, pairs, seeds
+from sampling import ALL, amount, one_in, pairs, seeds
 
 from wlab import Refused
 
+STEPS = amount(70, of=200)
 WEIGHTED = "loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.5, 0.3]), label_smoothing=0.1)"
 RANDOM_MODEL = """
 class Jitter(nn.Module):
@@ -77,8 +78,8 @@ def plain_loop(path, batches):
 )
 def test_same_bits_as_a_plain_loop(serve, tmp_path, parts):
     run = serve(*parts, NOISY, SPY, eval_every=30)
-    run.step(200)
-    served, batches = run.bits(), run.module.seen[-200:]
+    run.step(STEPS)
+    served, batches = run.bits(), run.module.seen[-STEPS:]
     run.close()
     assert served == plain_loop(tmp_path / "a" / "model.py", batches)
 
@@ -96,7 +97,7 @@ def test_lbfgs_trains_as_in_a_plain_loop(serve, tmp_path):
 def test_watching_changes_nothing(serve):
     parts = (CNN, RANDOM_MODEL, NOISY, "metrics = {'noise': lambda output, target: torch.rand(()) + random.random()}")
     alone = serve(*parts, checkpoint_every=0)
-    alone.step(200)
+    alone.step(STEPS)
     expected = alone.bits()
 
     run = serve(*parts, folder="b", eval_every=7, checkpoint_every=45)
@@ -117,12 +118,12 @@ def test_watching_changes_nothing(serve):
     ]
     for look in looks:
         look()
-    stepping = threading.Thread(target=run.step, args=(200,))
+    stepping = threading.Thread(target=run.step, args=(STEPS,))
     stepping.start()
     while stepping.is_alive():
         for look in looks:
             look()
-    assert run.status().step == 200
+    assert run.status().step == STEPS
     assert run.bits() == expected
 
 
@@ -142,7 +143,7 @@ def test_workers_change_nothing(serve):
 
 @pytest.mark.parametrize(("name", "ending"), pairs(SCHEDULERS, ["crash", "stop"]))
 def test_resuming_is_exact_under_each_scheduler(serve, name, ending):
-    parts = (CNN, NOISY, SGD, f"scheduler = {SCHEDULERS[name]}")
+    parts = (CNN if ALL else MLP, NOISY, SGD, f"scheduler = {SCHEDULERS[name]}")
     ends = []
     for folder in ("whole", "broken"):
         run = serve(*parts, folder=folder, eval_every=2, checkpoint_every=7)
@@ -244,7 +245,7 @@ def random_edit(run, chance):
     )()
 
 
-@pytest.mark.parametrize("seed", seeds(3, of=12))
+@pytest.mark.parametrize("seed", seeds(1, of=12))
 def test_any_sequence_of_edits_is_recovered_from_step_0(serve, seed):
     chance = random.Random(seed)
     run = serve(CNN, NOISY, "optimizer = torch.optim.AdamW(model.parameters(), 0.01)", eval_every=5)

@@ -8,6 +8,7 @@ import time
 import pytest
 from harness import CNN, MLP, NOISY, WLAB, command, refused, untimed, wait_for
 from sample_edits import EDITS, SCHEDULED
+from sampling import one_in
 
 import wlab
 from wlab import Refused, UsageError
@@ -34,7 +35,7 @@ def test_a_trial_that_is_not_kept_leaves_no_trace(serve):
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("name", ["prune", "deny", "lr"])
+@pytest.mark.parametrize("name", one_in(2, ["prune", "lr", "deny"]))
 def test_the_two_sides_are_the_runs_with_and_without_the_edit(serve, name):
     def start(folder):
         run = serve(CNN, NOISY, SCHEDULED, folder=folder, eval_every=4)
@@ -153,6 +154,7 @@ def test_a_run_that_was_training_trains_on(serve):
     wait_for(lambda: run.status().step > start + 50)
 
 
+@pytest.mark.fresh_subcommands
 def test_replay_reaches_the_same_bits(serve):
     run = serve(CNN, NOISY, WORKERS, SCHEDULED, eval_every=4, checkpoint_every=9, lr=0.02, seed=3)
     for name, edit in TRIED.items():

@@ -40,7 +40,7 @@ def test_each_edit_and_its_undo_leave_the_same_run(serve, way_back):
     assert set(run.metrics()["model-params"].values()) == {run.status().parameters}
 
 
-@pytest.mark.parametrize("seed", seeds(2, of=8))
+@pytest.mark.parametrize("seed", seeds(1, of=8))
 def test_undo_after_undo_goes_back_through_every_edit(serve, way_back, seed):
     chance, stack = random.Random(seed), []
     run = serve(CNN, NOISY, checkpoint_every=7)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import MLP, command, refused
+from sampling import one_in
 
 from wlab import Refused
 from wlab.engine.inspection.doctor.progress import why_loss_is_not_progress
@@ -74,7 +75,7 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", one_in(2, HEALTHY))
 def test_a_healthy_run_has_no_findings(serve, name):
     run = serve(DIGITS, HEALTHY[name], eval_every=50)
     for steps in (20, 100, 180, 300):
