@@ -1,5 +1,6 @@
 """An error in wlab's own code, or a loop that it cannot follow, does not end the script unless it is strict."""
 
+import os
 import textwrap
 from contextlib import ExitStack
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from discovered import watched
-from forked_scripts import on_two_ranks
+from forked_command import ForkedCommand
+from forked_ranks import rank_environments
 from harness import bits, command, refused
 from loops import data, parts
 from torch import nn
@@ -173,7 +175,11 @@ def test_after_an_error_on_one_rank_all_train_on(rank, tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
         """)
     )
+    line = ["run", "--port", 0, "train.py"]
     with ExitStack() as stack:
-        ranks = [process.finish() for process in on_two_ranks(stack, tmp_path / "train.py", flags=[])]
-    assert "TypeError" in "".join(process.err for process in ranks)
+        ranks = [ForkedCommand(line, tmp_path, os.environ | own) for own in rank_environments(2)]
+        for process in ranks:
+            stack.callback(process.kill)
+        results = [process.finish() for process in ranks]
+    assert [result.returncode for result in results] == [0, 0] and "TypeError" in results[rank].stderr, results
     assert (tmp_path / "rank0.txt").read_text() == (tmp_path / "rank1.txt").read_text()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 from forked_scripts import Witnessed, freeze_and_prune, run_to_end
-from sampling import pairs
+from sampling import one_in, pairs
 
 PRELUDE = """
 import copy, itertools, random, sys
@@ -157,6 +157,6 @@ def check_nan_guard(style, folder):
 
 
 def with_checks(names):
-    """Pairs of a style and a check. In `make test`, each style has its edits checked, and one other check."""
-    others = [check_left_alone, check_nan_guard, check_left_alone, check_resume_after_a_kill]
-    return pairs(names, [check_edits]) + list(dict.fromkeys(pairs(names, others)))
+    """Pairs of a style and a check. In `make test`, all styles have their edits checked, and half get another check."""
+    others = [check_left_alone, check_nan_guard, check_resume_after_a_kill]
+    return pairs(names, [check_edits]) + pairs(one_in(2, names), others)

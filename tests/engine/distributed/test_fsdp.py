@@ -11,6 +11,7 @@ import torch
 from forked_ranks import Ranks, joined
 from harness import ROOT, refused
 from safetensors.numpy import load_file
+from sampling import one_in
 
 import wlab
 
@@ -77,8 +78,8 @@ def bits(tensors):
     return {name: values.tobytes() for name, values in tensors.items()}
 
 
-def make_edits(one, sharded):
-    for number, edit in enumerate(EDITS):
+def make_edits(one, sharded, edits=EDITS):
+    for number, edit in enumerate(edits):
         replies = [edit(job.run) for job in (one, sharded)]
         assert len({(reply.message, reply.changed, len(reply.notes)) for reply in replies}) == 1
         for job in (one, sharded):
@@ -149,7 +150,7 @@ def test_two_and_three_ranks_match_one_process(start, tmp_path):
     for job in jobs:
         job.run.restore(1)
         job.run.step(1)
-    make_edits(one, three)
+    make_edits(one, three, one_in(3, EDITS))
     for job in jobs:
         job.run.step(12)
     compare_reads(one, three)

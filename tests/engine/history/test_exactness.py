@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import CNN, MLP, NOISY, SPY, UNEXPECTED, bits, refused, wait_for, write_model
 from safetensors.torch import load_file
-from sampling import ALL, amount, one_in, pairs, seeds
+from sampling import amount, one_in, pairs, seeds
 
 from wlab import Refused
 
@@ -141,9 +141,9 @@ def test_workers_change_nothing(serve):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize(("name", "ending"), pairs(SCHEDULERS, ["crash", "stop"]))
+@pytest.mark.parametrize(("name", "ending"), pairs(one_in(2, SCHEDULERS), ["crash", "stop"]))
 def test_resuming_is_exact_under_each_scheduler(serve, name, ending):
-    parts = (CNN if ALL else MLP, NOISY, SGD, f"scheduler = {SCHEDULERS[name]}")
+    parts = (CNN, NOISY, SGD, f"scheduler = {SCHEDULERS[name]}")
     ends = []
     for folder in ("whole", "broken"):
         run = serve(*parts, folder=folder, eval_every=2, checkpoint_every=7)
