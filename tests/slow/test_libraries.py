@@ -74,7 +74,8 @@ def test_a_real_model_is_edited_mid_run_and_exported(spawn, tmp_path, source):
     (found,) = outputs_without_wlab(tmp_path / "model.pt2", x)
     if source is GPT2:
         assert [block.attn.num_heads for block in model.transformer.h] == [2, 5]
-        assert model.generate(x[:1], max_new_tokens=3, pad_token_id=0)[0, -1] == (x[0, -1] + 21) % 30
+        text = (1 + 7 * torch.arange(12)[None]) % 30  # without a 0, at which generating would end
+        assert model.generate(text[:, :9], max_new_tokens=3, pad_token_id=0).equal(text)
         torch.testing.assert_close(found, {"logits": model(x).logits})
     else:
         torch.testing.assert_close(found, model(x))
