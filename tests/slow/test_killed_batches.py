@@ -13,7 +13,7 @@ import torch
 from forked_ranks import Ranks
 from harness import ROOT, wait_for
 from sample_edits import random_edit
-from sampling import amount
+from sampling import one_in
 
 import wlab
 
@@ -89,13 +89,12 @@ def test_under_random_edits_it_ends_with_the_bits_of_an_unbroken_run(tmp_path, r
     assert ends(folder) == ends(tmp_path / "unbroken") and len(ends(folder)) == (ranks or 1)
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("ranks", one_in(2, [None, 2]))
 def test_signals_save_it_between_two_batches(tmp_path, ranks):
-    steps = amount(150, of=300) if ranks else 300  # enough that it is still training at the second signal
     with ExitStack() as stack:
-        unbroken = Ranks(stack, script_in(tmp_path / "unbroken"), ranks, [steps])
+        unbroken = Ranks(stack, script_in(tmp_path / "unbroken"), ranks, [300])
         for life in range(2):
-            job = Ranks(stack, script_in(tmp_path / "stopped"), ranks, [steps]).connect()
+            job = Ranks(stack, script_in(tmp_path / "stopped"), ranks, [300]).connect()
             wait_for(lambda job=job, life=life: job.run.status().step > 20 * (life + 1))
             for rank in job.all:
                 os.kill(rank.process.pid, signal.SIGTERM)
@@ -104,6 +103,6 @@ def test_signals_save_it_between_two_batches(tmp_path, ranks):
             assert "Exception ignored" not in job.all[0].err and "is saved in checkpoint" in job.all[0].err
             # DDP raises if the other rank has gone first. The run is then saved before the signal has its turn.
             assert ranks or ("SIGTERM" in job.all[0].err and "Traceback" not in job.all[0].err)
-        Ranks(stack, script_in(tmp_path / "stopped"), ranks, [steps]).finish()
+        Ranks(stack, script_in(tmp_path / "stopped"), ranks, [300]).finish()
         unbroken.finish()
     assert ends(tmp_path / "stopped") == ends(tmp_path / "unbroken") != []
