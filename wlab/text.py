@@ -4,6 +4,8 @@ import sys
 import time
 from collections.abc import Iterable
 
+Line = list[tuple[str, str]]  # pieces of text, each with the names of its styles
+
 
 class Note(str):
     """A remark for the user that code needs to recognise. Code looks at `code`, and never at the words."""
@@ -60,6 +62,11 @@ def ranges(ids: Iterable[int], most: int = 12) -> str:
     return _join(runs)
 
 
+def ranges_to_end(ids: Iterable[int], most: int = 12) -> str:
+    """The same at the end of a sentence, with its full stop unless the list ends in dots."""
+    return ranges(ids, most).removesuffix(".") + "."
+
+
 def _join(runs: list[list[int]]) -> str:
     parts = []
     for first, last in runs:
@@ -77,7 +84,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     if near := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {near[0]!r}?"
-    return f"Choose from: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
+    return f"Choose from: {', '.join(known[:32])}{', ...' if len(known) > 32 else '.'}"
 
 
 def title_of_finding(kind: str, place: str | None) -> str:

@@ -34,7 +34,7 @@ from wlab.engine.inspection.recipe_report import describe_recipe
 from wlab.engine.inspection.watchpoints import Watchpoint
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
-from wlab.engine.training.losses import sample_losses_in, terms_of
+from wlab.engine.training.losses import MANY_CLASSES, sample_losses_in, terms_of
 from wlab.engine.training.micro_batches import join_results
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.parts import RNGPart
@@ -42,7 +42,7 @@ from wlab.engine.training.scoring import RunBatch
 from wlab.engine.training.script_trials import Finding, TrialOrder, UnevenEpoch
 from wlab.engine.training.state import Part, State
 from wlab.engine.training.step_metrics import accuracy
-from wlab.engine.training.task import TARGET_KEYS, Call, Forward, Task, scores_of
+from wlab.engine.training.task import Call, Forward, Task, scores_of
 from wlab.engine.training.tokens.decoding import Decode
 from wlab.engine.training.tokens.sequences import Pass as TokenPass
 from wlab.engine.training.tokens.texts import Text
@@ -59,6 +59,7 @@ __all__ = [  # noqa: RUF022
     "SampleResults",
     "Samples",
     "sample_losses_in",
+    "MANY_CLASSES",
     "duplicates",
     "fixes",
     "names_of",
@@ -103,7 +104,6 @@ __all__ = [  # noqa: RUF022
     "NonFinite",
     "DataSource",
     "LoadFailure",
-    "TARGET_KEYS",
     "accuracy",
     "join_results",
     "reordered_note",

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from wlab import frames
 from wlab.engine.control.components import Components
 from wlab.engine.control.shrinking.batches import Pass, TrainingBatches
+from wlab.engine.data.dataset import LoadFailure
 from wlab.engine.training.evaluation import Evaluated
 from wlab.engine.training.host_copies import wait_for
+from wlab.engine.training.neuron_stats import IMPORTANCE_BATCHES
+from wlab.engine.training.shrink_goal import ShrinkGoal
 from wlab.engine.training.step_metrics import accuracy
 from wlab.engine.training.task import Forward
 from wlab.errors import Refused
@@ -26,7 +30,6 @@ from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.weight_guard import unguarded
 from wlab.text import Note
 
-IMPORTANCE_BATCHES = 16
 NORM_BATCHES = 16
 ACCURACY_BATCHES = 32  # of training data, in a run that has no evaluation
 _TIMING_SECONDS, _TIMING_REPEATS = 0.25, 50
@@ -35,20 +38,29 @@ _TIMING_SECONDS, _TIMING_REPEATS = 0.25, 50
 class Measurements:
     """None of them changes the run."""
 
-    def __init__(self, components: Components, check: Callable[[], None]) -> None:
+    def __init__(self, components: Components, check: Callable[[], None], goal: ShrinkGoal | None) -> None:
+        """With the goal of a shrink that is under way, the figures are measured as they were at its start."""
         self._state, self._evaluator, self._check = components.history.state, components.evaluator, check
         self._batches = TrainingBatches(components, check)
         self._latest: list[Pass] = []
         self.notes: dict[str, str] = {}  # by their codes
-        if self._batches.can_draw and self._state.task.observed:
+        has_own_batches = self._state.train.source.own_batches
+        if self._batches.can_draw and (self._state.task.observed or has_own_batches):
             try:
                 self._run_all(self._batches.draw(1, "check"))
             except Refused as refusal:  # the script passes something that is not in its batches
                 if refusal.code != "unsupported_by_run":
                     raise
                 self._batches.give_up()
+            except LoadFailure:  # only the samples that its batch sampler puts together can be collated
+                if not has_own_batches:
+                    raise
+                self._batches.give_up()
         if not self._batches.can_draw:
             self._latest = self._latest_if_usable()
+        self.batch_size = goal.batch_size if goal else self._batches.size * self._batches.can_draw
+        self.on_training_data = bool(goal and goal.on_training_data)
+        self._needs_evaluation = bool(goal and "accuracy" in goal.before and not goal.on_training_data)
 
     def close(self) -> None:
         self._batches.close()
@@ -62,6 +74,7 @@ class Measurements:
                 torch.inference_mode(False),
                 preserve_state(state.stateful_modules(), state.device),
                 torch.set_grad_enabled(gradients),
+                _without_reentry(),
             ):
                 seed_rngs(derive_seed(state.seed, "shrink", *purpose))
                 yield
@@ -98,7 +111,7 @@ class Measurements:
                 raise Refused("The neurons' importance is unknown. Take a step first.", code="not_enough_data")
             return of_steps
         is_measured = ~np.isnan(found).all(axis=0)
-        return np.where(is_measured, np.nansum(found, axis=0) / len(found), np.nan)
+        return np.where(is_measured, np.nansum(found, axis=0) / len(found), of_steps)
 
     def _products(self, importance: Importance, run: Callable[[], Any]) -> Tensor:
         """A layer that the script has frozen may read neurons that it trains."""
@@ -110,7 +123,7 @@ class Measurements:
                 weight.requires_grad_(True)
             if weights and (objective := self._objective(run())).requires_grad:
                 gradients = dict(zip(weights, torch.autograd.grad(objective, weights, allow_unused=True)))
-        except RuntimeError as error:  # reentrant activation checkpointing allows only `backward`
+        except RuntimeError as error:  # another library's activation checkpointing may allow only `backward`
             if "checkpoint" not in str(error).lower():
                 raise
         finally:
@@ -169,6 +182,8 @@ class Measurements:
             if refusal.code != "no_eval_data":
                 raise
             return self._on_training_data(str(refusal))
+        if self.on_training_data:
+            return self._on_training_data("The script had not yet evaluated when the shrink began.")
         evaluation = self._evaluator.new_pass(records=False)
         while (result := evaluation.advance()) is None:
             self._check()
@@ -176,24 +191,27 @@ class Measurements:
 
     def _on_training_data(self, why: str) -> Evaluated:
         task = self._state.task
-        if not (self._batches.can_draw and task.classes):
+        if self._needs_evaluation or not (self._batches.can_draw and task.classes):
             self._note("no_eval_data", f"The accuracy was not measured. {why}")
             return Evaluated({})
         counts = np.zeros(2, dtype=np.int64)
-        for run in self._batches.draw(ACCURACY_BATCHES, "accuracy"):
+        for run in self._batches.draw(ACCURACY_BATCHES, "accuracy", size=self.batch_size):
             with self._isolated():
                 self._state.stateful_modules().eval()
                 counts += accuracy(task.judge(run()))
         correct, labelled = counts.tolist()
+        self.on_training_data = bool(labelled)
         self._note("no_eval_data", f"The accuracy is that on {ACCURACY_BATCHES} batches of training data. {why}")
         return Evaluated({"eval-acc": 100 * correct / labelled} if labelled else {}, not_charted=["eval-acc"])
 
-    def inference_seconds(self) -> float:
+    def inference_time(self) -> dict[str, float]:
         """Of one batch in eval mode. Other work on the machine disturbs the shortest of several times least."""
         state = self._state
-        run: Callable[[], object] = (
-            next(self._batches.draw(1, "time")) if self._batches.can_draw else state.network.forward
-        )
+        run: Callable[[], object] = state.network.forward
+        if self.batch_size:
+            if not self._batches.can_draw:  # a resumed script has not yet shown how it calls the model
+                return {}
+            run = next(self._batches.draw(1, "time", size=self.batch_size))
         times: list[float] = []
         with self._isolated():
             state.stateful_modules().eval()
@@ -205,10 +223,28 @@ class Measurements:
                     run()
                     wait_for(state.device)
                     times.append(time.perf_counter() - start)
-        return min(times)
+        return {"inference_seconds": min(times)}
 
     def _note(self, code: str, text: str) -> None:
         self.notes[code] = Note(text, code)
+
+
+@contextmanager
+def _without_reentry() -> Iterator[None]:
+    """`autograd.grad` does not reach the weights inside a reentrant checkpoint, so the other kind stands in for it."""
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    own = vars(CheckpointFunction).get("apply")
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        if own is None:
+            del CheckpointFunction.apply
+        else:
+            CheckpointFunction.apply = own  # type: ignore[method-assign]
 
 
 def figures_of(evaluated: Evaluated) -> dict[str, float]:
