@@ -82,7 +82,7 @@ def train_on(folder, source):
     tensors = bits_of_file(max(folder.glob("run/checkpoints/*.safetensors")))
     # The release went on gathering evidence about a sample's label after it had been relabelled.
     evidence = {f"samples/train/{name}" for name in ("judged", "margin_sum", "decoy_sum", "rival", "votes")}
-    added = {n for n in tensors if f"checkpoint /{re.sub('/[0-9]+/', '/N/', n)}" in ADDED_KEYS}
+    added = {n for n in tensors if f"checkpoint /{re.sub('/[0-9]+', '/N', n)}" in ADDED_KEYS}
     return {n: bits for n, bits in tensors.items() if n not in added | evidence}
 
 
