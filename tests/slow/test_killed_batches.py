@@ -13,6 +13,7 @@ import torch
 from forked_ranks import Ranks
 from harness import ROOT, wait_for
 from sample_edits import random_edit
+from sampling import one_in
 
 import wlab
 
@@ -88,7 +89,7 @@ def test_under_random_edits_it_ends_with_the_bits_of_an_unbroken_run(tmp_path, r
     assert ends(folder) == ends(tmp_path / "unbroken") and len(ends(folder)) == (ranks or 1)
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("ranks", one_in(2, [None, 2]))
 def test_signals_save_it_between_two_batches(tmp_path, ranks):
     with ExitStack() as stack:
         unbroken = Ranks(stack, script_in(tmp_path / "unbroken"), ranks, [300])

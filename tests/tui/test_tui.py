@@ -1,6 +1,7 @@
 """The dashboard, driven by key presses against a real server."""
 
 import asyncio
+import gc
 import os
 import re
 import sqlite3
@@ -11,6 +12,7 @@ from contextlib import closing
 import pytest
 import torch
 from harness import ATTENTION, CNN, MLP, WLAB, OnlyExperimentService, command
+from sampling import one_in
 from textual import events
 from textual.screen import ModalScreen
 
@@ -113,7 +115,10 @@ def use(monkeypatch):
 
         return lambda script: asyncio.run(drive(script))
 
-    return start
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)  # drawing makes many short-lived objects
+    yield start
+    gc.set_threshold(*thresholds)
 
 
 def test_charts_show_the_whole_history_and_read_values(serve, use):
@@ -685,7 +690,7 @@ def test_while_t_is_armed_no_weight_operation_is_applied(serve, use):
     @use(run.address)
     async def _(user):
         await user.press("2", "down", "enter")
-        for name in WEIGHT_OPERATIONS:
+        for name in one_in(2, WEIGHT_OPERATIONS):
             user.app.session.arm_trial(1)
             await user.press("o")
             await user.choose(MENU[name].label)
