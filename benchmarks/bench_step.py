@@ -115,7 +115,7 @@ def of_model(how: str, name: str, *, watch: str | None = None) -> Callable[[str,
                     run.watch(watch)
 
         ours = bare if how == "bare" else ["-m", "wlab", how, "--port", port, *target]
-        compare(title, ours, bare, folder, seconds * (4 if name == "resnet18" else 1), add_watchpoint)
+        compare(title, ours, bare, folder, seconds * (2 if name == "resnet18" else 1), add_watchpoint)
 
     return measure
 
@@ -152,7 +152,7 @@ LINES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seconds", type=float, default=30)
     given = parser.parse_args()
     for title, measure in LINES.items():
         if not given.names or any(text in title for text in given.names):

@@ -179,3 +179,20 @@ def test_a_crash_during_a_shrink_among_other_edits_changes_no_bit(serve):
     assert run.bits() == expected
     run.close()
     assert command("replay", run.run_dir).returncode == 0
+
+
+def test_the_status_pairs_each_step_with_its_own_loss_while_records_wait(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), {}
+    with wlab.attach(model, optimizer, port=0, run_dir=tmp_path / "run") as run:
+        for step in range(1, 161):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(torch.randn(BATCH, 4)), torch.randint(3, (BATCH,)))
+            loss.backward()
+            optimizer.step()
+            losses[step] = loss.item()
+            if step > 120 and step % 8 == 0:
+                with wlab.connect(run.address) as client:
+                    status = client.status()
+                assert status.step >= step - 1
+                assert status.metrics["train-loss"] == pytest.approx(losses[status.step])

@@ -31,7 +31,7 @@ def test_live_and_ended_runs_side_by_side(serve, tmp_path):
     run.checkpoint()
 
     compared = json.loads(command("compare", second, first, "--json").stdout)
-    assert [(each["step"], each["state"]) for each in compared] == [(10, "running"), (20, "ended")]
+    assert [(each["step"], each["state"]) for each in compared] == [(10, "paused"), (20, "ended")]
     assert compared[1]["metrics"] == approx({name: values[max(values)] for name, values in curves.items()})
     step = min(curves["eval-loss"], key=curves["eval-loss"].get)
     assert compared[1]["best"]["eval-loss"] == {"value": approx(curves["eval-loss"][step]), "step": step}

@@ -30,7 +30,10 @@ def suspects(
     ] = None,
     limit: Limit = None,
     deny: Annotated[bool, typer.Option("--deny", help="Deny them all, or with --limit those shown.")] = False,
-    relabel: Annotated[bool, typer.Option("--relabel", help="Accept the likely labels that are sure enough.")] = False,
+    relabel: Annotated[
+        bool,
+        typer.Option("--relabel", help="Accept the likely labels that are sure enough, or with --limit those shown."),
+    ] = False,
     confidence: Annotated[
         float | None, typer.Option(metavar="P", help="How sure, from 0 to 1, for --relabel. Default: 0.9.")
     ] = None,

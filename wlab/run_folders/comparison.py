@@ -13,7 +13,7 @@ from wlab.client.api import Client
 from wlab.client.curves import read_curves
 from wlab.errors import UsageError
 from wlab.health import curve_of, without_old
-from wlab.run_folders.listing import DEFAULT_ROOT
+from wlab.run_folders.listing import DEFAULT_ROOT, list_runs
 from wlab.run_folders.opening import FolderChannel
 from wlab.storage.run_folder import DATABASE
 
@@ -92,7 +92,7 @@ def _read(folder: Path) -> ComparedRun:
         return ComparedRun(
             run=status.run,
             run_dir=status.run_dir or str(folder),
-            state=status.state or "",
+            state=_state_of(folder, status.state or ""),
             step=status.step or 0,
             metrics={name: value for name, value in last.items() if name not in old},
             old_metrics={name: value for name, value in last.items() if name in old},
@@ -101,6 +101,13 @@ def _read(folder: Path) -> ComparedRun:
             differences={},
             edits=[EditMade(edit.step, edit.message) for edit in history.edits if edit.in_force],
         )
+
+
+def _state_of(folder: Path, stored: str) -> str:
+    """A folder shows only that a process holds it. A live run can say whether it is paused."""
+    if stored != "running":
+        return stored
+    return next((run.state for run in list_runs(folder) if run.address), stored)
 
 
 def _options(arguments: list[str]) -> dict[str, str]:
