@@ -31,7 +31,7 @@ class RunHandle:
         self._open_streams: set[object] = set()
         self._changed = threading.Condition()
         self._version = 0  # goes up whenever the streams have something new to send
-        threading.Thread(target=self._watch_log, name="wlab-streams", daemon=True).start()
+        self._is_watching = False
         self._stream_slots = threading.BoundedSemaphore(MAX_STREAMS)
 
     def submit(self, command: commands.Command, context: Context) -> Future[Any]:
@@ -85,16 +85,29 @@ class RunHandle:
         log = self.run.metrics_log
         return log.last_point, log.last_event, log.lineage.name, self.closing.is_set()
 
-    def _watch_log(self) -> None:
-        """Poll for new metrics and events on one thread, so that the streams' threads can sleep until there are any."""
-        seen = self._log_position()
+    def _add_stream(self, context: Context) -> None:
+        with self._changed:
+            self._open_streams.add(context)
+            if not self._is_watching:
+                seen = self._log_position()
+                threading.Thread(target=self._watch_log, args=(seen,), name="wlab-streams", daemon=True).start()
+                self._is_watching = True
+
+    def _watch_log(self, seen: object) -> None:
+        """Poll for new metrics and events on one thread, so that the streams' threads can sleep until there are any.
+
+        It ends with the last stream, since each poll takes the GIL from the training thread.
+        """
         ended = False
         while not ended:
             ended = self.closing.wait(max(POLL_SECONDS, len(self._open_streams) / _WAKES_PER_SECOND))
-            if (latest := self._log_position()) != seen:
-                seen = latest
-                self._version += 1
-                self._wake_streams()
+            with self._changed:
+                if (latest := self._log_position()) != seen:
+                    seen = latest
+                    self._version += 1
+                    self._changed.notify_all()
+                ended = ended or not self._open_streams
+                self._is_watching = not ended
 
     def _wake_streams(self) -> None:
         with self._changed:
@@ -112,7 +125,8 @@ class RunHandle:
         try:
             context.send_initial_metadata(())  # lets a client know that it will miss nothing from here on
             context.add_callback(self._wake_streams)
-            self._open_streams.add(context)
+            if follow:
+                self._add_stream(context)
             seen = self._version
             yield
             ended = not follow
