@@ -15,6 +15,8 @@ from rewinding import attached
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import wlab
+
 
 def norm(tensors):
     return math.sqrt(sum(float(tensor.detach().double().square().sum()) for tensor in tensors))
@@ -209,3 +211,26 @@ def test_a_gradient_watchpoint_sees_the_gradients_before_clipping(clips, tmp_pat
         run.watch("absmax > 1000", on="gradients")
         run.step(6)
         assert run.status().suspension.hits[0].step == 3
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda parameters, norm: [p.grad.data.clamp_(-50, 50) for p in parameters],
+        lambda parameters, norm: norm > 50 and [p.grad.data.mul_(50 / norm) for p in parameters],
+        lambda parameters, norm: norm > 50 and nn.utils.clip_grad_norm_(parameters, 50),
+    ],
+    ids=["by value through data", "by norm through data", "only when needed"],
+)
+def test_grad_norm_comes_before_a_clipping_that_first_acts_at_a_late_spike(clip, tmp_path):
+    own, norms = script(), {}
+    trained = [p for p in own.model.parameters() if p.requires_grad]
+    with wlab.attach(own.model, own.optimizer, port=0, run_dir=tmp_path / "run"):
+        for step, (x, y) in zip(range(1, 151), itertools.cycle(own.loader)):
+            own.optimizer.zero_grad()
+            (F.cross_entropy(own.model(x), y) * (1e5 if step == 140 else 1)).backward()
+            norms[step] = norm(p.grad for p in trained)
+            clip(trained, norms[step])
+            own.optimizer.step()
+    with wlab.open_run(tmp_path / "run") as run:
+        assert run.metrics()["grad-norm"] == approx(norms, rel=1e-4)

@@ -25,7 +25,7 @@ from wlab.engine.edits.samples import names_of
 from wlab.engine.history.renumbering import Renumbering
 from wlab.engine.inspection import duplicates, layer_table, module_graph, reads, sample_view, suspects, texts
 from wlab.engine.inspection.doctor import findings, symptoms
-from wlab.engine.inspection.doctor.checkup import Checkup, is_checked
+from wlab.engine.inspection.doctor.checkup import DOCTOR, Checkup, is_checked
 from wlab.engine.inspection.doctor.data import HELD_OUT
 from wlab.engine.inspection.doctor.progress import why_loss_is_not_progress
 from wlab.engine.inspection.doctor.ranks import input_checksums
@@ -119,6 +119,7 @@ __all__ = [  # noqa: RUF022
     "sample_keys",
     # The doctor's checks of a user's own loop
     "Checkup",
+    "DOCTOR",
     "is_checked",
     "input_checksums",
     "why_loss_is_not_progress",

@@ -125,11 +125,6 @@ class StepHooks:
             chosen = self._model.parameters if parameters is None else parameters
             self.attempt(HEALTH, self.health.gradients_ready, chosen, scale, optimizer)
 
-    def gradients_of_script_ready(self) -> None:
-        """In place of that, for a script's only optimizer, while no rule or watchpoint looks at the step."""
-        if self.health and self._model and not self.health.may_leave_to_the_guard(self._model.parameters):
-            self.gradients_ready()
-
     def gradients_changed(self) -> None:
         """Call this if they have changed since `before_update`, which takes their norms too."""
         if self.health and self._model and self.health.current:

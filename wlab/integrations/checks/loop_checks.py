@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from wlab import frames
-from wlab.engine.api import HELD_OUT, Call, Checkup, findings, why_loss_is_not_progress
+from wlab.engine.api import DOCTOR, HELD_OUT, Call, Checkup, findings, why_loss_is_not_progress
 from wlab.integrations.checks.gradients import GradientCheck
 from wlab.integrations.checks.loader_order import OrderCheck, check_workers
 from wlab.integrations.checks.modes import ModeCheck
@@ -18,7 +18,6 @@ from wlab.integrations.steps.loop_optimizers import FollowedOptimizer
 from wlab.integrations.steps.step_tracker import StepTracker
 from wlab.surgery.layers import Ints
 
-_FEATURE = "the doctor's checks"
 _MAX_SITES = 8  # at which the model is run without gradients, and whose inputs are compared with the training data
 
 
@@ -33,7 +32,7 @@ class LoopChecks:
         self._looks_at_inputs = 64  # calls without gradients that are left to look at
 
     def _attempt(self, check: Callable[..., Any], *args: Any) -> None:
-        self._notices.attempt(_FEATURE, check, *args)
+        self._notices.attempt(DOCTOR, check, *args)
 
     def opened(self, tracker: StepTracker) -> None:
         self._tracker, self._checkup = tracker, tracker.main_run.checkup if tracker.main_run else None

@@ -193,9 +193,6 @@ class StepTracker:
         if (new := self.passes.after_backward()) is None or self._batch:
             return
         main, scale = self.optimizers.main, self.scaler._scale if new.scaled and self.scaler else None
-        if self.run.is_quiet and not (self.optimizers.several or new.scaled) and new in main.pending.passes[-1:]:
-            self.run.step_hooks.gradients_of_script_ready()
-            return
         for followed in self.optimizers.followed.values():
             if new in followed.pending.passes[-1:]:
                 parameters = trained_by(followed.optimizer) if self.optimizers.several else None

@@ -24,7 +24,7 @@ from wlab.engine.training.step_hooks import StepHooks
 from wlab.engine.training.task import Call
 from wlab.frames import Place
 
-FEATURE = "the doctor's checks"
+DOCTOR = "the doctor's checks"
 FIRST_STEPS = 8
 _ROUND = 4  # steps. After the first steps, a round begins at 16, 64, 256 and 1,024, and then by the period
 _PERIOD = 4096
@@ -67,14 +67,14 @@ class Checkup:
     def attempt(self, check: Callable[..., object], *args: Any) -> None:
         """An error in a check never ends the training. In a script, the hooks know what to do with one."""
         if self._state.task.observed:
-            self._hooks.attempt(FEATURE, check, *args)
+            self._hooks.attempt(DOCTOR, check, *args)
         elif not self._is_off:
             try:
                 check(*args)
             except Exception as error:
                 self._is_off = True
                 self.findings.unchecked["mistakes in the loop"] = f"its code raised {frames.headline(error)}"
-                self.findings.warn(f"wlab has turned off {FEATURE}. Its code raised {frames.headline(error)}.")
+                self.findings.warn(f"wlab has turned off {DOCTOR}. Its code raised {frames.headline(error)}.")
 
     def _changed(self, change: object) -> None:
         if change is None:

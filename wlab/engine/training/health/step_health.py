@@ -1,6 +1,5 @@
 """Takes each step's measurements, at the moments that the step hooks name."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -36,8 +35,6 @@ class StepHealth:
         self.outputs = OutputProbe(attempt)
         self._layout: Layout | None = None
         self._update_probe: UpdateProbe | None = None
-        self._sees_changes = False  # of the gradients, between a backward pass and its update
-        self._untouched: tuple[list[Tensor], list[tuple[int, int]]] | None = None  # their versions after this one
         self.current: Measured | None = None
         self.last: Measured | None = None  # the latest step that was finished
         self.last_with_outputs: Measured | None = None
@@ -55,7 +52,7 @@ class StepHealth:
     def begin_plain(self) -> None:
         """Of a step that gets only the gradients' norms."""
         self.current = Measured(self._layout) if self._layout else None
-        self._update_probe = self._untouched = None
+        self._update_probe = None
 
     def measuring_outputs(self) -> AbstractContextManager[None]:
         return self.outputs.attached(self._layout.owners if self._layout else [])
@@ -69,40 +66,25 @@ class StepHealth:
         """Nothing has clipped them yet. `optimizer` is None for the main one. The last call of a step counts."""
         if current := self.current:
             if optimizer is None:
-                self._untouched = None
                 current.gradients = self.norms(parameters, scale)
             else:
                 current.other_gradients[optimizer] = self.norms(parameters, scale)
 
-    def may_leave_to_the_guard(self, parameters: list[Tensor]) -> bool:
-        """Call this after a backward pass. Returns True if the guard's norms will do for grad-norm too.
-
-        That is so until the script is seen to change a gradient before its update, as clipping does. A write through
-        `.data` does not show in a tensor's version, so the steps that are measured compare the values.
-        """
-        if self._sees_changes or self._update_probe or self._rank is not None:
-            return False
-        self._untouched = parameters, _versions(parameters)
-        if self.current:
-            self.current.gradients = None
-        return True
-
     def checked(self, norms: Norms) -> None:
-        """These are the guard's, from just before the update."""
+        """These are the guard's, from just before the update. In wlab's own loop they serve for grad-norm too.
+
+        A script may have clipped the gradients since its backward pass, and a write through `.data` leaves no trace.
+        """
         if (current := self.current) is None:
             return
         current.used_gradients = norms
         if current.gradients is None:
-            if self._untouched and self._untouched[1] != _versions(self._untouched[0]):
-                self._sees_changes = True  # and this step's grad-norm is unknown
-            elif self._untouched or not self._state.task.observed:
+            if not self._state.task.observed:
                 current.gradients = norms
         elif current.other_gradients:
             main = set(current.gradients.parameters)
             pairs = [(parameter, norm) for parameter, norm in zip(norms.parameters, norms.read()) if parameter in main]
             current.used_gradients = Norms([parameter for parameter, _ in pairs], [norm for _, norm in pairs])
-        elif not self._sees_changes:
-            self._sees_changes = not math.isclose(current.gradients.total(), norms.total(), rel_tol=1e-6)
 
     def updated(self) -> None:
         if current := self.current:
@@ -138,7 +120,3 @@ class StepHealth:
             wait_for(device)
         self.finished = []
         return [measured for measured in finished if measured.step <= self._state.step]
-
-
-def _versions(parameters: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(gradient), gradient._version) for p in parameters if (gradient := p.grad) is not None]
