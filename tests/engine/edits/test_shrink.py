@@ -360,6 +360,7 @@ def test_going_back_for_max_drop_keeps_or_names_the_edits_since(serve):
     run.add_rule("step == 139 => freeze --layer 0 --neurons 0")
     reply = run.shrink(params="1%", max_drop=1, steps=40)
     assert reply.step < 139 and {"shrink_went_back", "edits_made_again", "edits_taken_back"} <= codes(reply)
+    assert f"over {reply.step - 100} steps." in reply.message
     assert [sample.id for sample in run.samples(where="denied")] == [1, 2]
     assert any("Froze neuron 0" in note for note in reply.notes) and not run.neurons(0, where="frozen")
 

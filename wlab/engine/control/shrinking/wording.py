@@ -29,7 +29,8 @@ def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float]
     """`after` has the figures that were measured on the smaller model."""
     before = {name: value for name, value in goal.before.items() if name in after or name in ("flops", "parameters")}
     reply = Reply(values={f"{name}_before": value for name, value in before.items()} | after)
-    over = f", over {count(goal.steps, 'step')}" if goal.steps else ""
+    steps = min(goal.steps, state.step - goal.start_step) if too_costly else goal.steps  # the run has gone back
+    over = f", over {count(steps, 'step')}" if steps else ""
     reply.describe("Shrank", "shrink", f"the model to {share_of(goal, size)}{over}.")
     if too_costly:
         limit = f"more than {goal.max_drop:g} {plural(1 if goal.max_drop == 1 else 2, 'point')} of accuracy"
