@@ -33,10 +33,10 @@ class RNGState(NamedTuple):
             return cls(torch.default_generator.get_state(), None, None, accelerator)
         return cls(torch.default_generator.get_state(), _numpy_state(), random.getstate(), accelerator)
 
-    def others_have_moved(self) -> bool:
-        """Whether anything has drawn from NumPy or from `random` since."""
+    def has_same_others(self, later: "RNGState") -> bool:
+        """Whether nothing has drawn from NumPy or from `random` in between."""
         is_comparable = self.numpy["bit_generator"] == "MT19937"  # the states of others have arrays in them
-        return self.python != random.getstate() or not is_comparable or self.numpy != _numpy_state()
+        return bool(is_comparable and self.python == later.python and self.numpy == later.numpy)
 
     def to_tuple(self) -> tuple[Any, ...]:
         """The state in the form that a checkpoint stores."""
@@ -48,14 +48,18 @@ class RNGState(NamedTuple):
 
     def restore(self, device: torch.device = CPU) -> None:
         torch.default_generator.set_state(self.torch_cpu)
-        if self.python is not None:
-            np.random.set_state(self.numpy)
-            random.setstate(self.python)
+        self.restore_others()
         if self.accelerator is not None and device.type != "cpu":
             module = torch.get_device_module(device)
             # Setting CUDA's state makes cuDNN reseed the dropout of a recurrent layer, even if it is the same state.
             if not torch.equal(module.get_rng_state(device), self.accelerator):
                 module.set_rng_state(self.accelerator, device)
+
+    def restore_others(self) -> None:
+        """Those of NumPy and `random`."""
+        if self.python is not None:
+            np.random.set_state(self.numpy)
+            random.setstate(self.python)
 
 
 def derive_seed(*key: int | str) -> int:

@@ -21,6 +21,7 @@ from wlab.engine.training.host_copies import to_host_soon, wait_for
 from wlab.engine.training.model_hooks import HEALTH, STATISTICS, Attempt, ModelHooks
 from wlab.engine.training.nan_guard import Fault, Faulted, NonFinite
 from wlab.engine.training.neuron_stats import Counts
+from wlab.engine.training.rng_snapshots import RNGSnapshots
 from wlab.engine.training.spikes import StepFigures
 from wlab.engine.training.state import State
 from wlab.engine.training.step_metrics import StepResult
@@ -83,6 +84,7 @@ class StepHooks:
         # A script's step is never taken back, so its RNG state serves only to repeat a pass that had a NaN. The
         # measured steps show whether that takes more than torch's.
         self._draws_only_from_torch = state.task.observed
+        self._rng_snapshots = RNGSnapshots()
         self.has_other_updates = False  # they may come after the main one
         self.timer, self.fused = StepTimer(), FusedUpdates(state)
         self.updating = False  # the checks have passed, and the step can no longer be taken back
@@ -95,8 +97,11 @@ class StepHooks:
         task.pixels.begin_step(self._state.step + 1)
         if self._model:
             self._model.begin(measuring)
-        is_measured = self._model is None or self._model.measuring
-        self._rng_state = RNGState.capture(task.device, only_torch=self._draws_only_from_torch and not is_measured)
+        if task.observed:
+            is_measured = self._model is None or self._model.measuring
+            self._rng_state = RNGState.capture(task.device, only_torch=self._draws_only_from_torch and not is_measured)
+        else:
+            self._rng_state = self._rng_snapshots.capture(task.device)
 
     def measured(self) -> AbstractContextManager[None]:
         """Wraps the step's forward passes. At any other time the model has no hooks, since a script may copy it."""
@@ -142,7 +147,9 @@ class StepHooks:
         counter = self._model if self._model and self._model.measuring else None
         if counter:
             self.attempt(STATISTICS, counter.finish_counting, batch, forward)
-            self._draws_only_from_torch = self._draws_only_from_torch and not self._rng_state.others_have_moved()
+            self._draws_only_from_torch = self._draws_only_from_torch and self._rng_state.has_same_others(
+                RNGState.capture()
+            )
         if forward and self._model and self._model.importance.is_due:
             self.attempt(STATISTICS, self._model.importance.take_gradients)
         if forward is None and after_sync:
