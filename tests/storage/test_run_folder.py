@@ -176,6 +176,26 @@ def test_a_kill_during_a_save_loses_only_that_save(serve, spawn, tmp_path):
     ]
 
 
+def test_a_kill_while_an_old_checkpoint_is_removed_does_not_look_like_damage(serve, spawn, tmp_path):
+    killed_after_removal = """
+        import pathlib
+        def unlink(path, missing_ok=False, unlink=pathlib.Path.unlink):
+            unlink(path, missing_ok)
+            if path.name == "000002.safetensors":
+                os.kill(os.getpid(), 9)
+        if "KILL" in os.environ:
+            pathlib.Path.unlink = unlink
+    """
+    run = serve(MLP, killed_after_removal, checkpoint_every=2)
+    run.close()
+
+    killed = spawn("serve", tmp_path / "a" / "model.py", "--run-dir", run.run_dir, env=os.environ | {"KILL": "1"})
+    assert killed.end() == -9
+    run = serve()
+    with refused("checkpoint_gone", "was removed"):
+        run.restore(2)
+
+
 def test_a_second_server_on_the_folder_is_refused(serve, tmp_path):
     run = serve(MLP)
     for options in ({}, {"fresh": True}):

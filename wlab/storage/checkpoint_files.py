@@ -193,7 +193,7 @@ def _writing(database: Database, number: int) -> Iterator[None]:
 
 def _record(database: Database, row: Checkpoint) -> dict[str, Any]:
     """What `wlab repair` needs to index the file without the database."""
-    meta = {key: value for key, value in database.meta().items() if key != "shared"}
+    meta = {key: value for key, value in database.meta().items() if key not in ("shared", "removing")}
     if "watchpoints" in meta:
         meta["watchpoints"]["hits"] = []
     sql = "SELECT * FROM journal WHERE id <= ? AND id > ? AND length(change) + length(reply) < ? ORDER BY id DESC"

@@ -9,7 +9,7 @@ from typing import Any
 
 from wlab.errors import Refused
 from wlab.storage import headers, queries
-from wlab.storage.database import DatabaseReader, damaged
+from wlab.storage.database import DatabaseReader, WriteFailed, damaged
 from wlab.storage.headers import CHECKPOINTS, Header
 from wlab.storage.queries import DAMAGED, Checkpoint
 from wlab.storage.run_folder import DATABASE
@@ -112,12 +112,26 @@ def catch_up(database: Database) -> list[str]:
     add(database, rows)
     for checkpoint in queries.checkpoints(database, "gone = ?", DAMAGED):
         revive(database, checkpoint)
+    _note_removals(database)
     return [
         f"{headers.path_of(database.path, row.id)} was not in the index, and "
         + ("is damaged. It is left as it is." if row.gone else f"may be newer. `wlab restore {row.id}` loads it.")
         for row in rows
         if row.gone or row.kind == queries.UNPLACED
     ]
+
+
+def before_removing(database: Database, checkpoints: list[Checkpoint]) -> None:
+    """Their rows change only after their files have gone. If a crash comes between, this tells why they are missing."""
+    if checkpoints:
+        database.set_meta_soon({"removing": [checkpoint.id for checkpoint in checkpoints]})
+        with suppress(WriteFailed), database.write(durable=False, wait=False):  # a full disk must not stop a removal
+            pass
+
+
+def _note_removals(database: Database) -> None:
+    removed = set(database.meta().get("removing", ())) - set(headers.numbers(database.path))
+    add(database, [c._replace(gone=queries.REMOVED) for c in queries.checkpoints(database) if c.id in removed])
 
 
 def remove_partial_files(folder: Path) -> None:

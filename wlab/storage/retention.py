@@ -164,6 +164,7 @@ class Retention:
             keep = keep | {c.id for c in strange}
             dropped = [c for c in dropped if c.id not in keep]
         wanted = self._wanted(keep)
+        checkpoint_index.before_removing(database, dropped)
         for checkpoint in reversed(dropped):  # newest first, so that a crash leaves none without its tensors
             path = headers.path_of(folder, checkpoint.id)
             folders.remove(folder, checkpoint.id)
