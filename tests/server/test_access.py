@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import sys
+import threading
 
 import grpc
 import pytest
@@ -11,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from harness import MLP, command, refused
+from harness import MLP, command, refused, wait_for
 
 import wlab
 from wlab.protocol import wlab_v1_pb2 as pb
@@ -89,6 +90,18 @@ def test_streams_are_capped_and_leave_room_for_commands(serve):
         with refused("limit_exceeded"):
             run.metrics()
         assert run.step(20).step == 20
+
+
+def test_a_stream_that_opens_after_all_others_have_closed_gets_what_is_new(serve):
+    run, others = serve(MLP), set(threading.enumerate())
+    for neuron in range(2):
+        with grpc.insecure_channel(run.address) as channel:
+            call = channel.unary_stream("/wlab.v1.Workbench/StreamEvents", None, pb.EventBatch.FromString)
+            batches = call(pb.EventsRequest(follow=True).SerializeToString(), timeout=30)
+            next(batches)
+            run.freeze(0, [neuron])
+            assert any(f"Froze neuron {neuron}" in event.message for batch in batches for event in batch.events)
+        wait_for(lambda: all(thread.name != "wlab-streams" for thread in set(threading.enumerate()) - others))
 
 
 def test_the_metric_stream_goes_on_from_a_sequence_number(serve):
