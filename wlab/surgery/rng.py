@@ -33,7 +33,7 @@ class RNGState(NamedTuple):
             return cls(torch.default_generator.get_state(), None, None, accelerator)
         return cls(torch.default_generator.get_state(), _numpy_state(), random.getstate(), accelerator)
 
-    def has_same_others(self, later: "RNGState") -> bool:
+    def has_same_numpy_and_python(self, later: "RNGState") -> bool:
         """Whether nothing has drawn from NumPy or from `random` in between."""
         is_comparable = self.numpy["bit_generator"] == "MT19937"  # the states of others have arrays in them
         return bool(is_comparable and self.python == later.python and self.numpy == later.numpy)
@@ -48,15 +48,14 @@ class RNGState(NamedTuple):
 
     def restore(self, device: torch.device = CPU) -> None:
         torch.default_generator.set_state(self.torch_cpu)
-        self.restore_others()
+        self.restore_numpy_and_python()
         if self.accelerator is not None and device.type != "cpu":
             module = torch.get_device_module(device)
             # Setting CUDA's state makes cuDNN reseed the dropout of a recurrent layer, even if it is the same state.
             if not torch.equal(module.get_rng_state(device), self.accelerator):
                 module.set_rng_state(self.accelerator, device)
 
-    def restore_others(self) -> None:
-        """Those of NumPy and `random`."""
+    def restore_numpy_and_python(self) -> None:
         if self.python is not None:
             np.random.set_state(self.numpy)
             random.setstate(self.python)

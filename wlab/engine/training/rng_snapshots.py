@@ -25,17 +25,17 @@ class RNGSnapshots:
         """Gives what `RNGState.capture` does."""
         if self._last and self._expected and type(get_bit_generator()) is np.random.MT19937:
             if _draw() == self._expected:
-                self._last.restore_others()
+                self._last.restore_numpy_and_python()
                 state = RNGState.capture(device, only_torch=True)
                 return state._replace(numpy=self._last.numpy, python=self._last.python)
             _take_back_draw()
             self._needed *= 2
         last, state = self._last, RNGState.capture(device)
-        is_same = last is not None and _can_be_tested(state) and last.has_same_others(state)
+        is_same = last is not None and _can_be_tested(state) and last.has_same_numpy_and_python(state)
         self._last, self._expected, self._unchanged = state, None, self._unchanged + 1 if is_same else 0
         if self._unchanged >= self._needed:
             self._expected = _draw()
-            state.restore_others()
+            state.restore_numpy_and_python()
         return state
 
 
@@ -54,4 +54,4 @@ def _take_back_draw() -> None:
     assert state.python
     version, (*table, position), normal = state.python
     state.numpy["state"]["pos"] -= 1
-    state._replace(python=(version, (*table, position - 1), normal)).restore_others()
+    state._replace(python=(version, (*table, position - 1), normal)).restore_numpy_and_python()

@@ -147,9 +147,8 @@ class StepHooks:
         counter = self._model if self._model and self._model.measuring else None
         if counter:
             self.attempt(STATISTICS, counter.finish_counting, batch, forward)
-            self._draws_only_from_torch = self._draws_only_from_torch and self._rng_state.has_same_others(
-                RNGState.capture()
-            )
+            if self._draws_only_from_torch:
+                self._draws_only_from_torch = self._rng_state.has_same_numpy_and_python(RNGState.capture())
         if forward and self._model and self._model.importance.is_due:
             self.attempt(STATISTICS, self._model.importance.take_gradients)
         if forward is None and after_sync:
