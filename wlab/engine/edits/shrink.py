@@ -20,9 +20,24 @@ from wlab.surgery.reshaping import plan
 from wlab.surgery.reshaping.configs import config_sizes
 from wlab.surgery.reshaping.saving_notes import NEEDS_LOAD_INTO, config_notes
 from wlab.surgery.rollback.transaction import Transaction
+from wlab.surgery.shrinking import refit
+from wlab.surgery.shrinking.refit import Refit
 from wlab.text import code_of
 
-Removal = list[tuple[int, list[int]]]  # layers, each with the neurons that go
+Neurons = list[tuple[int, list[int]]]  # layers, each with the neurons that go
+
+
+@dataclass
+class Removal:
+    neurons: Neurons
+    refits: list[Refit]  # of the layers that read them
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"neurons": self.neurons, "refits": [each.to_dict() for each in self.refits]}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Removal":
+        return cls(stored["neurons"], [Refit.from_dict(each) for each in stored["refits"]])
 
 
 @dataclass
@@ -40,7 +55,7 @@ class ShrinkChange:
     def to_dict(self) -> dict[str, Any]:
         return {
             "goal": self.goal and self.goal.to_dict(),
-            "removals": self.removals,
+            "removals": [removal.to_dict() for removal in self.removals],
             "statistics": {
                 name: base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
                 for name, values in self.statistics.items()
@@ -54,7 +69,8 @@ class ShrinkChange:
             name: torch.from_numpy(np.frombuffer(base64.b64decode(text), "<f4").astype(np.float32))
             for name, text in stored["statistics"].items()
         }
-        return cls(ShrinkGoal.from_dict(stored["goal"]), stored["removals"], statistics, stored["undoable"])
+        removals = [Removal.from_dict(removal) for removal in stored["removals"]]
+        return cls(ShrinkGoal.from_dict(stored["goal"]), removals, statistics, stored["undoable"])
 
 
 class Sizes:
@@ -86,11 +102,18 @@ class Sizes:
         return reply
 
 
+def plans_for(network: Network, neurons: Neurons) -> list[plan.Plan]:
+    """They remove exactly these neurons and their units."""
+    targets = [(network.layers[layer], np.array(ids, dtype=np.int64)) for layer, ids in neurons]
+    return [each for each in plan.removal(network, targets) if not each.square]
+
+
 def remove(state: State, tx: Transaction, removal: Removal) -> Reply:
-    """Exactly these neurons and their units. The caller follows the copies of the weights."""
-    targets = [(state.network.layers[layer], np.array(ids, dtype=np.int64)) for layer, ids in removal]
-    plans = [each for each in plan.removal(state.network, targets) if not each.square]
-    return shapes.reshape_layers(state, tx, "prune", plans, [layer for layer, _ in targets])
+    """The caller follows the copies of the weights."""
+    network = state.network
+    refit.apply(network, tx, removal.refits)
+    layers = [network.layers[layer] for layer, _ in removal.neurons]
+    return shapes.reshape_layers(state, tx, "prune", plans_for(network, removal.neurons), layers)
 
 
 def write_statistics(network: Network, tx: Transaction, statistics: dict[str, Tensor]) -> None:

@@ -97,6 +97,16 @@ class Followers:
                 part.put(there, rows, tensor)
             self._followed[copy.name] = None
 
+    def change(self, tx: Transaction, sources: list[Tensor], change: Callable[..., None]) -> None:
+        """Call `change` with each copy's own tensors for these of the model. A copy may lack all but the first."""
+        for copy, first in self.of(sources[0]):
+            if copy.kind == "weights":
+                others = [tensor for source in sources[1:] for owner, tensor in self.of(source) if owner is copy]
+                for tensor in (first, *others):
+                    _back_up(tx, tensor)
+                with _writing(first):
+                    change(first.detach(), *(tensor.detach() for tensor in others))
+
     def settle(self, tx: Transaction) -> None:
         """After a change of shape, update the sizes and configs of the copies, and join aliases to their tensors."""
         for config, copied in self._configs:

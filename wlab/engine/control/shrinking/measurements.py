@@ -26,11 +26,12 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.rng import derive_seed, seed_rngs
 from wlab.surgery.shrinking import batch_norms
 from wlab.surgery.shrinking.importance import Importance
+from wlab.surgery.shrinking.input_moments import InputMoments
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.surgery.weight_guard import unguarded
 from wlab.text import Note
 
-NORM_BATCHES = 16
+NORM_BATCHES = MOMENT_BATCHES = 16
 ACCURACY_BATCHES = 32  # of training data, in a run that has no evaluation
 _TIMING_SECONDS, _TIMING_REPEATS = 0.25, 50
 
@@ -140,6 +141,16 @@ class Measurements:
         if not (losses and (isinstance(result, Forward) or not others)):
             losses = [(output.float() * torch.randn_like(output.float())).sum() for output in others]
         return sum(losses, torch.zeros(()))
+
+    def input_moments(self, stage: int) -> InputMoments:
+        """Of no layer, if wlab cannot make the run's batches."""
+        moments = InputMoments(self._state.network)
+        if self._batches.can_draw:
+            with moments.recording():
+                for place, run in enumerate(self._batches.draw(MOMENT_BATCHES, "inputs", self._state.step, stage)):
+                    with self._isolated("inputs", place):
+                        run()
+        return moments
 
     # BatchNorm
 

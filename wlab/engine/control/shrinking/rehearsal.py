@@ -17,6 +17,7 @@ from wlab.surgery.shrinking import choice
 from wlab.surgery.shrinking.costs import Costs, size_of
 from wlab.surgery.shrinking.groups import Group, Grouping, alike_in_blocks
 from wlab.surgery.shrinking.importance import Importance
+from wlab.surgery.shrinking.input_moments import InputMoments
 
 _NOT_THE_GROUPS_FAULT = ("out_of_memory", "interrupted")
 _NO_CONFIG = "the model's config cannot describe that size."
@@ -30,14 +31,20 @@ class Rehearsal:
         self._state, self._network, self._tx, self._check = state, state.network, tx, check
         self.goal = goal  # with what has been learnt about the groups
         self.removals: list[shrink.Removal] = []
+        self._moments = InputMoments(self._network)
 
     @property
     def size(self) -> float:
         return size_of(self._network, self.goal.measure)
 
-    def shrink_to(self, size: float, importance: Floats) -> bool:
-        """Remove by one measurement of the importance, which is by label. Returns whether anything went."""
+    def shrink_to(self, size: float, importance: Floats, moments: InputMoments | None = None) -> bool:
+        """Remove by one measurement of the importance, which is by label. Returns whether anything went.
+
+        With `moments`, the layers that lose inputs are refitted.
+        """
         state, before = self._state, self.size
+        self._moments = moments or InputMoments(self._network)
+        importance = self._moments.irreplaceable(importance)
         of_labels = Importance(self._network)
         by_key = {x: (state.neurons.keys(x), of_labels.of_layer(importance, x)) for x in state.layers}
         while self._remove_some(size, importance) and self.size > size:  # a group was refused, or saved less
@@ -73,11 +80,14 @@ class Rehearsal:
         going: dict[Layer, list[Ints]] = {}
         for layer, keys in (item for each in chosen for _, by_layer in each for item in by_layer.items()):
             going.setdefault(layer, []).append(keys)
-        removal = [
+        neurons = [
             (layer.id, np.flatnonzero(np.isin(self._state.neurons.keys(layer), np.concatenate(keys))).tolist())
             for layer, keys in going.items()
         ]
         try:
+            plans = [plan for plan in shrink.plans_for(self._network, neurons) if not plan.problem]
+            staying = self._moments.staying(plans[0]) if plans else {}
+            removal = shrink.Removal(neurons, self._moments.refits(staying))
             with self._tx.attempt():
                 must_fit = self.goal.uniform and fits_config(self._network)
                 shrink.remove(self._state, self._tx, removal)
@@ -93,6 +103,7 @@ class Rehearsal:
                 self._remove(half, grouping)
         else:
             self.removals.append(removal)
+            self._moments.follow(staying)
 
     def _set_aside(self, groups: list[Group], grouping: Grouping, why: str) -> None:
         goal = self.goal

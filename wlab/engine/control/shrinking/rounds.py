@@ -152,7 +152,9 @@ class Rounds:
             stages = math.ceil(math.log(size / rehearsal.size) / math.log(_KEPT_BY_A_STAGE) - 0.25)
             goal_of_stage = size if stages <= 1 else rehearsal.size * (size / rehearsal.size) ** (1 / stages)
             self._stage += 1
-            if not rehearsal.shrink_to(goal_of_stage, self._measurements.importance(self._stage)):
+            # Without steps, the weights that remain keep their values.
+            moments = self._measurements.input_moments(self._stage) if rehearsal.goal.steps else None
+            if not rehearsal.shrink_to(goal_of_stage, self._measurements.importance(self._stage), moments):
                 return
             self._show(rehearsal.goal)
 
