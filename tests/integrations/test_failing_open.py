@@ -20,6 +20,7 @@ from wlab.engine.training.neuron_stats import ActivationCounter, NeuronStats
 from wlab.engine.training.step_hooks import StepHooks
 from wlab.integrations.attachment import Attachment
 from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.batch_matcher import BatchMatcher
 from wlab.integrations.data.loaders import Loaders
 from wlab.integrations.data.sample_reader import SampleReader
 from wlab.integrations.evaluation.evaluations import Evaluations
@@ -71,7 +72,7 @@ CORE = [
     (Loaders, "add", 9),
     (Loaders, "proxy", 3),
     (BatchFilter, "pass_begins", 1),
-    (BatchFilter, "claim", 4),
+    (BatchMatcher, "claim", 4),
     (StepTracker, "enters", 4),
     (PassRecorder, "after_backward", 4),
     (StepHooks, "before_update", 4),

@@ -70,7 +70,7 @@ class BatchLoop:
     def step(self) -> int:
         """It goes on counting when wlab has detached, since the loop must still come to its end."""
         if tracker := self._tracker:
-            return tracker.run.state.step + self._batches_alone // tracker.batch_filter.batches_per_step
+            return tracker.run.state.step + self._batches_alone // tracker.matcher.batches_per_step
         return self._batches_alone
 
     @property

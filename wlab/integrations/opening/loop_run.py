@@ -13,6 +13,7 @@ from wlab.engine.api import Call, Part, Run, ShardedRankSync
 from wlab.errors import Refused
 from wlab.integrations import parallel_wrappers
 from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.batch_matcher import BatchMatcher
 from wlab.integrations.data.loaders import Loaders, TrackedLoader, plain_loader
 from wlab.integrations.evaluation import training_data
 from wlab.integrations.evaluation.evaluations import Evaluations
@@ -143,9 +144,10 @@ class LoopRun:
         batch_filter = BatchFilter(
             run.state, task, loaders, tracked, notices, counts_batches=counts, on_ranks=bool(run.rank_sync)
         )
-        pairings = Pairings(run.state, optimizers, batch_filter, loaders, script.patches)
+        matcher = BatchMatcher(batch_filter, loaders)
+        pairings = Pairings(run.state, optimizers, matcher, loaders, script.patches)
         self.tracker = tracker = StepTracker(
-            run, task, optimizers, batch_filter, known_calls, pairings, notices, owner.stopped
+            run, task, optimizers, matcher, known_calls, pairings, notices, owner.stopped
         )
         passes = tracker.passes
         passes.blind = not calls or (provisional and bool(loop_parts.parts))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wlab.engine.api import Batch, Call, Forward, State, TokenPass, scores_of, wait_for
-from wlab.integrations.data.batch_filter import BatchFilter, Claim
+from wlab.integrations.data.batch_matcher import BatchMatcher, Claim
 from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.data.pixel_reader import compare_images, count_training_pixels, seen_pass
 from wlab.integrations.data.sample_reader import Reading, SampleReader, main_loss
@@ -30,10 +30,10 @@ _PIXELS, _PREDICTIONS = "pixel accuracy and mIoU", "the predicted masks and boxe
 
 class PassRecorder:
     def __init__(
-        self, state: State, task: LoopTask, optimizers: LoopOptimizers, batch_filter: BatchFilter, notices: Notices
+        self, state: State, task: LoopTask, optimizers: LoopOptimizers, matcher: BatchMatcher, notices: Notices
     ) -> None:
         self._state, self._task, self._optimizers = state, task, optimizers
-        self._batch_filter, self._notices = batch_filter, notices
+        self._matcher, self._batch_filter, self._notices = matcher, matcher.batch_filter, notices
         self.reader, self.training_loss = SampleReader(state, task, notices), TrainingLoss()
         self.graphs, self.term_dicts = PendingGraphs(), TermDicts()
         self.read_tokens: Callable[..., TokenPass | None] = lambda *args: None
@@ -115,7 +115,7 @@ class PassRecorder:
         def inputs() -> list[Tensor]:
             return [tensor for each in reversed(calls) for tensor in each.tensors]
 
-        claim = self._batch_filter.claim(inputs, losses[0].args[1] if losses else None)
+        claim = self._matcher.claim(inputs, losses[0].args[1] if losses else None)
         if self.has_other_inputs and self.has_other_inputs():
             claim = claim._replace(batch=None)
         if claim.starts_epoch:
@@ -168,7 +168,7 @@ class PassRecorder:
         """A run that starts paused can then show predictions ahead of its first step."""
         scaling = self._task.image_scaling
         if scaling.is_looking and not scaling.is_known and self._task.classes is None:
-            batch = self._batch_filter.peek(call.tensors)
+            batch = self._matcher.peek(call.tensors)
             if batch and (data := self._batch_filter.data_of(batch)) is not None:
                 self._notices.attempt(_PREDICTIONS, compare_images, self._task, batch, data, call)
 
@@ -216,7 +216,7 @@ class PassRecorder:
         """Stands in for a backward pass, where the script has set the gradients itself."""
         new = BackwardPass(Forward(torch.zeros(()), None, None, None))
         if calls := list(self.calls):
-            claim = self._batch_filter.claim(lambda: [tensor for call in calls for tensor in call.tensors], None)
+            claim = self._matcher.claim(lambda: [tensor for call in calls for tensor in call.tensors], None)
             new.batch = Batch((calls[-1].args, calls[-1].kwargs, None), claim.ids, _size_of(claim, calls[-1], None))
             new.obeys = claim.obeys
             self._task.saw(calls[-1], None, repeatable=False)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from wlab.engine.api import Batch, Call, Fault, Faulted, Forward, Interrupted, NonFinite, RankLost, Run, WorkerRun
-from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.batch_matcher import BatchMatcher
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.notices import Notices
 from wlab.integrations.steps.backward_passes import BackwardPass, join, mean_terms, total_loss
@@ -38,17 +38,18 @@ class StepTracker:
         run: Run | WorkerRun,
         task: LoopTask,
         optimizers: LoopOptimizers,
-        batch_filter: BatchFilter,
+        matcher: BatchMatcher,
         known_calls: KnownCalls,
         pairings: Pairings,
         notices: Notices,
         stop: Callable[[], object],
     ) -> None:
-        self.run, self.task, self.optimizers, self.batch_filter = run, task, optimizers, batch_filter
+        self.run, self.task, self.optimizers = run, task, optimizers
+        self.matcher, self.batch_filter = matcher, matcher.batch_filter
         self._state, self._notices, self._stop = run.state, notices, stop
         self.main_run = run if isinstance(run, Run) else None  # None on a rank other than 0
         self._has_network = run.state.has("network")
-        self.passes, self._known_calls = PassRecorder(run.state, task, optimizers, batch_filter, notices), known_calls
+        self.passes, self._known_calls = PassRecorder(run.state, task, optimizers, matcher, notices), known_calls
         self.pairings, self.passes.read_tokens = pairings, run.step_hooks.read_tokens
         self.update_left_out: Callable[[], object] = lambda: None  # called before the script goes on
         self.scaler: Any = None  # the GradScaler that has scaled the latest loss
@@ -77,7 +78,8 @@ class StepTracker:
         self.due = self.begun = False
         if self.pairings.current:
             self.pairings.current.end_step()
-        self.batch_filter.count_held()
+        self._state.script_trials.count_step(self._state.observed_epoch)
+        self.matcher.count_held()
         if self.optimizers.several:
             self._finish_other_updates()
         if self._known_calls.untraced:
@@ -85,7 +87,7 @@ class StepTracker:
         if not self.run.between_steps():
             self._stop()
             return
-        self.batch_filter.rewrite_held()
+        self.batch_filter.rewrite_held(may_reuse=self.matcher.reuses or self.matcher.unmatched > 0)
         self.passes.step_begins()
         if (order := self._state.script_trials.order) or self.pairings.current:
             self.pairings.follow(order, is_compiled=self.passes.blind)
@@ -119,7 +121,7 @@ class StepTracker:
         """The script is evaluating, or collecting data."""
         if self.main_run is None or self.begun:
             return
-        if self.due and self.main_run.rank_sync is None and not (self.batch_filter.will_fetch or self.is_driven):
+        if self.due and self.main_run.rank_sync is None and not (self.matcher.will_fetch or self.is_driven):
             self.boundary_if_possible()
         else:
             self.main_run.answer_reads()
@@ -168,7 +170,7 @@ class StepTracker:
         if not self._debugger_has_step and run.debugger.passes_over_step():
             self._debugger_has_step = True
             return
-        fetched = self.batch_filter.peek(call.tensors) if run.debugger.may_suspend else None
+        fetched = self.matcher.peek(call.tensors) if run.debugger.may_suspend else None
         batch = Batch((call.args, call.kwargs, None), fetched.ids if fetched else None, fetched.size if fetched else 1)
         if self._debugger_has_step:
             run.next_micro_batch(batch)
@@ -286,7 +288,7 @@ class StepTracker:
 
     def _count_batches(self, passes: list[BackwardPass]) -> None:
         batches = sum(each.is_new_batch for each in passes)
-        self.batch_filter.batches_per_step = max(self.batch_filter.batches_per_step, batches)
+        self.matcher.batches_per_step = max(self.matcher.batches_per_step, batches)
 
     def _before_other_update(self, followed: FollowedOptimizer, passes: list[BackwardPass]) -> None:
         hooks = self.run.step_hooks
@@ -334,7 +336,7 @@ class StepTracker:
             self.pairings.current.after_update(followed)
 
     def after_outermost_update(self) -> None:
-        if not self.batch_filter.will_fetch and not self.optimizers.several:
+        if not self.matcher.will_fetch and not self.optimizers.several:
             self.boundary()
 
     def scaler_updated(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from wlab.engine.api import Finding, State, TrialOrder, UnevenEpoch
-from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.batch_matcher import BatchMatcher
 from wlab.integrations.data.loaders import Loaders
 from wlab.integrations.data.templates import distinct_tensors
 from wlab.integrations.patches import Patches
@@ -34,11 +34,11 @@ class Pairing:
     """One trial, on one rank."""
 
     def __init__(
-        self, state: State, optimizers: LoopOptimizers, batch_filter: BatchFilter, loaders: Loaders, patches: Patches
+        self, state: State, optimizers: LoopOptimizers, matcher: BatchMatcher, loaders: Loaders, patches: Patches
     ) -> None:
-        self._state, self._optimizers, self._filter = state, optimizers, batch_filter
+        self._state, self._optimizers, self._matcher = state, optimizers, matcher
         self._store = TensorStore()
-        self.batches = RecordedBatches(batch_filter, loaders, self._store, state)
+        self.batches = RecordedBatches(matcher, loaders, self._store, state)
         self.inputs = RecordedInputs(patches, self._store, state)
         self._steps: list[_Step] = []
         self.order: TrialOrder | None = None
@@ -65,7 +65,7 @@ class Pairing:
             plateau.look()
         if order.side == "lead-in":
             if is_new_side:
-                self.batches.lead_in(order.lead_in_steps * self._filter.batches_per_step)
+                self.batches.lead_in(order.lead_in_steps * self._matcher.batches_per_step)
             return
         if order.side == "first":
             self._steps.append(_Step(RNGState.capture(self._state.device)))
@@ -129,9 +129,9 @@ class Pairings:
     """Follows the orders of a run's trials. `current` is None outside a trial."""
 
     def __init__(
-        self, state: State, optimizers: LoopOptimizers, batch_filter: BatchFilter, loaders: Loaders, patches: Patches
+        self, state: State, optimizers: LoopOptimizers, matcher: BatchMatcher, loaders: Loaders, patches: Patches
     ) -> None:
-        self._state, self._filter, self._patches = state, batch_filter, patches
+        self._state, self._matcher, self._patches = state, matcher, patches
         self._optimizers, self._loaders = optimizers, loaders
         self.current: Pairing | None = None
         state.script_trials.batches = self
@@ -145,7 +145,7 @@ class Pairings:
             self.current, self._state.script_trials.findings = None, {}
             return
         if current is None or current.order is None or current.order.trial != order.trial:
-            current = self.current = Pairing(self._state, self._optimizers, self._filter, self._loaders, self._patches)
+            current = self.current = Pairing(self._state, self._optimizers, self._matcher, self._loaders, self._patches)
         current.begin_step(order, is_compiled=is_compiled)
 
     def put_schedulers_back(self, trial: int) -> bool:
@@ -153,7 +153,7 @@ class Pairings:
         return bool(current and current.order and current.order.trial == trial and current.put_schedulers_back())
 
     def uneven_epoch(self) -> UnevenEpoch | None:
-        tracked, most = self._filter.tracked, self._filter.batches_per_step
+        tracked, most = self._matcher.batch_filter.tracked, self._matcher.batches_per_step
         if tracked is None or most == 1 or not tracked.has_ids or not (batches := length_hint(tracked.loader)):
             return None
         steps = self._state.script_trials.steps_per_epoch or math.ceil(batches / most)
@@ -163,13 +163,13 @@ class Pairings:
         return self.current is not None and self.current.inputs.replaced
 
     def lead_in_steps(self, *, now: bool) -> int:
-        if self._filter.reuses or (now and not (self.current and self.current.batches.is_possible)):
+        if self._matcher.reuses or (now and not (self.current and self.current.batches.is_possible)):
             return 0
-        return math.ceil((self._filter.held if now else self._filter.most_held) / self._filter.batches_per_step)
+        return math.ceil((self._matcher.held if now else self._matcher.most_held) / self._matcher.batches_per_step)
 
     def bytes_of_a_step(self) -> int:
-        tensors = distinct_tensors(self._filter.last_data)
-        return _BYTES_OF_A_STEP + self._filter.batches_per_step * sum(t.numel() * t.element_size() for t in tensors)
+        tensors = distinct_tensors(self._matcher.batch_filter.last_data)
+        return _BYTES_OF_A_STEP + self._matcher.batches_per_step * sum(t.numel() * t.element_size() for t in tensors)
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from wlab.engine.api import State
-from wlab.integrations.data.batch_filter import BatchFilter
+from wlab.integrations.data.batch_matcher import BatchMatcher
 from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.data.loaders import Loaders, SamplerProxy, TrackedLoader
 from wlab.integrations.data.templates import Template
@@ -20,17 +20,18 @@ class _Batch(NamedTuple):
 
 
 class RecordedBatches:
-    def __init__(self, batch_filter: BatchFilter, loaders: Loaders, store: TensorStore, state: State) -> None:
-        self._filter, self._loaders, self._store, self._device = batch_filter, loaders, store, state.device
+    def __init__(self, matcher: BatchMatcher, loaders: Loaders, store: TensorStore, state: State) -> None:
+        self._matcher, self._filter = matcher, matcher.batch_filter
+        self._loaders, self._store, self._device = loaders, store, state.device
         self._own_work = state.script_trials.own_work
         self._batches: list[_Batch] = []
         self._starts: list[int] = []  # for each step, the place of the first batch that it had not yet used
         self._next: int | None = None  # the place of the one to give. None while recording
         self._fillers = 0  # the loader's own batches that a lead-in gets first
-        tracked = batch_filter.tracked
+        tracked = self._filter.tracked
         held = [(batch, loaders.data_of(batch)) for batch in tracked.held] if tracked else []
         # Otherwise the loop lives off batches that it has stored, and only the model's inputs can be replaced.
-        self.is_possible = bool(tracked) and not batch_filter.reuses and all(data is not None for _, data in held)
+        self.is_possible = bool(tracked) and not matcher.reuses and all(data is not None for _, data in held)
         if tracked and self.is_possible:
             for batch, data in held:
                 self._record(tracked, batch, data, None)
@@ -39,15 +40,15 @@ class RecordedBatches:
         self._batches.append(_Batch(loader, batch.drawn, Template(data, self._store.keep), rng_state))
 
     def record_step(self) -> None:
-        self._starts.append(len(self._batches) - self._filter.held)
+        self._starts.append(len(self._batches) - self._matcher.held)
 
     def lead_in(self, batches: int) -> None:
         """The loop is about to use up so many batches, and the one that it fetches after those must be the first."""
-        self._next, self._fillers = 0, batches - self._filter.held
+        self._next, self._fillers = 0, batches - self._matcher.held
 
     def repeat_step(self, number: int) -> None:
         """Where an epoch's end has given the two sides' steps other numbers of batches, this lines them up again."""
-        if not self._filter.held or self._next is None:
+        if not self._matcher.held or self._next is None:
             self._next, self._fillers = self._starts[number] if number < len(self._starts) else len(self._batches), 0
 
     def hand_out(self, proxy: SamplerProxy, indices: Ints | None, data: Any) -> tuple[Any] | None:
