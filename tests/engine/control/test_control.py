@@ -261,3 +261,12 @@ def test_a_failing_evaluation_can_be_skipped(serve):
     wait_for(lambda: run.status().fault and run.status().step == 6)
     run.set(eval_every=0)
     wait_for(lambda: run.status().step > 9)
+
+
+def test_a_checkpoint_that_a_signal_asks_for_within_a_step_is_saved(serve):
+    run = serve(MLP)
+    run.step(2)
+    with run.model.register_forward_hook(lambda *_: run.run.request_checkpoint()):
+        run.step(1)
+    run.step(1)
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 3]

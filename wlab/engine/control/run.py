@@ -259,7 +259,8 @@ class Run:
             self._rules.after_step()
         self._evaluator.current = False
         state.eval_due = bool(settings.eval_every) and state.step % settings.eval_every == 0
-        control.checkpoint_due = bool(settings.checkpoint_every) and state.step % settings.checkpoint_every == 0
+        if settings.checkpoint_every and state.step % settings.checkpoint_every == 0:
+            control.checkpoint_due = True  # it is never cleared here, since a signal may have set it during the step
         if control.job:
             control.job.after_step(self.step_hooks.timer.last)
         else:
