@@ -292,3 +292,11 @@ def test_the_codec_returns_what_it_was_given():
         tree, tensors = codec.encode(value)
         back = codec.decode(json.loads(json.dumps(tree, allow_nan=False)), tensors, torch.device("cpu"))
         assert repr(back) == repr(value)
+
+
+def test_the_codec_takes_numpy_values_that_are_no_numbers():
+    live = {"name": np.str_("cat"), "names": np.array(["a", "b"]), "day": np.datetime64("2020-01-01")}
+    tree, tensors = codec.encode(live)
+    back = codec.decode(json.loads(json.dumps(tree)), tensors, torch.device("cpu"))
+    assert back["name"] == "cat" and codec.fill_opaque(back, live)["names"] is live["names"]
+    assert codec.unstorable(live) == "ndarray"

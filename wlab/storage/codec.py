@@ -76,7 +76,7 @@ class _Encoder:
 
     def walk(self, value: Any, path: str) -> Any:
         walk, store = self.walk, self._store
-        if isinstance(value, np.generic):
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"scalar": [value.dtype.name, walk(value.item(), path)]}
         if value is None or isinstance(value, bool | int | str):
             return value
@@ -89,7 +89,7 @@ class _Encoder:
             if value.is_complex():
                 return {"complex": walk(torch.view_as_real(value.detach()), path)}
             return {"tensor" if value.device.type == "cpu" else "device": store(value, path)}
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {"array": store(torch.from_numpy(value.copy()), path)}
         if isinstance(value, list):
             return [walk(item, f"{path}/{i}") for i, item in enumerate(value)]
