@@ -27,6 +27,7 @@ from wlab.storage import checkpoint_files, queries
 from wlab.storage.database import DatabaseReader
 from wlab.storage.metrics_log import MetricsReader
 from wlab.storage.queries import Checkpoint
+from wlab.surgery.stored_tensors import as_bytes
 from wlab.text import code_of, count
 
 
@@ -229,8 +230,4 @@ def _tensors(network: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
 
 def _same(a: Tensor, b: Tensor) -> bool:
     """Compares bytes, so that NaN equals itself and 0.0 differs from -0.0."""
-    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(_bytes(a), _bytes(b))
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).contiguous().view(torch.uint8)
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(as_bytes(a), as_bytes(b))

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from wlab.engine.api import sample_view
+from wlab.surgery.stored_tensors import dtype_name
 from wlab.vision.segmentation import IGNORED
 
 _SMALLEST_SQUARE = 8  # a shorter vector that happens to be a square is more likely a row of a table
@@ -82,7 +83,7 @@ def in_words(value: Any) -> str:
         return first
     if value.numel() > 12:
         first += ", ..."
-    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}: {first}"
+    return f"{dtype_name(value.dtype)} {list(value.shape)}: {first}"
 
 
 def fields(sample: sample_view.SampleView, class_names: dict[int, str]) -> dict[str, Any]:

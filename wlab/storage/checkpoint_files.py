@@ -28,7 +28,7 @@ from wlab.storage.shards.folders import Manifest
 from wlab.storage.shards.tensors import stored_in
 from wlab.storage.shared_tensors import PATCH, Bytes
 from wlab.storage.writer import Database
-from wlab.surgery.stored_tensors import StoredTensor, Values
+from wlab.surgery.stored_tensors import StoredTensor, Values, as_bytes, dtype_name
 
 # A file carries the newest journal entries, within these bounds, so that a repair can bring them back.
 _CARRIED_ENTRIES = 50
@@ -218,9 +218,7 @@ def _record(database: Database, row: Checkpoint) -> dict[str, Any]:
 def _bytes(tensor: Tensor) -> Bytes:
     if not tensor.numel():
         return np.empty(0, np.uint8)
-    flat = tensor.detach().cpu().contiguous()
-    data: Bytes = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-    return data
+    return as_bytes(tensor).numpy()
 
 
 def _without_shared(
@@ -231,7 +229,7 @@ def _without_shared(
     own, shared = dict(tensors), {}
     for name, (base, patch) in shared_tensors.find(folder, data, earlier).items():
         tensor = own.pop(name)
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         shared[name] = Shared(base, dtype, list(tensor.shape), data[name].size, zlib.crc32(data[name].data))
         if patch.size:
             own[PATCH + name] = torch.from_numpy(patch)

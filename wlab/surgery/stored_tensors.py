@@ -56,3 +56,14 @@ def fills_its_storage(tensor: Tensor) -> bool:
     if not is_ordinary(tensor) or not tensor.permute(memory_order(tensor)).is_contiguous():
         return False
     return 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat uint8 tensor on the host. It shares the memory of a contiguous tensor that is there already."""
+    dense = tensor.detach().cpu().resolve_conj().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # a single value may have any stride
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Such as `float32`, which is its name in the module `torch`."""
+    return str(dtype).removeprefix("torch.")

@@ -120,6 +120,21 @@ def test_duplicates(serve):
     assert not any(member.conflicting for member in run.duplicates())
 
 
+def test_duplicates_where_the_collate_fn_cuts_the_target_from_a_table(serve):
+    table = """
+rows = torch.cat([X.flatten(1), Y[:, None]], 1)
+rows[7] = rows[3]
+
+def collate(batch):
+    batch = torch.stack(batch)
+    return batch[:, :-1], batch[:, -1]
+
+train_data, eval_data = DataLoader(rows, 16, collate_fn=collate), None
+model, loss = nn.Sequential(nn.Linear(36, 1), nn.Flatten(0)), nn.MSELoss()
+"""
+    assert [member.id for member in serve(table).duplicates()] == [3, 7]
+
+
 def test_scoring_gives_every_sample_its_loss_and_changes_no_step(serve):
     ends = []
     for scores in (False, True):

@@ -5,10 +5,10 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Subset
@@ -18,6 +18,7 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.sample_sources import Sources
 from wlab.surgery.rng import fork_rng
+from wlab.surgery.stored_tensors import as_bytes
 from wlab.text import count
 
 MAX_SAMPLES = 5_000_000
@@ -105,7 +106,7 @@ class Search:
         """What the dataset holds is quicker to read than what it loads, and no transform has changed it."""
         paths = split.sources.values if split.sources and not split.sources.are_ids else ()
         if paths and isinstance(paths[0], str) and os.path.isfile(paths[0]) and len(set(paths)) > 0.5 * len(paths):
-            return "the bytes of the files", lambda sample: _contents(str(paths[sample]))
+            return "the bytes of the files", lambda sample: Path(str(paths[sample])).read_bytes()
         dataset, rows = split.source.dataset, np.arange(split.source.size)
         while type(dataset) is Subset:
             rows = np.asarray(dataset.indices)[rows]
@@ -122,18 +123,13 @@ class Search:
         return "the inputs as they are loaded, so a different transform hides a match", read
 
 
-def _contents(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
 def _digest(value: Any) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for leaf in tree_leaves(dict(value) if hasattr(value, "keys") else value):
         if isinstance(leaf, Tensor | np.ndarray):
             digest.update(repr(tuple(leaf.shape)).encode())
         if isinstance(leaf, Tensor):
-            leaf = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            leaf = as_bytes(leaf.to_dense()).numpy()
         digest.update(
             leaf if isinstance(leaf, bytes) else leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode()
         )

@@ -14,6 +14,7 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import plain_name
 from wlab.surgery.network import Network
 from wlab.surgery.sharding.network import ShardedNetwork
+from wlab.surgery.stored_tensors import dtype_name
 from wlab.surgery.tracing.tracer import tensors_in
 from wlab.text import suggest
 
@@ -154,7 +155,7 @@ class _DataFlow(TorchDispatchMode):
         prefix = "" if name == ROOT else f"{name}."
         batch = self._network.samples
         outputs = [
-            (str(t.dtype).removeprefix("torch."), [-1 if n == batch and not d else n for d, n in enumerate(t.shape)])
+            (dtype_name(t.dtype), [-1 if n == batch and not d else n for d, n in enumerate(t.shape)])
             for t in tensors_in(output)
             if not t.is_nested
         ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from wlab.surgery.layers import Ints, Mask
 from wlab.surgery.stored_tensors import is_dense
 from wlab.surgery.tracing.tracer import tensors_in
-from wlab.vision.images import sent_to as sent_to
+from wlab.vision.images import sent_to
 
 Key = int | str  # a place in a batch: a position in a tuple, or a key in a dict
 _MANY_WRITES = 8  # a buffer that the loop reuses is written to at every step

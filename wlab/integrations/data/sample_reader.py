@@ -12,11 +12,12 @@ from torch import Tensor
 from wlab.engine.api import MANY_CLASSES, Forward, State, reordered_note, sample_losses_in, scores_of
 from wlab.integrations.data.class_gradients import ClassGradient, log_probabilities
 from wlab.integrations.data.class_scores import Source
-from wlab.integrations.data.fetched_batch import FetchedBatch, sent_to
+from wlab.integrations.data.fetched_batch import FetchedBatch
 from wlab.integrations.loop_task import LoopTask
 from wlab.integrations.loss_ops import THRESHOLDS, Loss
 from wlab.integrations.notices import Notices
 from wlab.text import Note
+from wlab.vision.images import sent_to
 
 # After the first passes only one in so many is checked. On an accelerator a check costs two syncs.
 _FIRST_PASSES, _CHECK_EVERY, _CHECK_EVERY_ON_DEVICE = 32, 16, 32
@@ -93,7 +94,7 @@ def _targets_of(scores: Tensor, losses: list[Loss], size: int) -> list[Tensor]:
 
 class SampleReader:
     def __init__(self, state: State, task: LoopTask, notices: Notices) -> None:
-        self._state, self._samples, self._task, self._notices = state, state.train, task, notices
+        self._samples, self._task, self._notices = state.train, task, notices
         self._column, self._class_scores = task.label_column, task.class_scores
         self._passes = 0
         self._check_every = _CHECK_EVERY if task.device.type == "cpu" else _CHECK_EVERY_ON_DEVICE

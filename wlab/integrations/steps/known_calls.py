@@ -14,6 +14,7 @@ from wlab.errors import Refused
 from wlab.integrations.loop_task import LoopTask
 from wlab.surgery.network import Network
 from wlab.surgery.rollback.transaction import Transaction
+from wlab.surgery.stored_tensors import dtype_name
 
 
 class KnownCalls:
@@ -49,7 +50,7 @@ class KnownCalls:
         if examples.keys() == {self._task.model}:
             return {}
         return {
-            path: (call.args, call.kwargs, call.autocast and str(call.autocast).removeprefix("torch."))
+            path: (call.args, call.kwargs, call.autocast and dtype_name(call.autocast))
             for path, module in self._task.model.named_modules()
             if (call := examples.get(module)) and _is_plain((call.args, call.kwargs))
         }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wlab.surgery.stored_tensors import is_dense
+from wlab.surgery.stored_tensors import as_bytes, is_dense
 
 _COMPARED = 16  # a tensor is kept only once if it equals one of so many before it
 
@@ -24,7 +24,7 @@ class Kept(NamedTuple):
     def equals(self, tensor: Tensor) -> bool:
         if not is_dense(tensor) and tensor.layout == self.values.layout:
             return torch.equal(_dense(tensor), _dense(self.values))
-        return self.fits(tensor) and torch.equal(_bytes(tensor), _bytes(self.values))
+        return self.fits(tensor) and torch.equal(as_bytes(tensor), as_bytes(self.values))  # NaN equals NaN
 
 
 class TensorStore:
@@ -47,9 +47,3 @@ class TensorStore:
 def _dense(tensor: Tensor) -> Tensor:
     on_host = tensor.detach().cpu()
     return torch.nested.to_padded_tensor(on_host, 0) if tensor.is_nested else on_host.to_dense()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """So that NaN equals itself."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)

@@ -27,6 +27,7 @@ from wlab.server.callers import log_soon
 from wlab.server.event_listener.conditions import condition_of
 from wlab.server.event_listener.graph import WireGraph
 from wlab.server.event_listener.listener_cache import ListenerCache
+from wlab.surgery.stored_tensors import dtype_name
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
@@ -190,8 +191,7 @@ class EventListenerClient:
     def _current_graph(self) -> WireGraph:
         def read(state: State) -> Any:
             shapes = {
-                n: (str(p.dtype).removeprefix("torch."), list(p.shape))
-                for n, p in module_graph.parameters_of(state.network).items()
+                n: (dtype_name(p.dtype), list(p.shape)) for n, p in module_graph.parameters_of(state.network).items()
             }
             return type(state.network.model).__name__, self._run.debugger.modules.graph(), shapes
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from wlab.storage import headers
 from wlab.storage.shards.folders import Manifest
 from wlab.surgery.sharding.shards import Block, has_plain_layout, is_first_replica, local
-from wlab.surgery.stored_tensors import StoredTensor
+from wlab.surgery.stored_tensors import StoredTensor, dtype_name
 
 _INDEX = "index.json"
 _CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def finish(folder: Path, written: list[Written]) -> Manifest:
         places = {result.index: result.storage_data for result in each.results}
         for item in each.plan.items:
             data, place = item.tensor_data, places[item.index]
-            dtype = str(data.properties.dtype).removeprefix("torch.")
+            dtype = dtype_name(data.properties.dtype)
             entry = index.setdefault(item.index.fqn, {"dtype": dtype, "shape": list(data.size), "chunks": []})
             chunk = {"offsets": list(data.chunk.offsets), "sizes": list(data.chunk.sizes)}
             entry["chunks"].append(chunk | {"file": place.relative_path, "start": place.offset, "bytes": place.length})

@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from wlab.surgery.freezing import UpdateScaler
 from wlab.surgery.optimizers.state import group_of, state_of
-from wlab.surgery.rollback.transaction import ABSENT, Transaction, memory_order
+from wlab.surgery.rollback.transaction import ABSENT, Transaction
 from wlab.surgery.sharding.loading import own_part
 from wlab.surgery.sharding.shards import local
+from wlab.surgery.stored_tensors import memory_order
 
 MATURE = 2**30  # the age of a weight that needs no correction
 _NEGLIGIBLE = 0.02  # once both betas to the power of the age are below this, the correction is under 2%

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from wlab.surgery.rollback.backups import Backups, Kept
 from wlab.surgery.rollback.waiting_for_memory import repeat_until_it_fits
-from wlab.surgery.stored_tensors import Values, read
-from wlab.surgery.stored_tensors import memory_order as memory_order
+from wlab.surgery.stored_tensors import Values, memory_order, read
 
 ABSENT = object()
 

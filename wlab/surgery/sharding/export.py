@@ -10,6 +10,7 @@ from torch import Tensor
 from wlab.surgery.exported_weights import writing
 from wlab.surgery.sharding.network import ShardedNetwork
 from wlab.surgery.sharding.shards import Block, block_of, is_first_replica, is_sharded, local
+from wlab.surgery.stored_tensors import as_bytes
 
 
 def contents(network: ShardedNetwork) -> writing.Contents:
@@ -37,7 +38,7 @@ def write(network: ShardedNetwork, file: IO[bytes]) -> None:
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        file.write(gathered(network, tensors[name]).reshape(-1).view(torch.uint8).numpy().data)
+        file.write(as_bytes(gathered(network, tensors[name])).numpy().data)
     file.flush()
 
 

@@ -12,7 +12,7 @@ from wlab.engine.training.health.step_health import Measured
 from wlab.engine.training.state import State
 from wlab.frames import Place
 from wlab.surgery.optimizers.combined import trained_by
-from wlab.surgery.stored_tensors import is_ordinary
+from wlab.surgery.stored_tensors import dtype_name, is_ordinary
 
 _HALF = (torch.float16, torch.bfloat16)
 _VALUES, _TENSORS = 1024, 64  # that are looked at
@@ -59,7 +59,7 @@ class PrecisionCheck:
         lost, wanted = torch.stack(list(counts)).sum(0).tolist()
         self._rounded = self._rounded + 1 if wanted and lost > _LOST * wanted else 0
         if self._rounded >= 3:
-            dtype = str(before[0][0].dtype).removeprefix("torch.")
+            dtype = dtype_name(before[0][0].dtype)
             evidence = (
                 f"The weights are {dtype}, and {lost / wanted:.0%} of those that have a gradient do not change in an "
                 f"update at a learning rate of {self._state.schedule.rate:.3g}: it rounds away."

@@ -23,6 +23,7 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping import output_probe
 from wlab.surgery.rng import seed_rngs
+from wlab.surgery.stored_tensors import dtype_name
 from wlab.text import listed
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
@@ -82,7 +83,7 @@ def _in_float32(network: Network) -> Iterator[list[str]]:
         switch_off_autocast(tx)
         tx.on_rollback(partial(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()))
         torch.backends.mha.set_fastpath_enabled(False)
-        types = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in others})
+        types = sorted({dtype_name(tensor.dtype) for tensor in others})
         yield [f"The weights in {listed(types)} are converted to float32."] if types else []
 
 
@@ -212,4 +213,4 @@ def _distance(first: list[Tensor], second: list[Tensor]) -> float:
 
 def _describe(tensor: Tensor, axes: dict[int, str]) -> str:
     sizes = ", ".join(axes.get(axis, str(size)) for axis, size in enumerate(tensor.shape))
-    return f"{str(tensor.dtype).removeprefix('torch.')} [{sizes}]"
+    return f"{dtype_name(tensor.dtype)} [{sizes}]"

@@ -17,6 +17,7 @@ from wlab.surgery.isolation import preserve_state
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping import output_probe
 from wlab.surgery.rng import seed_rngs
+from wlab.surgery.stored_tensors import dtype_name
 from wlab.surgery.tracing.tracer import tensors_in
 
 
@@ -95,7 +96,7 @@ def _describe_inputs(inputs: list[Tensor], positional: int, kwargs: dict[str, An
     described = []
     for tensor in inputs:
         sizes = ", ".join(str(size) if _is_fixed(size) else "any" for size in tensor.shape)
-        described.append(f"{str(tensor.dtype).removeprefix('torch.')} [{sizes}]")
+        described.append(f"{dtype_name(tensor.dtype)} [{sizes}]")
     if len(described) == positional + len(kwargs):  # otherwise an argument holds several tensors
         described[positional:] = [f"{name}={text}" for name, text in zip(kwargs, described[positional:])]
     return ", ".join(described)
