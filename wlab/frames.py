@@ -40,10 +40,11 @@ def is_scripts(filename: str) -> bool:
     return is_users(filename) and "-packages" not in filename
 
 
-def script_frame() -> FrameType | None:
-    """The innermost frame of the user's own code."""
+def script_frame(*, or_library: bool = False) -> FrameType | None:
+    """The innermost frame of the user's own code. With `or_library`, that of any library but torch counts too."""
     frame: FrameType | None = sys._getframe()
-    while frame and not is_scripts(frame.f_code.co_filename):
+    is_wanted = is_users if or_library else is_scripts
+    while frame and not is_wanted(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 

@@ -1,8 +1,6 @@
 """The task of a user's own loop, as far as wlab has seen it: how the model is called, and which loss follows."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -10,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from wlab import frames
 from wlab.engine.api import Call, DataSource, Forward, Task, rows_of, scores_of
@@ -56,14 +53,13 @@ class LoopTask(Task):
         self._call: Call | None = None  # the latest
         self._loss: Loss | None = None
 
-    @contextmanager
-    def _as_then(self, call: Call) -> Iterator[None]:
-        with torch.autocast(self.device.type, call.autocast, enabled=call.autocast is not None):
-            yield
+    def _autocast_of(self, call: Call) -> torch.autocast:
+        return torch.autocast(self.device.type, call.autocast, enabled=call.autocast is not None)
 
     def learn(self, call: Call, size: int) -> None:
         """Keep a copy of the call for the tracer, cut down to a few samples if the model takes that."""
-        whole = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
+        call = call.copied()
+        whole = call.args, call.kwargs
         few = rows_of(whole, slice(_EXAMPLE_SIZE), size, lists=False)
         failures = []
         attempts = [(few, min(size, _EXAMPLE_SIZE)), (whole, size)]
@@ -88,10 +84,10 @@ class LoopTask(Task):
         )
 
     def run(self, call: Call) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
+        _, args, kwargs, _ = call.copied()
         if self._moves_inputs:
             args, kwargs = self.place((args, kwargs))
-        with self._as_then(call):
+        with self._autocast_of(call):
             return call.module(*args, **kwargs)
 
     def example(self, data: Any = None) -> Any:
@@ -208,11 +204,7 @@ class LoopTask(Task):
         key = self.label_column.key
         if key is None:  # a run of an earlier release has been resumed
             return super().with_labels(data, labels)
-        if data[key].numel() != len(labels):
-            raise Refused(
-                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
-                code="samples_reordered",
-            )
+        self._require_all_rows(data[key], labels)
         target = data[key].clone(memory_format=torch.contiguous_format)
         for row in np.flatnonzero(labels >= 0):
             target.view(-1)[row] = self.label_column.to_label(int(labels[row]))
@@ -229,7 +221,7 @@ class LoopTask(Task):
         output = self.run(call := self._call._replace(args=args, kwargs=kwargs))
         scores, own = scores_of(output), getattr(output, "loss", None)
         if self._loss and scores is not None and target is not None and own is None:
-            with self._as_then(call):
+            with self._autocast_of(call):
                 loss = self._loss._replace(args=(scores, target, *self._loss.args[2:]))
                 return Forward(loss.on(scores, target).mean(), output, target, loss.by_sample(len(scores)))
         parts = [own] if isinstance(own, Tensor) else [t for t in tensors_in(output) if t.requires_grad]

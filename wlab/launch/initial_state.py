@@ -28,6 +28,7 @@ from wlab.recipe.config import Recipe
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import find_layers
 from wlab.surgery.network import Network
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.optimizers.wrapped import innermost
 from wlab.surgery.rng import fork_rng
 from wlab.surgery.rollback.transaction import Transaction
@@ -117,8 +118,7 @@ def _default_eval_every(train: DataSource, batch_size: int) -> int:
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    if not trained & set(map(id, model.parameters())):
+    if set(trained_by(optimizer)).isdisjoint(model.parameters()):
         raise Refused(
             "The optimizer has none of the model's parameters. Build it from `model.parameters()`.",
             code="invalid_optimizer",

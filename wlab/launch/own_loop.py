@@ -199,7 +199,7 @@ class OwnLoopLauncher:
 def _build_state(found: LoopObjects, name: str, ranks: int) -> State:
     task, network = found.task, found.network
     check_optimizer(network.optimizer if network else found.main_optimizer(), task.model)
-    source = DataSource(found.loader, "loader", shuffle=False, borrowed=True, has_ids=found.has_ids)
+    source = DataSource.of_script(found.loader, has_ids=found.has_ids)
     checkpoint_every = DEFAULT_CHECKPOINT_EVERY if network else 0
     state = State(
         task,

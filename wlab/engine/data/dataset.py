@@ -88,6 +88,11 @@ class DataSource:
         self.batched = self.own_batches and batches is None  # the dataset gives whole batches
         self.gathers = type(self.dataset) is TensorDataset and not self.own_collate
 
+    @classmethod
+    def of_script(cls, data: Any, *, has_ids: bool = True) -> "DataSource":
+        """For a loader or a dataset that a user's own loop reads too."""
+        return cls(data, "loader", shuffle=False, borrowed=True, has_ids=has_ids)
+
     @property
     def plain(self) -> bool:
         """Whole batches can be gathered at once, with no user code and so no random draws."""

@@ -70,11 +70,7 @@ class _OriginFinder:
         self.forward: _Origin | None = None
         self.backward: _Origin | None = None
         # Minus infinity may be a deliberate mask. It is not the origin if later outputs are finite again.
-        self._maybe_a_mask = self._mask_is_gone = False
-
-    @property
-    def only_masks(self) -> bool:
-        return self._maybe_a_mask
+        self.may_be_a_mask = self._mask_is_gone = False
 
     def before(self, module: nn.Module, args: object) -> None:
         if module in self._modules.names:
@@ -87,13 +83,13 @@ class _OriginFinder:
         self.claim_ops(output, module)
         _, input_was_finite = self._running.pop()
         reads_bad_data, self._data_is_non_finite = self._data_is_non_finite, False
-        rows = non_finite_rows(output, self._size) if self.forward is None or self._maybe_a_mask else None
-        if self._maybe_a_mask and rows is None:
+        rows = non_finite_rows(output, self._size) if self.forward is None or self.may_be_a_mask else None
+        if self.may_be_a_mask and rows is None:
             self._mask_is_gone = True
         if rows is None or (self.forward is not None and not self._mask_is_gone):
             return
         floats = (t for t in tensors_in(output) if t.is_floating_point() and not t.is_nested)
-        self._maybe_a_mask = not any((t.isnan() | t.isposinf()).any() for t in floats)
+        self.may_be_a_mask = not any((t.isnan() | t.isposinf()).any() for t in floats)
         self._mask_is_gone = False
         title = self._modules.title(module)
         if input_was_finite or reads_bad_data:
@@ -181,12 +177,14 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
         finite = bool(result.loss.isfinite())
         state.network.optimizer.zero_grad()
         result.loss.backward()
-    gradients = [(p, p.grad) for group in state.network.optimizer.param_groups for p in group["params"]]
+    gradients = [(p, p.grad) for p in trained_by(state.network.optimizer)]
 
     origin = (finder.backward or finder.forward) if finite else finder.forward or finder.backward
     if finder.forward and in_data and set(in_data) & set(finder.forward.rows):
         origin = finder.forward
-    elif not finite and (finder.forward is None or (finder.only_masks and non_finite_rows(result.output, 0) is None)):
+    elif not finite and (
+        finder.forward is None or (finder.may_be_a_mask and non_finite_rows(result.output, 0) is None)
+    ):
         explanation = "The model's outputs are finite, so it arises in the loss function."
         origin = _Origin(None, non_finite_rows(losses, batch.size) or [], explanation)
     elif origin is None:  # no op made it, so a hook did

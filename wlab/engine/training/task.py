@@ -61,6 +61,11 @@ class Call(NamedTuple):
         casting = torch.is_autocast_enabled(device.type)
         return cls(module, args, kwargs, torch.get_autocast_dtype(device.type) if casting else None)
 
+    def copied(self) -> "Call":
+        """With copies of the tensors, since a model or a script may write into them."""
+        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs))
+        return self._replace(args=args, kwargs=kwargs)
+
     @property
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
@@ -148,11 +153,7 @@ class Task:
     def with_labels(self, data: Any, labels: NDArray[np.int32]) -> Any:
         """A copy of a batch with these labels in its target, where they are not negative."""
         target = self.split(data)[1]
-        if target.numel() != len(labels):
-            raise Refused(
-                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
-                code="samples_reordered",
-            )
+        self._require_all_rows(target, labels)
         new = torch.from_numpy(labels).to(target.device).view(target.shape)
         target = torch.where(new >= 0, new.to(target.dtype), target)
         if isinstance(data, Mapping):
@@ -160,6 +161,14 @@ class Task:
             changed[next(key for key in TARGET_KEYS if key in data)] = target
             return changed
         return getattr(data, "_make", type(data))([*data[:-1], target])
+
+    @staticmethod
+    def _require_all_rows(target: Tensor, labels: NDArray[np.int32]) -> None:
+        if target.numel() != len(labels):
+            raise Refused(
+                "A batch has a relabelled sample, but the collate_fn has dropped others, so its row is unknown.",
+                code="samples_reordered",
+            )
 
     def place(self, data: Any) -> Any:
         if self.device.type == "cpu":
@@ -177,10 +186,10 @@ class Task:
         return self.model(*args, **kwargs) if self._unpack else self.model(inputs)
 
     def run(self, call: Call) -> Any:
-        """Repeat a forward pass, on copies of its inputs, since a model may write into them."""
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (call.args, call.kwargs))
+        """Repeat a forward pass, on copies of its inputs."""
+        call = call.copied()
         with self.around():
-            return call.module(*args, **kwargs)
+            return call.module(*call.args, **call.kwargs)
 
     def _binds(self, args: Any, kwargs: Any) -> bool:
         try:

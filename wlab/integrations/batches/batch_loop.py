@@ -33,7 +33,7 @@ _OTHER_LOOP = (
 
 
 def why_not_rewindable(loader: DataLoader[Any]) -> str | None:
-    source, on_ranks = DataSource(loader, "loader", shuffle=False, borrowed=True), launched_ranks()[1] > 1
+    source, on_ranks = DataSource.of_script(loader), launched_ranks()[1] > 1
     if source.stream and on_ranks:
         return "each rank has its own position in a stream"
     if source.stream and not hasattr(loader, "load_state_dict"):
@@ -264,7 +264,7 @@ class BatchLoop:
 
 
 def _position_in(loader: DataLoader[Any], model: nn.Module) -> BatchIterator:
-    source = DataSource(loader, "loader", shuffle=False, borrowed=True)
+    source = DataSource.of_script(loader)
     seed = (loader.generator or torch.default_generator).initial_seed() % 2**63
     if source.stream:
         return StreamPosition(source, seed, loader)

@@ -63,7 +63,5 @@ class ShortRun:
 
 def _is_read_by_a_for_loop() -> bool:
     """A bare `next` may not expect the loader to end."""
-    frame = sys._getframe().f_back
-    while frame and not frames.is_users(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame = frames.script_frame(or_library=True)
     return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"

@@ -131,7 +131,7 @@ def _is_one_integer(value: Any) -> bool:
 
 
 def _give_same_samples(dataset: Any, reference: Any) -> bool:
-    sources = [DataSource(data, "loader", shuffle=False, borrowed=True) for data in (dataset, reference)]
+    sources = [DataSource.of_script(data) for data in (dataset, reference)]
     ids = np.unique(np.linspace(0, len(dataset) - 1, _PROBES).astype(np.int64))
     try:
         with fork_rng():

@@ -25,7 +25,7 @@ class Numbering:
 
     @cached_property
     def source(self) -> DataSource:
-        return DataSource(self._loader, "loader", shuffle=False, borrowed=True)
+        return DataSource.of_script(self._loader)
 
     def ids(self, indices: Ints) -> Ints:
         size = self._size if self.table is None else len(self.table)

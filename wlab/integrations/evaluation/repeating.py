@@ -93,7 +93,7 @@ class SeenEvaluation:
 
     def data(self) -> DataSource | None:
         loader = recording.loader if (recording := self._best()) else None
-        return DataSource(loader.loader, "loader", shuffle=False, borrowed=True) if loader and loader.has_ids else None
+        return DataSource.of_script(loader.loader) if loader and loader.has_ids else None
 
     def start(self, *, records: bool = True) -> "_Pass":
         assert self._chosen
@@ -131,7 +131,7 @@ class _Pass:
         if loader is None or not loader.has_ids:
             yield from ((batch, None) for batch in self._batches)
             return
-        prefetcher = Prefetcher(DataSource(loader.loader, "loader", shuffle=False, borrowed=True))
+        prefetcher = Prefetcher(DataSource.of_script(loader.loader))
         ids = (batch.ids for batch in self._batches if batch.ids is not None)
         prefetcher.follow(BatchSpec(each, derive_seed("seen", place)) for place, each in enumerate(ids))
         try:
@@ -199,7 +199,7 @@ class _Pass:
             return
         samples = state.evaluated_samples
         if samples is None or samples.source.dataset is not self._recording.dataset:
-            source = DataSource(loader.loader, "loader", shuffle=False, borrowed=True)
+            source = DataSource.of_script(loader.loader)
             samples = Samples("eval", source, self._task, self._task.classes is not None)
             samples.sources = Sources(sources_of(source.dataset))
         for ids, results in self._results:

@@ -1,8 +1,6 @@
 """Finds the terms of a loss that a model, a criterion or the script has put into a dict."""
 
-import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -39,10 +37,7 @@ class TermDicts:
 
     def _among_variables(self) -> dict[str, Tensor] | None:
         self._searches_left = max(0, self._searches_left - 1)
-        frame: FrameType | None = sys._getframe()
-        while frame and not frames.is_users(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is None:
+        if (frame := frames.script_frame(or_library=True)) is None:
             return None
         variables = frame.f_locals
         is_known = self._variable is not None and self._variable[0] is frame.f_code

@@ -31,11 +31,10 @@ class _Match(NamedTuple):
 
 def check(prober: Prober, call: Call, targets: list[Tensor], loss_place: Place | None) -> tuple[Finding | None, bool]:
     """Also returns whether the probe could tell."""
-    given = call._replace(
-        kwargs={name: value for name, value in call.kwargs.items() if name not in TARGET_KEYS}
-    ).tensors
+    without_targets = {name: value for name, value in call.kwargs.items() if name not in TARGET_KEYS}
+    given = call._replace(kwargs=without_targets).tensors
     matches = (_match(inputs, target, shift) for shift in (1, 0, 2) for target in targets for inputs in given)
-    match = next((match for match in matches if match and not _is_the_target(match, targets, call)), None)
+    match = next((match for match in matches if match and not _is_the_target(match, call)), None)
     if match is None:
         return None, True
     if match.shift == 2:
@@ -64,7 +63,7 @@ def check(prober: Prober, call: Call, targets: list[Tensor], loss_place: Place |
     return None, True
 
 
-def _is_the_target(match: _Match, targets: list[Tensor], call: Call) -> bool:
+def _is_the_target(match: _Match, call: Call) -> bool:
     """A model that computes its own loss is given its targets too."""
     return match.shift == 0 and match.inputs is not next(t for t in call.tensors if t.ndim > 1)
 

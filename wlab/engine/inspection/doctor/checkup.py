@@ -103,7 +103,7 @@ class Checkup:
             self.findings.report(finding)
         if self._has_whole_model and batch and self._passes == 1 and self._wants_a_pass:
             is_counted = self._state.train.source.batch_size is not None or batch.ids is not None
-            kept = [call._replace(args=copied(call.args), kwargs=copied(call.kwargs)) for call in calls[-_MAX_CALLS:]]
+            kept = [call.copied() for call in calls[-_MAX_CALLS:]]
             data = (kept[-1].args, kept[-1].kwargs, copied(batch.data[2])) if kept else copied(batch.data)
             self._seen = SeenPass(data, batch.size if is_counted else None, kept, loss_graph.targets_of(head), place)
 

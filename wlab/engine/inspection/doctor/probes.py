@@ -71,10 +71,9 @@ class Prober:
     @contextmanager
     def isolated(self, *, gradients: bool, on_op: OnOp = lambda *op: None) -> Iterator[None]:
         """Every pass gets the same RNG state. `on_op` is always set, since it also turns off fused paths."""
-        modules = nn.ModuleList(m for m in (self.model, self._task.loss) if isinstance(m, nn.Module))
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(preserve_state(modules, self._device))
+            stack.enter_context(preserve_state(self._task.stateful_modules(), self._device))
             # The script may be inside an autocast region, whose cache must not get weights without gradients.
             stack.enter_context(torch.autocast(self._device.type, enabled=False, cache_enabled=False))
             stack.enter_context(torch.set_grad_enabled(gradients))
@@ -115,7 +114,7 @@ class Prober:
         calls: list[Call] = []
 
         def note(module: nn.Module, args: Any, kwargs: Any) -> None:
-            calls.append(Call(module, copied(args), copied(kwargs), None))
+            calls.append(Call(module, args, kwargs, None).copied())
 
         hook = unwrap(self.model, checked=False).register_forward_pre_hook(note, with_kwargs=True)
         with hook, self.isolated(gradients=False):

@@ -17,6 +17,7 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layers import Layer
+from wlab.surgery.optimizers.combined import trained_by
 from wlab.surgery.reshaping.plan import why_fixed
 from wlab.surgery.rng import derive_seed, fork_rng
 from wlab.surgery.tracing.tracer import OUTPUT
@@ -86,7 +87,7 @@ def measure(state: State) -> DoctorStats:
 def _measure_layers(state: State) -> list[LayerStats]:
     network = state.network
     saturation, far_below_zero = _activations(state)
-    trained = {id(p) for group in network.optimizer.param_groups for p in group["params"]}
+    trained = set(map(id, trained_by(network.optimizer)))
     lr, lr_when_measured = state.schedule.rate, state.neurons.updates_lr
     layers = []
     for layer in network.layers:
