@@ -87,6 +87,11 @@ class BranchSegment(NamedTuple):
 BranchPath = dict[int, BranchSegment]  # by branch: the history from step 0 to some point of a run
 
 
+def entry_is_on(path: BranchPath, branch: int, entry: int) -> bool:
+    """Whether this journal entry of this branch is a part of that history."""
+    return branch in path and entry <= path[branch].entry
+
+
 class DatabaseReader:
     """Any thread may read, through a connection that never blocks a write."""
 

@@ -5,7 +5,7 @@ import time
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from wlab.storage.database import BranchPath, BranchSegment, DatabaseReader
+from wlab.storage.database import BranchPath, BranchSegment, DatabaseReader, entry_is_on
 from wlab.storage.metrics_log import MetricsLog
 from wlab.storage.queries import FIRING, LOST, WeightEdit
 from wlab.storage.writer import Database
@@ -99,6 +99,6 @@ def since(reader: DatabaseReader, entry: int, path: BranchPath) -> list[StoredEd
     with reader.decoding("journal"):
         for number, branch, step, eval_due, kind, change in reader.read(sql, (entry, FIRING)):
             first = json.loads(change)["branches"][0] if kind == LOST else branch
-            if any(b in path and number <= path[b].entry for b in range(first, branch + 1)):
+            if any(entry_is_on(path, b, number) for b in range(first, branch + 1)):
                 found.append(StoredEdit(number, step, bool(eval_due), kind, json.loads(change), branch))
     return found

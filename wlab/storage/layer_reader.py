@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from wlab.storage.database import entry_is_on
 from wlab.storage.layer_log import LayerRow, LayerTable, Module, modules_of
 from wlab.storage.metrics_log import MetricsReader, Point
 
@@ -32,7 +33,5 @@ class LayerReader:
     def is_outdated(self, row: LayerRow) -> bool:
         """Whether the weights have been edited since."""
         path = self._log.lineage.path
-        edits = (
-            edit for edit in self._log.weight_edits if edit.branch in path and edit.entry <= path[edit.branch].entry
-        )
+        edits = (edit for edit in self._log.weight_edits if entry_is_on(path, edit.branch, edit.entry))
         return any(edit.last_point >= row.last_point for edit in edits)

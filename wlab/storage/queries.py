@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from wlab.health import PREFIX
 from wlab.storage import headers, old_metrics
-from wlab.storage.database import BranchPath, DatabaseReader
+from wlab.storage.database import BranchPath, DatabaseReader, entry_is_on
 from wlab.storage.shards import folders
 
 # Why a checkpoint is gone.
@@ -194,7 +194,7 @@ def last_points(edits: list[WeightEdit], path: BranchPath) -> dict[int, int]:
 
 
 def edits_on(entries: list[JournalRow], path: BranchPath) -> list[JournalRow]:
-    return [e for e in entries if e.undoable and e.branch in path and e.id <= path[e.branch].entry]
+    return [e for e in entries if e.undoable and entry_is_on(path, e.branch, e.id)]
 
 
 def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = None) -> list[JournalRow]:
@@ -210,7 +210,7 @@ def last_edits(reader: DatabaseReader, number: int, path: BranchPath | None = No
 def last_shrink_entry(reader: DatabaseReader, path: BranchPath) -> list[JournalRow]:
     """Empty if there is none."""
     entries = journal(reader, f"WHERE kind = '{SHRINK}' ORDER BY id DESC LIMIT 200")
-    return [e for e in entries if e.branch in path and e.id <= path[e.branch].entry][:1]
+    return [e for e in entries if entry_is_on(path, e.branch, e.id)][:1]
 
 
 def branches(reader: DatabaseReader, entries: list[JournalRow]) -> list[Branch]:

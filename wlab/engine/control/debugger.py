@@ -146,10 +146,13 @@ class Debugger:
     def watch(self, command: Watch) -> Reply:
         return self._watch_commands.carry_out(command)
 
-    def run_to_node(self, name: str, future: Future[Any], *, strict: bool = True) -> None:
-        """Train until the named module has run. With no name, stop after the next node."""
+    def require_no_step_command(self) -> None:
         if self._goal or self._control.stepping:
             raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
+
+    def run_to_node(self, name: str, future: Future[Any], *, strict: bool = True) -> None:
+        """Train until the named module has run. With no name, stop after the next node."""
+        self.require_no_step_command()
         goal = None
         is_module = name in self.modules.names.values()
         if name and (is_module or (strict and name != UPDATE)):

@@ -18,7 +18,7 @@ from wlab.engine.control.shrinking.shrinker import Shrinker
 from wlab.engine.control.trial import Trial
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.reply import Reply
-from wlab.engine.edits.requests import Edit, Request, Restore, Shrink, SkipBatch, Undo
+from wlab.engine.edits.requests import Edit, Request, Restore, Shrink, SkipBatch, Undo, signed_by
 from wlab.errors import Refused, WlabError
 from wlab.surgery.sharding.ranks import RanksAway
 
@@ -217,8 +217,7 @@ class Dispatcher:
             case "checkpoint":
                 self._checkpoint(future)
             case "step":
-                if self._debugger.running_to_node:
-                    raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
+                self._debugger.require_no_step_command()
                 self._control.start_steps(command.steps, future)
                 self._debugger.continue_step()
             case "evaluate":
@@ -260,7 +259,7 @@ class Dispatcher:
             skipped = self._editing.edit(Edit(SkipBatch(batches), user=user))
         else:
             skipped = self.leave_out_batches(batches)
-            self._history.log("run", Edit(SkipBatch(), user=user).signed(skipped.message))
+            self._history.log("run", signed_by(user, skipped.message))
         resumed = self._control.resume()
         return replace(skipped, message=f"{skipped.message} {resumed.message}" if resumed.changed else skipped.message)
 

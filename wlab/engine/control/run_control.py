@@ -105,8 +105,6 @@ class RunControl:
     def start_steps(self, steps: int, future: Future[Any]) -> None:
         if steps < 1:
             raise Refused(f"Cannot take {steps} steps. Give 1 or more.", code="invalid_value")
-        if self.stepping:
-            raise Refused("Another `step` is still under way. Wait for it, or use `wlab pause`.", code="busy")
         self.paused, self.fault, self.paused_by_rule = True, None, None
         self.stepping = Stepping(future, self._state.step, self._state.step + steps)
 

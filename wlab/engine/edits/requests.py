@@ -214,4 +214,8 @@ class Edit:
         """The edit's line in the event log."""
         if firing := self.firing:
             return f"Rule {firing.rule} ({firing.text}) fired. {firing.evidence} {message}"
-        return f"{message} (by {self.user})" if self.user else message
+        return signed_by(self.user, message)
+
+
+def signed_by(user: str, message: str) -> str:
+    return f"{message} (by {user})" if user else message

@@ -7,7 +7,7 @@ from wlab.engine.history.recent_states import RecentState
 from wlab.engine.history.run_history import RunHistory
 from wlab.errors import Refused
 from wlab.storage import queries
-from wlab.storage.database import BranchSegment
+from wlab.storage.database import BranchSegment, entry_is_on
 from wlab.storage.queries import Checkpoint
 from wlab.text import count
 
@@ -63,7 +63,7 @@ def find_target(history: RunHistory, checkpoint: int, step: int | None) -> Targe
         raise Refused(f"The run has no saved state at or before step {step:,}. {oldest}", code="no_such_checkpoint")
     if history.state.can_rewind_data:
         entries = queries.journal(history.database, "WHERE step < ? ORDER BY id", step)
-        entry = max((e.id for e in entries if e.branch in path and e.id <= path[e.branch].entry), default=0)
+        entry = max((e.id for e in entries if entry_is_on(path, e.branch, e.id)), default=0)
         if usable := [source for source in earlier if place_of(source).entry <= entry]:
             source = max(usable, key=lambda source: (source.step, place_of(source).entry))
             if source.step == step:

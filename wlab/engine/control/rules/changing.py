@@ -9,7 +9,7 @@ from wlab.engine.control.shrinking import rounds
 from wlab.engine.edits import changes, skip
 from wlab.engine.edits.from_command import request_of
 from wlab.engine.edits.reply import Reply
-from wlab.engine.edits.requests import Edit, Restore, Shrink, SkipBatch, Undo
+from wlab.engine.edits.requests import Edit, Restore, Shrink, SkipBatch, Undo, signed_by
 from wlab.engine.history.restore_target import find_target
 from wlab.engine.history.run_history import RunHistory
 from wlab.engine.training.state import State
@@ -68,7 +68,7 @@ def add(history: RunHistory, unsupported: Unsupported, command: AddRule) -> Repl
     added = history.rules.add(rule.text, command.file_text, state.step, from_start=command.from_start)
     state.rules_that_hold -= {added.id}
     message = f"{'Renewed' if earlier else 'Added'} rule {added.id}: {rule.text}"
-    history.log("run", Edit(SkipBatch(), user=command.user).signed(message))
+    history.log("run", signed_by(command.user, message))
     return history.stamp(Reply(message, notes=notes, values={"id": added.id}))
 
 
@@ -82,5 +82,5 @@ def remove(history: RunHistory, command: RemoveRules) -> Reply:
     texts = "; ".join(stored.text for stored in history.rules.all if stored.id in ids)
     history.rules.remove(ids)
     message = f"Removed {count(len(ids), 'rule')}: {texts}"
-    history.log("run", Edit(SkipBatch(), user=command.user).signed(message))
+    history.log("run", signed_by(command.user, message))
     return history.stamp(Reply(message))

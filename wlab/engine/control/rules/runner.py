@@ -18,6 +18,7 @@ from wlab.engine.edits.requests import Edit, Firing, Restore, SkipBatch
 from wlab.engine.history import editor
 from wlab.engine.training.nan_guard import Fault
 from wlab.storage import queries
+from wlab.storage.database import entry_is_on
 from wlab.text import count
 
 MIN_STATE_SPACING = 10  # steps between the recent states that a rewind goes back to
@@ -110,7 +111,7 @@ class RuleRunner:
     def _was_missed(self, hit: Hit) -> bool:
         step, path = self._state.step, self._history.metrics_log.lineage.path
         fired = queries.firings(self._history.database, "step = ?", step)
-        on_path = (f for f in fired if f.branch in path and f.entry <= path[f.branch].entry)
+        on_path = (f for f in fired if entry_is_on(path, f.branch, f.entry))
         is_excused = self.conditions.excused is not None
         return step > hit.stored.added_at and not is_excused and all(f.rule != hit.stored.id for f in on_path)
 
