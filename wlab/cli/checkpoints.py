@@ -1,14 +1,22 @@
 """Commands that save the model, and go back to what was saved."""
 
 import os
-import sys
 import time
 from typing import Annotated
 
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import DryRun, Session, Yes, client_command, describe, folder_command, say
+from wlab.cli.session import (
+    DryRun,
+    Session,
+    Yes,
+    client_command,
+    folder_command,
+    has_terminal,
+    require_consent,
+    say,
+)
 from wlab.errors import Refused, WlabError
 
 _MAX_UNCONFIRMED_OVERSHOOT = 100  # steps by which a restore may go back further than it was asked to
@@ -79,15 +87,13 @@ def restore(
         now, goal = preview.step or 0, preview.values.get("to_step")
         asked = now - (back or 0) if step is None else step
         if goal is not None and asked - goal > _MAX_UNCONFIRMED_OVERSHOOT:
-            if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            if not has_terminal():
                 raise Refused(
                     f"The nearest saved state before step {asked:,} is of step {goal:,.0f}, so that would go back "
                     f"{now - goal:,.0f} steps. Confirm that with --yes.",
                     code="confirmation_needed",
                 )
-            say(describe(preview), err=True)
-            if not typer.confirm("Go ahead?", err=True):
-                raise WlabError("Nothing was changed.", code="cancelled")
+            require_consent(preview)
             step, back = int(goal), None  # the step that was shown, though the run trains on
     session.reply(session.client.restore(id, step=step, back=back, exact=exact, dry_run=dry_run))
 
@@ -116,7 +122,7 @@ def export(
     """
     from wlab.client.files import describe_export
 
-    asking = os.path.isfile(out) and not yes and sys.stdin.isatty() and sys.stderr.isatty()
+    asking = os.path.isfile(out) and not yes and has_terminal()
     if asking and not typer.confirm("That file exists. Replace it?", err=True):
         raise WlabError("Nothing was written.", code="cancelled")
     file = session.client.export(out, checkpoint=checkpoint, ema=ema_name or ema)

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 
 import wlab
-from wlab.cli.session import Server, TlsCa, reporting, say
+from wlab.cli.session import Server, TlsCa, has_terminal, reporting, say
 from wlab.errors import Refused, UsageError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def tui(
                 )
             status = client.status()  # report a wrong address or token before the dashboard takes over the terminal
             overlaid = _read_others(status, others) if others else {}
-            if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            if not has_terminal():
                 raise UsageError("The dashboard needs a terminal. Over SSH, connect with `ssh -t`.", code="no_terminal")
             _open(client, readonly=readonly or folder is not None, is_folder=folder is not None, others=overlaid)
 

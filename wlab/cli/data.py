@@ -1,6 +1,6 @@
 """Commands for samples."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -8,9 +8,6 @@ from wlab.cli import tables
 from wlab.cli.session import DryRun, Session, Where, Yes, client_command, folder_command, say
 from wlab.cli.tables import Ascending, Csv, Limit, Offset, Sort
 from wlab.text import count
-
-if TYPE_CHECKING:
-    pass
 
 Origin = Annotated[str, typer.Option(metavar="train|eval", help="The training or the evaluation data.")]
 SampleIds = Annotated[list[str] | None, typer.Argument(metavar="[IDS]...", help="Training samples, as in 1,2,8-15.")]

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wlab.cli import tables
-from wlab.cli.session import DryRun, Json, Session, client_command, folder_command, print_json, reporting, say
+from wlab.cli.session import (
+    DryRun,
+    Json,
+    Session,
+    client_command,
+    folder_command,
+    has_terminal,
+    print_json,
+    reporting,
+    say,
+)
 from wlab.errors import Refused
 from wlab.text import count
 
@@ -38,11 +48,7 @@ def undo(
         entry = int(preview.values["entry"]) if preview else None
         return client.undo(yes=yes or preview is not None, entry=entry, dry_run=dry_run)
 
-    far = (
-        not yes
-        and sys.stdin.isatty()
-        and client.undo(dry_run=True).values["steps_rewound"] > _MAX_REWIND_WITHOUT_ASKING
-    )
+    far = not yes and has_terminal() and client.undo(dry_run=True).values["steps_rewound"] > _MAX_REWIND_WITHOUT_ASKING
     session.confirm(edit, dry_run=dry_run, ask=far)
 
 

@@ -71,6 +71,18 @@ def print_interruption_json(message: str) -> None:
     print_json({"error": message, "code": "interrupted", "exit_status": _INTERRUPTED})
 
 
+def has_terminal() -> bool:
+    """Whether there is a user who can be asked."""
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def require_consent(preview: "Reply") -> None:
+    """Show a dry run, and ask whether to go ahead."""
+    say(describe(preview), err=True)
+    if not typer.confirm("Go ahead?", err=True):
+        raise WlabError("Nothing was changed.", code="cancelled")
+
+
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Turn an error into one message and its exit status."""
@@ -107,14 +119,12 @@ class Session:
 
         `edit` is called with the dry run that the user agreed to, or None, and with the safeguards as keywords.
         """
-        if dry_run or not (ask and sys.stdin.isatty() and sys.stderr.isatty()):
+        if dry_run or not (ask and has_terminal()):
             return self.reply(edit(None, dry_run=dry_run))
         preview = edit(None, dry_run=True)
         if not preview.changed:
             return self.reply(preview._replace(dry_run=False))
-        say(describe(preview), err=True)
-        if not typer.confirm("Go ahead?", err=True):
-            raise WlabError("Nothing was changed.", code="cancelled")
+        require_consent(preview)
         return self.reply(edit(preview, layout_version=preview.layout_version))
 
 

@@ -1,4 +1,4 @@
-"""Hears what the patches see. It tells the opener until a run is open, and from then on that run's tracker."""
+"""Passes on what the patches see: to `RunOpener` until a run is open, and from then on to that run's `StepTracker`."""
 
 import inspect
 import traceback
@@ -67,7 +67,7 @@ class LoopDetector:
         self._opener = RunOpener(launcher, discovery, self._script, self._opened)
         self.follow = self._opener.follow
         self._members: set[nn.Module] = set()
-        self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # other modules that have been looked at
+        self._other_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have been looked at
         self._has_new_optimizer = False
         self._scaler: Any = None  # the GradScaler that was last used
         self._listeners: tuple[bool, bool] = (False, False)  # of the current forward pass: training, and evaluation
@@ -306,7 +306,7 @@ class LoopDetector:
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._opener.optimizer_made(optimizer)
         self._has_new_optimizer = self.tracker is not None
-        self._strangers.clear()
+        self._other_modules.clear()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if (tracker := self.tracker) is None or tracker.closed:
@@ -374,9 +374,9 @@ class LoopDetector:
     def _is_next_model(self, module: nn.Module) -> bool:
         """Whether the script has left its model for this one, as for the next fold of a cross-validation."""
         assert self.tracker
-        if module in self._strangers or not module.training:
+        if module in self._other_modules or not module.training:
             return False
-        self._strangers.add(module)
+        self._other_modules.add(module)
         optimizers, model = self.tracker.optimizers, self.tracker.task.model
         new = [
             optimizer

@@ -142,9 +142,8 @@ class Signals:
                 continue
             self._delivering = True
             try:
-                if (
-                    number in _SAVING and activity != "updating"
-                ):  # after a Ctrl-C, the run is saved when the script ends
+                # After a Ctrl-C, the run is saved when the script ends.
+                if number in _SAVING and activity != "updating":
                     self._loop.save(number, script_goes_on=callable(self._handlers[number]))
             finally:
                 self._delivering = False

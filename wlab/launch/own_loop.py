@@ -124,7 +124,8 @@ class OwnLoopLauncher:
         """Call `join_ranks` first."""
         host, control_group = self._host, self._control_group
         name = name_from(host.folder.path.name if host else "")
-        state = _build_state(found, name, control_group.size if control_group else 1)
+        ranks = control_group.size if control_group else 1
+        state = _build_state(found, name, ranks)
         if not self._serves:
             state.settings = replace(state.settings, checkpoint_every=0)
         if control_group and control_group.rank:
@@ -136,7 +137,6 @@ class OwnLoopLauncher:
             )
         source = self._script.read_bytes() if self._script.is_file() else b""
         loop = fingerprints.BATCH_LOOP if state.can_repeat_steps else fingerprints.OWN_LOOP
-        ranks = control_group.size if control_group else 1
         why_inexact = _why_inexact(state, ranks) if state.can_repeat_steps else []
         if state.can_repeat_steps and host.knows_origin:
             host.remarks += fingerprints.environment_changes(host.earlier["environment"], state.device, ranks)

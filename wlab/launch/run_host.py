@@ -84,12 +84,12 @@ class RunHost:
         port_changed: bool = False,
         disk_budget: int | None = None,
     ) -> None:
-        """With `fresh`, an earlier run is moved aside. With `resume` its file may have changed, and there must be
-        one unless `may_start`.
+        """With `fresh`, an earlier run is moved aside. With `resume`, there must be one unless `may_start` is set,
+        and its model file may have changed.
 
         Without `access` there is no server, and the run is temporary, as in a replay.
-        `may_change_port` and `may_change_folder` are for defaults
-        that the user did not ask for: if one is in use, the run takes another, and a remark says so.
+        `may_change_port` and `may_change_folder` are for defaults that the user did not ask for. If one is in use, the
+        run takes another, and a remark says so.
         """
         self._resume, self._tensorboard = resume, tensorboard
         self._fresh, self._disk_budget = fresh, disk_budget

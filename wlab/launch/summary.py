@@ -41,13 +41,9 @@ def of_model_file(file: ModelFile, state: State, ranks: int) -> dict[str, str]:
 def of_own_loop(state: State) -> dict[str, str]:
     optimizers = parts_of(state.network.optimizer if state.has("network") else state.optimizer)
     described = (f"{type(o).__name__}, lr {float(o.param_groups[0]['lr']):.4g}" for o in optimizers)
-    return {
-        "model": _model(state),
-        "train": _data(state.train.source),
-        "optimizer": "; ".join(described)
-        if len(optimizers) > 1
-        else f"{type(optimizers[0]).__name__}, lr {state.schedule.rate:.4g}",
-    }
+    only = f"{type(optimizers[0]).__name__}, lr {state.schedule.rate:.4g}"
+    optimizer = "; ".join(described) if len(optimizers) > 1 else only
+    return {"model": _model(state), "train": _data(state.train.source), "optimizer": optimizer}
 
 
 def _model(state: State) -> str:

@@ -178,7 +178,7 @@ class Database(DatabaseReader):
                 self._writer.backup(copy)
                 return bool(copy.execute("PRAGMA quick_check(1)").fetchone() == ("ok",))
         except sqlite3.Error as error:
-            if "full" in str(error):
+            if "full" in str(error):  # sqlite3 has error codes only from Python 3.11 on
                 raise
             return False
 
@@ -277,4 +277,5 @@ class Database(DatabaseReader):
 
 
 def _is_busy(error: Exception) -> bool:
+    """It goes by the text, since sqlite3 has error codes only from Python 3.11 on."""
     return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)

@@ -182,9 +182,7 @@ def _diagnose(state: State, modules: Modules, batch: Batch, error: NonFinite) ->
     origin = (finder.backward or finder.forward) if finite else finder.forward or finder.backward
     if finder.forward and in_data and set(in_data) & set(finder.forward.rows):
         origin = finder.forward
-    elif not finite and (
-        finder.forward is None or (finder.may_be_a_mask and non_finite_rows(result.output, 0) is None)
-    ):
+    elif not finite and (not finder.forward or (finder.may_be_a_mask and non_finite_rows(result.output, 0) is None)):
         explanation = "The model's outputs are finite, so it arises in the loss function."
         origin = _Origin(None, non_finite_rows(losses, batch.size) or [], explanation)
     elif origin is None:  # no op made it, so a hook did

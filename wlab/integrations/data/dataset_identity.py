@@ -94,9 +94,8 @@ def _match(dataset: Any, reference: Any) -> Ints | None:
     if type(dataset) is list:  # the same items, perhaps shuffled
         keys, reference_keys = (np.array([id(item) for item in items]) for items in (dataset, reference))
         found = _positions(keys, reference_keys)
-        if found.min() >= 0 or (
-            found.max() >= 0 and not isinstance(dataset[0], sample_keys.PLAIN)
-        ):  # Python shares plain values
+        # Python shares plain values such as small integers, so for those a partial match shows nothing.
+        if found.min() >= 0 or (found.max() >= 0 and not isinstance(dataset[0], sample_keys.PLAIN)):
             return found
     ours, theirs = sample_keys.entries_of(dataset), sample_keys.entries_of(reference)
     if ours.keys() != theirs.keys():

@@ -95,7 +95,8 @@ class PendingPasses:
         self.optimizer = optimizer
         self.passes: list[BackwardPass] = []
         self.has_gradients = False
-        self._witness: tuple[Tensor, int] | None = None  # a parameter, and its gradient's version after the last pass
+        # A parameter, and its gradient's version after the last pass.
+        self._last_gradient: tuple[Tensor, int] | None = None
         self._before: list[tuple[int, int]] | None = None
         self._cleared: list[BackwardPass] = []
 
@@ -115,8 +116,8 @@ class PendingPasses:
         else:
             self.passes.append(new)
         self._cleared = []
-        self._witness = self._last_with_gradient()
-        self.has_gradients = self._witness is not None
+        self._last_gradient = self._last_with_gradient()
+        self.has_gradients = self._last_gradient is not None
 
     def _last_with_gradient(self) -> tuple[Tensor, int] | None:
         for group in reversed(self.optimizer.param_groups):
@@ -135,9 +136,9 @@ class PendingPasses:
         return [(id(p.grad), p.grad._version) for p in trained_by(self.optimizer) if p.grad is not None]
 
     def _were_zeroed(self) -> bool:
-        if self._witness is None:  # FSDP keeps the gradients elsewhere until the last pass
+        if self._last_gradient is None:  # FSDP keeps the gradients elsewhere until the last pass
             return False
-        parameter, version = self._witness
+        parameter, version = self._last_gradient
         if parameter.grad is not None and parameter.grad._version == version:
             return False
         gradients = (local(p.grad) for p in trained_by(self.optimizer) if p.grad is not None)

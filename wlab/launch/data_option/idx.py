@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wlab.errors import Refused
 from wlab.launch.data_option.arrays import Pair, contents_of, require_size
-from wlab.launch.data_option.contents import Contents
+from wlab.launch.data_option.contents import Contents, invalid
 
 EVAL_WORDS = ("eval", "val", "valid", "validation", "test", "t10k")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -36,20 +35,14 @@ def read_pairs(folder: Path, paths: list[Path]) -> list[Pair]:
         if role := role_of(path):
             first = files.setdefault(role, path)  # sorted, so an unpacked file comes ahead of its .gz
             if path.name.lower().removesuffix(".gz") != first.name.lower().removesuffix(".gz"):
-                raise Refused(
-                    f"Both {first.name} and {path.name} could be the {' '.join(role)}. Keep one in {folder}.",
-                    code="invalid_data",
-                )
+                raise invalid(f"Both {first.name} and {path.name} could be the {' '.join(role)}. Keep one in {folder}.")
     splits: list[Pair] = []
     for split in ("train", "eval"):
         missing = [kind for kind in ("images", "labels") if (split, kind) not in files]
         if len(missing) == 2 and splits:
             break
         if missing:
-            raise Refused(
-                f"{folder} has no IDX file of {split} {missing[0]}, such as train-images-idx3-ubyte.gz.",
-                code="invalid_data",
-            )
+            raise invalid(f"{folder} has no IDX file of {split} {missing[0]}, such as train-images-idx3-ubyte.gz.")
         splits.append((_read_file(files[split, "images"]), _read_file(files[split, "labels"])))
     return splits
 
@@ -61,7 +54,7 @@ def _read_file(path: Path) -> NDArray[Any]:
         with gzip.open(path) if zipped else path.open("rb") as file:
             magic = file.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 0 < magic[3] <= 8:
-                raise Refused(f"{path} is not an IDX file: it begins with {magic!r}.", code="invalid_data")
+                raise invalid(f"{path} is not an IDX file: it begins with {magic!r}.")
             shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
             dtype = np.dtype(_IDX_TYPES[magic[2]])
             size = math.prod(shape) * dtype.itemsize
@@ -70,9 +63,7 @@ def _read_file(path: Path) -> NDArray[Any]:
             while len(data) < size and (chunk := file.read(min(2**24, size - len(data)))):
                 data += chunk
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise Refused(f"{path} is damaged ({error}). Download it again.", code="invalid_data") from None
+        raise invalid(f"{path} is damaged ({error}). Download it again.") from None
     if len(data) < size or not size:
-        raise Refused(
-            f"{path} is cut short: its header promises {size:,} bytes, and it has {len(data):,}.", code="invalid_data"
-        )
+        raise invalid(f"{path} is cut short: its header promises {size:,} bytes, and it has {len(data):,}.")
     return np.frombuffer(data, dtype).reshape(shape)

@@ -81,7 +81,7 @@ class Findings:
             self._found[key] = finding = finding._replace(
                 step=self._found[key].step if key in self._found else self._state.step
             )
-            if key not in self._logged and self._is_news(finding):
+            if key not in self._logged and self._is_unexplained(finding):
                 self._logged.add(key)
                 self._write(finding)
 
@@ -99,11 +99,12 @@ class Findings:
 
     def add_spike(self, spike: TracedSpike) -> None:
         self._spikes = [*self._spikes[1 - _KEPT_SPIKES :], (self._log.branch, spike)]
-        if abs(spike.step - self._spike_logged_at) >= _QUIET_STEPS and self._is_news(finding := _of_spike(spike)):
+        finding = _of_spike(spike)
+        if abs(spike.step - self._spike_logged_at) >= _QUIET_STEPS and self._is_unexplained(finding):
             self._spike_logged_at = spike.step
             self._write(finding)
 
-    def _is_news(self, finding: Finding) -> bool:
+    def _is_unexplained(self, finding: Finding) -> bool:
         return not any(finding.kind in SYMPTOMS.get(kind, ()) for kind, _ in self._found)
 
     def _write(self, finding: Finding) -> None:

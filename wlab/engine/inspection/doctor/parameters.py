@@ -86,12 +86,12 @@ class RestingParameters:
         self._steps_with_new_ones = -sys.maxsize
 
     def judge(self, prober: Prober, seen: SeenPass | None) -> None:
-        if not self._findings.has("not_in_optimizer") and (suspects := self._ripe(self._left_out)):
+        if not self._findings.has("not_in_optimizer") and (suspects := self._confirmed(self._left_out)):
             self._judge_left_out(suspects)
         if self._steps_with_new_ones > _UPDATES and seen:
             self._steps_with_new_ones = -sys.maxsize
             self._judge_new_ones(prober, seen)
-        if not self._findings.has("no_gradient") and seen and (suspects := self._ripe(self._without_gradient)):
+        if not self._findings.has("no_gradient") and seen and (suspects := self._confirmed(self._without_gradient)):
             self._judge_without_gradient(suspects, prober, seen)
 
     @property
@@ -100,19 +100,19 @@ class RestingParameters:
         waiting = [] if self._findings.has("no_gradient") else self._without_gradient.values()
         return self._steps_with_new_ones > _UPDATES or any(updates >= _UPDATES for updates, _ in waiting)
 
-    def _ripe(self, suspects: dict[Tensor, tuple[int, Tensor]]) -> dict[Tensor, _Named]:
+    def _confirmed(self, suspects: dict[Tensor, tuple[int, Tensor]]) -> dict[Tensor, _Named]:
         """Those that have sat out enough updates, and that nothing shows to rest on purpose. The others are cleared."""
-        ripe = [p for p, (updates, _) in suspects.items() if updates >= _UPDATES]
-        if not ripe:
+        overdue = [p for p, (updates, _) in suspects.items() if updates >= _UPDATES]
+        if not overdue:
             return {}
         names = self._names()
-        unchanged = [p for p in ripe if _sample(p).equal(suspects[p][1])]  # otherwise the script updates them by hand
+        unchanged = [p for p in overdue if _sample(p).equal(suspects[p][1])]  # the script updates the others by hand
         found = {p: names.get(p, _Named(f"a parameter of shape {tuple(p.shape)}", None)) for p in unchanged}
         twins = {named.module for p, named in found.items() if self._has_twin(p)} - {None}
         found = {p: named for p, named in found.items() if named.module not in twins and not self._may_rest(named)}
         if self._are_pretrained(list(found)) or (twins and all(p.ndim < 2 for p in found)):
             found = {}
-        self._clear(set(ripe) - found.keys())
+        self._clear(set(overdue) - found.keys())
         return {p: found[p] for p in (*names, *found) if p in found}
 
     def _clear(self, parameters: Iterable[Tensor]) -> None:

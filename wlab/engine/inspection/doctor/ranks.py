@@ -75,9 +75,8 @@ class RankCheck:
             self._findings.retract("ranks_diverged")
         elif self._diverged >= _DIVERGED:
             self._report_weights(different, len(own.weights))
-        if (
-            len(set(map(tuple, self._shared))) == 4 and own.weights
-        ):  # the ranks of a sharded model may share a batch on purpose
+        # A sharded model has no checksums of its weights, and its ranks may share a batch on purpose.
+        if len(set(map(tuple, self._shared))) == 4 and own.weights:
             evidence = "Two ranks have trained on the very same batches for 4 steps, so one of them adds nothing."
             advice = "Give the DataLoader a DistributedSampler, or seed each rank's data by its rank."
             loader = self._source.only_line(r"DataLoader\(")

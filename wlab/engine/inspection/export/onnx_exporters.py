@@ -87,6 +87,7 @@ def with_torchscript(model: FlatModel, inputs: list[Tensor], axes: Axes, outputs
             dynamo=False,
         )
     traced = [warning for warning in caught if warning.category is TracerWarning]
+    # The tracer has one class for all its warnings, so only the text tells this one from the others.
     reads_values = any("Converting a tensor" in str(w.message) and not w.filename.startswith(_TORCH) for w in traced)
     return onnx.load_from_string(file.getvalue()), reads_values
 

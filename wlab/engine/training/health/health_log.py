@@ -95,9 +95,8 @@ class HealthLog:
             is_spike = self._is_spike(norm)
             self._judged += used is not None
             if used is not None and (of_shards or used is not gradients):
-                self._clipped += (
-                    of_shards.used_gradient if of_shards else used.total() ** 2
-                ) < _CLIPPED_BELOW * norm**2
+                squared_norm_used = of_shards.used_gradient if of_shards else used.total() ** 2
+                self._clipped += squared_norm_used < _CLIPPED_BELOW * norm**2
             if gradients.scale is not None:
                 points |= self._scale_point(measured.step, gradients.scale.item())
         follows_spike, self._was_spike = self._was_spike, is_spike  # so that the heat map shows where it ended
