@@ -111,6 +111,14 @@ def test_nan_skip_keeps_an_unattended_job_going(tmp_path):
     assert result.returncode == 1 and json.loads(result.stdout.splitlines()[-1])["code"] == "rule_gave_up"
 
 
+def test_a_step_to_a_node_ends_the_pause_of_a_rule(serve):
+    run = serve(MLP, rules=["step == 2 => pause"])
+    run.resume()
+    assert run.wait("pause").kind == "pause" and run.status().paused_by_rule == 1
+    run.step_node()
+    assert run.status().paused_by_rule is None
+
+
 @pytest.mark.parametrize(
     ("rule", "firings"),
     [("loss > 0 => skip", 21), ("step > 12 and loss > 0 => rewind 3", 6), ("every 2 => prune -l 0 -n 0-4", 4)],

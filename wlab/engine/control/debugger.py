@@ -167,7 +167,7 @@ class Debugger:
             raise Refused(
                 f"{name} is a container that is never called. Name one of its modules.", code="module_not_called"
             )
-        self._control.paused, self._control.fault = True, None
+        self._control.enter_stepping()
         self.continue_step()
         self._goal = _Goal(goal if goal is not None else name or None, future)
 

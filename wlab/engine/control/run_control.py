@@ -102,10 +102,14 @@ class RunControl:
         self.fault = None
         self.checkpoint_due = False
 
+    def enter_stepping(self) -> None:
+        """A `step` command begins. The run will then stand still for that, and no longer for a fault or a rule."""
+        self.paused, self.fault, self.paused_by_rule = True, None, None
+
     def start_steps(self, steps: int, future: Future[Any]) -> None:
         if steps < 1:
             raise Refused(f"Cannot take {steps} steps. Give 1 or more.", code="invalid_value")
-        self.paused, self.fault, self.paused_by_rule = True, None, None
+        self.enter_stepping()
         self.stepping = Stepping(future, self._state.step, self._state.step + steps)
 
     def finish_steps(self) -> None:
