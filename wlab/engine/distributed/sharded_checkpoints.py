@@ -27,7 +27,7 @@ def _write_own(network: ShardedNetwork, reset: list[str], folder: Path) -> tenso
     try:
         return tensors.write(folder, network.ranks.rank, shards)
     except (OSError, RuntimeError) as error:  # torch.save turns a full disk into a RuntimeError
-        reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise WriteFailed(f"Cannot write the shards in {folder}: {reason}. Older checkpoints are intact.") from None
 
 

@@ -31,9 +31,8 @@ def pointwise(call: Call) -> Planes:
 def view(call: Call) -> Planes:
     if call.x.dtype != call.out.dtype:
         return unknown(call)
-    old, new = (
-        [size or 2 for size in tensor.shape] for tensor in (call.x, call.out)
-    )  # an idle expert's input is empty
+    # An empty axis counts as two, since the input of an expert that got no token is empty.
+    old, new = ([size or 2 for size in tensor.shape] for tensor in (call.x, call.out))
     if math.prod(old) != math.prod(new):
         call.pin(call.planes(call.x), "reshapes a tensor that is empty on the example batch")
         return []
