@@ -124,7 +124,8 @@ class OwnLoopLauncher:
         """Call `join_ranks` first."""
         host, control_group = self._host, self._control_group
         name = name_from(host.folder.path.name if host else "")
-        state = _build_state(found, name, control_group.size if control_group else 1)
+        ranks = control_group.size if control_group else 1
+        state = _build_state(found, name, ranks)
         if not self._serves:
             state.settings = replace(state.settings, checkpoint_every=0)
         if control_group and control_group.rank:
@@ -136,7 +137,6 @@ class OwnLoopLauncher:
             )
         source = self._script.read_bytes() if self._script.is_file() else b""
         loop = fingerprints.BATCH_LOOP if state.can_repeat_steps else fingerprints.OWN_LOOP
-        ranks = control_group.size if control_group else 1
         why_inexact = _why_inexact(state, ranks) if state.can_repeat_steps else []
         if state.can_repeat_steps and host.knows_origin:
             host.remarks += fingerprints.environment_changes(host.earlier["environment"], state.device, ranks)
@@ -199,7 +199,7 @@ class OwnLoopLauncher:
 def _build_state(found: LoopObjects, name: str, ranks: int) -> State:
     task, network = found.task, found.network
     check_optimizer(network.optimizer if network else found.main_optimizer(), task.model)
-    source = DataSource(found.loader, "loader", shuffle=False, borrowed=True, has_ids=found.has_ids)
+    source = DataSource.of_script(found.loader, has_ids=found.has_ids)
     checkpoint_every = DEFAULT_CHECKPOINT_EVERY if network else 0
     state = State(
         task,

@@ -33,7 +33,7 @@ _OTHER_LOOP = (
 
 
 def why_not_rewindable(loader: DataLoader[Any]) -> str | None:
-    source, on_ranks = DataSource(loader, "loader", shuffle=False, borrowed=True), launched_ranks()[1] > 1
+    source, on_ranks = DataSource.of_script(loader), launched_ranks()[1] > 1
     if source.stream and on_ranks:
         return "each rank has its own position in a stream"
     if source.stream and not hasattr(loader, "load_state_dict"):
@@ -70,7 +70,7 @@ class BatchLoop:
     def step(self) -> int:
         """It goes on counting when wlab has detached, since the loop must still come to its end."""
         if tracker := self._tracker:
-            return tracker.run.state.step + self._batches_alone // tracker.batch_filter.batches_per_step
+            return tracker.run.state.step + self._batches_alone // tracker.matcher.batches_per_step
         return self._batches_alone
 
     @property
@@ -264,7 +264,7 @@ class BatchLoop:
 
 
 def _position_in(loader: DataLoader[Any], model: nn.Module) -> BatchIterator:
-    source = DataSource(loader, "loader", shuffle=False, borrowed=True)
+    source = DataSource.of_script(loader)
     seed = (loader.generator or torch.default_generator).initial_seed() % 2**63
     if source.stream:
         return StreamPosition(source, seed, loader)
