@@ -263,10 +263,14 @@ def test_a_failing_evaluation_can_be_skipped(serve):
     wait_for(lambda: run.status().step > 9)
 
 
-def test_a_checkpoint_that_a_signal_asks_for_within_a_step_is_saved(serve):
+def test_a_checkpoint_that_a_signal_asks_for_within_a_step_or_a_trial_is_saved(serve):
     run = serve(MLP)
     run.step(2)
     with run.model.register_forward_hook(lambda *_: run.run.request_checkpoint()):
         run.step(1)
     run.step(1)
     assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 3]
+    with run.model.register_forward_hook(lambda *_: run.run.request_checkpoint()):
+        run.try_edit(lambda run: run.freeze(0, [1]), 2)
+    run.step(1)
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 3, 4]

@@ -191,6 +191,8 @@ class Boundary:
             return None if job.wants_step else job.advance
         if self._evaluator.busy:
             return self._evaluation.evaluate_a_batch
+        if control.checkpoint_requested and not job:
+            control.checkpoint_due, control.checkpoint_requested = True, False
         if control.fault is not None:
             return self.saver.save_periodic if control.checkpoint_due and not job else self._idle
         if state.eval_due:

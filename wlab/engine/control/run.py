@@ -126,8 +126,8 @@ class Run:
         self._command_queue.wake()
 
     def request_checkpoint(self) -> None:
-        """Safe in a signal handler. The run saves at the next boundary, and goes on."""
-        self._control.checkpoint_due = True
+        """Safe in a signal handler. The run saves at the next boundary, or after a job, and goes on."""
+        self._control.checkpoint_due = self._control.checkpoint_requested = True
         self._command_queue.wake()
 
     @property

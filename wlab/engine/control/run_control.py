@@ -51,6 +51,7 @@ class RunControl:
         self.needs_attention = False  # a rule has given up, which ends an unattended run
         self.job: Job | None = None
         self.stopping = self.checkpoint_due = False
+        self.checkpoint_requested = False  # by a signal. Unlike `checkpoint_due`, it outlasts a job
         self.kept_trial_at: tuple[int, int] | None = None  # its journal entry, and the step at which it ended
 
     @property
