@@ -378,3 +378,27 @@ def test_a_watchpoint_returns_the_command(serve):
     with refused("interrupted", "Watchpoint 1"):
         run.shrink(params=0.5, steps=3)
     assert run.status().shrink.steps == 3
+
+
+def test_times_taken_while_the_model_waited_are_marked(serve):
+    waiting = "import time\nmodel.register_forward_hook(lambda *_: time.sleep(0.005))"
+    reply = serve(SEPARABLE, waiting).shrink(params=0.9, dry_run=True)
+    assert "timing_disturbed" in codes(reply) and not any("waiting" in name for name in reply.values)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_with_steps_the_remaining_neurons_stand_in_for_their_equals(serve, steps):
+    twins = """
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.Tanh(), nn.Linear(8, 3))
+    for parameter in model[1].parameters():
+        parameter.data[4:] = parameter.data[:4]
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    """
+    run = serve(twins)
+    before, x = copy_of(run), run.module.X
+    gone = run.shrink(params=0.51, steps=steps).layers[0].neurons
+    if steps:
+        assert sorted(neuron % 4 for neuron in gone) == [0, 1, 2, 3]
+        assert torch.allclose(copy_of(run)(x), before(x), atol=0.01)
+    else:
+        assert np.array_equal(copy_of(run)[3].weight.detach(), np.delete(before[3].weight.detach().numpy(), gone, 1))

@@ -44,8 +44,7 @@ class EvaluationRunner:
 
     def _record(self, result: Evaluated) -> None:
         state = self._state
-        charted = {name: value for name, value in result.metrics.items() if name not in result.not_charted}
-        self._components.step_metrics.record_now(charted | {"model-params": state.count_parameters()})
+        self._components.step_metrics.record_now(result.charted | {"model-params": state.count_parameters()})
         if self._components.control.job is None:
             self._history.log("eval", format_metrics(result.metrics))
         if state.eval_due:  # only a scheduled one steps the scheduler, or asking for one would change the run

@@ -37,6 +37,11 @@ class Evaluated(NamedTuple):
     metrics: dict[str, float]
     notes: Sequence[str] = ()
     not_charted: Collection[str] = ()  # a script logs figures of its own under these names
+
+    @property
+    def charted(self) -> dict[str, float]:
+        return {name: value for name, value in self.metrics.items() if name not in self.not_charted}
+
     texts: Texts | None = None
 
 

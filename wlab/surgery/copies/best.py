@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from wlab.surgery.copies import evidence
 from wlab.surgery.copies.following import Followers
 from wlab.surgery.copies.walk import words_in
-from wlab.surgery.stored_tensors import read
+from wlab.surgery.stored_tensors import as_bytes, read
 from wlab.text import Note, listed
 
 Stored = dict[str, dict[str, Any]]  # as `Followers.state_dict` gives it
@@ -94,6 +93,5 @@ class BestCopies:
 def _checksum(copy: dict[str, Any]) -> int:
     total = 0
     for name in sorted(copy["tensors"]):
-        flat = read(copy["tensors"][name]).detach().cpu().reshape(-1).contiguous()
-        total = zlib.crc32(flat.view(torch.uint8).numpy().data, total) if flat.numel() else total
+        total = zlib.crc32(as_bytes(read(copy["tensors"][name])).numpy().data, total)
     return total

@@ -29,7 +29,6 @@ class Group:
     members: Ints  # each one's class of labels
     neurons: dict[Layer, Ints]  # for each layer: (members, neurons of a member)
     removable: Mask  # for each member
-    is_square: bool  # it keeps attention as wide as its input
 
     @property
     def member_width(self) -> int:
@@ -83,7 +82,7 @@ class Grouping:
             layers = ",".join(str(layer.id) for layer in neurons[digest])
             name = f"{layers}{' square' * is_square}/{seen[layers]}"
             seen[layers] += 1
-            self.groups.append(Group(name, own, neurons[digest], ~fixed[own], is_square))
+            self.groups.append(Group(name, own, neurons[digest], ~fixed[own]))
 
     def can_be_square(self, group: Group) -> bool:
         """Whether keeping attention as wide as its input would remove anything more."""

@@ -216,7 +216,10 @@ class Measurements:
         return Evaluated({"eval-acc": 100 * correct / labelled} if labelled else {}, not_charted=["eval-acc"])
 
     def inference_time(self) -> dict[str, float]:
-        """Of one batch in eval mode. Other work on the machine disturbs the shortest of several times least."""
+        """Of one batch in eval mode. Other work on the machine disturbs the shortest of several times least.
+
+        `inference_waiting` is the share of all the passes' time in which this thread had no core.
+        """
         state = self._state
         run: Callable[[], object] = state.network.forward
         if self.batch_size:
@@ -228,13 +231,16 @@ class Measurements:
             state.stateful_modules().eval()
             run()  # the weights that a pass writes to are backed up by now
             with unguarded():
+                cpu_start = time.thread_time()
                 while len(times) < 2 or (sum(times) < _TIMING_SECONDS and len(times) < _TIMING_REPEATS):
                     wait_for(state.device)
                     start = time.perf_counter()
                     run()
                     wait_for(state.device)
                     times.append(time.perf_counter() - start)
-        return {"inference_seconds": min(times)}
+                cpu_seconds = time.thread_time() - cpu_start
+        waiting = max(0.0, 1 - cpu_seconds / sum(times)) if state.device.type == "cpu" else 0.0
+        return {"inference_seconds": min(times), "inference_waiting": waiting}
 
     def _note(self, code: str, text: str) -> None:
         self.notes[code] = Note(text, code)

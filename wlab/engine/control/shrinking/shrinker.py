@@ -250,8 +250,8 @@ class Shrinker:
         self._going_back = _GoingBack(future, later_edits, self._history.metrics_log.branch)
 
     def _chart(self, evaluated: Evaluated) -> None:
-        if charted := {name: value for name, value in evaluated.metrics.items() if name not in evaluated.not_charted}:
-            self._components.step_metrics.record_now(charted)
+        if evaluated.charted:
+            self._components.step_metrics.record_now(evaluated.charted)
 
     def _answer(self, reply: Reply, *, went_back: bool) -> None:
         caller, self._caller = self._caller, None

@@ -11,6 +11,7 @@ from wlab.text import Note, count, plural, ranges
 
 _MAX_REASONS = 3
 _NOTICEABLE_DROP = 1.0  # in points of accuracy
+_NOTICEABLE_WAITING = 0.2  # of the time of the passes that were timed
 
 
 def share_of(goal: ShrinkGoal, size: float) -> str:
@@ -27,6 +28,8 @@ def round_done(goal: ShrinkGoal, size: float, *, is_first: bool) -> str:
 
 def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float], *, too_costly: bool) -> Reply:
     """`after` has the figures that were measured on the smaller model."""
+    waiting = max(goal.before.get("inference_waiting", 0), after.get("inference_waiting", 0))
+    after = {name: value for name, value in after.items() if name != "inference_waiting"}
     before = {name: value for name, value in goal.before.items() if name in after or name in ("flops", "parameters")}
     reply = Reply(values={f"{name}_before": value for name, value in before.items()} | after)
     steps = min(goal.steps, state.step - goal.start_step) if too_costly else goal.steps  # the run has gone back
@@ -45,6 +48,9 @@ def outcome(state: State, goal: ShrinkGoal, size: float, after: dict[str, float]
         reply.notes.append(Note("That is as small as it can be made.", "size_not_reached"))
     elif not goal.steps and before.get("accuracy", 0) - after.get("accuracy", 0) > _NOTICEABLE_DROP:
         reply.notes.append("The model has not been trained at this size. Shrinking with --steps N loses less.")
+    if waiting > _NOTICEABLE_WAITING and "inference_seconds" in before:
+        text = "Other work was competing for the CPU, so the two inference times may not be comparable."
+        reply.notes.append(Note(text, "timing_disturbed"))
     reply.notes += [Note(text, "layers_left_alone") for text in _refusals(goal)]
     if goal.steps and not state.schedule.rate:
         reply.notes.append("The learning rate is 0, so steps do not help. Set one with `wlab set lr=X --hold`.")
