@@ -177,3 +177,26 @@ def test_both_accuracies_are_of_the_same_data(tmp_path):
         reply = run.shrink(params=0.9, steps=5, max_drop=20)
         assert reply.changed and reply.values["accuracy"] > 70 and "no_eval_data" in map(code_of, reply.notes)
         assert run.shrink(params=0.9, dry_run=True).values["accuracy_before"] < 30
+
+
+def test_a_model_that_gets_one_tensor_twice_is_run_on_further_batches(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5))
+
+        def forward(self, ids, labels, mask):
+            seen.append(mask.all() and not (labels == 1).all())
+            return F.cross_entropy(self.layers(ids)[:, :-1].mT, labels[:, 1:])
+
+    torch.manual_seed(0)
+    seen, model, tokens = [], Net(), torch.randint(5, (64, 6))
+    loader = DataLoader(TensorDataset(tokens, torch.ones_like(tokens)), 8)
+    batches = lambda run: itertools.chain.from_iterable(itertools.repeat(loader))  # noqa: E731
+    with looping(tmp_path, model, batches, lambda x, mask: model(x, labels=x, mask=mask), loader) as run:
+        run.step(2)
+        before = model.layers[3].weight.detach().clone()
+        gone = run.shrink(params=0.6, steps=1, keep=["layers.0"]).layers[0].neurons
+    kept = before[:, [neuron for neuron in range(16) if neuron not in gone]]
+    assert (model.layers[3].weight - kept).abs().max() > 0.05  # more than a step, so it was refitted
+    assert all(seen)

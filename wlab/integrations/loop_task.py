@@ -43,6 +43,8 @@ class LoopTask(Task):
         self.loss_name, self.repeatable = "your loop's", False
         self.examples: dict[nn.Module, Call] = {}
         self.example_size = 1
+        # For each tensor of the latest example, where it first comes in that call. `model(x, labels=x)` has one twice.
+        self.first_places: list[int] = []
         self.label_column = LabelColumn()
         self.class_scores = ClassScores(model)
         self.image_scaling = ImageScaling()
@@ -58,6 +60,8 @@ class LoopTask(Task):
 
     def learn(self, call: Call, size: int) -> None:
         """Keep a copy of the call for the tracer, cut down to a few samples if the model takes that."""
+        places: dict[int, int] = {}
+        first_places = [places.setdefault(id(tensor), place) for place, tensor in enumerate(call.tensors)]
         call = call.copied()
         whole = call.args, call.kwargs
         few = rows_of(whole, slice(_EXAMPLE_SIZE), size, lists=False)
@@ -77,6 +81,7 @@ class LoopTask(Task):
                 if call.module is self.model and self.model not in self.examples:  # what showed were its own calls
                     self.examples = {}
                 self.examples[call.module], self.example_size = example, samples
+                self.first_places = first_places
                 return
         raise Refused(
             f"wlab ran the model once more on its first batch, and that failed:\n{frames.describe(failures[1])}",

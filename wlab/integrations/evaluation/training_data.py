@@ -50,14 +50,19 @@ def _arguments(task: LoopTask, data: Any, size: int) -> tuple[Any, Any]:
     """Those of the call that wlab has kept, with this batch's tensors in the place of that batch's."""
     call, named, unused = task.examples[task.model], dict(items_of(data)), tensors_of(data)
 
+    first_places = dict(zip(map(id, call.tensors), task.first_places))
+    taken: dict[int, Tensor] = {}  # by those places
+
     def counterpart(old: Tensor, new: Tensor | None = None) -> Tensor:
-        if new is None:
+        place = first_places[id(old)]
+        if new is None and (new := taken.get(place)) is None:
             if old.shape[:1] != (task.example_size,):
                 return old
             alike = (t for t in unused if t.numel() * len(old) == old.numel() * size)
             padded = (t for t in unused if t.ndim == old.ndim and t.dtype == old.dtype)
             if (new := next(alike, next(padded, None))) is None:
                 raise _refusal("the model gets a tensor that the loop has computed")
+        taken[place] = new
         unused[:] = [tensor for tensor in unused if tensor is not new]
         return new.to(old.device, old.dtype).reshape(new.shape if new.ndim == old.ndim else (size, *old.shape[1:]))
 
