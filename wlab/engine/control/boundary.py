@@ -67,7 +67,8 @@ class Boundary:
         status, progress = self._published
         if progress is not None:
             step, epoch, age, lr = progress
-            status = status._replace(step=step, epoch=epoch, age=age, lr=lr, metrics=self._state.metrics)
+            metrics, old_metrics = self._state.metrics, self._state.old_metrics
+            status = status._replace(step=step, epoch=epoch, age=age, lr=lr, metrics=metrics, old_metrics=old_metrics)
         return status._replace(metrics=status.metrics | self._components.step_metrics.buffered_loss(status.step))
 
     def between_steps(self) -> bool:
@@ -85,10 +86,7 @@ class Boundary:
         )
         if not self.is_quiet:
             return self._full_boundary()
-        step, age = state.step, state.age
-        if unconfirmed := self._hooks.fused.unconfirmed:
-            step, age = step - 1, age - unconfirmed.size
-        self._published = self._published[0], (step, state.epoch, age, state.schedule.rate)
+        self.publish_progress()
         self._hooks.timer.end_cycle()
         self._hooks.timer.begin_cycle()
         return True
@@ -121,6 +119,8 @@ class Boundary:
                 self._is_between_steps, self._left_at = False, time.perf_counter()
                 self._quiet_until = self._last_quiet_step() if stepping else 0
                 self._full_at = self._left_at + _QUIET_SECONDS
+                if stepping:
+                    self.publish_progress()
                 self._hooks.timer.begin_cycle()
                 return stepping
 
@@ -263,6 +263,14 @@ class Boundary:
             self._rank_sync.update()
         self._published = status_of(self._components, closed=self.is_closed), None
         self._queue.send_answers()
+
+    def publish_progress(self) -> None:
+        """Until the next `publish`, the status also shows each metric as soon as it is recorded."""
+        state = self._state
+        step, age = state.step, state.age
+        if unconfirmed := self._hooks.fused.unconfirmed:
+            step, age = step - 1, age - unconfirmed.size
+        self._published = self._published[0], (step, state.epoch, age, state.schedule.rate)
 
     def publish_metrics(self) -> None:
         """This may come in the middle of a step."""

@@ -266,6 +266,8 @@ class Run:
             self.checkup.after_step(batch)
             if not self.boundary.is_quiet and (warning := state.schedule.warning()):
                 self.history.log("warning", warning)
+            if state.task.observed:  # a script may take long to get to the next boundary
+                self.boundary.publish_progress()
         if state.schedule.scheduler is None:
             return
         self.boundary.advance_schedule("step")
@@ -394,6 +396,7 @@ class Run:
         outcome: Reply | WlabError = closed_error()
         self.boundary.is_closing, save = True, save and not self.is_temporary
         self.step_hooks.timer.interrupt_cycle()
+        self._records.close()
         try:
             if self.rank_sync and save and not self.history.checkpoints.is_saved:
                 self.rank_sync.before_closing(in_step=in_step)

@@ -269,6 +269,8 @@ class StepHooks:
     def _result_of(self, batch: Batch, metrics: dict[str, float], forward: Forward) -> StepResult:
         state = self._state
         result = StepResult.of(state.step + 1, state.age + batch.size, batch.ids, batch.size, metrics, forward)
+        if forward.loss.is_cpu and not state.task.observed:  # a collate_fn or a model may reuse its buffers
+            result = result.copied()
         if self._pixels is not None:
             result = result._replace(pixels=[self._pixels.numpy()])
         return result._replace(tokens=self.tokens) if self.tokens else result

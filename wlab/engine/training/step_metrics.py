@@ -5,6 +5,7 @@ Small outputs are buffered for a moment and processed many steps at once, which 
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +51,14 @@ class StepResult(NamedTuple):
     ) -> "StepResult":
         scores, target, losses = _kept(scores_of(result.output)), _kept(result.target), _kept(result.losses)
         return cls(step, age, ids, size, metrics, scores, target, losses, result.sample_loss)
+
+    def copied(self) -> "StepResult":
+        """With tensors of its own. One that is too large to be buffered is scored before the next step anyway."""
+        scores, target, losses = (
+            tensor if tensor is None or tensor.numel() > _MAX_ELEMENTS else tensor.clone()
+            for tensor in (self.scores, self.target, self.losses)
+        )
+        return self._replace(scores=scores, target=target, losses=losses)
 
     @property
     def signature(self) -> list[Any]:
@@ -108,6 +117,7 @@ class StepMetrics:
         self.step_samples, self.texts = StepSamples(), Texts()
         self._task, self._samples = state.task, state.train
         self._loss_is_token_mean = False  # by its value, as when a script divides a sum by the number of tokens
+        self.lock = threading.RLock()  # for whoever writes records, since another thread does so during a stall
         self._steps: list[StepResult] = []
         self._signature: list[Any] = []
         self._elements_per_step = 0  # that a buffered step keeps in memory
@@ -121,7 +131,17 @@ class StepMetrics:
         newest = (each.metrics for each in self._steps[-2:] if each.step == step)
         return {name: value for metrics in newest for name, value in metrics.items() if name == "train-loss"}
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the buffered steps can be scored without a device."""
+        tensors = (tensor for step in self._steps for tensor in (step.scores, step.target, step.losses))
+        return all(tensor is None or tensor.is_cpu for tensor in tensors)
+
     def add(self, step: StepResult) -> None:
+        with self.lock:
+            self._add(step)
+
+    def _add(self, step: StepResult) -> None:
         if step.tokens:
             step = self._with_tokens(step)
         if step.pixels:
@@ -159,6 +179,10 @@ class StepMetrics:
         return step._replace(tokens=())
 
     def flush(self) -> None:
+        with self.lock:
+            self._flush()
+
+    def _flush(self) -> None:
         steps, self._steps = self._steps, []
         self._due = time.monotonic() + self._budget.interval
         if not steps:
@@ -186,14 +210,15 @@ class StepMetrics:
     def record_now(self, metrics: dict[str, float]) -> None:
         """Record metrics that are not a step's own, such as an evaluation's, at the present step."""
         state = self._state
-        self._logged |= metrics.keys()
-        self._publish([(state.step, state.age, metrics)])
-        self.recorded()
-        is_mean = self._loss_is_token_mean or state.task.loss_is_cross_entropy
-        if "eval-loss" in metrics and state.tokens.is_language_model and is_mean:
-            self._metrics_log.record_health(
-                state.step, state.age, {"eval-perplexity": perplexity(metrics["eval-loss"])}
-            )
+        with self.lock:
+            self._logged |= metrics.keys()
+            self._publish([(state.step, state.age, metrics)])
+            self.recorded()
+            is_mean = self._loss_is_token_mean or state.task.loss_is_cross_entropy
+            if "eval-loss" in metrics and state.tokens.is_language_model and is_mean:
+                self._metrics_log.record_health(
+                    state.step, state.age, {"eval-perplexity": perplexity(metrics["eval-loss"])}
+                )
 
     def record_size(self, *, always: bool = False) -> None:
         """Record the number of parameters if it has changed, or `always`, as at the start of a branch."""

@@ -100,8 +100,9 @@ class StepHealth:
             current.outputs = self.outputs.take(self._state.device)
             with torch.no_grad():
                 current.updates = probe.finish(self._state.device)
-        if self.finished and self.finished[-1].step >= current.step:  # a fused step was taken back
-            self.finished = [earlier for earlier in self.finished if earlier.step < current.step]
+        for earlier in reversed(self.finished[-2:]):
+            if earlier.step >= current.step:  # a fused step was taken back
+                self.finished.pop()
         self.finished.append(current)
         self.last, self.last_with_outputs = current, current if current.outputs else self.last_with_outputs
 
@@ -111,12 +112,13 @@ class StepHealth:
             self.outputs.clear()
 
     def take_arrived(self, *, wait: bool) -> list[Measured]:
-        """Each step has a sync, which completes the copies that were started two steps before it at the latest."""
-        device, finished = self._state.device, self.finished
-        if device.type != "cpu" and not wait:
-            arrived, self.finished = finished[:-2], finished[-2:]
-            return arrived
-        if finished:
+        """Each step has a sync, which completes the copies that were started two steps before it at the latest.
+
+        Without `wait`, another thread may call this while the training thread finishes a step.
+        """
+        device = self._state.device
+        arrived = self.finished[:] if wait or device.type == "cpu" else self.finished[:-2]
+        if arrived and wait:
             wait_for(device)
-        self.finished = []
-        return [measured for measured in finished if measured.step <= self._state.step]
+        del self.finished[: len(arrived)]
+        return [measured for measured in arrived if measured.step <= self._state.step]
