@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -319,3 +320,19 @@ def test_status_lists_many_metrics_on_short_lines(serve):
     lines = [line for line in text.splitlines() if "charts/" in line]
     assert max(map(len, lines)) <= 100 and text.index("train-loss") < text.index("charts/")
     assert all(f"{name} {value}" in text for name, value in logged.items())
+
+
+def test_neurons_fit_into_a_narrow_terminal(serve):
+    run = serve(MLP, eval_every=50)
+    run.step(100)
+
+    def listed(*options, env):
+        done = command("neurons", "--layer", 0, "--server", run.address, *options, env=env)
+        return re.sub(r"\x1b\[[\d;]*m", "", done.stdout), done.stderr
+
+    narrow = {"COLUMNS": "72", "FORCE_COLOR": "1", "TERM": "xterm"}
+    table, remarks = listed("--sort", "bias_difference", env=narrow)
+    header, rows = re.split("─+\n", table)
+    assert {"importance", "bias"} <= set(header.split()) and len(rows.splitlines()) == 10
+    assert max(map(len, table.splitlines())) <= 72 and "age" not in header and "--all" in remarks
+    assert "age" in listed("--all", env=narrow)[0] and "age" in listed(env={"COLUMNS": "72"})[0]

@@ -1,6 +1,7 @@
 """Commands that read the model."""
 
 import math
+import re
 import shutil
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,6 +25,7 @@ _LAYER_COLUMNS = (
 )
 # In a narrow terminal.
 _DROPPED_FIRST = ("trainable", "norm", "inputs", "output_rms", "weight_norm", "flops", "type", "update_ratio", "heads")
+_DROPPED_FIRST_OF_NEURONS = ("bias_difference", "age", "eval_trigger_rate", "weight_difference", "lr", "weight_norm")
 
 
 @folder_command
@@ -108,6 +110,7 @@ def neurons(
     ascending: Ascending = False,
     offset: Offset = 0,
     limit: Limit = None,
+    everything: Annotated[bool, typer.Option("--all", help="Show every column, also in a narrow terminal.")] = False,
 ) -> None:
     """List a layer's neurons and their statistics.
 
@@ -126,8 +129,16 @@ def neurons(
         from wlab.where import NEURON_FIELDS
 
         headers = (*NEURON_FIELDS[:10], "importance")
-        tables.table(headers, ([_frozen(n) if h == "frozen" else getattr(n, h) for h in headers] for n in page))
+        cells = {h: [_frozen(n) if h == "frozen" else getattr(n, h) for n in page] for h in headers}
+        asked = re.findall(r"\w+", f"{sort.replace('-', '_')} {where or ''}".lower())
+        spare = [] if everything else [name for name in _DROPPED_FIRST_OF_NEURONS if name not in asked]
+        spare.sort(key=lambda name: any(value is not None for value in cells[name]))  # the empty ones go first
+        left_out = tables.without_room(cells, spare)
+        shown = [name for name in headers if name not in left_out]
+        tables.table(shown, zip(*(cells[name] for name in shown)))
         tables.footer(page, "neurons")
+        if left_out:
+            say(f"There is no room for {', '.join(left_out)}. --all shows every column.", err=True)
 
     session.show(page, draw)
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -72,13 +72,31 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[
     cramped = sum(max(width, len(header)) + 2 for width, header in zip(widths, headers)) > terminal.width
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for header in headers:
-        title = header.replace("_", "\n").replace("difference", "diff.") if cramped else header
+        title = _stacked(header) if cramped else header
         grid.add_column(
             Text(printable(title, lines=True)), justify="left" if header in left else "right", overflow="fold"
         )
     for row in body:
         grid.add_row(*map(Text, row))
     terminal.print(grid)
+
+
+def _stacked(header: str) -> str:
+    return header.replace("_", "\n").replace("difference", "diff.")
+
+
+def without_room(columns: Mapping[str, Sequence[Any]], spare: Sequence[str]) -> list[str]:
+    """The first of the `spare` columns, as many as must go so that `table` breaks no word and no number."""
+    widths = {
+        header: 2 + max(map(len, [*_stacked(header).split("\n"), *map(cell, values)]))
+        for header, values in columns.items()
+    }
+    excess, left_out = sum(widths.values()) - 2 - console().width, []
+    for header in spare:
+        if excess > 0:
+            excess -= widths[header]
+            left_out.append(header)
+    return left_out
 
 
 def with_sources(headers: Sequence[str], rows: Sequence[Sequence[Any]], left: Sequence[str] = ()) -> None:
