@@ -37,7 +37,7 @@ ADDED_KEYS = {
     *(
         f"checkpoint /samples/{origin}/means/{key}{kind}"
         for origin in ("train", "eval")
-        for key in ("count", "early_class", "early_probability", "others", "probabilities")
+        for key in ("count", "early_class", "early_probability", "others", "overturned", "probabilities")
         for kind in ("", " is array")
     ),
     *(f"checkpoint /spikes{key}" for key in ("", "/levels", "/gradients", "/loss", "/norm", "/first_loss", "/size")),

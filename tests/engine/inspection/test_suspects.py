@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from harness import refused
 
 from wlab.engine.data.sample_records import SampleResults
 from wlab.engine.training import class_results
@@ -52,6 +53,19 @@ def test_a_rare_class_is_spared_and_clean_labels_are_not_flagged(serve):
     reply = run.deny_suspects(run.suspects(top=5))
     assert not reply.changed and [note.code for note in reply.notes] == ["class_spared"]
     assert "class_emptied" in [note.code for note in run.deny(where="label == 5").notes]
+
+
+def test_a_loss_that_has_blown_up_makes_no_clean_label_a_suspect(serve):
+    run = serve(BLOBS.format(width=16, distance=1.5, flips=""))
+    run.step(20)
+    run.set(lr=3)
+    run.step(8)
+    with refused("not_enough_data", "wlab restore"):
+        run.relabel_suspects()
+    assert run.suspects(top=5).notes
+    run.restore(step=20)
+    run.step(20)
+    assert len(found := run.suspects()) <= 7 and not found.notes
 
 
 @pytest.mark.parametrize("classes", [2, 3, 50, 2100, 5000])

@@ -17,6 +17,8 @@ BUDGET = 45.0
 # if they are more than this share of all. Fewer are mostly hard samples, which it is right to learn.
 _MEMORISING, _MANY_DISPUTES = 1.5, 0.02
 _MAX_COUNT = 255
+# A label whose margin goes from above the first to below the second, or back, is overturned. A sound run has few.
+_ACCEPTED, _REJECTED = 0.5, -8.0
 
 Floats = NDArray[np.float32]
 
@@ -51,6 +53,7 @@ class LabelEvidence:
             "probabilities": np.zeros((self._size, 1 + OTHERS), dtype=np.float16),
             "early_class": np.full(self._size, -1, dtype=np.int32),  # the likeliest, by the early encounters
             "early_probability": np.zeros(self._size, dtype=np.float16),
+            "overturned": np.zeros(self._size, dtype=bool),
         }
         return self.means
 
@@ -62,6 +65,7 @@ class LabelEvidence:
         if not wanted.any():
             return
         ids, labels, margins, observed = ids[wanted], labels[wanted], margins[wanted], observed.at(wanted)
+        self._look_for_overturning(ids, margins)
         self.judged[ids] += 1
         self.margin_sum[ids] += margins
         self.decoy_sum[ids] += observed.decoys
@@ -105,6 +109,12 @@ class LabelEvidence:
         self.means["early_class"][ids] = np.where(own >= other, labels, self.means["others"][ids, 0])
         self.means["early_probability"][ids] = np.maximum(own, other)
 
+    def _look_for_overturning(self, ids: Ints, margins: Floats) -> None:
+        """The model's verdicts swing like that when the loss blows up."""
+        before = self.margin_sum[ids] / self.judged[ids].clip(1)
+        swung = (np.maximum(before, margins) > _ACCEPTED) & (np.minimum(before, margins) < _REJECTED)
+        self._make_means()["overturned"][ids[swung]] = True
+
     def _look_for_memorising(self, ids: Ints, probabilities: Floats, is_known: Mask) -> None:
         own, other = self.means["probabilities"][ids, :2].T.astype(np.float64)
         disputed = is_known & (other > 2 * own) & (other > 0.5)
@@ -126,6 +136,8 @@ class LabelEvidence:
         for name in _SUMS:
             setattr(evidence, name, saved[name].copy())
         evidence.means = {name: values.copy() for name, values in saved.get("means", {}).items()}
+        if evidence.means:
+            evidence.means.setdefault("overturned", np.zeros(evidence._size, dtype=bool))
         evidence._budget_used = saved["_gathered"]
         evidence._epoch = np.array(saved.get("disputes", evidence._epoch))
         return evidence

@@ -14,6 +14,8 @@ from wlab.errors import Refused
 from wlab.surgery.layers import Ints
 
 _MAX_NOISE = 0.6  # an untrained model's labels all look wrong
+# If so many suspects are overturned, the list gets a warning from the first share on, and is refused from the second.
+_FEWEST_OVERTURNED, _DOUBTFUL_SHARE, _SPOILT_SHARE = 5, 0.05, 0.25
 
 
 class Suspects(NamedTuple):
@@ -73,6 +75,7 @@ def rank(records: Columns, top: int | None = None, origin: str = "train") -> Sus
         found = label_noise.estimate(_probabilities(records, seen), margins, like_decoys)
     else:
         found = label_noise.from_margins(margins, like_decoys, records["rival"][seen])
+    blow_up = _blow_up(records, seen[found.log_odds > 0], may_refuse=top is None)
     if max(found.noise, like_decoys) > _MAX_NOISE and top is None:
         raise Refused(
             "The model cannot yet tell its labels from random ones. Train it further, or ask for a number with --top.",
@@ -90,7 +93,7 @@ def rank(records: Columns, top: int | None = None, origin: str = "train") -> Sus
         noise=found.noise,
         judged=len(seen),
         handled=0 if top else len(order) - len(fresh),
-        notes=_doubts(records, seen, margins, is_trained=bool(is_trained.any())),
+        notes=blow_up or _doubts(records, seen, margins, is_trained=bool(is_trained.any())),
     )
 
 
@@ -98,6 +101,21 @@ def _probabilities(records: Columns, seen: Ints) -> label_noise.Probabilities:
     classes = np.column_stack([records["original"][seen], records["others"][seen]]).astype(np.int64)
     values, early = (records[name][seen].astype(np.float32) for name in ("probabilities", "early_probability"))
     return label_noise.Probabilities(classes, values, records["early_class"][seen], early)
+
+
+def _blow_up(records: Columns, suspects: Ints, *, may_refuse: bool) -> list[str]:
+    """A few steps with wild scores outweigh all others in a sample's mean margin."""
+    overturned = np.count_nonzero(records["overturned"][suspects]) if "overturned" in records else 0
+    if overturned < max(_FEWEST_OVERTURNED, _DOUBTFUL_SHARE * len(suspects)):
+        return []
+    message = (
+        f"The model has swung between accepting and flatly rejecting {overturned:,} of the {len(suspects):,} labels "
+        "that look wrong, as it does when the loss blows up. So these may well be right. Go back to before the rise "
+        "with `wlab restore`, or start again, and train with a lower learning rate."
+    )
+    if may_refuse and overturned >= _SPOILT_SHARE * len(suspects):
+        raise Refused(f"{message} --top N lists samples all the same.", code="not_enough_data")
+    return [message]
 
 
 def _doubts(records: Columns, seen: Ints, margins: NDArray[Any], *, is_trained: bool) -> list[str]:
