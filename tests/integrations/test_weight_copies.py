@@ -10,6 +10,7 @@ from scripted import Lookahead, X, mlp, scripted
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from wlab.surgery.copies import walk
 from wlab.surgery.network import Network
 
 
@@ -209,6 +210,20 @@ def test_masks_by_layer_follow_and_odd_objects_do_no_harm(tmp_path):
         run.prune(0, [1])
         assert by_name["0"].shape == (11, 8) and by_module[model[3]].shape == (10, 11)
         assert [len(weight) for weight in history] == [12] * 3
+
+
+@pytest.mark.parametrize("field", [None, torch.zeros(1)])
+def test_many_records_do_not_hide_a_copy(field, monkeypatch):
+    monkeypatch.setattr(walk, "MAX_OBJECTS", 500)
+    shards = [[SimpleNamespace(tags=[i], field=field) for i in range(70)] for _ in range(70)]
+    shards[-1][-1].shards = shards
+    ema, best = mlp(), clones(mlp())
+    history = {epoch: {"losses": [0.5]} for epoch in range(60)}
+    history[7]["best"] = best
+    deep = SimpleNamespace(a=SimpleNamespace(b=SimpleNamespace(c=SimpleNamespace(ema=ema))))
+    found = {holder.name: holder.value for holder in walk.walk({"shards": shards, "deep": deep, "h": history}.items())}
+    assert found["deep.a.b.c.ema"] is ema and found["h[7]['best']"] is best
+    assert ("shards" in found) == (field is not None)
 
 
 def test_other_models_are_left_alone_and_a_named_target_is_not(tmp_path):

@@ -4,22 +4,21 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.jit import ScriptModule
-from torch.utils.data import DataLoader, Dataset
 
 from wlab import frames
+from wlab.surgery.copies.sifting import CLOSED, MAX_ITEMS, MAX_OPENED, may_lead_to_weights
 
 Variables = Iterable[tuple[str, object]]
 
 MAX_OBJECTS = 100_000
 MAX_DEPTH = 10  # a step from a module to its child does not count
-MAX_ITEMS = 10_000  # a longer container holds data
-_MAX_OPENED = 256  # of the items of one list, as in a replay buffer. The last ones are opened
-_CLOSED = (str, bytes, int, float, type(None), type, ModuleType, DataLoader, Dataset, ScriptModule)
+_SIFTED_ITEMS = 8  # a longer container is left out if it leads to no weights
+_LATE_ITEMS = 64  # a longer one is opened after all others, so that data does not use up MAX_OBJECTS ahead of a copy
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
@@ -39,7 +38,7 @@ class Holder(NamedTuple):
     def owner(self) -> object:
         """The nearest object above it that is no plain container."""
         holder = self.parent
-        while holder and is_a(holder.value, (dict, list, tuple, deque)):
+        while holder and is_a(holder.value, _CONTAINERS):
             holder = holder.parent
         return holder.value if holder else None
 
@@ -62,25 +61,37 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def walk(variables: Variables) -> list[Holder]:
-    """Each object once, under its shortest name."""
+    """Each object once, under its shortest name that passes through no long container."""
     found: list[Holder] = []
     seen: set[int] = set()
+    waiting: deque[Holder] = deque()
+    late: deque[Holder] = deque()
 
     def add(holder: Holder) -> None:
-        if id(holder.value) not in seen and not is_a(holder.value, _CLOSED):
-            seen.add(id(holder.value))
+        if id(holder.value) in seen or is_a(holder.value, CLOSED):
+            return
+        seen.add(id(holder.value))
+        length = _length_of(holder.value)
+        if not _SIFTED_ITEMS < length <= MAX_ITEMS or may_lead_to_weights(holder.value, MAX_DEPTH):
             found.append(holder)
+            (late if length > _LATE_ITEMS else waiting).append(holder)
 
     for name, value in variables:
         add(Holder(name, value))
-    for holder in found:  # it grows on the way
-        if len(found) > MAX_OBJECTS:
-            break
+    while (waiting or late) and len(found) <= MAX_OBJECTS:
+        holder = (waiting or late).popleft()
         if holder.depth < MAX_DEPTH and not is_a(holder.value, Tensor):
             for step, value in _inside(holder.value):
                 child = is_a(holder.value, nn.Module) and is_a(value, nn.Module)
                 add(Holder(holder.name + step, value, holder, holder.depth if child else holder.depth + 1))
     return found
+
+
+def _length_of(value: Any) -> int:
+    """0 for anything but a dict or a sequence."""
+    if not is_a(value, _CONTAINERS):
+        return 0
+    return int(next(kind for kind in _CONTAINERS if is_a(value, kind)).__len__(value))
 
 
 def items_of(value: Any) -> list[tuple[Any, Any]]:
@@ -100,7 +111,7 @@ def _inside(value: Any) -> Iterator[tuple[str, object]]:
         for place, (key, item) in enumerate(items):
             yield f"[{key!r}]" if type(key) in (str, int) else f"[key {place}]", item
     else:
-        yield from ((f"[{place}]", item) for place, item in items[-_MAX_OPENED:])
+        yield from ((f"[{place}]", item) for place, item in items[-MAX_OPENED:])
     if type(value) is FunctionType:
         if not value.__code__.co_filename.startswith(frames.PACKAGE):  # a decorator of torch may hide the user's own
             yield from _closure(value)
