@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import sys
 import time
+from types import ModuleType
 
 import pytest
 import torch
@@ -13,7 +15,6 @@ from rewinding import all_bits, attached, epochs, objects, update
 from sampling import seeds
 
 from wlab.engine.history import recent_states
-from wlab.integrations.opening import loop_run
 from wlab.storage import checkpoint_files
 from wlab.storage.database import WriteFailed
 from wlab.text import code_of
@@ -151,7 +152,8 @@ def test_recent_states_keep_to_their_share_of_the_time_and_to_the_disk_budget(tm
 
 
 def test_skipped_batches_never_reach_a_loop_over_a_loader_but_for_one_in_each_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop_run, "_LIGHTNING", ())  # once a test has imported it, every loop keeps its batch count
+    if "lightning.pytorch" not in sys.modules:  # an import of it must change nothing
+        monkeypatch.setitem(sys.modules, "lightning.pytorch", ModuleType("lightning.pytorch"))
     own = objects()
     own.loader = torch.utils.data.DataLoader(own.loader.dataset, 8)
     with attached(tmp_path, own) as run:

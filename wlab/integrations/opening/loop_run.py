@@ -1,6 +1,7 @@
 """Opens a run for the objects of a user's own loop, with everything that follows the loop from then on."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from wlab.surgery.network import Network
 from wlab.surgery.sharding.network import ShardedNetwork, why_unsupported
 from wlab.surgery.sharding.units import Units, units_of
 
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_LIGHTNING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 _LAYERS = "layers, edits of weights and checkpoints"
 
 
@@ -139,7 +140,7 @@ class LoopRun:
             run.rank_sync.after_resize = partial(parallel_wrappers.rebuild, wrappers)
         registered.on_change = lambda: setattr(run.state.schedule, "is_saved", registered.has_schedule)
         registered.on_change()
-        counts = any(name in sys.modules for name in _LIGHTNING) or _is_accelerates(tracked)
+        counts = _is_in_lightnings_loop() or _is_accelerates(tracked)
         batch_filter = BatchFilter(
             run.state, task, loaders, tracked, notices, counts_batches=counts, on_ranks=bool(run.rank_sync)
         )
@@ -206,6 +207,12 @@ def _sharded_network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Cal
 def _network(task: LoopTask, optimizers: LoopOptimizers, calls: list[Call], size: int) -> Network:
     _learn(task, calls, size)
     return Network(task.model, optimizers.combined(), task.example, task.device, task.example_size, ScriptVariables())
+
+
+def _is_in_lightnings_loop() -> bool:
+    """A script may import Lightning, or use its modules, and still have a loop of its own."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(isinstance(name, str) and name.startswith(_LIGHTNING_LOOPS) for name in modules)
 
 
 def _is_accelerates(tracked: TrackedLoader | None) -> bool:
