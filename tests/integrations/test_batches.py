@@ -163,6 +163,30 @@ def test_the_work_after_an_epoch_goes_back_with_the_run(kind, tmp_path):
     assert all_bits(finish("run", resume=True)) == alone
 
 
+def test_an_evaluation_keeps_its_name_when_the_run_comes_to_its_step_again(tmp_path):
+    def loop(own, run):
+        def validate():
+            own.model.eval()
+            with torch.no_grad():
+                own.rates += [torch.nn.functional.cross_entropy(own.model(x), y).item() for x, y in held_out]
+            own.model.train()
+
+        plain(own, run, after_epoch=validate)
+
+    own, held_out = objects(), DataLoader([(torch.full((8,), i / 7), i % 3) for i in range(8)], 8)
+    with attached(tmp_path, own, loop) as run:
+        run.step(2)
+        run.try_edit(lambda run: run.set(lr_scale=5), 5)
+        run.set(lr_scale=2)
+        run.step(5)
+        assert run.metrics()["eval-loss"] == {6: pytest.approx(own.rates[-1])}
+        run.undo()
+        run.step(5)
+        evaluations = {name: curve for name, curve in run.metrics().items() if name.startswith("eval")}
+        assert evaluations.keys() == {"eval-loss", "eval-acc"}
+        assert evaluations["eval-loss"] == {6: pytest.approx(own.rates[-1])}
+
+
 def test_the_work_after_an_epoch_is_done_for_skipped_epochs_and_for_a_plain_stream(tmp_path):
     def loop(own, run):
         plain(own, run, epochs=4, after_epoch=lambda: own.rates.append(run.epoch))

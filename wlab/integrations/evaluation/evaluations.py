@@ -40,8 +40,8 @@ class _Dataset:
     dataset: Any
     site: CallSite
     variable: str | None
-    step: int = -1  # of its latest evaluation
-    latest: list[dict[str, float]] = field(default_factory=list)  # the model's results at that step
+    revision: int = -1  # of the run's state at its latest evaluation. A run may come to one step many times
+    latest: list[dict[str, float]] = field(default_factory=list)  # the model's results in that state
     model_was_evaluated: bool = False  # and not only a copy of it
     has_more_terms: bool = False  # in its loss than one torch loss
     figures: dict[str, float] = field(default_factory=dict)  # the latest, by their recorded names
@@ -248,13 +248,13 @@ class Evaluations:
         return name if number == 1 else f"{name}-{min(number, MAX_DATASETS)}"
 
     def _recognise(self, tracked: TrackedLoader) -> _Dataset | None:
-        data, step = tracked.dataset, self._state.step
+        data, revision = tracked.dataset, self._state.revision
         found = next((known for known in self._datasets if known.dataset is data), None)
         found = found or next((known for known in self._datasets if _are_the_same(data, known.dataset)), None)
         if found is None:
             variable = name_of(tracked.original(), DataLoader, plain_loader)
             in_same_place = (k for k in self._datasets if (k.site, k.variable) == (tracked.site, variable))
-            found = next((known for known in in_same_place if known.step != step), None)  # drawn anew each time
+            found = next((known for known in in_same_place if known.revision != revision), None)  # drawn anew each time
         if found is None:
             if len(self._datasets) == MAX_DATASETS:
                 self._notices.warn_once(f"wlab follows the evaluations on the first {MAX_DATASETS} datasets only.")
@@ -262,8 +262,8 @@ class Evaluations:
             rank = self._rank_of(data)
             found = _Dataset(self._new_name(variable, rank), rank, data, tracked.site, variable)
             self._datasets.append(found)
-        if found.step != step:
-            found.step, found.latest = step, []
+        if found.revision != revision:
+            found.revision, found.latest = revision, []
         found.dataset = data
         return found
 
