@@ -11,6 +11,7 @@ from loops import parts
 
 import wlab
 from wlab.engine.control import stall_watcher
+from wlab.engine.training import step_timer
 from wlab.engine.training.step_metrics import StepMetrics
 
 REUSED_BUFFER = """
@@ -37,7 +38,7 @@ def steps_of(model, optimizer, loader):
             yield 100 * (scores.argmax(1) == y).float().mean().item()
 
 
-def test_a_script_that_hangs_shows_and_saves_its_last_steps(tmp_path, quick_ticks):
+def test_a_script_that_hangs_shows_and_saves_its_last_steps(tmp_path, quick_ticks, monkeypatch):
     with wlab.attach(*(objects := parts()), port=0, run_dir=tmp_path / "run") as run:
         truth = dict(zip(range(1, 131), steps_of(*objects)))
 
@@ -48,6 +49,8 @@ def test_a_script_that_hangs_shows_and_saves_its_last_steps(tmp_path, quick_tick
         wait_for(saved, 10)
         with wlab.connect(run.address) as client:
             status, curves = client.status(), client.metrics()
+            monkeypatch.setattr(step_timer, "_STALL_SECONDS", 0)
+            wait_for(lambda: client.status().samples_per_second == 0, 10)
         assert (status.step, status.metrics["train-acc"]) == (130, truth[130])
         assert curves["train-acc"] == truth and curves["grad-norm"].keys() == truth.keys()
     assert "wlab-stalls" not in [thread.name for thread in threading.enumerate()]

@@ -69,6 +69,8 @@ class Boundary:
             step, epoch, age, lr = progress
             metrics, old_metrics = self._state.metrics, self._state.old_metrics
             status = status._replace(step=step, epoch=epoch, age=age, lr=lr, metrics=metrics, old_metrics=old_metrics)
+        if self._hooks.timer.is_stalled:
+            status = status._replace(samples_per_second=0.0)
         return status._replace(metrics=status.metrics | self._components.step_metrics.buffered_loss(status.step))
 
     def between_steps(self) -> bool:

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+_STALL_SECONDS, _STALL_STEPS = 2.0, 5  # a stall is longer than both
+
 
 @dataclass
 class Cycles:
@@ -76,6 +78,11 @@ class StepTimer:
     def waiting(self) -> tuple[float, float]:
         """The seconds that a step waits for its batch, and their share of the step."""
         return (self._waited / self._steps, self._waited / self._seconds) if self._steps else (0.0, 0.0)
+
+    @property
+    def is_stalled(self) -> bool:
+        """The next step is so overdue that `speed` no longer holds. For any thread."""
+        return time.perf_counter() - max(self._began, self._ended) > max(_STALL_SECONDS, _STALL_STEPS * self.last)
 
     @property
     def speed(self) -> float:
