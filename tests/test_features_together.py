@@ -196,3 +196,11 @@ def test_the_status_pairs_each_step_with_its_own_loss_while_records_wait(tmp_pat
                     status = client.status()
                 assert status.step >= step - 1
                 assert status.metrics["train-loss"] == pytest.approx(losses[status.step])
+
+
+def test_a_comparison_gives_the_outcome_of_a_shrink(serve):
+    run = serve(MLP)
+    run.shrink(params=0.5, steps=2)
+    run.undo()
+    reply = run.shrink(params=0.7, steps=3)
+    assert wlab.compare(run.run_dir)[0].edits == [(0, reply.message)]

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from wlab import live_runs
 from wlab.client.api import Client
 from wlab.client.curves import read_curves
+from wlab.client.results import History
 from wlab.errors import UsageError
 from wlab.health import curve_of, without_old
 from wlab.run_folders.listing import DEFAULT_ROOT, list_runs
 from wlab.run_folders.opening import FolderChannel
+from wlab.storage.database import BranchPath, entry_is_on
+from wlab.storage.queries import SHRINK
 from wlab.storage.run_folder import DATABASE
 
 MAX_RUNS = 32
@@ -99,8 +102,21 @@ def _read(folder: Path) -> ComparedRun:
             best=best,
             settings=settings | _origin(channel.service.reader.meta()),
             differences={},
-            edits=[EditMade(edit.step, edit.message) for edit in history.edits if edit.in_force],
+            edits=_edits_in_force(history, channel.service.reader.path_to(history.branch)),
         )
+
+
+def _edits_in_force(history: History, path: BranchPath) -> list[EditMade]:
+    """A shrink has the step of its first round, and the message of its last."""
+    edits: dict[int, EditMade] = {}
+    shrink = None
+    for entry in history.edits:
+        if entry.in_force:
+            edits[entry.id] = EditMade(entry.step, entry.message)
+            shrink = entry.id if entry.kind == SHRINK else shrink
+        elif entry.kind == SHRINK and shrink and entry_is_on(path, entry.branch, entry.id):
+            edits[shrink] = edits[shrink]._replace(message=entry.message)
+    return list(edits.values())
 
 
 def _state_of(folder: Path, stored: str) -> str:
