@@ -110,6 +110,27 @@ def test_the_bias_takes_over_a_constant_input():
     assert torch.allclose(model(x), before, atol=1e-3)
 
 
+def test_other_inputs_take_over_a_constant_one_if_the_bias_is_computed():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)), torch.randn(500, 4)
+    model[0].bias.data[2:4] = 50
+    nn.utils.parametrize.register_parametrization(model[2], "bias", nn.Tanh())
+    network, before = network_of(model, x), model(x)
+    with Transaction() as tx:
+        remove(network, tx, moments_of(network, x), [2])
+    assert torch.allclose(model(x), before, atol=1e-2)
+
+
+def test_a_layer_may_be_called_in_inference_mode_first():
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)), torch.randn(50, 4)
+    network = network_of(model, x)
+    moments = InputMoments(network)
+    with moments.recording():
+        torch.inference_mode()(model)(x)
+        model(x)
+    assert moments.refits({network.layers[1]: np.arange(6) > 0})
+
+
 def test_only_one_of_two_equal_neurons_is_replaceable():
     torch.manual_seed(0)
     model, x = with_twins(nn.Sequential(nn.Linear(200, 6), nn.ReLU(), nn.Linear(6, 3)), 1, 0), torch.randn(2000, 200)

@@ -16,7 +16,7 @@ from wlab.surgery.layers import Layer, Mask
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping.plan import Plan
 from wlab.surgery.shrinking import batch_norms
-from wlab.surgery.shrinking.refit import Refit, refittable
+from wlab.surgery.shrinking.refit import Refit, refittable, refitted_parts
 
 # An input is predicted only from those in its own block. That bounds the memory, the time and the journal's entry.
 _WIDEST_BLOCK, _NARROWEST_BLOCK = 256, 32
@@ -84,7 +84,7 @@ class InputMoments:
         layers, norms = refittable(self._network), set(batch_norms.tracking(self._network).values())
         widest = _COVARIANCES // max(1, sum(layer.inputs for layer in layers))
         widest = max(_NARROWEST_BLOCK, min(_WIDEST_BLOCK, widest))
-        sums = {x: _Sums(x, widest, centred=x.module.bias is not None or x.norm in norms) for x in layers}
+        sums = {x: _Sums(x, widest, centred=len(refitted_parts(x)) > 1 or x.norm in norms) for x in layers}
         with ExitStack() as hooks:
             for layer, own in sums.items():
                 hooks.enter_context(layer.module.register_forward_hook(partial(_record, own)))
@@ -138,7 +138,8 @@ class InputMoments:
 def _record(sums: _Sums, module: nn.Module, arguments: tuple[Any, ...], output: object) -> None:
     inputs = arguments[0] if arguments else None
     if isinstance(inputs, Tensor) and inputs.layout == torch.strided and not inputs.is_nested and inputs.numel():
-        sums.add(inputs.detach())
+        with torch.inference_mode(False):  # sums that were begun in that mode could not be added to outside it
+            sums.add(inputs.detach())
 
 
 def _starts(blocks: list[_Block]) -> list[int]:

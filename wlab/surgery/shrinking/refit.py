@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from wlab.surgery.layers import Layer, index_on
+from wlab.surgery.layers import Layer, Part, index_on
 from wlab.surgery.network import Network
 from wlab.surgery.optimizers.state import group_of
 from wlab.surgery.rollback.transaction import Transaction
@@ -46,6 +46,11 @@ class Refit:
         )
 
 
+def refitted_parts(layer: Layer) -> list[Part]:
+    """The weight, and the bias if it is a parameter. One that a parametrisation computes cannot be written."""
+    return [part for part in layer.parts() if part.role in ("weight", "bias")]
+
+
 def refittable(network: Network) -> list[Layer]:
     """The layers that training changes anyway, and whose weight and bias have no other use."""
     uses: dict[Tensor, int] = defaultdict(int)
@@ -60,13 +65,12 @@ def refittable(network: Network) -> list[Layer]:
         return has_plain_forward and layer.groups == 1 and slot is not None and slot.start not in network.graph.reads
 
     def is_free(layer: Layer) -> bool:
-        parts = [part for part in layer.parts() if part.role in ("weight", "bias")]
         return all(
             uses[part.tensor] == 1
             and part.tensor.requires_grad
             and group_of(network.optimizer, part.tensor).get("lr", 0) != 0
             and network.rates[layer.id].of_part(part)[1].all()
-            for part in parts
+            for part in refitted_parts(layer)
         )
 
     return [layer for layer in network.layers if is_plain(layer) and is_free(layer)]
@@ -79,7 +83,7 @@ def apply(network: Network, tx: Transaction, refits: list[Refit]) -> None:
         by_layer[refit.layer].append(refit)
     for number, own in by_layer.items():
         layer = network.layers[number]
-        tensors = [tensor for tensor in (layer.weight, layer.module.bias) if tensor is not None]
+        tensors = [part.tensor for part in refitted_parts(layer)]
         add = partial(_add, own, layer.axis)
         add(*map(tx.writable, tensors))
         if layer.weight in network.ema.of:
