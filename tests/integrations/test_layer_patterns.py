@@ -59,6 +59,39 @@ def test_a_frozen_block_stands_still_with_its_norms_through_a_restart_and_one_un
     assert moved_by_steps(run) == {name for name in everything if ".norm." not in name}
 
 
+ADAPTIVE_NORM = """
+class AdaptiveNorm(nn.LayerNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.shift = nn.Linear(width, width)
+
+    def forward(self, x):
+        return super().forward(x) + self.shift(x)
+"""
+
+
+def test_a_layer_inside_a_norm_is_listed_and_frozen_with_its_block(serve):
+    run = serve(ADAPTIVE_NORM + BLOCKS.replace("nn.LayerNorm", "AdaptiveNorm"))
+    assert [layer.id for layer in run.layers("0-3")] == [0, 1, 2, 3]
+    everything = moved_by_steps(run)
+    run.freeze("h.0")
+    assert moved_by_steps(run) == {name for name in everything if not name.startswith("h.0.")}
+
+
+def test_a_tied_parameter_is_frozen_by_any_of_its_names_and_scaled_once(serve):
+    ties = "a, b, c = model.h; b.gain, b.norm.weight, c.gain = a.gain, a.norm.weight, c.mlp.down.bias"
+    run = serve(BLOCKS.replace("optimizer = torch.optim.AdamW", f"{ties}\noptimizer = torch.optim.SGD"))
+    run.freeze("h.1")
+    assert {"h.0.gain", "h.0.norm.weight", "h.0.norm.bias"} & moved_by_steps(run) == {"h.0.norm.bias"}
+    run.unfreeze("h.1")
+    run.operate("rate", "h", factor=0.5)
+    tied = [run.model.h[0].gain, run.model.h[2].gain]
+    before = [parameter.detach().clone() for parameter in tied]
+    run.step(1)
+    for old, parameter in zip(before, tied):
+        torch.testing.assert_close(old - parameter, 0.005 * parameter.grad, atol=2e-7, rtol=0.01)
+
+
 def test_what_each_form_selects_and_that_an_edit_is_whole_or_nothing(serve):
     run = serve(BLOCKS)
     run.step(2)

@@ -203,13 +203,17 @@ def scalers_for(layer: Layer, rates: Rates, optimizer: Optimizer) -> list[Update
 def whole_scalers(
     tensors: dict[str, Tensor], rates: dict[str, tuple[bool, float]], optimizer: Optimizer
 ) -> list[UpdateScaler]:
-    """`rates` has a freeze and a factor for each of some parameters, or modules such as a norm that is in no layer."""
-    scalers = []
+    """`rates` has a freeze and a factor for each of some parameters, or modules such as a norm that is in no layer.
+
+    A tied tensor is in `tensors` under each of its names. It gets one scaler, and a freeze wins over a factor.
+    """
+    scalers: dict[Tensor, UpdateScaler] = {}
     for name, tensor in tensors.items():
         path, _, leaf = name.rpartition(".")
         frozen, factor = rates.get(name) or rates.get(path) or (False, 1.0)
         is_trained = isinstance(tensor, torch.nn.Parameter)
-        if tensor.ndim and (is_trained or leaf in NORM_ROLES) and (frozen or (is_trained and factor != 1)):
+        is_scaled = is_trained and tensor not in scalers
+        if tensor.ndim and (is_trained or leaf in NORM_ROLES) and (frozen or (is_scaled and factor != 1)):
             part, rows = Part(tensor, NORM_ROLES.get(leaf, "weight")), len(tensor)
-            scalers.append(UpdateScaler(part, np.full(rows, frozen), np.full(rows, factor * (not frozen)), optimizer))
-    return scalers
+            scalers[tensor] = UpdateScaler(part, np.full(rows, frozen), np.full(rows, factor * (not frozen)), optimizer)
+    return list(scalers.values())

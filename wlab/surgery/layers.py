@@ -266,6 +266,12 @@ def plain_name(name: str) -> str:
     return ".".join(word for word in name.split(".") if word != "_orig_mod")
 
 
+def tensors_by_every_name(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers by their plain names. A tied one is there under each."""
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {plain_name(name): tensor for name, tensor in named}
+
+
 class ModelGroup(nn.ModuleDict):
     """The separate models of one run, such as a GAN's two, each under the script's name for it."""
 

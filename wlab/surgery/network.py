@@ -19,7 +19,7 @@ from wlab.surgery.ema import EMA
 from wlab.surgery.freezing import Rates, UpdateScaler, scalers_for, whole_scalers
 from wlab.surgery.isolation import preserve_state
 from wlab.surgery.layer_lookup import LayerLookup
-from wlab.surgery.layers import Layer, find_layers, head_layers, plain_name, unwrap
+from wlab.surgery.layers import Layer, find_layers, head_layers, plain_name, tensors_by_every_name, unwrap
 from wlab.surgery.model_state import ModelState
 from wlab.surgery.optimizers.bias_correction import BiasCorrection
 from wlab.surgery.optimizers.combined import trained_by, trainers_of
@@ -265,8 +265,7 @@ class Network(LayerLookup):
         for layer in self.by_id.values():
             scalers += scalers_for(layer, self.rates[layer.id], self.optimizer)
         if self.whole_rates:
-            tensors = {plain_name(name): tensor for name, tensor in self._tensors().items()}
-            scalers += whole_scalers(tensors, self.whole_rates, self.optimizer)
+            scalers += whole_scalers(tensors_by_every_name(self.model), self.whole_rates, self.optimizer)
         if self.hides_gradients:
             scalers = [WholeFreeze.in_place_of(scaler, self.optimizer) for scaler in scalers]
         tx.set_attribute(self, "_scalers", scalers)
@@ -283,6 +282,7 @@ class Network(LayerLookup):
 
     def _tensors(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        named = {name: self.stored(tensor) for name, tensor in named.items()}
         known = set(map(id, named.values()))
         return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
 

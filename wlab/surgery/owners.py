@@ -28,9 +28,9 @@ def owners_of(network: Network) -> list[Owner]:
             continue
         name, own = plain_name(path), dict(module.named_parameters(recurse=False))
         if module in layers or is_norm(module) or (own and not module._modules and path):
-            covered.update(module.modules())
-            layer = layers.get(module)
-            parameters = [network.stored(parameter) for parameter in module.parameters()]
+            if layer := layers.get(module):  # a norm's children have rows of their own, since they may be layers
+                covered.update(module.modules())
+            parameters = [network.stored(parameter) for parameter in module.parameters(recurse=layer is not None)]
             kind = class_of(module).__name__
             owners.append(Owner(layer.name if layer else name, kind, layer.id if layer else None, module, parameters))
         else:

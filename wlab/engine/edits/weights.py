@@ -108,6 +108,9 @@ def _expanded(state: State, edit: WeightEdit) -> tuple[list[tuple[Target, Layer]
         if is_whole and edit.operation == "rate":
             layers = _without_repeated_weights(layers)
         chosen += [(target, layer) for layer in layers]
+    if edit.operation == "rate":  # a parameter that is tied to one of the layers would get the factor twice
+        scaled = {parameter for _, layer in chosen for parameter in layer.module.parameters()}
+        others = [owner for owner in others if not scaled.issuperset(owner.parameters)]
     for owner in others:
         if state.sharded or any(not parameter.ndim for parameter in owner.parameters):
             why = "is in no layer of a sharded model" if state.sharded else "is a single number"

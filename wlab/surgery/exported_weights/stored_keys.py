@@ -6,7 +6,7 @@ difference, so that a state dict can be made without the model's code.
 
 from typing import Any, NamedTuple
 
-from wlab.surgery.layers import plain_name
+from wlab.surgery.layers import plain_name, tensors_by_every_name
 from wlab.surgery.network import Network
 
 META_KEY = "state_dict_keys"
@@ -29,9 +29,9 @@ def keys_of(network: Network) -> StoredKeys:
     model = network.model
     names: dict[int, str] = {}
     tied = {}
-    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
-        if (first := names.setdefault(id(tensor), plain_name(name))) != plain_name(name):
-            tied[plain_name(name)] = first
+    for name, tensor in tensors_by_every_name(model).items():
+        if (first := names.setdefault(id(tensor), name)) != name:
+            tied[name] = first
     not_persistent = [
         plain_name(f"{path}.{name}" if path else name)
         for path, module in model.named_modules(remove_duplicate=False)

@@ -75,12 +75,6 @@ class ShardedNetwork(Network):
             super().trace_new_calls()
             self.graph.replace_tensors(self.units.replaced)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        named: dict[str, Tensor] = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        named = {name: self.units.sharded(tensor) for name, tensor in named.items()}
-        known = set(map(id, named.values()))
-        return named | {f"optimizer:{i}": p for i, p in enumerate(self._trained) if id(p) not in known}
-
     def stored(self, parameter: Tensor) -> Tensor:
         return self.units.sharded(parameter)
 
