@@ -27,7 +27,7 @@ def find(*roots: object) -> list[Any]:
                     found.append(value)
                 else:
                     level += _inside(value)
-    return found
+    return _with_state(found)
 
 
 def held_by(modules: Iterable[torch.nn.Module]) -> list[Any]:
@@ -38,6 +38,11 @@ def held_by(modules: Iterable[torch.nn.Module]) -> list[Any]:
         values += vars(module).values()
         kinds.add(type(module))
     values += (value for kind in kinds for value in _inside(kind.forward))
+    return _with_state(values)
+
+
+def _with_state(values: list[Any]) -> list[Any]:
+    """The generators among them. A SystemRandom can be neither seeded nor restored."""
     return [v for v in values if issubclass(type(v), _KINDS) and not isinstance(v, random.SystemRandom)]
 
 
