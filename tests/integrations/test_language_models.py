@@ -4,6 +4,7 @@ import itertools
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,9 @@ from pytest import approx
 from rewinding import attached
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from wlab.engine.training.tokens.sequences import Sequences
+from wlab.engine.training.tokens.texts import Texts
 
 LETTERS = "_?abcdefghi"  # padding, the mask, and nine letters
 SIZE, LENGTH = 12, 7
@@ -181,3 +185,12 @@ def test_a_model_from_transformers_gives_each_sample_the_loss_that_it_has_alone(
     with attached(tmp_path, own, loop, decode=decode) as run:
         run.step(3)
         assert [record.loss for record in run.samples()] == approx(alone, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_samples_without_targets_do_not_make_the_others_of_their_batch_the_worst():
+    kept = Texts()
+    for step, row in enumerate([[0, 0, 0], [1, 1, 9], [0, 0, 1]], 1):
+        losses = np.array(row, np.float32)[:, None]
+        kept.add(1, step, Sequences(None, np.ones((3, 1), np.int32), np.where(losses > 0, 1, -1), losses, 0))
+    assert [text.loss for text in kept.worst(9, None, {1: SimpleNamespace(step=3)})] == [9, 1, 1, 1]

@@ -56,8 +56,10 @@ class Texts:
     def add(self, branch: int, step: int, sequences: Sequences) -> None:
         if (means := sequences.sample_losses) is None:
             return
-        median = float(np.sort(means)[len(means) // 2])
-        kept = _Kept(branch, step, sequences, means, min(median, self._usual))  # a whole batch may be bad
+        finite = np.sort(means[np.isfinite(means)])  # a sample without targets says nothing about what is usual
+        median = float(finite[len(finite) // 2]) if len(finite) else np.inf
+        usual = min(median, self._usual)  # a whole batch may be bad
+        kept = _Kept(branch, step, sequences, means, usual if np.isfinite(usual) else 0.0)
         if np.isfinite(median):
             self._usual = median if np.isinf(self._usual) else self._usual + (median - self._usual) / 16
         self._recent.append(kept)
