@@ -887,3 +887,27 @@ def test_review(serve, use):
         assert fixes == {first.id: first.likely_label, second.id: "deny", fourth.id: other} and third.id not in fixes
         await user.press("left", "left", "left", "k", "escape")
         assert {fix.id for fix in run.fixes()} == {first.id, fourth.id} and not review.display
+
+
+def test_suspects_that_arrive_after_a_change_of_split_are_dropped(serve, use):
+    run = serve(MLP, "Y[:] = torch.arange(100) % 3; X[range(100), 0, 0, Y] += 9; Y[:12] = (Y[:12] + 1) % 3", lr=0.01)
+    run.step(30)
+
+    @use(run.address)
+    async def _(user):
+        await user.press("3")
+        user.data.action_suspects()
+        user.data.action_origin()
+        await user.settle()
+        assert user.data.listed is None and user.data.grid.heading == "Eval"
+
+
+def test_the_rules_pane_says_why_it_cannot_list_them(serve, use):
+    @use(serve(MLP).address)
+    async def _(user):
+        def refuse():
+            raise wlab.Refused("Too old for rules.")
+
+        user.app.session.client.rules = refuse
+        await user.press("8", "n")
+        assert "Too old for rules." in user.app.pane.grid.text

@@ -301,6 +301,7 @@ class DataPane(TablePane):
         self.marks = set()
         self.condition = None
         self.suspects = self.listed = self.step = None
+        self.grid.heading = self.origin.capitalize()
         if self.has_class("review"):
             self.review.action_leave()
         self._listing += 1
@@ -327,11 +328,18 @@ class DataPane(TablePane):
                 self.suspects = {suspect.id: suspect for suspect in found}
 
         if "margin" in self.fields:
-            call = partial(self.session.client.suspects, origin=self.origin)
-            self.session.connection.read("suspects", call, show, self.session.read_failed)
+            self._read_suspects(show)
         else:  # a server with only ExperimentService
             self.order = ("loss", True)
             self.filter_by("label != prediction and not denied")
+
+    def _read_suspects(self, show: Callable[[Suspects], object]) -> None:
+        """They are dropped if the user has turned to the other split meanwhile, where their ids are other samples."""
+        origin = self.origin
+        call = partial(self.session.client.suspects, origin=origin)
+        self.session.connection.read(
+            "suspects", call, lambda found: origin == self.origin and show(found), self.session.read_failed
+        )
 
     def _show_listed(self, ids: list[int], heading: str) -> None:
         self.condition, self.marks = None, set()
@@ -347,8 +355,7 @@ class DataPane(TablePane):
 
         if self.suspects:
             return begin(list(self.suspects.values()), self.grid.cursor)
-        call = partial(self.session.client.suspects, origin=self.origin)
-        self.session.connection.read("suspects", call, begin, self.session.read_failed)
+        self._read_suspects(begin)
 
     def _leave_review(self) -> None:
         self.remove_class("review")

@@ -65,7 +65,9 @@ class RulesPane(Pane):
     def _failed(self, error: WlabError) -> None:
         if not isinstance(error, NoServer):
             self.forget()
-            self.grid.empty = str(error)
+            self.grid.empty = self.firing_grid.empty = str(error)
+            self.grid.redraw()
+            self.firing_grid.redraw()
 
     def _show(self, found: tuple[list[Rule], list[Firing]]) -> None:
         chosen = self.firings[self.firing_grid.cursor] if self.firing_grid.cursor else None
