@@ -15,12 +15,18 @@ from PIL import Image
 from torch import nn
 
 import wlab
-from wlab.launch.data_option import csv_files, first_reading, load
+from wlab.launch.data_option import csv_files, first_reading
+from wlab.launch.data_option.fitting import fit
+from wlab.launch.data_option.reading import read
 from wlab.launch.model_file import ModelFile
 from wlab.launch.replay import replay
 from wlab.storage.database import DATABASE
 
 SHADES = {"dark": 20, "light": 230}
+
+
+def load(source, label_column=None, file=None):
+    return fit(read(source, label_column), file)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,8 @@ from PIL import Image
 import wlab
 from wlab import UsageError
 from wlab.cli.start import PLANTED
-from wlab.launch import data_option
+from wlab.launch.data_option.fitting import fit
+from wlab.launch.data_option.reading import read
 from wlab.text import code_of
 
 EXAMPLES = Path(wlab.__file__).parent / "examples"
@@ -269,7 +270,7 @@ def test_each_data_source_gives_the_same_samples(serve, tmp_path, pictures, kind
 def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
     def check(path, code, mention):
         with refused(code, mention, kind=wlab.WlabError):
-            data_option.load(str(path))
+            fit(read(str(path), None), None)
 
     check(tmp_path / "nothing", "no_such_file", "")
     check(tmp_path, "invalid_data", "cats/1.png")
@@ -294,7 +295,7 @@ def test_bad_data_is_refused_with_the_cause(tmp_path, pictures):
 
 def test_the_demo_learns_and_its_faults_can_be_found(tmp_path):
     planted = runpy.run_path(str(EXAMPLES / "demo.py"))
-    truth = data_option.load("digits").train.tensors[1]
+    truth = fit(read("digits", None), None).train.tensors[1]
     wrong = set((planted["train_labels"] != truth).nonzero().flatten().tolist())
     assert str(len(wrong)) in PLANTED[0].split()
     run = Served(EXAMPLES / "demo.py", run_dir=tmp_path / "run")
