@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import struct
 from typing import Any
 
 from wlab.errors import UsageError
@@ -46,6 +47,12 @@ def parse_numbers(text: str) -> list[float]:
                 f"{item[:40]!r} is not a number. Give numbers like 0.5,-1, or a .npy file.", code="invalid_value"
             ) from None
     return values
+
+
+def shortest_decimal(value: float) -> float:
+    """The number that was meant by a 32-bit float in a message: 0.02, not 0.019999999552965164."""
+    guesses = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((g for g in guesses if abs(g) < 3.4e38 and struct.pack("f", g) == struct.pack("f", value)), value)
 
 
 def parse_rows(text: str) -> list[Any]:

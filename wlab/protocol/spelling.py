@@ -1,7 +1,5 @@
 """Maps wlab's names to those of ExperimentService. The misspellings are the protocol's."""
 
-import struct
-
 from wlab.protocol import experiment_service_pb2 as pb
 
 OPERATIONS = {
@@ -45,9 +43,3 @@ STATISTICS = {
     "bias_difference": "bias_difference",
     "lr": "learning_rate",
 }
-
-
-def decimal(value: float) -> float:
-    """The number that was meant by a 32-bit float on the wire: 0.02, not 0.019999999552965164."""
-    guesses = (float(f"{value:.{digits}g}") for digits in range(1, 10))
-    return next((g for g in guesses if abs(g) < 3.4e38 and struct.pack("f", g) == struct.pack("f", value)), value)

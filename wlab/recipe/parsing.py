@@ -3,13 +3,13 @@
 import json
 import math
 import re
-import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from google.protobuf import json_format, text_encoding, text_format
 
 from wlab.errors import Refused
+from wlab.parsing import shortest_decimal
 from wlab.protocol import optimization_parameters_pb2, train_pb2
 from wlab.recipe.files import MAX_BYTES
 from wlab.text import suggest
@@ -249,7 +249,7 @@ def _inside(entry: list[_Token]) -> list[_Token]:
 def _plain(message: Any) -> Any:
     descriptor = message.DESCRIPTOR
     if descriptor.name == "FloatValue":
-        return _shortest(message.value)
+        return shortest_decimal(message.value)
 
     def plain(field: Any, value: Any) -> Any:
         if not isinstance(value, str | bytes) and hasattr(value, "__len__"):
@@ -258,7 +258,7 @@ def _plain(message: Any) -> Any:
             return getattr(field.enum_type.values_by_number.get(value), "name", value)
         if field.message_type:
             return _plain(value)
-        return _shortest(value) if isinstance(value, float) else value
+        return shortest_decimal(value) if isinstance(value, float) else value
 
     empty = type(message)()
     defaults = {
@@ -266,12 +266,6 @@ def _plain(message: Any) -> Any:
         for field in descriptor.fields
     }
     return Fields({field.name: plain(field, value) for field, value in message.ListFields()}, defaults)
-
-
-def _shortest(value: float) -> float:
-    """The shortest decimal that rounds to this float32, which is the number that the user wrote."""
-    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
-    return next((c for c in candidates if abs(c) < 3.4e38 and struct.pack("f", c) == struct.pack("f", value)), value)
 
 
 def as_text(fields: dict[str, Any], indent: str = "") -> str:

@@ -11,9 +11,10 @@ from wlab.arrays import Columns
 from wlab.engine.api import Reply, State, commands, reads, requests, sample_view
 from wlab.errors import Refused
 from wlab.health import PREFIX
+from wlab.parsing import shortest_decimal
 from wlab.protocol import CODE_HEADER
 from wlab.protocol import experiment_service_pb2 as pb
-from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS, decimal
+from wlab.protocol.spelling import DESCRIPTORS, OPERATIONS, SETTINGS, STATISTICS
 from wlab.server import sample_images
 from wlab.server.callers import log_soon
 from wlab.server.resent_clicks import ResentClicks
@@ -112,7 +113,7 @@ class ExperimentService:
             incoming=None if incoming is None else incoming.neuron_id,
             incoming_layer=None if incoming is None else incoming.layer_id,
             values=list(operation.override_values),
-            factor=decimal(operation.individual_learning_rate) if has_factor else None,
+            factor=shortest_decimal(operation.individual_learning_rate) if has_factor else None,
             statistic=operation.sorting_statistic_name,
             count=operation.neurons_to_add,
         )
@@ -221,7 +222,7 @@ def _changes(request: pb.TrainerCommand) -> commands.Together:
     given = request.hyper_parameter_change.hyper_parameters
     settings = {name: getattr(given, field) for name, field in SETTINGS.items() if given.HasField(field)}
     if "lr" in settings:
-        settings["lr"] = decimal(settings["lr"])
+        settings["lr"] = shortest_decimal(settings["lr"])
     if settings:
         changes.append(requests.SettingsEdit(**settings))
     then = None

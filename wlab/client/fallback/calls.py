@@ -5,9 +5,10 @@ from typing import Any
 
 from wlab.client.channel import Channel, Unimplemented
 from wlab.errors import Refused
+from wlab.parsing import shortest_decimal
 from wlab.protocol import experiment_service_pb2 as old
 from wlab.protocol import wlab_v1_pb2 as pb
-from wlab.protocol.spelling import DESCRIPTORS, STATISTICS, decimal
+from wlab.protocol.spelling import DESCRIPTORS, STATISTICS
 from wlab.text import suggest
 
 ONLY = "This server has only ExperimentService"
@@ -52,7 +53,7 @@ class ExperimentCalls:
     def _settings(self) -> dict[str, Any]:
         given = {desc.name: desc for desc in self._command(get_hyper_parameters=True).hyper_parameters_descs}
         found = {setting: given[name] for setting, (name, _) in DESCRIPTORS.items() if name in given}
-        values = {setting: decimal(desc.numerical_value) for setting, desc in found.items()}
+        values = {setting: shortest_decimal(desc.numerical_value) for setting, desc in found.items()}
         settings: dict[str, Any] = {key: value if key == "lr" else int(value) for key, value in values.items()}
         return settings | {"name": found["name"].string_value if "name" in found else self._channel.address}
 
@@ -81,7 +82,7 @@ class ExperimentCalls:
         rows = layer.neurons_statistics
         columns: dict[str, list[float]] = {"id": [row.neuron_id.neuron_id for row in rows]}
         for name, field in STATISTICS.items():
-            columns[name] = [decimal(getattr(r, field)) if r.HasField(field) else math.nan for r in rows]
+            columns[name] = [shortest_decimal(getattr(r, field)) if r.HasField(field) else math.nan for r in rows]
         return columns | {"age": [row.neuron_age for row in rows], "frozen": [row.learning_rate == 0 for row in rows]}
 
     def _samples(self, origin: str) -> dict[str, list[float]]:

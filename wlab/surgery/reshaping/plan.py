@@ -207,10 +207,7 @@ def swap_groups(network: Network, layer: Layer) -> Ints:
     pinned = graph.pinned(labels, None)
     if pinned.all():
         raise Refused(_refusal("sort", layer, graph.pin_reason(labels, None)), code="cannot_reshape")
-    places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
-    digests = np.zeros(len(graph.unit), dtype=np.uint64)
-    np.add.at(digests, graph.unit[: len(places)], scrambled(scrambled(places) + graph.mark_digests[: len(places)]))
-    units = graph.unit[labels]
+    units, digests = graph.unit[labels], graph.digests(graph.unit)
     found: Ints = np.unique(np.where(pinned, scrambled(units), digests[units]), return_inverse=True)[1]
     if found.max() + 1 == len(np.unique(units)) and layer.neurons > 1:
         why = graph.why_grouped(labels) or next((m.reason for m in graph.marks if np.isin(m.labels, labels).any()), "")

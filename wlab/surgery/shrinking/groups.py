@@ -11,14 +11,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wlab.surgery.freezing import Floats
 from wlab.surgery.layers import Ints, Layer, Mask
 from wlab.surgery.network import Network
 from wlab.surgery.reshaping.config_fields import transformers_models
 from wlab.surgery.reshaping.configs import fits_config
-from wlab.surgery.tracing.graph import Coupling, Graph, scrambled
+from wlab.surgery.tracing.graph import Coupling
 
 _BLOCK_NUMBER = re.compile(r"^(.*\.)?[0-9]+\.")
 
@@ -66,7 +65,7 @@ class Grouping:
         self.classes: Ints = np.where(square, graph.classes[Coupling.SQUARE], graph.classes[Coupling.IN_STEP])
         fixed = np.where(square, graph.pinned(labels, Coupling.SQUARE), graph.pinned(labels, Coupling.IN_STEP))
         fixed[self.classes[np.concatenate([labels[:0], *self._protected])]] = True
-        digests = _digests(graph, self.classes)
+        digests = graph.digests(self.classes)
         neurons: dict[int, dict[Layer, Ints]] = defaultdict(dict)  # by digest
         members: dict[int, Ints] = {}
         for layer, slot in self._slots.items():
@@ -96,14 +95,6 @@ class Grouping:
         classes = self.classes[units]
         sums[classes] = np.bincount(classes, by_label[units], len(by_label))[classes]
         return sums
-
-
-def _digests(graph: Graph, classes: Ints) -> NDArray[np.uint64]:
-    """By class: a hash of the tensors and the pieces of them that it lies in."""
-    places = np.repeat(np.arange(len(graph.slots)), [slot.size for slot in graph.slots])
-    digests = np.zeros(len(classes), dtype=np.uint64)
-    np.add.at(digests, classes[: len(places)], scrambled(scrambled(places) + graph.mark_digests[: len(places)]))
-    return digests
 
 
 def alike_in_blocks(network: Network, groups: list[Group]) -> list[list[Group]]:

@@ -277,6 +277,13 @@ class Graph:
     def units(self, slot: Slot, coupling: Coupling = Coupling.TOGETHER) -> Ints:
         return self.classes[coupling][slot.start : slot.start + slot.size]
 
+    def digests(self, classes: Ints) -> NDArray[np.uint64]:
+        """By class: a hash of the tensors and the pieces of them that it lies in."""
+        places = np.repeat(np.arange(len(self.slots)), [slot.size for slot in self.slots])
+        digests = np.zeros(len(classes), dtype=np.uint64)
+        np.add.at(digests, classes[: len(places)], scrambled(scrambled(places) + self.mark_digests[: len(places)]))
+        return digests
+
     def pinned(self, labels: Ints, coupling: Coupling | None) -> Mask:
         """For each label, whether a pin forbids resizing its class at this coupling, or with None, sorting it."""
         mask: Mask = self._reasons[coupling or 0][labels] >= 0

@@ -47,6 +47,11 @@ def wrap(text: str, width: int) -> list[str]:
     return [part for line in text.splitlines() for part in textwrap.wrap(printable(line), max(1, width)) or [""]]
 
 
+def placeholder(text: str, width: int) -> list[Line]:
+    """What a panel shows while it has no content."""
+    return [[], *([(f"  {line}", "dim")] for line in wrap(text, width - 2))]
+
+
 def width_of(line: Line) -> int:
     return sum(cell_len(text) for text, _ in line)
 

@@ -12,7 +12,7 @@ from wlab.client.dashboard_reads import LayerGrid
 from wlab.errors import NoServer, WlabError
 from wlab.health import LAYER_STATISTICS
 from wlab.tui.widgets import plot
-from wlab.tui.widgets.canvas import Canvas, Line, fit, wrap
+from wlab.tui.widgets.canvas import Canvas, Line, fit, placeholder
 from wlab.tui.widgets.charts import Charts
 from wlab.tui.widgets.lines import runs
 
@@ -99,7 +99,7 @@ class DepthMap(Canvas, can_focus=True):
         title = (grid.statistic if grid else self.statistic).replace("_", " ")
         self.note = f"{title}, {'absolute' if self.absolute else 'against what is usual for each'}"
         if grid is None or not grid.values.size:
-            return [[], *([(f"  {line}", "dim")] for line in wrap(self._problem, width - 2))]
+            return placeholder(self._problem, width)
         scores, limits = self._scores(grid.values)
         levels = np.where(np.isnan(scores), 0, np.where(np.isinf(scores), 6, 1 + np.searchsorted(limits, scores)))
         ranked = np.nan_to_num(scores, nan=-1)

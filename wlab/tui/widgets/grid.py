@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 
 from wlab.text import printable
-from wlab.tui.widgets.canvas import Canvas, Line, fit, scrolled, wrap
+from wlab.tui.widgets.canvas import Canvas, Line, fit, placeholder, scrolled
 
 
 class Column(NamedTuple):
@@ -98,7 +98,7 @@ class Grid(Canvas, can_focus=True):
     def draw(self, width: int, height: int) -> list[Line]:
         self.top = scrolled(self.top, self.cursor, max(1, height - 1), self.count)
         if not self.count:
-            return [[], *([(f"  {line}", "dim")] for line in wrap(self.empty, width - 2))]
+            return placeholder(self.empty, width)
         rows = [self.row(i) for i in self.in_view]
         titles = [c.title + self._arrow(c.key) for c in self.columns]
         widths = {

@@ -17,7 +17,7 @@ from wlab.client.picture import marked_picture, picture
 from wlab.client.results import Sample, Suspect
 from wlab.client.shaded_text import worst_tokens
 from wlab.text import printable
-from wlab.tui.widgets.canvas import Canvas, Line, fit, scrolled, wrap
+from wlab.tui.widgets.canvas import Canvas, Line, fit, placeholder, scrolled, wrap
 from wlab.tui.widgets.dialogs import plain
 
 _LARGEST_SIDE = 56  # of a picture, in pixels
@@ -157,7 +157,7 @@ class Matrix(Canvas, can_focus=True):
         classes = self._count
         size = self._cell
         if not counts:
-            return [[], *([(f"  {line}", "dim")] for line in wrap(self.problem, width - 2))]
+            return placeholder(self.problem, width)
         rows = min(classes, max(1, height - 2))
         self._top = scrolled(self._top, self.label, rows, classes)
         labels = range(self._top, self._top + rows)

@@ -6,7 +6,7 @@ from textual.binding import Binding, BindingType
 
 from wlab.client import shaded_text
 from wlab.client.results import Text, Texts
-from wlab.tui.widgets.canvas import Canvas, Line, wrap
+from wlab.tui.widgets.canvas import Canvas, Line, placeholder, wrap
 
 
 class SampleText(Canvas):
@@ -42,7 +42,7 @@ class WorstTexts(Canvas, can_focus=True):
 
     def draw(self, width: int, height: int) -> list[Line]:
         if self.texts is None:
-            return [[], *([(f"  {line}", "dim")] for line in wrap(self.problem, width - 2))]
+            return placeholder(self.problem, width)
         lines: list[Line] = [[(line, "dim")] for note in self.texts.notes for line in wrap(note, width)]
         for text in self.texts:
             if len(lines) >= self.top + height:

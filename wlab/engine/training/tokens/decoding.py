@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from wlab import frames
 from wlab.engine.training.tokens.texts import SEPARATOR
+from wlab.surgery.copies.walk import attributes_of
 from wlab.text import Note
 
 Decode = Callable[[list[int]], Any]
@@ -92,14 +93,7 @@ def _within(named: Named) -> Iterator[tuple[str, Any]]:
                 continue
             seen.add(id(value))
             if not issubclass(type(value), (ModuleType, type, FunctionType, Tensor, nn.Module)):
-                items: Mapping[Any, Any] = value if type(value) is dict else _attributes(value)
+                items: Mapping[Any, Any] = value if type(value) is dict else attributes_of(value)
                 if len(items) <= _MAX_ATTRIBUTES and not name.startswith("__"):
                     inner += [(key, item) for key, item in items.items() if isinstance(key, str)]
         level = inner
-
-
-def _attributes(value: object) -> Mapping[str, Any]:
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
