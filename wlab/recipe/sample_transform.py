@@ -21,7 +21,7 @@ _SLACK = 0.02  # resizing leaves values a little outside their range
 
 @dataclass(frozen=True)
 class SampleTransform:
-    survey: SampleLayout
+    layout: SampleLayout
     box_format: str = "yxyx"
     steps: Sequence[Step] = ()
     merged_classes: int | None = None  # the width of the multi-hot labels, if equal boxes are merged
@@ -29,7 +29,7 @@ class SampleTransform:
     padded: bool = False
 
     def __post_init__(self) -> None:
-        layout = self.survey
+        layout = self.layout
         names = [name for name, _ in self.steps]
         if names and layout.image is None:
             raise Refused(
@@ -63,16 +63,16 @@ class SampleTransform:
 
     @property
     def _full_scale(self) -> float:
-        return 255.0 if self.survey.high > 2 else 1.0
+        return 255.0 if self.layout.high > 2 else 1.0
 
     def __call__(self, sample: Any, training: bool) -> Any:
-        holder = self.survey.holder
+        holder = self.layout.holder
         if holder is not None:
             target = dict(at(sample, holder))
-            target |= {name: torch.as_tensor(target[name]) for name in self.survey.per_box}
+            target |= {name: torch.as_tensor(target[name]) for name in self.layout.per_box}
             if not len(target["boxes"]):  # from empty lists, whose shape and type say nothing
                 target["boxes"] = target["boxes"].reshape(0, 4).float()
-                if "labels" in self.survey.per_box and target["labels"].ndim == 1:
+                if "labels" in self.layout.per_box and target["labels"].ndim == 1:
                     target["labels"] = target["labels"].long()
             sample = replaced(sample, holder, target)
         if training and self.steps:
@@ -87,7 +87,7 @@ class SampleTransform:
         return sample
 
     def _augmented(self, sample: Any) -> Any:
-        place, holder = self.survey.image, self.survey.holder
+        place, holder = self.layout.image, self.layout.holder
         assert place is not None
         given = torch.as_tensor(at(sample, place))
         image = _to_channels_first(given)
@@ -119,7 +119,7 @@ class SampleTransform:
         if self.box_format == "xyxy" or "scale_boxes_to_pixel_coordinates" in names:
             boxes = boxes * boxes.new_tensor(size * 2)
         boxes = boxes[:, [1, 0, 3, 2]] if self.box_format == "xyxy" else boxes
-        moved = {name: target[name][picture.rows] for name in self.survey.per_box}
+        moved = {name: target[name][picture.rows] for name in self.layout.per_box}
         moved["boxes"] = boxes.to(target["boxes"].dtype if target["boxes"].is_floating_point() else torch.float32)
         return replaced(sample, holder, target | moved)
 
@@ -149,7 +149,7 @@ class SampleTransform:
         equal = (boxes[:, None] == boxes).all(2)
         first = ~equal.tril(-1).any(1)
         hot = F.one_hot(labels.long(), classes) if labels.ndim == 1 else labels
-        merged = {name: target[name][first] for name in self.survey.per_box}
+        merged = {name: target[name][first] for name in self.layout.per_box}
         return target | merged | {"labels": (equal[first].float() @ hot.float()).clamp(max=1)}
 
     def collate(self, samples: list[Any]) -> Any:
@@ -157,7 +157,7 @@ class SampleTransform:
 
         A new field, `num_boxes`, gives the number of boxes in each sample.
         """
-        holder, per_box = self.survey.holder, self.survey.per_box
+        holder, per_box = self.layout.holder, self.layout.per_box
         assert holder is not None
         targets = [at(sample, holder) for sample in samples]
         rest = [{k: v for k, v in t.items() if k not in per_box} | {"num_boxes": len(t["boxes"])} for t in targets]

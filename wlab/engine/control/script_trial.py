@@ -12,7 +12,7 @@ from wlab.engine.history import reverted
 from wlab.engine.training.script_trials import ScriptBatches, Side, TrialOrder
 from wlab.errors import Refused, WlabError
 from wlab.sizes import byte_size
-from wlab.surgery.copies.best import Fates
+from wlab.surgery.copies.best import ReplacedCopies
 from wlab.text import Note, count
 
 DEFAULT_MEMORY = 2**30  # for the recorded batches of each rank
@@ -78,18 +78,18 @@ class ScriptTrial(Trial):
         )
 
     def start(self) -> None:
-        self._fates = Fates()
+        self._replaced = ReplacedCopies()
         self._start_rates = [float(group["lr"]) for group in self._state.schedule.groups]
         super().start()
 
     def _load_start(self) -> None:
         self._batches.put_schedulers_back(self._number)
-        with reverted.sparing_best_copies(self._state, self._fates):
+        with reverted.sparing_best_copies(self._state, self._replaced):
             super()._load_start()
 
     def _apply_edit(self) -> Reply:
         """The second side gets the first side's learning rates, so the reply must go by those of its start."""
-        if any(self._fates.values()):  # the edit is about to write into best weights that the first side has left
+        if any(self._replaced.values()):  # the edit is about to write into best weights that the first side has left
             self._start = self._history.checkpoints.copy_state()
         groups = self._state.schedule.groups
         own = [group["lr"] for group in groups]
@@ -177,4 +177,4 @@ class ScriptTrial(Trial):
         super()._end(outcome)
 
     def _final_notes(self) -> list[str]:
-        return self._fates.notes()
+        return self._replaced.notes()

@@ -101,7 +101,7 @@ class DataSource:
     @property
     def has_lists(self) -> bool:
         """Whether a list in a batch may have an item for each sample. torch's collation does that only with text."""
-        return self.own_collate or (self.transform is not None and self.transform.survey.holder is not None)
+        return self.own_collate or (self.transform is not None and self.transform.layout.holder is not None)
 
     @property
     def workers(self) -> int:
@@ -182,7 +182,7 @@ class DataSource:
             raise LoadFailure(headline, frames.user_frames(error), failed_samples) from None
 
     def _collated(self, items: list[Any]) -> Any:
-        if self.transform and self.transform.survey.holder is not None and not self.own_collate:  # it has boxes
+        if self.transform and self.transform.layout.holder is not None and not self.own_collate:  # it has boxes
             return self.transform.collate(items)
         return self._collate(items)
 

@@ -38,7 +38,7 @@ class Preprocessing:
         """The recipe's fields that have no effect with this data, each with the reason."""
         source = self._sources["train"]
         reasons: dict[str, str] = {}
-        if source.transform is None or source.transform.survey.holder is None:
+        if source.transform is None or source.transform.layout.holder is None:
             reasons |= dict.fromkeys((*explain.BOX_FIELDS, *NEED_BOXES), "the samples have no 'boxes'")
         elif source.own_collate:
             reasons |= dict.fromkeys(explain.BOX_FIELDS[1:], "the DataLoader's own collate_fn makes the batches")

@@ -19,7 +19,7 @@ from wlab.engine.training.state import State
 from wlab.errors import Refused
 from wlab.storage import queries
 from wlab.storage.queries import Checkpoint
-from wlab.surgery.copies.best import Fates
+from wlab.surgery.copies.best import ReplacedCopies
 from wlab.surgery.rollback.transaction import Transaction
 from wlab.text import Note, count
 
@@ -55,9 +55,9 @@ def restore(history: RunHistory, edit: Edit, request: Restore) -> tuple[Reply, R
 
     reply.checkpoint = just_restored or checkpoints.save("head")
     with history.transaction() as tx:
-        with reverted.sparing_best_copies(state, fates := Fates()):
+        with reverted.sparing_best_copies(state, replaced := ReplacedCopies()):
             state.load_state_dict(saved, tx)
-        reply.notes += fates.notes()
+        reply.notes += replaced.notes()
         if request.exact:
             _load_watchpoints(history.watchpoints, saved["watchpoints"], tx)
         if not target.steps_to_retrain:
@@ -115,9 +115,9 @@ def rehearse(
     """Find the settings that going back would change, by loading the state and taking that back."""
     state = history.state
     with history.transaction() as tx:
-        with reverted.sparing_best_copies(state, fates := Fates()):
+        with reverted.sparing_best_copies(state, replaced := ReplacedCopies()):
             state.load_state_dict(saved, tx, without=_NO_SETTINGS)
-        reply.notes += fates.notes()
+        reply.notes += replaced.notes()
         for change in edits:
             if change.row.kind not in ("skip", queries.DROPPED):
                 changes.apply(state, tx, change)

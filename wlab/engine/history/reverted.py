@@ -8,7 +8,7 @@ import numpy as np
 from wlab.engine.edits.reply import Reply
 from wlab.engine.edits.settings import tagged
 from wlab.engine.training.state import State
-from wlab.surgery.copies.best import Fates
+from wlab.surgery.copies.best import ReplacedCopies
 from wlab.text import Note, ranges
 
 # By the name that the reply uses. Of a text it shows only the first line, and the rest is there to be compared.
@@ -87,11 +87,11 @@ def not_rewound(state: State) -> list[str]:
     return [Note(text, "not_rewound")]
 
 
-def sparing_best_copies(state: State, fates: Fates) -> AbstractContextManager[None]:
+def sparing_best_copies(state: State, replaced: ReplacedCopies) -> AbstractContextManager[None]:
     """Wraps a load that goes back. In a script whose variables stay as they are, so do its best weights."""
     if state.can_repeat_steps or not state.has("network"):
         return nullcontext()
-    return state.network.best_copies.going_back(fates)
+    return state.network.best_copies.going_back(replaced)
 
 
 def _words(value: float | str) -> str:

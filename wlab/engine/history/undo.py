@@ -18,7 +18,7 @@ from wlab.errors import Refused
 from wlab.storage import queries
 from wlab.storage.database import BranchSegment
 from wlab.storage.queries import JournalRow
-from wlab.surgery.copies.best import Fates
+from wlab.surgery.copies.best import ReplacedCopies
 from wlab.text import Note, count
 
 MAX_UNCONFIRMED_REWIND = 100  # steps that an undo may rewind without a confirmation
@@ -64,7 +64,7 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
 
     reply.checkpoint = checkpoints.save("head")
     reply.run, reply.step = state.settings.name, step
-    with history.transaction() as tx, sparing_best_copies(state, fates := Fates()):
+    with history.transaction() as tx, sparing_best_copies(state, replaced := ReplacedCopies()):
         if in_memory:
             state.load_state_dict(in_memory.state_dict(state.device), tx)
             loaded_entry = last.id
@@ -74,7 +74,7 @@ def undo(history: RunHistory, edit: Edit, request: Undo) -> tuple[Reply, Recover
                 raise _snapshot_gone(history)
             loaded_entry = loaded.entry
             edits_since(history.database, loaded_entry, path)
-        reply.notes += fates.notes()
+        reply.notes += replaced.notes()
         eval_due = last.eval_due or last.kind == "restore"
         history.append(change, reply, edit, eval_due=eval_due, metrics=last.metrics, fork=fork)
     history.before_edits.remove(last.id)

@@ -21,7 +21,7 @@ _UNKNOWN = -1
 _FOLLOWING_WORDS = (evidence.COPY_WORDS | {"teacher", "momentum", "old"}) - {"best"}
 
 
-class Fates(dict[str, bool]):
+class ReplacedCopies(dict[str, bool]):
     """For each copy that the script has replaced since the state that was loaded, whether it was left alone."""
 
     def notes(self) -> list[str]:
@@ -44,21 +44,21 @@ class Fates(dict[str, bool]):
 class BestCopies:
     def __init__(self) -> None:
         self._origins: dict[int, int] = {}  # by the checksum of values that wlab wrote, that of the script's own
-        self._fates: Fates | None = None  # while the run goes back
+        self._replaced: ReplacedCopies | None = None  # while the run goes back
 
     @contextmanager
-    def going_back(self, fates: Fates) -> Iterator[None]:
+    def going_back(self, replaced: ReplacedCopies) -> Iterator[None]:
         """Any other load, as for `--resume`, brings back every copy."""
-        self._fates = fates
+        self._replaced = replaced
         try:
             yield
         finally:
-            self._fates = None
+            self._replaced = None
 
     @contextmanager
     def watching(self, followers: Followers, named: dict[str, Tensor], *, loads: bool) -> Iterator[None]:
         """Remember what the block writes into them."""
-        if self._fates is not None and loads:
+        if self._replaced is not None and loads:
             yield
             return
         best = {name: copy for name, copy in followers.state_dict(named).items() if "best" in words_in(name)}
@@ -73,7 +73,7 @@ class BestCopies:
 
     def left_alone(self, followers: Followers, saved: Stored, named: dict[str, Tensor]) -> list[str]:
         """Call this once the model is loaded. A copy whose name says nothing goes back, and is reported."""
-        if self._fates is None:
+        if self._replaced is None:
             return []
         left = []
         averaged = {copy.name for copy in followers.copies if copy.averager or copy.writes_back}
@@ -85,8 +85,8 @@ class BestCopies:
             if now == then or self._origin(now) == self._origin(then) != _UNKNOWN:
                 continue
             fits = all(tensor.shape == named[key].shape for key, tensor in live["tensors"].items())
-            self._fates[name] = is_best and fits and now not in self._origins
-            left += [name] * self._fates[name]
+            self._replaced[name] = is_best and fits and now not in self._origins
+            left += [name] * self._replaced[name]
         return left
 
 
