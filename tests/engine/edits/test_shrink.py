@@ -402,3 +402,10 @@ def test_with_steps_the_remaining_neurons_stand_in_for_their_equals(serve, steps
         assert torch.allclose(copy_of(run)(x), before(x), atol=0.01)
     else:
         assert np.array_equal(copy_of(run)[3].weight.detach(), np.delete(before[3].weight.detach().numpy(), gone, 1))
+
+
+def test_a_model_without_hidden_neurons_is_not_told_to_take_a_step(serve):
+    run = serve(SEPARABLE, "model = nn.Linear(8, 4)\noptimizer = torch.optim.SGD(model.parameters(), 0.05)")
+    run.step(2)
+    with refused("cannot_reshape"):
+        run.shrink(flops=0.5)

@@ -93,6 +93,8 @@ class Measurements:
         """By label. The training steps' own gradients serve if there have been enough since the last removal."""
         state, neurons = self._state, self._state.neurons
         importance = Importance(state.network)
+        if not importance.weights:  # so no neuron can go, and the refusal that follows says why
+            return np.full(len(importance.graph.unit), np.nan)
         of_steps = importance.from_layers({layer: neurons.importance(layer) for layer in state.layers})
         is_known = not np.isnan(of_steps).all()
         is_fresh = state.shrink is not None and neurons.importance_is_settled
