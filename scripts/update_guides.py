@@ -74,7 +74,8 @@ def pages() -> list[Path]:
 def masked(output: str) -> str:
     """An output without what depends on the machine, the torch version or the time."""
     output = re.sub(r"(?m)^health .*\n(?: +.*\n)*", "health\n", output)
-    output = re.sub(r"(?m)^ *Other work was competing for the CPU.*\n?", "", output)
+    if re.search(r"(Shrank|Would shrink) the model", output):  # its choice and its notes follow the CPU's rounding
+        output = re.sub(r"(?m)^ *(layer \d|The model has not been trained|Other work was competing).*\n?", "", output)
     output = re.sub(r"(?m)^ *\S*[│┤].*\n", "", output)  # the body of a chart
     output = re.sub(r"[▁▂▃▄▅▆▇█─]", " ", output)  # histograms, and the rules of tables
     output = re.sub(r"\b[A-Z][a-z]{2} +\d+ \d\d:\d\d\b", "#", output)  # dates
