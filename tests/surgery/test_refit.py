@@ -168,3 +168,18 @@ def test_layers_that_keep_their_weights(reason):
             network.set_rates(tx, {1: network.rates[1].with_value("frozen", np.array([2]), True)})
         remove(network, tx, moments_of(network, x), [0])
     assert reader.weight.equal(before) == (reason is not None)
+
+
+@pytest.mark.parametrize("removed", [2, 7, 40])
+def test_stored_coefficients_give_the_same_bits_as_new_ones(removed):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 50), nn.Tanh(), nn.Linear(50, 3)), torch.randn(500, 8)
+    network, results = network_of(model, x), []
+    moments = moments_of(network, x)
+    new = moments.refits(moments.staying(plan.removal(network, [(network.layers[0], np.arange(removed))])[0]))
+    for refits in (new, [refit.Refit.from_dict(each.to_dict()) for each in new]):
+        with Transaction() as tx:
+            refit.apply(network, tx, refits)
+            results.append(bits(model))
+            tx.rollback()
+    assert results[0] == results[1] != bits(model)

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -221,7 +222,7 @@ def test_heads_and_recurrent_units(serve):
 
 
 @pytest.mark.parametrize("seed", seeds(1, of=12))
-def test_any_size_is_reached_or_refused_and_undone_exactly(serve, seed):
+def test_any_size_is_reached_or_refused_and_is_replayed_and_undone_exactly(serve, seed, tmp_path):
     chance = random.Random(seed)
     run, undone = serve(chance.choice([CNN, MLP, ATTENTION, RESIDUAL])), []
     for _ in range(3):
@@ -235,6 +236,10 @@ def test_any_size_is_reached_or_refused_and_undone_exactly(serve, seed):
         key = "flops" if measure == "flops" else "parameters"
         assert reply.values[key] <= share * reply.values[f"{key}_before"]
         undone.append(before)
+    run.step(2)
+    run.checkpoint()
+    shutil.copytree(run.run_dir, tmp_path / "copy")
+    assert command("replay", tmp_path / "copy").returncode == 0
     while undone:
         run.undo()
         assert run.bits() == undone.pop()

@@ -98,7 +98,8 @@ def _add(refits: list[Refit], neuron_axis: int, weight: Tensor, bias: Tensor | N
         removed = refit.start + np.array(refit.removed)
         kept = np.setdiff1d(refit.start + np.arange(sum(refit.coefficients.shape) - 1), removed)
         columns = weight.index_select(1, index_on(weight, removed)).to(dtype).movedim(1, -1)
-        coefficients = torch.from_numpy(refit.coefficients).to(weight.device, dtype)
+        # The product rounds by the memory order, and a replay must give the same bits.
+        coefficients = torch.from_numpy(refit.coefficients).to(weight.device, dtype).contiguous()
         added = columns.new_empty(*columns.shape[:-1], len(kept) + 1)  # (neurons, *kernel, kept inputs + 1)
         torch.matmul(columns, coefficients, out=added)  # with `out`, a script's autocast does not apply
         weight.index_add_(1, index_on(weight, kept), added[..., :-1].movedim(-1, 1).to(weight.dtype))
